@@ -1,0 +1,32 @@
+"""The graph passes. ``pipeline`` lists them in order; each file states its rule first."""
+
+from .describe_sites import describe_sites
+from .graphs import clone, find, finish, retarget
+from .insert_cache import find_needs
+from .join_projections import join_projections
+from .lower_nodes import lower_nodes
+from .pipeline import add_cache, make_step, understand
+from .split_blocks import Shape, split_blocks, trace_shapes
+from .update_in_place import update_in_place
+from .verify_numerics import TOLERANCES, logit_error, verify_numerics
+
+__all__ = [
+    "TOLERANCES",
+    "Shape",
+    "add_cache",
+    "clone",
+    "describe_sites",
+    "find",
+    "find_needs",
+    "finish",
+    "join_projections",
+    "logit_error",
+    "lower_nodes",
+    "make_step",
+    "retarget",
+    "split_blocks",
+    "trace_shapes",
+    "understand",
+    "update_in_place",
+    "verify_numerics",
+]

@@ -1,0 +1,178 @@
+"""Spell each thing in one way, so that later passes have fewer forms to know.
+
+    x.contiguous().view(s)                      x.reshape(s)
+    ones_like(tokens)                     ->    full([1, T], 1)
+    e = exp(s - s.amax(-1)); e / e.sum(-1)      softmax(s, -1)
+    baddbmm(bias, q, k, alpha=a)                bmm(q, k) * a + bias
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from . import graphs
+from .graphs import Emitter, arguments, aten, dtype, is_size, is_tensor, op, sizes, source
+
+FILLS = {"ones": 1, "zeros": 0, "empty": 0, "full": None}
+
+
+def normalize(gm: fx.GraphModule) -> fx.GraphModule:
+    first = next(iter(gm.graph.nodes))
+    with graphs.before(gm, next(n for n in gm.graph.nodes if n.op != "placeholder")) as emit:
+        length = emit(aten.sym_size.int, first, graphs.time_dims(first)[0])
+    for node in list(gm.graph.nodes):
+        if node.op != "call_function" or node is length:
+            continue
+        with graphs.before(gm, node) as emit:
+            if (simpler := _simplify(emit, node)) is not None:
+                _replace(node, simpler)
+    return graphs.finish(gm)
+
+
+def _replace(node: Node, new: Node | int) -> None:
+    for user in list(node.users):
+        user.args, user.kwargs = fx.map_arg(
+            (user.args, user.kwargs), lambda n: new if n is node else n
+        )
+    node.graph.erase_node(node)
+
+
+def _simplify(emit: Emitter, node: Node) -> Node | int | None:
+    name = op(node)
+    if name == "sym_size" and _is_linear(node.meta["val"]):
+        # Sizes refer to the tokens alone, so they keep no tensor alive.
+        return emit.size(graphs.measure(node.meta["val"]))
+    if name.removeprefix("new_").removesuffix("_like") in FILLS:
+        return _fill(emit, node)
+    rule = RULES.get(name)
+    return None if rule is None else rule(emit, node)
+
+
+def _is_linear(size: int | torch.SymInt) -> bool:
+    return isinstance(size, int) or bool(size.node.expr.is_polynomial() and _degree(size) <= 1)
+
+
+def _degree(size: torch.SymInt) -> int:
+    poly = size.node.expr.as_poly()
+    return 0 if poly is None else poly.total_degree()
+
+
+def _fill(emit: Emitter, node: Node) -> Node:
+    value = FILLS[op(node).removeprefix("new_").removesuffix("_like")]
+    value = arguments(node)["fill_value"] if value is None else value
+    val, shape = node.meta["val"], [emit.size(size) for size in sizes(node)]
+    return emit.shaped(val, aten.full.default, shape, value, dtype=val.dtype, device=val.device)
+
+
+def _identity(emit: Emitter, node: Node) -> Node:
+    return source(node)
+
+
+def _dropout(emit: Emitter, node: Node) -> Node | None:
+    named = arguments(node)
+    return None if named["train"] and named["p"] else source(node)
+
+
+def _cast(emit: Emitter, node: Node) -> Node:
+    val, x = node.meta["val"], source(node)
+    if val.device != x.meta["val"].device:
+        return emit.shaped(val, aten._to_copy.default, x, dtype=val.dtype, device=val.device)
+    return x if val.dtype == dtype(x) else emit.shaped(val, aten._to_copy.default, x, dtype=val.dtype)
+
+
+def _view(emit: Emitter, node: Node) -> Node | None:
+    if not isinstance(node.args[1], list | tuple):  # reinterprets the bytes
+        return None
+    # Unlike view, reshape does not care how rewriting has changed the strides.
+    return emit.shaped(node.meta["val"], aten.reshape.default, *node.args)
+
+
+def _slice(emit: Emitter, node: Node) -> Node | None:
+    named = arguments(node)
+    start, end, whole = named["start"], named["end"], sizes(source(node))[named["dim"]]
+    if start not in (None, 0) or named["step"] != 1:
+        return None
+    if is_size(end):
+        return source(node) if graphs.measure(end.meta["val"]) == whole else None
+    # x[:100] is no identity along time, though it looks like one at the example's length.
+    reaches = end is None or end >= (sys.maxsize if whole.per_token else whole.fixed)
+    return source(node) if reaches else None
+
+
+def _copy(emit: Emitter, node: Node) -> Node:
+    """``destination.copy_(x)`` needs only the destination's shape and type."""
+    x = source(node, 1)
+    if dtype(x) != dtype(node):
+        x = emit(aten._to_copy.default, x, dtype=dtype(node))
+    if sizes(x) != sizes(node):
+        x = emit(aten.expand.default, x, [emit.size(size) for size in sizes(node)])
+    return x
+
+
+def _baddbmm(emit: Emitter, node: Node) -> Node:
+    named = arguments(node)
+    product = emit(aten.bmm.default, named["batch1"], named["batch2"])
+    product = emit(aten.mul.Tensor, product, named["alpha"])
+    if named["beta"] == 0:
+        return product
+    return emit(aten.add.Tensor, product, emit(aten.mul.Tensor, named["self"], named["beta"]))
+
+
+def _reduction(node: object, names: tuple[str, ...], of: object) -> int | None:
+    """The dimension, if ``node`` is such a reduction of ``of`` that keeps its one dimension."""
+    if op(node) == "getitem" and isinstance(node, Node) and node.args[1] == 0:
+        node = source(node)
+    if not isinstance(node, Node) or op(node) not in names or node.args[0] is not of:
+        return None
+    named = arguments(node)
+    dims = named.get("dim")
+    dims = [dims] if isinstance(dims, int) else dims or []
+    return dims[0] % len(sizes(source(node))) if len(dims) == 1 and named["keepdim"] else None
+
+
+def _softmax_of(emit: Emitter, like: Node, x: Node, dim: int) -> Node:
+    dim %= len(sizes(x))
+    if op(x) == "sub" and _reduction(x.args[1], ("max", "amax"), x.args[0]) == dim:
+        x = source(x)  # a shift that softmax ignores
+    cast = [] if dtype(x) == dtype(like) else [dtype(like)]
+    return emit.shaped(like.meta["val"], aten.softmax.int, x, dim, *cast)
+
+
+def _softmax(emit: Emitter, node: Node) -> Node:
+    return _softmax_of(emit, node, source(node), arguments(node)["dim"])
+
+
+def _div(emit: Emitter, node: Node) -> Node | None:
+    top, bottom = node.args[:2]
+    if op(top) == "exp" and (dim := _reduction(bottom, ("sum",), top)) is not None:
+        return _softmax_of(emit, node, source(source(node)), dim)
+    return None
+
+
+def _exp(emit: Emitter, node: Node) -> Node | None:
+    x = source(node)
+    if op(x) == "log_softmax":
+        return _softmax_of(emit, node, source(x), arguments(x)["dim"])
+    if op(x) == "sub" and is_tensor(x.args[0]):
+        dim = _reduction(x.args[1], ("logsumexp",), x.args[0])
+        return None if dim is None else _softmax_of(emit, node, source(x), dim)
+    return None
+
+
+RULES: dict[str, Callable[[Emitter, Node], Node | None]] = {
+    **dict.fromkeys(("clone", "alias", "detach", "contiguous", "lift_fresh_copy"), _identity),
+    **dict.fromkeys(("_to_copy", "type_as"), _cast),
+    **dict.fromkeys(("view", "_unsafe_view"), _view),
+    **dict.fromkeys(("softmax", "_softmax", "_safe_softmax"), _softmax),
+    "dropout": _dropout,
+    "slice": _slice,
+    "copy": _copy,
+    "baddbmm": _baddbmm,
+    "div": _div,
+    "exp": _exp,
+}

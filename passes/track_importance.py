@@ -1,0 +1,71 @@
+"""Let each site's queries vote for the slots that they attend to.
+
+    _, p, _ = budgeted_attention(...)     ->     tally = track_importance(tally, votes(p), ...)
+
+The policy says what a vote is and what it weighs. Padding weighs nothing, and sites that share
+their slots share a vote.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+
+import torch
+from torch import Tensor, fx
+
+from sh_compile.cache.layout import Group, Layout
+from sh_compile.ops.attention import BUDGETED_ATTENTION
+from sh_compile.ops.importance import TRACK_IMPORTANCE
+from sh_compile.policies import Policy, Queries
+
+from . import graphs, steps
+
+
+def track_importance(gm: fx.GraphModule, layout: Layout, policy: Policy) -> fx.GraphModule:
+    if not policy.counters(layout.chunk):
+        return gm
+    real, positions = steps.real_and_positions(gm)
+    seen = graphs.placeholder(gm, "seen")
+    sites = [n for n in graphs.find(gm, BUDGETED_ATTENTION) if not n.meta["group"].ring]
+    readers = Counter(site.meta["group"] for site in sites)
+    ballots: dict[tuple[int, int, str], list[fx.Node]] = {}
+    tallies: dict[Group, fx.Node] = {}
+
+    def queries(positions: Tensor, seen: Tensor, budget: int) -> Queries:
+        passed = torch.where(seen < budget, 0, (seen - budget).abs() // layout.chunk + 1)
+        return Queries(positions, (budget + passed * layout.chunk)[:, None], layout.chunk)
+
+    def votes(probabilities: Tensor, positions: Tensor, seen: Tensor, budget: int) -> Tensor:
+        return policy.votes(probabilities, queries(positions, seen, budget))
+
+    def weigh_queries(
+        real: Tensor, positions: Tensor, seen: Tensor, budget: int, readers: int, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """The weights [B, C, T] of a step's votes, and how much earlier ones fade [B, 1, 1, 1]."""
+        ones = real.to(dtype)
+        count = ones.sum(1, keepdim=True)
+        weights = (ones * policy.decay ** (count - ones.cumsum(1)) / readers)[:, None, :]
+        if (own := policy.weights(queries(positions, seen, budget))) is not None:
+            weights = weights * own.to(dtype)
+        return weights, (policy.decay**count)[:, :, None, None]
+
+    for site in sites:
+        group: Group = site.meta["group"]
+        spec = next(t for t in group.tensors if t.field == "tally")
+        if (key := (group.slots, readers[group], spec.dtype)) not in ballots:
+            with graphs.before(gm, positions.next) as emit:
+                ballot = emit(weigh_queries, real, positions, seen, *key[:2], spec.torch_dtype)
+                ballots[key] = [emit(operator.getitem, ballot, i) for i in range(2)]
+        weights, fade = ballots[key]
+        state = graphs.placeholder(gm, spec.name)
+        with graphs.before(gm, site.next, group=group) as emit:
+            cast = emit(operator.getitem, site, 1)
+            if type(policy).votes is not Policy.votes:
+                cast = emit(votes, cast, positions, seen, group.slots)
+            # Only a step's first reader fades the tally.
+            earlier = tallies.get(group)
+            fading = fade if earlier is None and policy.decay != 1 else None
+            tallies[group] = emit(TRACK_IMPORTANCE, earlier or state, cast, weights, fading)
+        steps.update(gm, state, tallies[group])
+    return graphs.finish(gm)

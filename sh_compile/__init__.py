@@ -1,0 +1,36 @@
+"""Give any PyTorch decoder a KV cache of fixed size: ``lm = sh_compile.transform(model)``."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import UnsupportedModelError
+
+if TYPE_CHECKING:
+    from .api import export_onnx, load_onnx, transform
+    from .cache.budget import Plan
+    from .evaluation.calibration import calibrate
+
+__all__ = ["Plan", "UnsupportedModelError", "calibrate", "export_onnx", "load_onnx", "transform"]
+
+# Imported on first use, because torch and transformers take seconds.
+_HOMES = {
+    "Plan": ".cache.budget",
+    "calibrate": ".evaluation.calibration",
+    "export_onnx": ".api",
+    "load_onnx": ".api",
+    "transform": ".api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    if name in ("policies", "testing"):
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""The two ways to run a rewritten graph: torch.compile, and ONNX Runtime."""

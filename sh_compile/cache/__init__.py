@@ -1,0 +1,1 @@
+"""Fixed-shape state: how it is laid out, held, evicted and stored."""

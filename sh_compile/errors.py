@@ -1,0 +1,43 @@
+"""Why something was refused. Every other complaint about bad input is a plain ``ValueError``."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+
+class UnsupportedModelError(ValueError):
+    """The model cannot be rewritten wholly and correctly, so it is not rewritten at all."""
+
+    def __init__(self, module: str, operation: str, reason: str) -> None:
+        super().__init__(module, operation, reason)
+        self.module = module
+        self.operation = operation
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"cannot rewrite {self.module}, operation {self.operation}: {self.reason}"
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    """Raise unless ``value`` is an integer of at least ``least``."""
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        wanted = "a positive integer" if least == 1 else f"an integer of at least {least}"
+        raise ValueError(f"{name} must be {wanted}, not {value!r}")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra provides it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"this needs {module}, from sh_compile's '{extra}' extra: "
+            f'run pip install ".[{extra}]" in a checkout ({error})'
+        ) from error
+
+
+def first_line(error: BaseException) -> str:
+    """A foreign exception in one line, to quote in a message of ours."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

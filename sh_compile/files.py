@@ -1,0 +1,86 @@
+"""Atomic writes, and the version header that every stored format carries."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+PathLike = str | os.PathLike[str]
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{suffix}")
+
+
+@contextmanager
+def atomic_file(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch path that replaces ``path`` if the block succeeds, and vanishes if not."""
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise ValueError(f"cannot write {path}: the folder {target.parent} does not exist")
+    if target.is_dir():
+        raise ValueError(f"cannot write {path}: it is a folder")
+    scratch = _beside(target, "partial")
+    try:
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch folder that replaces ``path`` if the block succeeds, and vanishes if not."""
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch, previous = _beside(target, "partial"), _beside(target, "previous")
+    scratch.mkdir()
+    try:
+        yield scratch
+        if target.exists():
+            target.rename(previous)
+        scratch.rename(target)
+    finally:
+        if previous.exists() and not target.exists():
+            previous.rename(target)
+        shutil.rmtree(scratch, ignore_errors=True)
+        shutil.rmtree(previous, ignore_errors=True)
+
+
+def write_json(path: PathLike, content: object) -> None:
+    with atomic_file(path) as scratch:
+        scratch.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+
+def read_json(path: PathLike, kind: str, version: int) -> dict[str, Any]:
+    """Read a JSON file of one of our formats."""
+    try:
+        content = json.loads(Path(path).read_bytes())  # from bytes, json detects BOMs and UTF-16
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise ValueError(f"{path} is truncated or not JSON: {error}") from error
+    check_format(path, content, kind, version)
+    return dict(content)
+
+
+def check_format(path: PathLike, header: object, kind: str, version: int) -> None:
+    """Raise unless ``header`` announces format ``kind``, in ``version`` or an earlier one."""
+    if not isinstance(header, Mapping) or header.get("format") != kind:
+        raise ValueError(f"{path} is not a file of the format {kind}")
+    found = str(header.get("format_version"))
+    if not found.isdecimal() or int(found) < 1:
+        raise ValueError(f"{path} has no valid format_version")
+    if int(found) > version:
+        raise ValueError(
+            f"{path} has the newer format version {found}; this release reads up to {version}. "
+            "Upgrade sh_compile."
+        )

@@ -1,0 +1,167 @@
+"""The loop that feeds tokens to a back end: the same for prefill and decode, torch and ONNX."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .cache.eviction import Eviction
+from .cache.layout import Layout
+from .cache.state import Cache, hash_tokens
+from .cache.storage import mismatch
+from .files import PathLike
+from .report import Limit
+
+
+class Runner(Protocol):
+    """A back end. Both methods update the state in place."""
+
+    device: torch.device
+
+    def step(
+        self, tokens: Tensor, seen: Tensor, count: Tensor, pick: Tensor, state: dict[str, Tensor]
+    ) -> Tensor:
+        """Run the step graph; see ``passes/steps.py``. All but the state is on the CPU."""
+
+    def evict(self, eviction: Eviction, seen: int, tensors: Sequence[Tensor]) -> None:
+        """Free slots in one row of one group."""
+
+
+@dataclass
+class Engine:
+    runner: Runner
+    layout: Layout
+    fingerprint: Callable[[], str]
+    vocab_size: int
+    limit: Limit | None = None
+    context_length: int | None = None  # past it we warn, once
+    on_step: Callable[[Cache], None] | None = None
+
+    def new_cache(self, rows: int) -> Cache:
+        return Cache(self.layout, self.fingerprint, rows, self.runner.device)
+
+    def load_cache(self, path: PathLike) -> Cache:
+        return Cache._load(path, self.layout, self.fingerprint, self.runner.device)
+
+    def check_tokens(self, tokens: object, mask: object) -> tuple[Tensor, Tensor]:
+        """Token ids [B, T] and a mask [B, T or more], checked, as int64 and bool on the CPU."""
+        if not isinstance(tokens, Tensor) or tokens.ndim != 2:
+            found = list(tokens.shape) if isinstance(tokens, Tensor) else type(tokens).__name__
+            raise ValueError(f"input_ids must be a tensor of shape [batch, tokens], not {found}")
+        if not tokens.numel():
+            raise ValueError("the prompt is empty: input_ids needs at least one token")
+        if tokens.is_floating_point() or tokens.dtype == torch.bool:
+            raise ValueError(f"input_ids must hold integers, not {tokens.dtype}")
+        tokens = tokens.cpu().long()
+        if mask is None:
+            mask = torch.ones_like(tokens, dtype=torch.bool)
+        if not isinstance(mask, Tensor) or mask.ndim != 2 or len(mask) != len(tokens):
+            raise ValueError(f"attention_mask must be a tensor of shape {list(tokens.shape)}")
+        if mask.shape[1] < tokens.shape[1]:
+            raise ValueError(f"attention_mask is shorter than input_ids, {list(tokens.shape)}")
+        if mask.dtype != torch.bool and ((mask != 0) & (mask != 1)).any():
+            raise ValueError("attention_mask must hold only zeros and ones")
+        mask = mask.cpu().bool()
+        real = tokens[mask[:, -tokens.shape[1] :]]
+        if len(outside := real[(real < 0) | (real >= self.vocab_size)]):
+            raise ValueError(
+                f"token id {int(outside[0])} is outside the vocabulary (0 to {self.vocab_size - 1})"
+            )
+        return tokens, mask
+
+    def check_cache(self, cache: object, rows: int | None = None) -> Cache:
+        if not isinstance(cache, Cache):
+            raise ValueError(f"cache must come from lm.new_cache(), not be a {type(cache).__name__}")
+        cache._check_whole()
+        if cache._layout is not self.layout:
+            same = cache._fingerprint() == self.fingerprint()
+            if reason := mismatch(cache._layout, self.layout, same):
+                raise ValueError(f"this cache was made with {reason}")
+            if cache._device != self.runner.device:
+                raise ValueError(f"this cache is on {cache._device}, not {self.runner.device}")
+        if rows not in (None, cache.batch_size):
+            raise ValueError(f"the cache has {cache.batch_size} rows, but input_ids has {rows}")
+        return cache
+
+    def check_length(self, tokens: int) -> None:
+        if self.limit is not None and tokens > self.limit.tokens:
+            raise ValueError(
+                f"the sequence would reach {tokens} tokens, but this model's position limit is "
+                f"{self.limit.tokens}: {self.limit.reason}"
+            )
+
+    def feed(self, cache: Cache, tokens: Tensor, mask: Tensor, keep: int) -> Tensor:
+        """Add checked tokens to a cache, and return their logits, with zeros for padding.
+
+        With ``keep``, only those of each row's last so many real tokens.
+        """
+        rows, columns = tokens.shape
+        lengths = mask.sum(1).tolist()
+        longest = max(seen + length for seen, length in zip(cache._seen, lengths, strict=True))
+        self.check_length(longest)
+        self._warn_past_context(longest)
+
+        # Move each row's real tokens to its front. `target` is where each one's logits go, or -1.
+        order = (~mask).argsort(dim=1, stable=True)
+        tokens = tokens.masked_fill(~mask, 0).gather(1, order)
+        width = min(keep, columns) or columns
+        target = torch.arange(columns) - torch.tensor(lengths)[:, None] + width if keep else order
+        logits: Tensor | None = None
+
+        autocast = torch.autocast(self.runner.device.type, enabled=False)
+        with cache._updating(), torch.inference_mode(False), torch.no_grad(), autocast:
+            done = [0] * rows
+            while logits is None or done != lengths:
+                count = [self._admit(cache, row, lengths[row] - done[row]) for row in range(rows)]
+                # A lone last token of a prompt is padded, so that it needs no graph of its own.
+                offsets = torch.arange(max(*count, min(2, columns, self.layout.longest_step)))
+                at = (torch.tensor(done)[:, None] + offsets).clamp_max(columns - 1)
+                wanted = (offsets < torch.tensor(count)[:, None]) & (target.gather(1, at) >= 0)
+                pick = wanted.flatten().nonzero().flatten()
+                picked = self._step(cache, tokens.gather(1, at), count, pick)
+                if logits is None:
+                    logits = picked.new_zeros(rows, width, picked.shape[1])
+                places = pick // len(offsets), target.gather(1, at).flatten()[pick]
+                logits[places] = picked[: len(pick)]
+                done = [d + c for d, c in zip(done, count, strict=True)]
+            for row, length in enumerate(lengths):
+                cache._hashes[row] = hash_tokens(tokens[row, :length], cache._hashes[row])
+        return logits
+
+    def _admit(self, cache: Cache, row: int, waiting: int) -> int:
+        """Free slots in a row if it is due, and say how many tokens its next step may take."""
+        layout, seen = self.layout, cache._seen[row]
+        if not waiting:
+            return 0
+        if due := {budget for budget in layout.budgets if layout.is_due(budget, seen)}:
+            for group in layout.groups:
+                if group.slots in due and not group.ring:
+                    tensors = [cache._tensors[t.name][row] for t in group.tensors]
+                    self.runner.evict(Eviction.of(layout, group, seen == group.slots), seen, tensors)
+        return min(waiting, layout.longest_step, *(layout.room(b, seen) for b in layout.budgets))
+
+    def _step(self, cache: Cache, tokens: Tensor, count: list[int], pick: Tensor) -> Tensor:
+        after = [seen + n for seen, n in zip(cache._seen, count, strict=True)]
+        cache._reserve(max(*after, tokens.shape[1]))
+        if len(pick) < (least := 2 if tokens.shape[1] > 1 else len(count)):
+            pick = torch.cat([pick, pick.new_zeros(least - len(pick))])  # again, for fewer graphs
+        seen = torch.tensor(cache._seen)
+        logits = self.runner.step(tokens, seen, torch.tensor(count), pick, cache._tensors)
+        cache._seen = after
+        if self.on_step is not None:
+            self.on_step(cache)
+        return logits
+
+    def _warn_past_context(self, tokens: int) -> None:
+        if self.context_length is not None and tokens > self.context_length:
+            trained, self.context_length = self.context_length, None
+            warnings.warn(
+                f"the sequence is longer than the {trained} positions that the model was trained "
+                "for; quality may fall",
+                stacklevel=2,
+            )

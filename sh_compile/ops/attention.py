@@ -1,0 +1,181 @@
+"""Attention over a whole sequence, and the budgeted-attention node that replaces it.
+
+Shapes: N tokens in all, B rows, T tokens a row, H key-value heads, G query heads to each, S slots.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import quantize
+from .formula import evaluate, parse
+
+HIDDEN = -1e30  # finite, so that a padding query that sees no key yields no NaN
+
+
+def precise(dtype: torch.dtype) -> torch.dtype:
+    """The type in which scores and importance are computed."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def visible(query: Tensor, key: Tensor, window: int | None, span: int | None) -> Tensor:
+    """Whether a query position may see a key position: causal, within a window, in one span."""
+    mask = key <= query
+    if window is not None:
+        mask = mask & (key > query - window)
+    if span is not None:
+        mask = mask & (key >= query - query % span)
+    return mask
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    score: str,
+    tables: Sequence[Tensor] = (),
+    scale: float = 1.0,
+    causal: bool = False,
+    window: int | None = None,
+    span: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The one form that every matched site takes, before it has a cache.
+
+    [N, H * G, D], [N, H, D], [N, H, Dv] -> output [N, H * G, Dv] and log-sum-exp [N, H * G].
+    """
+    dtype, heads = precise(query.dtype), key.shape[1]
+    at = torch.arange(len(query), device=query.device)
+    grouped = query.unflatten(1, (heads, -1)).to(dtype) * scale
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, key.to(dtype))
+    variables = {"score": scores, "query": at[:, None], "key": at, "length": at[-1] + 1}
+    scores = evaluate(parse(score), variables, tables, (heads, -1, 1, 1))
+    if causal:
+        scores = scores.masked_fill(~visible(at[:, None], at, window, span), HIDDEN)
+    output = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), value.to(dtype))
+    return output.flatten(1, 2), scores.logsumexp(-1).flatten(0, 1).T
+
+
+def attend(
+    query: Tensor,
+    query_positions: Tensor,
+    keys: Sequence[Tensor],
+    values: Sequence[Tensor],
+    key_scales: Sequence[Tensor],
+    value_scales: Sequence[Tensor],
+    key_positions: Tensor,
+    bias: Tensor | None,
+    tables: Sequence[Tensor],
+    score: str,
+    scale: float,
+    window: int | None,
+    span: int | None,
+    bits: int | None,
+    normalizer: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The body of ``budgeted_attention``, in plain ATen. Both back ends lower the node to it."""
+    rows, tokens = query_positions.shape
+    heads, dtype = keys[0].shape[1], precise(query.dtype)
+    group = query.shape[1] // heads
+
+    # The queries that share a KV head are rows of one matmul: [B, H, G * T, D].
+    q = (query.to(dtype) * scale).reshape(rows, tokens, heads * group, query.shape[2])
+    q = q.transpose(1, 2).reshape(rows, heads, group * tokens, query.shape[2])
+    if bits is None:
+        parts = [q @ k.to(dtype).mT for k in keys]
+    else:
+        parts = [quantize.dot(q, k, s, bits) for k, s in zip(keys, key_scales, strict=True)]
+    scores = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+    slots = scores.shape[-1]
+    scores = scores.reshape(rows, heads, group, tokens, slots)
+
+    at_query = query_positions[:, None, None, :, None]
+    at_key = key_positions[:, :, None, None, :]
+    if score != "score":
+        variables = {"score": scores, "query": at_query.long(), "key": at_key.long()}
+        scores = evaluate(parse(score), variables, tables, (heads, group, 1, 1)).clamp_min(HIDDEN)
+    shown = scores.new_zeros(()) if bias is None else bias[:, :, None, None, :]
+    scores = scores + torch.where(visible(at_query, at_key, window, span), shown, HIDDEN)
+    probabilities = scores.softmax(-1)
+
+    p = probabilities.reshape(rows, heads, group * tokens, slots)
+    shares = [p] if len(values) == 1 else p.split([v.shape[2] for v in values], -1)
+    if bits is None:
+        parts = [(w.to(v.dtype) @ v).to(dtype) for w, v in zip(shares, values, strict=True)]
+    else:
+        parts = [quantize.mix(*x, bits) for x in zip(shares, values, value_scales, strict=True)]
+    output = sum(parts[1:], parts[0])
+
+    def by_token(x: Tensor) -> Tensor:  # [B, H, G * T, W] -> [N, H * G, W]
+        x = x.reshape(rows, heads * group, tokens, x.shape[-1]).transpose(1, 2)
+        return x.reshape(rows * tokens, heads * group, x.shape[-1])
+
+    if normalizer:
+        return by_token(output), probabilities, by_token(scores.logsumexp(-1, True))[..., 0]
+    return by_token(output), probabilities, query.new_empty(0, dtype=dtype)
+
+
+@torch.library.custom_op("sh_compile::budgeted_attention", mutates_args=())
+def budgeted_attention(
+    query: Tensor,
+    query_positions: Tensor,
+    keys: Sequence[Tensor],
+    values: Sequence[Tensor],
+    key_scales: Sequence[Tensor],
+    value_scales: Sequence[Tensor],
+    key_positions: Tensor,
+    bias: Tensor | None,
+    tables: Sequence[Tensor],
+    score: str,
+    scale: float,
+    window: int | None,
+    span: int | None,
+    bits: int | None,
+    normalizer: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Attend from a step's queries to the slots of a cache.
+
+    ``query`` is [N, H * G, D] at ``query_positions`` [B, T]. ``keys`` and ``values`` are runs of
+    slots [B, H, S_i, W], read as if joined; with ``bits`` they are codes and have scales.
+    ``key_positions`` and ``bias`` are [B, H, S]. Returns the output [N, H * G, Dv], the
+    probabilities [B, H, G, T, S] and, with ``normalizer``, the scores' log-sum-exp [N, H * G].
+    """
+    slots = (keys, values, key_scales, value_scales, key_positions, bias)
+    form = (score, scale, window, span, bits, normalizer)
+    output, probabilities, lse = attend(query, query_positions, *slots, tables, *form)
+    return output.contiguous(), probabilities, lse.contiguous()
+
+
+@budgeted_attention.register_fake
+def _(
+    query: Tensor,
+    query_positions: Tensor,
+    keys: Sequence[Tensor],
+    values: Sequence[Tensor],
+    key_scales: Sequence[Tensor],
+    value_scales: Sequence[Tensor],
+    key_positions: Tensor,
+    bias: Tensor | None,
+    tables: Sequence[Tensor],
+    score: str,
+    scale: float,
+    window: int | None,
+    span: int | None,
+    bits: int | None,
+    normalizer: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows, tokens = query_positions.shape
+    heads, dtype = keys[0].shape[1], precise(query.dtype)
+    width = values[0].shape[-1] * (1 if bits is None else 8 // bits)
+    scores = (rows, heads, query.shape[1] // heads, tokens, key_positions.shape[-1])
+    return (
+        query.new_empty((*query.shape[:2], width), dtype=dtype),
+        query.new_empty(scores, dtype=dtype),
+        query.new_empty(query.shape[:2] if normalizer else (0,), dtype=dtype),
+    )
+
+
+BUDGETED_ATTENTION = torch.ops.sh_compile.budgeted_attention.default

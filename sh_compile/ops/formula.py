@@ -1,0 +1,129 @@
+"""Score formulas: what a model does to one attention score between ``q @ k`` and the softmax.
+
+A formula is pointwise in the raw ``score``, the ``query`` and ``key`` positions and the head, so it
+can be replayed on whichever keys a cache still holds. Graphs carry it as text::
+
+    mul(tanh(mul(score, 0.02)), 50.0)          a soft cap
+    add(score, mul([0.25, 0.0625], key))       ALiBi; a list has one value for each head
+    where(table(0, query, key), score, -inf)   a mask read from the node's first table
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Number = bool | int | float
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class PerHead:
+    values: tuple[Number, ...]
+
+    def __repr__(self) -> str:
+        return repr(list(self.values))
+
+
+@dataclass(frozen=True)
+class Call:
+    """``op`` is a pointwise torch function, a cast (``int``, ``float``, ``bool``) or ``table``."""
+
+    op: str
+    args: tuple[Formula, ...]
+
+    def __repr__(self) -> str:
+        return f"{self.op}({', '.join(map(repr, self.args))})"
+
+
+Formula = Number | Variable | PerHead | Call
+
+SCORE, QUERY, KEY, LENGTH = map(Variable, ("score", "query", "key", "length"))
+
+
+@torch.compiler.assume_constant_result
+def parse(text: str) -> Formula:
+    """The inverse of ``repr``."""
+
+    def convert(node: ast.expr) -> Formula:
+        if isinstance(node, ast.Call):
+            return Call(ast.unparse(node.func), tuple(map(convert, node.args)))
+        if isinstance(node, ast.List):
+            return PerHead(tuple(map(number, node.elts)))
+        if isinstance(node, ast.Name) and node.id not in ("inf", "nan"):
+            return Variable(node.id)
+        return number(node)
+
+    def number(node: ast.expr) -> Number:
+        text = ast.unparse(node)
+        return float(text) if text.lstrip("-") in ("inf", "nan") else ast.literal_eval(node)
+
+    return convert(ast.parse(text, mode="eval").body)
+
+
+def walk(formula: Formula) -> Iterator[Formula]:
+    yield formula
+    if isinstance(formula, Call):
+        for arg in formula.args:
+            yield from walk(arg)
+
+
+def rewrite(formula: Formula, rule: Callable[[Formula], Formula]) -> Formula:
+    """Apply ``rule`` to every part, from the leaves up."""
+    if isinstance(formula, Call):
+        formula = Call(formula.op, tuple(rewrite(arg, rule) for arg in formula.args))
+    return rule(formula)
+
+
+def select_heads(formula: Formula, heads: Sequence[int]) -> Formula:
+    """The formula of the given heads only, in the given order."""
+    return rewrite(
+        formula,
+        lambda f: PerHead(tuple(f.values[h] for h in heads)) if isinstance(f, PerHead) else f,
+    )
+
+
+def evaluate(
+    formula: Formula,
+    variables: Mapping[str, Tensor],
+    tables: Sequence[Tensor],
+    head_shape: Sequence[int],
+) -> Tensor:
+    """Compute a formula on tensors that broadcast, in the type of ``variables["score"]``."""
+    score = variables["score"]
+    dtypes = {"bool": torch.bool, "int": torch.int64, "float": score.dtype}
+    if isinstance(formula, Variable):
+        return variables[formula.name]
+    if isinstance(formula, PerHead):
+        dtype = dtypes[type(formula.values[0]).__name__]
+        return torch.tensor(formula.values, dtype=dtype, device=score.device).reshape(head_shape)
+    if not isinstance(formula, Call):
+        return torch.tensor(formula, dtype=dtypes[type(formula).__name__], device=score.device)
+    if formula.op == "table":
+        number, *index = formula.args
+        assert isinstance(number, int)
+        return _read(tables[number], [evaluate(i, variables, tables, head_shape) for i in index])
+    args = [evaluate(arg, variables, tables, head_shape) for arg in formula.args]
+    if formula.op in dtypes:
+        return args[0].to(dtypes[formula.op])
+    return getattr(torch, formula.op)(*args)
+
+
+def _read(table: Tensor, index: Sequence[Tensor]) -> Tensor:
+    # Free slots and padding ask for positions that may lie outside. What they get is masked.
+    flat = None
+    for i, size in zip(index, table.shape, strict=True):
+        inside = torch.where(i < 0, i + size, i).clamp(0, size - 1)
+        flat = inside if flat is None else flat * size + inside
+    return table.reshape(-1)[flat]

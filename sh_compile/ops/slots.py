@@ -1,0 +1,75 @@
+"""Where a step's tokens stand, and how they are written into a cache's slots.
+
+A step takes ``tokens`` [B, T]. Row b has ``seen[b]`` tokens behind it, and its first ``count[b]``
+columns are real; the rest are padding, which must change nothing.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def real_tokens(tokens: Tensor, count: Tensor) -> Tensor:
+    """[B, T], false for padding."""
+    return torch.arange(tokens.shape[1], device=tokens.device) < count[:, None]
+
+
+def token_positions(real: Tensor, seen: Tensor) -> Tensor:
+    """[B, T]. Padding stands at 0, which every position table has."""
+    return torch.where(real, seen[:, None] + torch.arange(real.shape[1], device=real.device), 0)
+
+
+def slot_index(real: Tensor, seen: Tensor, state: Tensor, budget: int, chunk: int) -> Tensor:
+    """The (row, head, slot) that each token is written to: [B, H, T, 3].
+
+    Tokens fill the slots in order, and then reuse the last ``chunk``, which eviction frees. A ring
+    has ``chunk == budget``. Padding wraps around, so no two columns of a row name the same slot.
+    """
+    (rows, tokens), (_, heads, slots, _) = real.shape, state.shape
+    first = torch.where(seen < budget, seen, budget - chunk + (seen - budget).abs() % chunk)
+    slot = first[:, None, None] + torch.arange(tokens, device=real.device)
+    slot = torch.where(slot < slots, slot, slot - slots)
+    row = torch.arange(rows, device=real.device)[:, None, None]
+    head = torch.arange(heads, device=real.device)[None, :, None]
+    return torch.stack([i.expand(rows, heads, tokens) for i in (row, head, slot)], -1)
+
+
+def read_slots(state: Tensor, index: Tensor) -> Tensor:
+    """[B, H, S, W] -> [B, H, T, W]."""
+    return state[index.unbind(-1)]
+
+
+def entries(new: Tensor, old: Tensor, real: Tensor) -> Tensor:
+    """What to write, [B, H, T, W]: ``new`` [N, H, W] for real tokens, and for padding ``old``."""
+    rows, heads, tokens, width = old.shape
+    new = new.reshape(rows, tokens, heads, width).transpose(1, 2).to(old.dtype)
+    return torch.where(real[:, None, :, None], new, old)
+
+
+def write_slots(state: Tensor, index: Tensor, new: Tensor) -> Tensor:
+    return state.index_put(index.unbind(-1), new)
+
+
+def write_slots_(state: Tensor, index: Tensor, new: Tensor) -> None:
+    state.index_put_(index.unbind(-1), new)
+
+
+def ring_positions(real: Tensor, seen: Tensor, count: Tensor, state: Tensor, size: int) -> Tensor:
+    """The positions in a ring after a step, then those of the entries it displaced: [B, 1, S + T].
+
+    The step's earlier queries may still see what its later tokens overwrote.
+    """
+    end = (seen + count)[:, None]
+    slot = torch.arange(state.shape[2], device=real.device)
+    held = torch.where(slot < end, end - 1 - (end - 1 - slot).abs() % size, end)
+    displaced = token_positions(real, seen) - size
+    return torch.cat([held, torch.where(displaced >= 0, displaced, end)], 1)[:, None].int()
+
+
+def running_sum(x: Tensor, total: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+    """A cumulative sum along time of ``x`` [N, W] that starts from each row's ``total`` [B, W]."""
+    rows, tokens = real.shape
+    terms = torch.where(real[..., None], x.reshape(rows, tokens, x.shape[1]).to(total.dtype), 0)
+    sums = total[:, None] + terms.cumsum(1)
+    return sums.reshape(rows * tokens, x.shape[1]), total + terms.sum(1)

@@ -1,0 +1,89 @@
+"""The policies that only drop tokens."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..errors import check_count
+from .base import Policy, Queries, Slots, newest
+
+
+@dataclass(frozen=True)
+class Window(Policy):
+    """Keep the first tokens and the newest (StreamingLLM; Xiao et al., arXiv 2309.17453)."""
+
+    sinks: int = 4
+
+    def __post_init__(self) -> None:
+        check_count("sinks", self.sinks, least=0)
+
+    def smallest_budget(self, chunk: int) -> int:
+        return chunk + max(self.sinks, 1)
+
+    def counters(self, chunk: int) -> int:
+        return 0
+
+    def importance(self, slots: Slots) -> Tensor:
+        return torch.where(slots.positions < self.sinks, math.inf, 0.0)  # ties go oldest first
+
+
+@dataclass(frozen=True)
+class H2O(Policy):
+    """Half the budget for recent tokens, half for those that drew most attention in sum.
+
+    Zhang et al., arXiv 2306.14048. The incoming chunk counts towards the recent half.
+    """
+
+    def importance(self, slots: Slots) -> Tensor:
+        recent = newest(slots, slots.budget // 2 - slots.chunk)
+        return torch.where(recent, math.inf, slots.tally[..., 0])
+
+
+@dataclass(frozen=True)
+class Scissorhands(Policy):
+    """Drop the ``m`` tokens that the last ``w`` queries most often rated below average.
+
+    Liu et al., arXiv 2305.17118. The ``r`` newest are spared, and ``m`` is half the budget unless
+    given. In place of a history of ``w`` queries, a slot has a counter for each coming eviction.
+    """
+
+    w: int = 400
+    r: int = 10
+    m: int | None = None
+
+    def __post_init__(self) -> None:
+        check_count("w", self.w)
+        check_count("r", self.r, least=0)
+        if self.m is not None:
+            check_count("m", self.m)
+
+    def default_chunk(self, budget: int) -> int:
+        return self.m or max(1, budget // 2)
+
+    def smallest_budget(self, chunk: int) -> int:
+        if self.m not in (None, chunk):
+            raise ValueError(f"chunk={chunk} contradicts m={self.m}: they are the same setting")
+        return chunk + max(self.r, 1)
+
+    def counters(self, chunk: int) -> int:
+        return math.ceil(self.w / chunk)
+
+    def votes(self, probabilities: Tensor, queries: Queries) -> Tensor:
+        mean = probabilities.mean(2, keepdim=True)
+        seen = (queries.positions + 1)[:, None, None, :, None]
+        return (mean * seen < 1).type_as(mean)
+
+    def weights(self, queries: Queries) -> Tensor:
+        coming = torch.arange(self.counters(queries.chunk), device=queries.positions.device)
+        evictions = queries.next_eviction + coming * queries.chunk  # [B, C]
+        return queries.positions[:, None, :] >= evictions[:, :, None] - self.w
+
+    def importance(self, slots: Slots) -> Tensor:
+        return torch.where(newest(slots, self.r), math.inf, -slots.tally[..., 0])
+
+    def next_tally(self, tally: Tensor) -> Tensor:
+        return torch.cat([tally, torch.zeros_like(tally[..., :1])], -1)[..., 1:]

@@ -1,0 +1,111 @@
+"""The default policy: decayed attention, weighted by novelty, and merging in place of dropping."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from .base import Policy, Slots, Update, newest, take
+
+SINKS = 4
+FAR = 1e30  # the distance to a slot that is out of the question
+BLOCK = 256  # keys compared with all others at a time, which keeps memory linear in the budget
+
+
+@dataclass(frozen=True)
+class Merge(Policy):
+    """Free the slots that draw little attention and resemble an earlier key.
+
+    Each is folded into its nearest surviving neighbour, whose ``bias`` is the logarithm of the
+    number of tokens that it stands for.
+    """
+
+    decay: ClassVar[float] = 2 ** (-1 / 64)
+    notes: ClassVar[tuple[str, ...]] = ("bias", "novelty")
+
+    def smallest_budget(self, chunk: int) -> int:
+        return chunk + SINKS + 9
+
+    def survey(self, slots: Slots) -> dict[str, Tensor]:
+        """Give each fresh slot its novelty: the distance to the nearest earlier key."""
+        keys, norms = _centred(slots.keys)
+        order = torch.arange(slots.budget, device=keys.device)
+        old = slots.budget - slots.fresh
+        novelty = [slots.notes["novelty"][:, :old]] if old else []
+        for start in range(old, slots.budget, BLOCK):
+            end = min(start + BLOCK, slots.budget)
+            barred = torch.where(order[:end] < order[start:end, None], 0.0, FAR)
+            gaps = _gaps(keys[:, start:end], keys[:, :end], norms[:, :end]) + barred
+            own = norms[:, start:end]
+            # The floor is above rounding noise, which would otherwise rank repeated keys.
+            novelty.append(torch.maximum(gaps.amin(-1) + own, 1e-5 * own))
+        return {"novelty": torch.cat(novelty, 1)}
+
+    def importance(self, slots: Slots) -> Tensor:
+        attention = slots.tally[..., 0] / self._voters(slots)
+        worth = (attention + 0.3 / slots.budget) * slots.notes["novelty"]
+        return torch.where(self._spared(slots), math.inf, worth)
+
+    def absorb(self, slots: Slots, dropped: Tensor) -> Update:
+        into = self._neighbours(slots, dropped)  # [H, n]
+        voters = self._voters(slots)
+        attention = slots.tally[..., 0] / voters
+        weight = attention + 1e-12  # so that slots which drew nothing at all are simply averaged
+        count = slots.notes["bias"].exp()
+        together = (into[:, :, None] == into[:, None, :]).type_as(weight)  # [H, n, n]
+
+        def pooled(x: Tensor, by: Tensor | None = None) -> Tensor:
+            """Each target's ``x`` plus that of all the slots folded into it: [H, n, W]."""
+            target, source = take(x, into), take(x, dropped)
+            if by is not None:
+                target, source = target * take(by, into), source * take(by, dropped)
+            return target + together @ source
+
+        sums = pooled(torch.stack([weight, attention, count], -1))
+        total, weight = sums[..., :1], weight[..., None]
+        return Update(
+            slots=into,
+            keys=pooled(slots.keys, weight) / total,
+            values=pooled(slots.values, weight) / total,
+            tally=sums[..., 1:2] * take(voters[..., None], into),
+            notes={"bias": sums[..., 2].log()},
+        )
+
+    def _neighbours(self, slots: Slots, dropped: Tensor) -> Tensor:
+        """The slot that each dropped one is folded into; itself if it is simply forgotten."""
+        keys, norms = _centred(slots.keys)
+        closed = self._spared(slots)
+        if slots.expired is not None:
+            closed = closed | slots.expired
+        # The slight tilt decides between equal keys, for the newer one.
+        tilt = 1 - 1e-6 * torch.arange(slots.budget, device=keys.device).type_as(keys) / slots.budget
+        norms = torch.where(closed, FAR, norms * tilt).scatter(1, dropped, FAR)
+        gap, nearest = _gaps(take(keys, dropped), keys, norms).min(-1)
+        found = gap < FAR / 2
+        if slots.expired is not None:
+            found = found & ~slots.expired.gather(1, dropped)
+        return torch.where(found, nearest, dropped)
+
+    def _voters(self, slots: Slots) -> Tensor:
+        """The decayed number of queries that have seen each slot."""
+        age = (slots.seen - slots.positions).type_as(slots.tally)
+        return (1 - (age * math.log(self.decay)).exp()) / (1 - self.decay)
+
+    def _spared(self, slots: Slots) -> Tensor:
+        recent = max(slots.budget // 4, slots.chunk + 8) - slots.chunk  # less the incoming chunk
+        return (slots.positions < SINKS) | newest(slots, recent)
+
+
+def _centred(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Keys less their mean, and their squared norms. Some models' keys share a huge offset."""
+    keys = keys - keys.mean(1, keepdim=True)
+    return keys, (keys * keys).sum(-1)
+
+
+def _gaps(some: Tensor, keys: Tensor, norms: Tensor) -> Tensor:
+    """Squared distances [H, n, S] from ``some`` to ``keys``, less the squared norms of ``some``."""
+    return (-2 * some) @ keys.mT + norms[:, None, :]
