@@ -17,15 +17,16 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from sh_compile.ops.formula import LENGTH, Formula, Number, Variable, walk
+from sh_compile.ops.formula import LENGTH, Call, Formula, Number, Variable, walk
 
 from . import graphs
-from .algebra import as_tensor, call, is_known, known
+from .algebra import affine, as_tensor, call, is_known, known
 from .graphs import Size, arguments, is_tensor, op, refusal, sizes, source
 
 Index = tuple[Formula, ...]
 Leaf = Callable[[Node, Index], Formula | None]
 
+ANYWHERE = Variable("anywhere")  # an index that is summed over
 SYNONYMS = {
     "__and__": "bitwise_and",
     "__or__": "bitwise_or",
@@ -194,12 +195,25 @@ class Elements:
     _triu_at = _tril_at
 
     def _cumsum_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
-        inner, anywhere = list(index), Variable("anywhere")
-        inner[named["dim"]] = anywhere
+        inner = list(index)
+        inner[named["dim"]] = ANYWHERE
         term = self.at(source(node), tuple(inner))
-        if anywhere in walk(term):
+        if ANYWHERE in walk(term):
             raise refusal(node, "an attention mask or bias sums something that varies")
         return call("mul", call("add", index[named["dim"]], 1), _cast(term, source(node), node))
+
+    def _sum_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        """Only a count of nothing, such as that of the padding before the first token."""
+        dims, rank = named.get("dim") or [], len(sizes(source(node)))
+        if len(dims) == 1:
+            dim = dims[0] % rank
+            term = self.at(source(node), (*index[:dim], ANYWHERE, *index[dim + named["keepdim"] :]))
+            if isinstance(term, Call) and term.op == "eq":
+                gap = affine(call("sub", *term.args)) or {}
+                term = not (set(gap) == {ANYWHERE, None} and min(gap.values()) > 0)
+            if term == 0:
+                return 0
+        raise refusal(node, "an attention mask or bias depends on a sum over positions")
 
     def _index_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
         x = source(node)

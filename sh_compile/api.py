@@ -9,7 +9,9 @@ from torch import nn
 
 from .cache.budget import Budget
 from .compiler import Settings, analyse
+from .errors import import_extra
 from .files import PathLike
+from .hf.loading import find_tokenizer, load_settings, save_settings
 from .hf.model import BudgetedModel
 from .policies import Policy
 
@@ -29,3 +31,33 @@ def transform(
     if repack:
         program.repack()
     return program.build(settings)
+
+
+def export_onnx(lm: BudgetedModel, folder: PathLike, tokenizer: Any = None) -> None:
+    """Write a transformed model as a folder of standard ONNX that stands alone.
+
+    The tokenizer is by default the one that goes with the model, if there is one.
+    """
+    for module in ("onnxruntime", "onnx_ir"):
+        import_extra(module, "onnx")
+    from .backends.onnx import export_folder
+
+    if not isinstance(lm, BudgetedModel) or lm.graph_module is None or lm._policy is None:
+        raise ValueError("export_onnx takes the result of sh_compile.transform(model)")
+    tokenizer = tokenizer or find_tokenizer(lm.name_or_path)
+    settings = [x for x in (lm.config, tokenizer) if x is not None]
+    export_folder(
+        folder, lm.graph_module, lm._engine, lm._policy, lm.report, lm.dtype,
+        lambda scratch: save_settings(scratch, lm.generation_config, *settings),
+    )  # fmt: skip
+
+
+def load_onnx(folder: PathLike, providers: Sequence[Any] | None = None) -> BudgetedModel:
+    """Open an exported folder in ONNX Runtime, by default on the CPU."""
+    import_extra("onnxruntime", "onnx")
+    from .backends.onnx import open_folder
+
+    engine, manifest = open_folder(folder, providers)
+    config, generation_config = load_settings(folder)
+    model_class = BudgetedModel.for_type(config.model_type)
+    return model_class(engine, manifest.report, config, generation_config, manifest.dtype)

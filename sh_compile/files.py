@@ -60,14 +60,18 @@ def write_json(path: PathLike, content: object) -> None:
         scratch.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
-def read_json(path: PathLike, kind: str, version: int) -> dict[str, Any]:
-    """Read a JSON file of one of our formats."""
+def parse_json(path: PathLike) -> Any:
     try:
-        content = json.loads(Path(path).read_bytes())  # from bytes, json detects BOMs and UTF-16
+        return json.loads(Path(path).read_bytes())  # from bytes, json detects BOMs and UTF-16
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise ValueError(f"{path} is truncated or not JSON: {error}") from error
+
+
+def read_json(path: PathLike, kind: str, version: int) -> dict[str, Any]:
+    """Read a JSON file of one of our formats."""
+    content = parse_json(path)
     check_format(path, content, kind, version)
     return dict(content)
 

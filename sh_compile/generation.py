@@ -22,6 +22,7 @@ class Runner(Protocol):
     """A back end. Both methods update the state in place."""
 
     device: torch.device
+    longest_step: int
 
     def step(
         self, tokens: Tensor, seen: Tensor, count: Tensor, pick: Tensor, state: dict[str, Tensor]
@@ -119,7 +120,7 @@ class Engine:
             while logits is None or done != lengths:
                 count = [self._admit(cache, row, lengths[row] - done[row]) for row in range(rows)]
                 # A lone last token of a prompt is padded, so that it needs no graph of its own.
-                offsets = torch.arange(max(*count, min(2, columns, self.layout.longest_step)))
+                offsets = torch.arange(max(*count, min(2, columns, self.runner.longest_step)))
                 at = (torch.tensor(done)[:, None] + offsets).clamp_max(columns - 1)
                 wanted = (offsets < torch.tensor(count)[:, None]) & (target.gather(1, at) >= 0)
                 pick = wanted.flatten().nonzero().flatten()
@@ -143,7 +144,7 @@ class Engine:
                 if group.slots in due and not group.ring:
                     tensors = [cache._tensors[t.name][row] for t in group.tensors]
                     self.runner.evict(Eviction.of(layout, group, seen == group.slots), seen, tensors)
-        return min(waiting, layout.longest_step, *(layout.room(b, seen) for b in layout.budgets))
+        return min(waiting, self.runner.longest_step, *(layout.room(b, seen) for b in layout.budgets))
 
     def _step(self, cache: Cache, tokens: Tensor, count: list[int], pick: Tensor) -> Tensor:
         after = [seen + n for seen, n in zip(cache._seen, count, strict=True)]

@@ -29,6 +29,7 @@ def check_backend(backend: object) -> None:
 class TorchRunner:
     def __init__(self, gm: fx.GraphModule, layout: Layout, policy: Policy, backend: str) -> None:
         self.device: torch.device = gm.meta["device"]
+        self.longest_step = layout.longest_step
         self.layout, self.policy, self.backend = layout, policy, backend
         self.graph = passes.update_in_place(passes.lower_nodes(passes.clone(gm)))
         self.names = [t.name for t in layout.tensors]

@@ -58,7 +58,7 @@ class Eviction:
             # Updated slots are appended and looked up, so that untouched codes stay as they are.
             new = self._close(update, state)
             state = {name: torch.cat([x, new[name]], 1) for name, x in state.items()}
-            own = torch.arange(self.slots + self.chunk, device=kept.device).expand(self.heads, -1)
+            own = torch.arange(self.slots + self.chunk, device=kept.device).expand(kept.shape[0], -1)
             sources = own[:, : self.slots].scatter(1, update.slots, own[:, self.slots :])
             sources = sources.gather(1, kept)
         if "tally" in state:
@@ -97,7 +97,7 @@ class Eviction:
         return {n: new[n].to(x.dtype) if n in new else take(x, update.slots) for n, x in state.items()}
 
     def _free(self, name: str, like: Tensor, seen: Tensor) -> Tensor:
-        shape = (self.heads, self.chunk, *like.shape[2:])
+        shape = (like.shape[0], self.chunk, *like.shape[2:])
         if name == "positions":
             return (seen + torch.arange(self.chunk, device=like.device)).to(like.dtype).expand(shape)
         return like.new_zeros(shape)

@@ -62,7 +62,7 @@ class _WatchedCriteria(StoppingCriteriaList):
         return done
 
 
-class Generates(GenerationMixin):
+class BudgetedGenerationMixin(GenerationMixin):
     _engine: Engine
 
     def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:

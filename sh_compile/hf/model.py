@@ -20,7 +20,7 @@ from ..files import PathLike
 from ..generation import Engine
 from ..policies import Policy
 from ..report import Report
-from .generate import Generates, one_cache, refuse_keywords
+from .generate import BudgetedGenerationMixin, one_cache, refuse_keywords
 
 
 @dataclass
@@ -55,7 +55,7 @@ class _NoGradient(torch.autograd.Function):
         )
 
 
-class BudgetedModel(PreTrainedModel, Generates):
+class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
     """A decoder with a fixed-budget cache, from ``transform`` or ``load_onnx``."""
 
     def __init__(
@@ -83,6 +83,10 @@ class BudgetedModel(PreTrainedModel, Generates):
         """A subclass named like the original, as ``pipeline`` knows its models only by name."""
         name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, BudgetedModel.__name__)
         return type(name, (BudgetedModel,), {"__qualname__": "BudgetedModel", "__module__": __name__})
+
+    @classmethod
+    def can_generate(cls) -> bool:
+        return True
 
     @property
     def device(self) -> torch.device:

@@ -52,7 +52,7 @@ def decode(codes: Tensor, scale: Tensor, bits: int, dtype: torch.dtype) -> Tenso
     """The inverse of ``encode``, up to rounding."""
     levels = codes.to(dtype)
     if bits == 4:
-        high = _high_nibble(codes, dtype)
+        high = _high_nibble(levels)
         levels = torch.cat([levels - 16 * high, high], -1)
     return (levels - (2**bits - 1) / 2) * scale.to(dtype)
 
@@ -60,11 +60,12 @@ def decode(codes: Tensor, scale: Tensor, bits: int, dtype: torch.dtype) -> Tenso
 def dot(queries: Tensor, codes: Tensor, scale: Tensor, bits: int) -> Tensor:
     """``queries @ decode(codes, scale).mT``, with offset and scale applied to the small side."""
     dtype = queries.dtype
+    levels = codes.to(dtype)
     if bits == 4:  # a byte is low + 16 * high, so the low nibbles need never be extracted
         low, high = queries.chunk(2, -1)
-        raw = low @ codes.to(dtype).mT + (high - 16 * low) @ _high_nibble(codes, dtype).mT
+        raw = low @ levels.mT + (high - 16 * low) @ _high_nibble(levels).mT
     else:
-        raw = queries @ codes.to(dtype).mT
+        raw = queries @ levels.mT
     return (raw - (2**bits - 1) / 2 * queries.sum(-1, keepdim=True)) * scale.to(dtype).mT
 
 
@@ -72,12 +73,13 @@ def mix(weights: Tensor, codes: Tensor, scale: Tensor, bits: int) -> Tensor:
     """``weights @ decode(codes, scale)``, in the same way."""
     dtype = weights.dtype
     weights = weights * scale.to(dtype).mT
-    raw = weights @ codes.to(dtype)
+    levels = codes.to(dtype)
+    raw = weights @ levels
     if bits == 4:
-        high = weights @ _high_nibble(codes, dtype)
+        high = weights @ _high_nibble(levels)
         raw = torch.cat([raw - 16 * high, high], -1)
     return raw - (2**bits - 1) / 2 * weights.sum(-1, keepdim=True)
 
 
-def _high_nibble(codes: Tensor, dtype: torch.dtype) -> Tensor:
-    return (codes >> 4).to(dtype)
+def _high_nibble(levels: Tensor) -> Tensor:
+    return (levels * (1 / 16)).floor()

@@ -37,7 +37,7 @@ def slot_index(real: Tensor, seen: Tensor, state: Tensor, budget: int, chunk: in
 
 def read_slots(state: Tensor, index: Tensor) -> Tensor:
     """[B, H, S, W] -> [B, H, T, W]."""
-    return state[index.unbind(-1)]
+    return state.gather(2, index[..., 2:].expand(-1, -1, -1, state.shape[3]))
 
 
 def entries(new: Tensor, old: Tensor, real: Tensor) -> Tensor:
