@@ -3,9 +3,11 @@
 from .describe_sites import describe_sites
 from .graphs import clone, find, finish, retarget
 from .insert_cache import find_needs
+from .isolate_sites import isolate_sites
 from .join_projections import join_projections
 from .lower_nodes import lower_nodes
 from .pipeline import add_cache, make_step, understand
+from .show_graph import show_graph
 from .split_blocks import Shape, split_blocks, trace_shapes
 from .update_in_place import update_in_place
 from .verify_numerics import TOLERANCES, logit_error, verify_numerics
@@ -19,11 +21,13 @@ __all__ = [
     "find",
     "find_needs",
     "finish",
+    "isolate_sites",
     "join_projections",
     "logit_error",
     "lower_nodes",
     "make_step",
     "retarget",
+    "show_graph",
     "split_blocks",
     "trace_shapes",
     "understand",

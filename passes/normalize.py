@@ -104,6 +104,10 @@ def _slice(emit: Emitter, node: Node) -> Node | None:
     return source(node) if reaches else None
 
 
+def _concat(emit: Emitter, node: Node) -> Node:
+    return emit.shaped(node.meta["val"], aten.cat.default, *node.args, **node.kwargs)
+
+
 def _copy(emit: Emitter, node: Node) -> Node:
     """``destination.copy_(x)`` needs only the destination's shape and type."""
     x = source(node, 1)
@@ -169,6 +173,7 @@ RULES: dict[str, Callable[[Emitter, Node], Node | None]] = {
     **dict.fromkeys(("_to_copy", "type_as"), _cast),
     **dict.fromkeys(("view", "_unsafe_view"), _view),
     **dict.fromkeys(("softmax", "_softmax", "_safe_softmax"), _softmax),
+    **dict.fromkeys(("concat", "concatenate"), _concat),
     "dropout": _dropout,
     "slice": _slice,
     "copy": _copy,

@@ -144,7 +144,7 @@ def _dims_acted_on(node: Node) -> list[tuple[Node, list[int]]]:
     named = arguments(node)
     if name == "cat":
         return [(x, _named_dims(named, len(sizes(node)))) for x in named["tensors"]]
-    x = source(node)
+    x = next(n for n in node.all_input_nodes if graphs.is_tensor(n))
     rank = len(sizes(x))
     if name == "gather" and not time_dims(x):  # a table: only the index may say where to read
         return [(named["index"], [d for d in range(rank) if d != named["dim"] % rank])]

@@ -47,7 +47,7 @@ def export_onnx(lm: BudgetedModel, folder: PathLike, tokenizer: Any = None) -> N
     tokenizer = tokenizer or find_tokenizer(lm.name_or_path)
     settings = [x for x in (lm.config, tokenizer) if x is not None]
     export_folder(
-        folder, lm.graph_module, lm._engine, lm._policy, lm.report, lm.dtype,
+        folder, lm.graph_module, lm._engine, lm._policy, lm.report, lm.dtype, lm.name_or_path,
         lambda scratch: save_settings(scratch, lm.generation_config, *settings),
     )  # fmt: skip
 

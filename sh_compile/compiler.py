@@ -68,6 +68,12 @@ class Program:
     dtype: torch.dtype
     fingerprint: Callable[[], str]
 
+    @property
+    def longest(self) -> int | None:
+        """The length up to which the model is trained and the graph holds, if there is one."""
+        lengths = self.model.context_length, self.limit and self.limit.tokens
+        return min((length for length in lengths if length), default=None)
+
     def repack(self) -> None:
         """Let the speed passes copy weights, and let go of what they have replaced."""
         self.fingerprint = functools.partial(str, self.fingerprint())
@@ -108,8 +114,7 @@ class Program:
                 raise UnsupportedModelError(self.model.name, "forward", difference)
 
     def _report(self, layout: Layout) -> Report:
-        lengths = [n for n in (self.model.context_length, self.limit and self.limit.tokens) if n]
-        compared_at = min(lengths, default=5 * max(group.slots for group in layout.groups))
+        compared_at = self.longest or round(5 * layout.mean_budget)
         scans = len(self.model.cells)
         return Report(
             model=self.model.name,

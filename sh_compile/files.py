@@ -18,14 +18,19 @@ def _beside(path: Path, suffix: str) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{suffix}")
 
 
-@contextmanager
-def atomic_file(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path that replaces ``path`` if the block succeeds, and vanishes if not."""
+def check_writable(path: PathLike) -> None:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise ValueError(f"cannot write {path}: the folder {target.parent} does not exist")
     if target.is_dir():
         raise ValueError(f"cannot write {path}: it is a folder")
+
+
+@contextmanager
+def atomic_file(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch path that replaces ``path`` if the block succeeds, and vanishes if not."""
+    check_writable(path)
+    target = Path(path).resolve()
     scratch = _beside(target, "partial")
     try:
         yield scratch

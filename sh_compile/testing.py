@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from . import parity, passes
+from .generation import check_tokens
 from .hf.adapt import as_decoder
 from .hf.model import BudgetedModel
 
@@ -27,7 +28,7 @@ def assert_parity(
     engine = lm._engine
     if input_ids is None:
         input_ids = parity.random_tokens(engine, parity.exact_length(engine, 256))
-    tokens, _ = engine.check_tokens(input_ids, None)
+    tokens, _ = check_tokens(input_ids, None, engine.vocab_size)
     if (exact := parity.exact_length(engine, tokens.shape[1])) < tokens.shape[1]:
         raise ValueError(f"input_ids has {tokens.shape[1]} tokens, but lm is exact only up to {exact}")
     pairs = parity.paired_logits(engine, as_decoder(model), tokens)

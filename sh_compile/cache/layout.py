@@ -8,6 +8,7 @@ read. A *group* is those heads of a store that have the same budget; it owns ten
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -91,6 +92,12 @@ class Layout:
     def budgets(self) -> list[int]:
         """The distinct budgets of the groups that evict, in ascending order."""
         return sorted({group.slots for group in self.groups if not group.ring})
+
+    @property
+    def mean_budget(self) -> float:
+        """Over the heads that evict, or over the rings if none does."""
+        groups = [group for group in self.groups if not group.ring] or self.groups
+        return statistics.fmean(group.slots for group in groups for _ in group.heads)
 
     @property
     def slots(self) -> list[list[int]]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList
 
 from ..cache.state import Cache, hash_tokens
-from ..generation import Engine
+from ..generation import Engine, check_tokens
 
 _parameters = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 CACHE = "cache" if "cache" in _parameters else "past_key_values"
@@ -70,7 +70,7 @@ class BudgetedGenerationMixin(GenerationMixin):
         refuse_keywords({name: value for name, value in kwargs.items() if name in REFUSED})
         cache = one_cache(kwargs.pop("cache", None), kwargs.pop("past_key_values", None))
         if (tokens := kwargs.get("input_ids", inputs)) is not None:
-            self._engine.check_tokens(tokens, kwargs.get("attention_mask"))
+            check_tokens(tokens, kwargs.get("attention_mask"), self._engine.vocab_size)
         if cache is not None:
             kwargs[CACHE] = self._engine.check_cache(cache, None if tokens is None else len(tokens))
 
@@ -114,7 +114,8 @@ class BudgetedGenerationMixin(GenerationMixin):
                 "streamer", "attention_mask", "logits_to_keep", "use_cache", CACHE)  # fmt: skip
         refuse_keywords({k: v for k, v in kwargs.items() if k not in ours and v is not None})
         copies = max(config.num_beams or 1, config.num_return_sequences or 1)
-        tokens, mask = (x[::copies] for x in engine.check_tokens(input_ids, kwargs.get("attention_mask")))
+        tokens, mask = check_tokens(input_ids, kwargs.get("attention_mask"), engine.vocab_size)
+        tokens, mask = tokens[::copies], mask[::copies]
         if mask.shape != tokens.shape:
             raise ValueError("generate needs the whole history, with an attention_mask of its shape")
         cache = kwargs.get(CACHE) or engine.new_cache(len(tokens))

@@ -57,10 +57,10 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     return tokenizer
 
 
-def find_tokenizer(name: str) -> Any:
+def find_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     """The tokenizer that goes with a model, or None for a model that came from nowhere."""
     try:
-        return load_tokenizer(name) if name else None
+        return load_tokenizer(name, trust_remote_code) if name else None
     except ValueError:
         return None
 

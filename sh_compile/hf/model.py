@@ -17,7 +17,7 @@ from transformers.utils import ModelOutput
 from ..cache.state import Cache
 from ..errors import check_count
 from ..files import PathLike
-from ..generation import Engine
+from ..generation import Engine, check_tokens
 from ..policies import Policy
 from ..report import Report
 from .generate import BudgetedGenerationMixin, one_cache, refuse_keywords
@@ -125,7 +125,7 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         refuse_keywords(unknown)
         check_count("logits_to_keep", logits_to_keep, least=0)
         engine, cache = self._engine, one_cache(cache, past_key_values)
-        tokens, mask = engine.check_tokens(input_ids, attention_mask)
+        tokens, mask = check_tokens(input_ids, attention_mask, engine.vocab_size)
         earlier, mask = mask.split([mask.shape[1] - tokens.shape[1], tokens.shape[1]], 1)
         if cache is not None and use_cache is False:
             raise ValueError("use_cache=False contradicts the cache that was given")

@@ -6,6 +6,7 @@ Shapes: N tokens in all, B rows, T tokens a row, H key-value heads, G query head
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,10 +32,9 @@ def visible(query: Tensor, key: Tensor, window: int | None, span: int | None) ->
     return mask
 
 
-def attention(
+def whole_scores(
     query: Tensor,
     key: Tensor,
-    value: Tensor,
     *,
     score: str,
     tables: Sequence[Tensor] = (),
@@ -42,20 +42,24 @@ def attention(
     causal: bool = False,
     window: int | None = None,
     span: int | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The one form that every matched site takes, before it has a cache.
-
-    [N, H * G, D], [N, H, D], [N, H, Dv] -> output [N, H * G, Dv] and log-sum-exp [N, H * G].
-    """
+) -> Tensor:
+    """[N, H * G, D] and [N, H, D] of one whole sequence -> the softmax's input, [H, G, N, N]."""
     dtype, heads = precise(query.dtype), key.shape[1]
     at = torch.arange(len(query), device=query.device)
     grouped = query.unflatten(1, (heads, -1)).to(dtype) * scale
     scores = torch.einsum("qhgd,khd->hgqk", grouped, key.to(dtype))
     variables = {"score": scores, "query": at[:, None], "key": at, "length": at[-1] + 1}
     scores = evaluate(parse(score), variables, tables, (heads, -1, 1, 1))
-    if causal:
-        scores = scores.masked_fill(~visible(at[:, None], at, window, span), HIDDEN)
-    output = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), value.to(dtype))
+    return scores.masked_fill(~visible(at[:, None], at, window, span), HIDDEN) if causal else scores
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, **form: Any) -> tuple[Tensor, Tensor]:
+    """The one form that every matched site takes, before it has a cache.
+
+    Returns the output [N, H * G, Dv] and the scores' log-sum-exp [N, H * G].
+    """
+    scores = whole_scores(query, key, **form)
+    output = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), value.to(scores.dtype))
     return output.flatten(1, 2), scores.logsumexp(-1).flatten(0, 1).T
 
 

@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 
-@torch.library.custom_op("sh_compile::expert_linear", mutates_args=())
-def expert_linear(rows: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+def grouped_linear(rows: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
     """``rows[i] @ weights[experts[i]]`` for [R, I], [E, I, O] and [R], copying no weight."""
     output = rows.new_empty(len(rows), weights.shape[2])
     chosen, counts = experts.unique(return_counts=True)
     for expert, mine in zip(chosen.tolist(), experts.argsort().split(counts.tolist()), strict=True):
         output[mine] = rows[mine] @ weights[expert]
     return output
+
+
+expert_linear = torch.library.custom_op("sh_compile::expert_linear", grouped_linear, mutates_args=())
 
 
 @expert_linear.register_fake

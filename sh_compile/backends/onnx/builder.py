@@ -13,7 +13,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 from torch import Tensor
 
-OPSET, IR_VERSION = 23, 11
+OPSET, IR_VERSION = 18, 8
 
 Size = int | torch.SymInt
 

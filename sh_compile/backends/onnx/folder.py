@@ -54,6 +54,7 @@ def export_folder(
     policy: Policy,
     report: Report,
     dtype: torch.dtype,
+    source: str,
     add_files: Callable[[Path], None],
 ) -> None:
     if dtype not in (torch.float32, torch.float16):
@@ -67,7 +68,7 @@ def export_folder(
         add_files(scratch)
         paths = sorted(p for p in scratch.rglob("*") if p.is_file())
         files = {p.relative_to(scratch).as_posix(): p.stat().st_size for p in paths}
-        manifest = Manifest(engine.fingerprint(), dtype, engine.layout, step, evictions, report, files)
+        manifest = Manifest(engine.fingerprint(), source, dtype, engine.layout, step, evictions, report, files)
         manifest.write(scratch)
         try:
             exported, _ = open_folder(scratch, None)

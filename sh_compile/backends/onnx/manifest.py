@@ -47,6 +47,7 @@ class Evictions:
 @dataclass(frozen=True)
 class Manifest:
     model: str  # the fingerprint of the weights
+    source: str  # the hub id or folder that they came from, if known
     dtype: torch.dtype
     layout: Layout
     step: Step
@@ -67,6 +68,7 @@ class Manifest:
             ports = {side: [Port(**port) for port in step[side]] for side in ("inputs", "outputs")}
             return cls(
                 model=content["model"],
+                source=content["source"],
                 dtype=getattr(torch, content["dtype"]),
                 layout=Layout.from_json(content["layout"]),
                 step=Step(**step | ports),

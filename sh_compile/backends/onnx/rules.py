@@ -150,10 +150,21 @@ def _(t: Translator, out: Tensor, a: Any, b: Any, rounding: str | None = None) -
 RULES["floor_divide"] = lambda t, out, a, b: RULES["div"](t, out, a, b, "floor")
 RULES["rsqrt"] = lambda t, out, x: t("Reciprocal", t("Sqrt", t.of(x, out.dtype)))
 RULES["silu"] = lambda t, out, x: t("Mul", x, t("Sigmoid", x))
-RULES["gelu"] = lambda t, out, x, approximate: t("Gelu", x, approximate=approximate)
 RULES["log1p"] = lambda t, out, x: t("Log", t("Add", x, t.of(1, out.dtype)))
 RULES["expm1"] = lambda t, out, x: t("Sub", t("Exp", x), t.of(1, out.dtype))
 RULES["softplus"] = lambda t, out, x, beta, _: t("Softplus", x) if beta == 1 else NotImplemented
+
+
+@rule("gelu")
+def _(t: Translator, out: Tensor, x: Tensor, approximate: str) -> Any:
+    """Spelled as ONNX Runtime's fusions expect."""
+    n = functools.partial(t.of, dtype=out.dtype)
+    if approximate == "tanh":
+        cubic = t("Add", x, t("Mul", t("Pow", x, n(3)), n(0.044715)))
+        gate = t("Tanh", t("Mul", cubic, n(math.sqrt(2 / math.pi))))
+    else:
+        gate = t("Erf", t("Div", x, n(math.sqrt(2))))
+    return t("Mul", t("Mul", x, n(0.5)), t("Add", gate, n(1)))
 
 
 @rule("clamp")
@@ -390,8 +401,11 @@ def _(t: Translator, out: Tensor, x: Tensor, shape: Any, weight: Any, bias: Any,
 
 @rule("rms_norm")
 def _(t: Translator, out: Tensor, x: Tensor, shape: Any, weight: Any, eps: float | None) -> Any:
-    eps = torch.finfo(torch.float32).eps if eps is None else eps
-    return t("RMSNormalization", x, _gain(t, x, shape, weight), axis=-len(shape), epsilon=eps)
+    """Spelled as ONNX Runtime's fusion expects."""
+    n = functools.partial(t.of, dtype=torch.float32)
+    mean = t("ReduceMean", t("Pow", n(x), n(2)), t.sizes(range(-len(shape), 0)))
+    root = t("Sqrt", t("Add", mean, n(torch.finfo(torch.float32).eps if eps is None else eps)))
+    return t("Mul", t.of(t("Div", n(x), root), out.dtype), _gain(t, x, shape, weight))
 
 
 @rule("conv1d")

@@ -1,0 +1,127 @@
+"""The command line's arguments."""
+
+from __future__ import annotations
+
+import re
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from typing import Any
+
+BUDGET = (
+    "slots for each KV head; or one number a layer, joined by ':'; a size such as 64MiB; "
+    "ramp:SLOTS; or a plan from `calibrate` (default: a fifth of the context, 128 to 4096)"
+)
+
+
+def budget(text: str) -> int | str | list[int]:
+    if re.fullmatch(r"[-+]?\d+", text):
+        return int(text)
+    return list(map(int, text.split(":"))) if re.fullmatch(r"\d+(:\d+)+", text) else text
+
+
+def bits(text: str) -> int | None:
+    if text not in ("none", "8", "4"):
+        raise ArgumentTypeError(f"must be none, 8 or 4, not {text!r}")
+    return None if text == "none" else int(text)
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise ArgumentTypeError(f"must be at least {least}, not {text}")
+        return int(text)
+
+    return integer
+
+
+def several(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: [convert(part) for part in text.split(",")]
+
+
+def add_model(parser: ArgumentParser, exported: bool = False) -> None:
+    also = ", or an exported folder" if exported else ""
+    parser.add_argument("model", metavar="MODEL", help=f"a hub id or a model's folder{also}")
+    parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), help="default: float32")
+    parser.add_argument("--device", default="cpu", help="cpu (default), cuda, cuda:1, ...")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own code")
+    parser.add_argument("--chunk", type=at_least(1), help="slots freed at a time")
+    parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
+
+
+def add_policy(parser: ArgumentParser) -> None:
+    parser.add_argument("--policy", help="merge (default), scissorhands, h2o or window")
+
+
+def add_cache(parser: ArgumentParser) -> None:
+    parser.add_argument("--budget", type=budget, help=BUDGET)
+    add_policy(parser)
+    parser.add_argument("--kv-bits", type=bits, help="store keys and values in 8 or 4 bits")
+
+
+def add_export(parser: ArgumentParser) -> None:
+    add_model(parser)
+    add_cache(parser)
+    parser.add_argument("-o", "--output", required=True, metavar="FOLDER")
+    parser.set_defaults(command="export")
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="sh-compile", description="Give a decoder a fixed-budget KV cache.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, description: str) -> ArgumentParser:
+        return commands.add_parser(name, help=description, description=description)
+
+    p = command("generate", "continue a prompt, or hold a conversation")
+    add_model(p, exported=True)
+    add_cache(p)
+    prompt = p.add_mutually_exclusive_group()
+    prompt.add_argument("--prompt")
+    prompt.add_argument("--prompt-file", metavar="FILE", help="UTF-8 or UTF-16; - is standard input")
+    p.add_argument("--chat", action="store_true", help="use the chat template; a line of input is a turn")
+    p.add_argument("--max-new-tokens", type=at_least(1), default=128, help="default: 128")
+    p.add_argument("--temperature", type=float, help="0 is greedy (default: the model's setting)")
+    p.add_argument("--top-p", type=float)
+    p.add_argument("--seed", type=int)
+    p.add_argument("--backend", help="inductor (default), eager, or another of torch.compile's")
+    p.add_argument("--tensor-parallel", action="store_true", help="shard over torchrun's processes")
+    p.add_argument("--timeout", type=at_least(1), default=120, metavar="SECONDS",
+                   help="how long a rank waits for the others (default: 120)")  # fmt: skip
+
+    p = command("inspect", "show what the compiler finds in a model")
+    add_model(p)
+    add_cache(p)
+    p.add_argument("--json", action="store_true", help="print the report as JSON")
+    p.add_argument("--graph", nargs="?", const="both", choices=("before", "after", "both"),
+                   help="print the graph before and after rewriting")  # fmt: skip
+    p.add_argument("--text", metavar="FILE", help="measure the persistence ratio on this text")
+    p.add_argument("--length", type=at_least(4), help="tokens of it to use (default: 5 budgets)")
+    p.add_argument("--plot", nargs="?", const="retention.png", metavar="FILE",
+                   help="draw the tokens that each layer keeps (default: retention.png)")  # fmt: skip
+
+    add_export(command("export", "write a folder of standard ONNX"))
+
+    p = command("eval", "measure what eviction costs on your text")
+    add_model(p, exported=True)
+    p.add_argument("--text", required=True, metavar="FILE")
+    for name, convert in (("budget", budget), ("policy", str), ("kv-bits", bits)):
+        plural = {"budget": "budgets", "policy": "policies", "kv-bits": "bits"}[name]
+        p.add_argument(f"--{name}", f"--{plural}", type=several(convert), nargs="+", action="extend",
+                       help="one or more, as for generate")  # fmt: skip
+    p.add_argument("--length", type=at_least(4), help="of a passage (default: 5 times the first budget)")
+    p.add_argument("--passages", type=at_least(1), default=6, help="default: 6")
+    p.add_argument("--facts", type=at_least(0), default=12, help="to plant, two a passage (default: 12)")
+    p.add_argument("--reference", metavar="MODEL", help="the original of an exported folder")
+    p.add_argument("--json", nargs="?", const="-", metavar="FILE", help="write JSON (default: print it)")
+    p.add_argument("--plot", nargs="?", const="quality.png", metavar="FILE",
+                   help="draw quality against bytes (default: quality.png)")  # fmt: skip
+
+    p = command("calibrate", "spread a mean budget over layers and heads")
+    add_model(p)
+    add_policy(p)
+    p.add_argument("--text", required=True, metavar="FILE")
+    p.add_argument("--budget", type=at_least(1), help="the mean number of slots for each KV head")
+    p.add_argument("--length", type=at_least(4), help="of a passage (default: 5 times the budget)")
+    p.add_argument("--passages", type=at_least(1), default=6, help="default: 6")
+    p.add_argument("-o", "--output", default="plan.json", metavar="FILE", help="default: plan.json")
+    return parser

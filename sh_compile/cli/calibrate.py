@@ -1,0 +1,29 @@
+"""``sh-compile calibrate``: write a budget plan."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from dataclasses import replace
+
+from ..cache.budget import default_budget
+from ..evaluation.calibration import calibrate_program
+from ..evaluation.quality import cut_passages
+from ..files import check_writable
+from . import models
+from .display import say, stage
+from .text import read_text
+
+
+def run(args: Namespace) -> None:
+    settings, text = models.settings_of(args), read_text(args.text)
+    check_writable(args.output)
+    program = models.load_program(args)
+    mean = args.budget or default_budget(program.model.context_length)
+    length = models.passage_length(args, mean, program.longest)
+    tokenizer = models.load_tokenizer(args)
+    passages = cut_passages(tokenizer, text, length, args.passages, shorten=not args.length)
+    with stage(f"Calibrating on {len(passages)} passages of {passages.shape[1]} tokens") as advance:
+        plan = calibrate_program(program, passages, replace(settings, budget=mean), advance)
+    plan.save(args.output)
+    least, most = min(map(min, plan.budgets)), max(map(max, plan.budgets))
+    say(f"Wrote {args.output}: heads have {least} to {most} slots, {plan.mean:.1f} on average")

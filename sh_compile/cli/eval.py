@@ -1,0 +1,93 @@
+"""``sh-compile eval``: quality against bytes, over budgets, policies and bits."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from ..capture import Decoder
+from ..evaluation import plots
+from ..evaluation.facts import plant
+from ..evaluation.quality import Candidate, Result, cut_passages, evaluate
+from ..files import check_writable, write_json
+from ..hf.adapt import as_decoder
+from ..report import format_bytes, format_table
+from ..testing import assert_parity
+from . import models
+from .display import say, stage
+from .text import read_text
+
+
+def run(args: Namespace) -> None:
+    text = read_text(args.text)
+    if args.plot:
+        plots.check_can_plot(args.plot)
+    for path in {args.plot, args.json} - {None, "-"}:
+        check_writable(path)
+    original, candidates = _exported(args) if models.is_exported(args.model) else _transformed(args)
+
+    first, tokenizer = candidates[0].lm, models.load_tokenizer(args)
+    bounds = first.report.context_length, first.report.limit and first.report.limit.tokens
+    length = models.passage_length(args, first._engine.layout.mean_budget, *bounds)
+    passages = cut_passages(tokenizer, text, length, args.passages, shorten=not args.length)
+    length, wanted = passages.shape[1], math.ceil(args.facts / 2)
+    hosts = itertools.islice(itertools.cycle(cut_passages(tokenizer, text, length, wanted or 1)), wanted)
+    quizzes = [plant(passage, tokenizer, seed) for seed, passage in enumerate(hosts)]
+    with stage(f"Measuring {len(candidates)} settings") as advance:
+        results = evaluate(original, candidates, passages, quizzes, advance)
+
+    title = f"{args.model}: {len(passages)} passages of {length} tokens, {2 * len(quizzes)} facts"
+    content = {"model": args.model, "length": length, "passages": len(passages)}
+    content |= {"facts": 2 * len(quizzes), "results": list(map(asdict, results))}
+    print(json.dumps(content, indent=1) if args.json == "-" else f"{title}\n{table(results)}")
+    if args.json not in (None, "-"):
+        write_json(args.json, content)
+    if args.plot:
+        plots.plot_quality(results, title, args.plot)
+        say(f"Wrote {args.plot}")
+
+
+def _transformed(args: Namespace) -> tuple[Decoder, list[Candidate]]:
+    budgets, policies, bits = (
+        [value for values in given for value in values] if given else [None]
+        for given in (args.budget, args.policy, args.kv_bits)
+    )
+    grid = list(itertools.product(budgets, policies, bits))
+    settings = [models.settings_of(args, budget=b, policy=p, kv_bits=k, backend="eager") for b, p, k in grid]
+    program, candidates = models.load_program(args), []
+    with stage("Inserting the caches and verifying") as advance:
+        for (budget, policy, _), setting in zip(grid, settings, strict=True):
+            lm = program.build(setting)
+            name = budget or round(lm._engine.layout.mean_budget)
+            name = ":".join(map(str, name)) if isinstance(name, list) else str(name)
+            candidates.append(Candidate(name, policy or "merge", lm))
+            advance(len(candidates), len(grid))
+    return program.model.original, candidates
+
+
+def _exported(args: Namespace) -> tuple[Decoder, list[Candidate]]:
+    lm = models.load_exported(args)
+    from ..backends.onnx.manifest import Manifest
+
+    if not (source := args.reference or Manifest.read(args.model).source):
+        raise ValueError(f"{args.model} does not name its original model: give --reference")
+    model = models.load_model(args, source)
+    try:
+        assert_parity(model, lm, tolerance=0.5 if lm.report.kv_bits else None)
+    except (AssertionError, IndexError, RuntimeError) as error:
+        raise ValueError(f"{source} is not the original of {args.model}: {error}") from error
+    budget = str(round(lm._engine.layout.mean_budget))
+    return as_decoder(model), [Candidate(budget, lm.report.policy, lm)]
+
+
+def table(results: Sequence[Result]) -> str:
+    rows = [["budget", "policy", "bits", "cache", "smaller", "perplexity ratio", "KL", "top-1", "recall"]]
+    for r in results:
+        size = format_bytes(r.cache_bytes), f"{results[0].cache_bytes / r.cache_bytes:.1f}x"
+        cells = r.budget, r.policy, r.kv_bits, *size, r.perplexity_ratio, r.kl, r.top1, r.recall
+        rows.append([str(cell or "-") for cell in cells])
+    return format_table(rows)

@@ -1,0 +1,28 @@
+"""``sh-compile export``: write a folder of standard ONNX."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+
+from ..api import export_onnx
+from ..errors import import_extra
+from ..hf.loading import find_tokenizer
+from ..report import format_bytes
+from . import models
+from .display import say, stage
+
+
+def run(args: Namespace) -> None:
+    settings = models.settings_of(args, backend="eager")
+    import_extra("onnxruntime", "onnx")
+    from ..backends.onnx.folder import check_replaceable
+
+    check_replaceable(args.output)
+    lm = models.load_transformed(args, settings)
+    if (tokenizer := find_tokenizer(args.model, args.trust_remote_code)) is None:
+        say(f"{args.model} has no tokenizer, so the export will have none")
+    with stage("Converting to ONNX and verifying"):
+        export_onnx(lm, args.output, tokenizer)
+    size = sum(path.stat().st_size for path in Path(args.output).rglob("*"))
+    say(f"Wrote {args.output}: {format_bytes(size)}; cache {format_bytes(lm.report.cache_bytes)} a sequence")

@@ -1,0 +1,55 @@
+"""``sh-compile inspect``: the report, the graphs, and what is kept of a text."""
+
+from __future__ import annotations
+
+import json
+import math
+from argparse import Namespace
+from dataclasses import asdict
+
+from ..capture import capture
+from ..evaluation import plots, retention
+from ..evaluation.quality import cut_passages
+from ..files import check_writable
+from ..passes import show_graph
+from ..report import format_table
+from . import models
+from .display import say, stage
+from .text import read_text
+
+
+def run(args: Namespace) -> None:
+    settings = models.settings_of(args, backend="eager")
+    if args.plot and not args.text:
+        raise ValueError("--plot needs --text")
+    if args.plot:
+        plots.check_can_plot(args.plot)
+        check_writable(args.plot)
+    text = args.text and read_text(args.text)
+    program = models.load_program(args)
+    lm = program.build(settings)
+    content, sections = lm.report.to_dict(), [str(lm.report)]
+
+    if text:
+        length = models.passage_length(args, lm._engine.layout.mean_budget, program.longest)
+        tokens = cut_passages(models.load_tokenizer(args), text, length, 1, shorten=not args.length)[0]
+        lm._engine.check_length(len(tokens))
+        with stage(f"Reading {len(tokens)} tokens"):
+            layers = retention.persistence(program, tokens)
+            if args.plot:
+                title = f"{args.model}, {lm.report.policy}"
+                plots.plot_retention(retention.kept_over_time(lm, tokens), layers, title, args.plot)
+        content["persistence"] = [
+            {name: None if math.isnan(x) else x for name, x in asdict(layer).items()} for layer in layers
+        ]
+        rows = [[str(i), f"{x.ratio:.3f}", f"{x.pivotal:.3f}"] for i, x in enumerate(layers)]
+        sections.append(format_table([["site", "persistence ratio", "share pivotal"], *rows]))
+        if args.plot:
+            say(f"Wrote {args.plot}")
+
+    for when in ("before", "after"):
+        if args.graph in (when, "both"):
+            graph = lm.graph_module if when == "after" else capture(program.model.decoder, lm.report.model)
+            content[f"graph_{when}"] = show_graph(graph)
+            sections.append(f"# The graph {when} rewriting\n{content[f'graph_{when}']}")
+    print(json.dumps(content, indent=1) if args.json else "\n\n".join(sections))

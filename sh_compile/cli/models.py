@@ -1,0 +1,85 @@
+"""From the arguments that all commands share to a model."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import Namespace
+from typing import Any
+
+import torch
+import transformers
+
+from ..api import load_onnx
+from ..compiler import Program, Settings, analyse
+from ..hf import loading
+from ..hf.model import BudgetedModel
+from .display import say, stage
+
+SETTINGS = ("budget", "policy", "kv_bits", "backend", "chunk")
+
+
+def settings_of(args: Namespace, **overrides: Any) -> Settings:
+    given = {name: getattr(args, name, None) for name in SETTINGS} | overrides
+    return Settings.checked(**{name: value for name, value in given.items() if value is not None})
+
+
+def device_of(args: Namespace) -> torch.device:
+    try:
+        return torch.empty(0, device=args.device).device
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(f"--device {args.device} cannot be used: {error}") from error
+
+
+def dtype_of(args: Namespace) -> torch.dtype:
+    return getattr(torch, args.dtype or "float32")
+
+
+def is_exported(name: str) -> bool:
+    return any(os.path.isfile(os.path.join(name, file)) for file in ("manifest.json", "model.onnx"))
+
+
+def load_model(args: Namespace, name: str | None = None) -> torch.nn.Module:
+    name, device = name or args.model, device_of(args)
+    if is_exported(name):
+        raise ValueError(f"{name} is an exported folder, but this needs the original model")
+    if os.path.isdir(name) and not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    say(f"Loading {name} ...")  # transformers shows the download's progress itself
+    return loading.load_model(name, dtype_of(args), args.trust_remote_code).to(device)
+
+
+def load_tokenizer(args: Namespace) -> Any:
+    return loading.load_tokenizer(args.model, args.trust_remote_code)
+
+
+def load_program(args: Namespace) -> Program:
+    model = load_model(args)
+    with stage("Capturing the graph"):
+        return analyse(model)
+
+
+def load_transformed(args: Namespace, settings: Settings) -> BudgetedModel:
+    """The model is ours alone, so its weights are repacked, and the originals freed on return."""
+    program = load_program(args)
+    with stage("Inserting the cache and verifying"):
+        program.repack()
+        return program.build(settings)
+
+
+def load_exported(args: Namespace) -> BudgetedModel:
+    for name in (*SETTINGS, "dtype", "tensor_parallel"):
+        if getattr(args, name, None) not in (None, False):
+            flag = name.replace("_", "-")
+            raise ValueError(f"--{flag} does not apply to {args.model}: an export's settings are fixed")
+    kind, _, index = args.device.partition(":")
+    if kind not in ("cpu", "cuda"):
+        raise ValueError(f"an exported folder runs on cpu or cuda, not on {args.device}")
+    cuda = ("CUDAExecutionProvider", {"device_id": int(index or 0)})
+    with stage(f"Loading {args.model}"):
+        return load_onnx(args.model, [cuda] if kind == "cuda" else None)
+
+
+def passage_length(args: Namespace, budget: float, *bounds: int | None) -> int:
+    """``--length``, or else five budgets, if the model allows so many."""
+    return args.length or min(n for n in (round(5 * budget), *bounds) if n)

@@ -1,0 +1,89 @@
+"""The pictures: quality against bytes, and what each layer keeps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import import_extra
+from ..files import PathLike, atomic_file
+from .quality import Result
+from .retention import Persistence
+
+FORMATS = (".png", ".svg", ".pdf")
+
+
+def check_can_plot(path: PathLike) -> None:
+    """Fail before the measuring, not after."""
+    import_extra("matplotlib", "plot")
+    if Path(path).suffix.lower() not in FORMATS:
+        raise ValueError(f"cannot plot to {path}: its name must end in {', '.join(FORMATS)}")
+
+
+def _figure(title: str, width: float, height: float) -> Any:
+    figure = import_extra("matplotlib.figure", "plot").Figure((width, height), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    return figure
+
+
+def _save(figure: Any, path: PathLike) -> None:
+    with atomic_file(path) as scratch:
+        figure.savefig(scratch, format=Path(path).suffix[1:].lower(), dpi=110)
+
+
+def plot_quality(results: Sequence[Result], title: str, path: PathLike) -> None:
+    full, *others = results
+    panels = {"perplexity_ratio": "perplexity / full cache's", "kl": "KL divergence"}
+    if full.recall is not None:
+        panels["recall"] = "planted facts recalled"
+    series: dict[str, list[Result]] = {}
+    for result in sorted(others, key=lambda result: result.cache_bytes):
+        bits = f", {result.kv_bits}-bit" if result.kv_bits else ""
+        plan = ", calibrated" if result.budget.endswith(".json") else ""
+        series.setdefault(f"{result.policy}{plan}{bits}", []).append(result)
+
+    figure = _figure(title, 4 * len(panels), 4.2)
+    for axes, (metric, label) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        axes.axhline(getattr(full, metric).mean, color="grey", linestyle=":", label="full cache")
+        for name, points in sorted(series.items()):
+            values = [getattr(point, metric) for point in points]
+            sizes = [100 * point.cache_bytes / full.cache_bytes for point in points]
+            errors = [value.error or 0 for value in values]
+            axes.errorbar(sizes, [v.mean for v in values], errors, marker="o", capsize=2, label=name)
+        axes.set(xscale="log", xlabel="cache bytes, % of the full cache", ylabel=label)
+        axes.xaxis.set_major_locator(import_extra("matplotlib.ticker", "plot").LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter("")
+        axes.grid(alpha=0.25)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    _save(figure, path)
+
+
+def plot_retention(kept: Tensor, layers: Sequence[Persistence], title: str, path: PathLike) -> None:
+    sites, _, tokens = kept.shape
+    columns = min(sites, 6)
+    rows = math.ceil(sites / columns)
+    figure = _figure(title, max(2.1 * columns + 1, 7), 1.8 * rows + 3.2)
+    top, bottom = figure.subfigures(2, 1, height_ratios=[1.8 * rows + 0.5, 2.4])
+
+    grid = top.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).flatten()
+    for site, axes in enumerate(grid[:sites]):
+        image = axes.imshow(kept[site], "Blues", vmin=0, vmax=1, aspect="auto", extent=(0, tokens, tokens, 0))
+        axes.set_title(f"site {site}", fontsize=9)
+    for axes in grid[sites:]:
+        axes.set_axis_off()
+    top.supxlabel("position of the token", fontsize=10)
+    top.supylabel("tokens seen", fontsize=10)
+    top.colorbar(image, ax=grid, shrink=0.6, label="share of KV heads that keep it")
+
+    axes = bottom.subplots()
+    axes.plot([layer.ratio for layer in layers], marker="o", label="persistence ratio")
+    axes.plot([layer.pivotal for layer in layers], marker=".", label="share of tokens that are pivotal")
+    axes.set(xlabel="site", ylim=(0, 1.05))
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.legend(loc="lower left", frameon=False)
+    _save(figure, path)

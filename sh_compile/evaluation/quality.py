@@ -1,0 +1,132 @@
+"""Compare rewritten models with the original, teacher-forced, on passages of text."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..capture import Decoder, device_of
+from ..hf.model import BudgetedModel
+from .facts import Quiz
+
+BLOCK = 256  # positions whose distributions are compared at a time
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    error: float | None  # the standard error; None from a single sample
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> Estimate:
+        error = statistics.stdev(samples) / math.sqrt(len(samples)) if len(samples) > 1 else None
+        return cls(statistics.fmean(samples), error)
+
+    def exp(self) -> Estimate:
+        return Estimate(math.exp(self.mean), self.error and self.error * math.exp(self.mean))
+
+    def __str__(self) -> str:
+        return f"{self.mean:.3f}" + ("" if self.error is None else f" ± {self.error:.3f}")
+
+
+@dataclass(frozen=True)
+class Result:
+    budget: str
+    policy: str
+    kv_bits: int | None
+    cache_bytes: int
+    perplexity_ratio: Estimate
+    kl: Estimate
+    top1: Estimate
+    recall: Estimate | None
+
+
+@dataclass
+class Candidate:
+    budget: str
+    policy: str
+    lm: BudgetedModel
+    samples: list[tuple[float, ...]] = field(default_factory=list)  # one for each passage
+    recalled: list[bool] = field(default_factory=list)
+
+    @property
+    def start(self) -> int:
+        """The first position that is scored: the mean budget."""
+        return round(self.lm._engine.layout.mean_budget)
+
+
+def cut_passages(tokenizer: Any, text: str, length: int, count: int, shorten: bool = False) -> Tensor:
+    """Up to ``count`` passages [count, length], spread evenly over the text and not overlapping.
+
+    With ``shorten``, a text that is too short for one gives a shorter passage.
+    """
+    # What the tokenizer puts before every text goes before every passage.
+    opening = tokenizer.encode("a")[:1] if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else []
+    tokens, own = tokenizer.encode(text, add_special_tokens=False, verbose=False), length - len(opening)
+    own = min(own, len(tokens)) if shorten else own
+    if len(tokens) < own:
+        raise ValueError(f"the text has {len(tokens)} tokens, but a passage needs {own}")
+    starts = torch.linspace(0, len(tokens) - own, min(count, len(tokens) // own)).long().tolist()
+    return torch.tensor([opening + tokens[start : start + own] for start in starts])
+
+
+@torch.no_grad()
+def evaluate(
+    original: Decoder,
+    candidates: Sequence[Candidate],
+    passages: Tensor,
+    quizzes: Sequence[Quiz] = (),
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> list[Result]:
+    """The full cache's result, then each candidate's. Errors are over passages, and over facts."""
+    length, device = passages.shape[1], device_of(original)
+    for candidate in candidates:
+        candidate.lm._engine.check_length(length)
+        if candidate.start >= length - 1:
+            raise ValueError(
+                f"passages of {length} tokens fit in the budget {candidate.budget}, so there is "
+                "nothing to measure: use longer ones"
+            )
+    total = len(passages) + len(quizzes)
+    for done, passage in enumerate(passages, 1):
+        expected = original(passage[None].to(device))[0]
+        for c in candidates:
+            actual = c.lm(passage[None], logits_to_keep=length - c.start).logits[0].to(device)
+            c.samples.append(compare(actual[:-1], expected[c.start : -1], passage[c.start + 1 :]))
+        progress(done, total)
+    recalled: list[bool] = []
+    for done, quiz in enumerate(quizzes, len(passages) + 1):
+        recalled += quiz.recalled(original(quiz.tokens[None].to(device))[0, -quiz.tail :])
+        for c in candidates:
+            c.recalled += quiz.recalled(c.lm(quiz.tokens[None], logits_to_keep=quiz.tail).logits[0])
+        progress(done, total)
+
+    full_bytes = candidates[0].lm._engine.layout.full_cache_bytes(length)
+    one, zero = Estimate(1.0, None), Estimate(0.0, None)
+    results = [Result("full", "", None, full_bytes, one, zero, one, _share(recalled))]
+    for c in candidates:
+        loss, kl, top1 = map(Estimate.of, zip(*c.samples, strict=True))
+        setting = c.budget, c.policy, c.lm.report.kv_bits, c.lm.report.cache_bytes
+        results.append(Result(*setting, loss.exp(), kl, top1, _share(c.recalled)))
+    return results
+
+
+def compare(actual: Tensor, expected: Tensor, targets: Tensor) -> tuple[float, ...]:
+    """The mean extra loss, KL divergence and top-1 agreement of logits [positions, vocabulary]."""
+    sums = torch.zeros(3, dtype=torch.float64)
+    for ours, theirs, target in zip(*(x.split(BLOCK) for x in (actual, expected, targets)), strict=True):
+        q, p = ours.float().log_softmax(-1), theirs.float().log_softmax(-1)
+        gap = torch.where(p.isfinite(), p - q, 0)
+        loss = gap.gather(1, target[:, None].to(gap.device)).sum()
+        sums += torch.stack([loss, (p.exp() * gap).sum(), (p.argmax(1) == q.argmax(1)).sum()]).cpu()
+    return tuple((sums / len(targets)).tolist())
+
+
+def _share(recalled: list[bool]) -> Estimate | None:
+    return Estimate.of(list(map(float, recalled))) if recalled else None
