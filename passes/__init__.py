@@ -1,6 +1,8 @@
 """The graph passes. ``pipeline`` lists them in order; each file states its rule first."""
 
+from .arrange_products import arrange_products, projection_weights
 from .describe_sites import describe_sites
+from .fuse_norms import fuse_norms
 from .graphs import clone, find, finish, retarget
 from .insert_cache import find_needs
 from .isolate_sites import isolate_sites
@@ -16,16 +18,19 @@ __all__ = [
     "TOLERANCES",
     "Shape",
     "add_cache",
+    "arrange_products",
     "clone",
     "describe_sites",
     "find",
     "find_needs",
     "finish",
+    "fuse_norms",
     "isolate_sites",
     "join_projections",
     "logit_error",
     "lower_nodes",
     "make_step",
+    "projection_weights",
     "retarget",
     "show_graph",
     "split_blocks",

@@ -145,7 +145,7 @@ class _Inserter:
             old = emit(slots.read_slots, state, index)
             written = emit(slots.write_slots, state, index, emit(slots.entries, x, old, self.real))
             steps.update(self.gm, state, written)
-            runs[field] = [written, old] if group.ring else [written]
+            runs[field] = [written, emit(slots.as_slots, old, self.real)] if group.ring else [written]
         return runs
 
     def _attend(

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from .cache.eviction import Eviction
+from .cache.eviction import Eviction, Job
 from .cache.layout import Layout
 from .cache.state import Cache, hash_tokens
 from .cache.storage import mismatch
@@ -29,8 +30,11 @@ class Runner(Protocol):
     ) -> Tensor:
         """Run the step graph; see ``passes/steps.py``. All but the state is on the CPU."""
 
-    def evict(self, eviction: Eviction, seen: int, tensors: Sequence[Tensor]) -> None:
-        """Free slots in one row of one group."""
+    def evict(self, jobs: Sequence[Job]) -> None:
+        """Free slots. The jobs are independent of each other."""
+
+    def running(self) -> AbstractContextManager[object]:
+        """Entered around a call's steps, and the host's work between them."""
 
 
 def check_tokens(tokens: object, mask: object, vocab_size: int) -> tuple[Tensor, Tensor]:
@@ -116,10 +120,12 @@ class Engine:
         logits: Tensor | None = None
 
         autocast = torch.autocast(self.runner.device.type, enabled=False)
-        with cache._updating(), torch.inference_mode(False), torch.no_grad(), autocast:
+        with cache._updating(), torch.inference_mode(False), torch.no_grad(), autocast, self.runner.running():
             done = [0] * rows
             while logits is None or done != lengths:
-                count = [self._admit(cache, row, lengths[row] - done[row]) for row in range(rows)]
+                waiting = [length - n for length, n in zip(lengths, done, strict=True)]
+                self._evict(cache, [row for row in range(rows) if waiting[row]])
+                count = list(map(min, waiting, map(self._room, cache._seen)))
                 # A lone last token of a prompt is padded, so that it needs no graph of its own.
                 offsets = torch.arange(max(*count, min(2, columns, self.runner.longest_step)))
                 at = (torch.tensor(done)[:, None] + offsets).clamp_max(columns - 1)
@@ -135,17 +141,22 @@ class Engine:
                 cache._hashes[row] = hash_tokens(tokens[row, :length], cache._hashes[row])
         return logits
 
-    def _admit(self, cache: Cache, row: int, waiting: int) -> int:
-        """Free slots in a row if it is due, and say how many tokens its next step may take."""
-        layout, seen = self.layout, cache._seen[row]
-        if not waiting:
-            return 0
-        if due := {budget for budget in layout.budgets if layout.is_due(budget, seen)}:
-            for group in layout.groups:
+    def _evict(self, cache: Cache, rows: list[int]) -> None:
+        """Free slots in those of the rows, all about to be written, that are due."""
+        layout, jobs = self.layout, []
+        for row in rows:
+            seen = cache._seen[row]
+            due = {budget for budget in layout.budgets if layout.is_due(budget, seen)}
+            for group in layout.groups if due else ():
                 if group.slots in due and not group.ring:
                     tensors = [cache._tensors[t.name][row] for t in group.tensors]
-                    self.runner.evict(Eviction.of(layout, group, seen == group.slots), seen, tensors)
-        return min(waiting, self.runner.longest_step, *(layout.room(b, seen) for b in layout.budgets))
+                    jobs.append(Job(Eviction.of(layout, group, seen == group.slots), seen, tensors))
+        if jobs:
+            self.runner.evict(jobs)
+
+    def _room(self, seen: int) -> int:
+        """How many tokens a row's next step may take."""
+        return min([self.runner.longest_step, *(self.layout.room(b, seen) for b in self.layout.budgets)])
 
     def _step(self, cache: Cache, tokens: Tensor, count: list[int], pick: Tensor) -> Tensor:
         after = [seen + n for seen, n in zip(cache._seen, count, strict=True)]

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from .. import passes
-from ..cache.eviction import Eviction
+from ..cache.eviction import Job
 from ..cache.layout import Layout
+from ..ops.experts import EXPERT_LINEAR
 from ..policies import Policy
+from .bound import Latest
+from .cuda_graphs import CapturedStep
 from .examples import example_step
+from .tuning import choose_slabs
 
 Step = Callable[..., Tensor]
 
@@ -35,17 +41,30 @@ class TorchRunner:
         self.names = [t.name for t in layout.tensors]
         self.variants: dict[object, Step] = {}
         self.lock = threading.Lock()
+        self.captured = Latest[CapturedStep]()
+        # Experts are grouped on the host, and a scan's cell is not compiled.
+        plain = not passes.find(gm, EXPERT_LINEAR) and all(n.op != "call_module" for n in gm.graph.nodes)
+        self.captures = self.device.type == "cuda" and backend == "inductor" and plain
+        weights = passes.projection_weights(gm)
+        self.slabs = functools.cache(functools.partial(choose_slabs, weights))
 
     def step(
         self, tokens: Tensor, seen: Tensor, count: Tensor, pick: Tensor, state: dict[str, Tensor]
     ) -> Tensor:
-        inputs = [x.to(self.device) for x in (tokens, seen, count, pick)]
-        return self._variant(*tokens.shape)(*inputs, *(state[name] for name in self.names))
+        inputs, tensors = (tokens, seen, count, pick), [state[name] for name in self.names]
+        step = self._variant(*tokens.shape)
+        if self.captures and tokens.shape[1] == 1:
+            return self.captured.get(inputs, tensors, lambda: CapturedStep(step, inputs, tensors))(inputs)
+        return step(*(x.to(self.device, non_blocking=True) for x in inputs), *tensors)
 
-    def evict(self, eviction: Eviction, seen: int, tensors: Sequence[Tensor]) -> None:
-        results = eviction(self.policy, torch.full((1,), seen, device=self.device), *tensors)
-        for tensor, result in zip(tensors, results, strict=True):
-            tensor.copy_(result)
+    def evict(self, jobs: Sequence[Job]) -> None:
+        for eviction, seen, tensors in jobs:
+            results = eviction(self.policy, torch.full((1,), seen, device=self.device), *tensors)
+            for tensor, result in zip(tensors, results, strict=True):
+                tensor.copy_(result)
+
+    def running(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def _variant(self, rows: int, tokens: int) -> Step:
         """torch.compile takes a size of 1 for a constant, so there is a graph for each case."""
@@ -57,8 +76,11 @@ class TorchRunner:
                 sizes = [(2, 2, 4), (3, 3, 5)]
                 examples = [example_step(self.layout, self.device, *size) for size in sizes]
                 passes.trace_shapes(self.graph, examples)
-            if (key := (rows == 1, tokens == 1)) not in self.variants:
-                self.variants[key] = passes.split_blocks(self.graph, self._compile).forward
+            slabs = self.slabs(1 << (rows - 1).bit_length()) if tokens == 1 else None
+            if (key := (rows == 1, tokens == 1, slabs)) not in self.variants:
+                graph = passes.clone(self.graph)
+                graph = graph if slabs is None else passes.arrange_products(graph, slabs)
+                self.variants[key] = passes.split_blocks(graph, self._compile).forward
             return self.variants[key]
 
     def _compile(self, block: fx.GraphModule, shapes: Sequence[passes.Shape]) -> Callable[..., Any]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -53,17 +55,21 @@ class Eviction:
         dropped = ranking[:, : self.chunk]
         kept = ranking[:, self.chunk :].to(torch.float32).sort(dim=1).values.long()
 
-        sources = kept
+        # Each slot of the result is looked up among the old slots, a cleared one, and the updated
+        # ones. So codes that no merge touches are copied, and never rounded a second time.
+        parts = {name: [x, x.new_zeros(x.shape[0], 1, *x.shape[2:])] for name, x in state.items()}
         if (update := policy.absorb(slots, dropped)) is not None:
-            # Updated slots are appended and looked up, so that untouched codes stay as they are.
-            new = self._close(update, state)
-            state = {name: torch.cat([x, new[name]], 1) for name, x in state.items()}
-            own = torch.arange(self.slots + self.chunk, device=kept.device).expand(kept.shape[0], -1)
-            sources = own[:, : self.slots].scatter(1, update.slots, own[:, self.slots :])
-            sources = sources.gather(1, kept)
+            for name, new in self._close(update, state).items():
+                parts[name].append(new)
+            own = torch.arange(self.slots + 1 + self.chunk, device=kept.device).expand(self.heads, -1)
+            kept = own[:, : self.slots].scatter(1, update.slots, own[:, -self.chunk :]).gather(1, kept)
+        sources = torch.cat([kept, torch.full_like(dropped, self.slots)], 1)
+        state = {name: take(torch.cat(pieces, 1), sources) for name, pieces in parts.items()}
+        coming = (seen + torch.arange(self.chunk, device=kept.device)).int().expand(self.heads, -1)
+        state["positions"] = torch.cat([state["positions"][:, : -self.chunk], coming], 1)
         if "tally" in state:
             state["tally"] = policy.next_tally(state["tally"])
-        return [torch.cat([take(x, sources), self._free(n, x, seen)], 1) for n, x in state.items()]
+        return list(state.values())
 
     def _open(self, policy: Policy, seen: Tensor, state: dict[str, Tensor]) -> Slots:
         dtype = precise(getattr(torch, self.store.dtype))
@@ -96,8 +102,8 @@ class Eviction:
                 new[f"{name}s"], new[f"{name}_scales"] = quantize.encode(vectors, self.kv_bits)
         return {n: new[n].to(x.dtype) if n in new else take(x, update.slots) for n, x in state.items()}
 
-    def _free(self, name: str, like: Tensor, seen: Tensor) -> Tensor:
-        shape = (like.shape[0], self.chunk, *like.shape[2:])
-        if name == "positions":
-            return (seen + torch.arange(self.chunk, device=like.device)).to(like.dtype).expand(shape)
-        return like.new_zeros(shape)
+
+class Job(NamedTuple):
+    eviction: Eviction
+    seen: int
+    tensors: Sequence[Tensor]  # of one row, to be updated in place

@@ -80,7 +80,8 @@ class BudgetedGenerationMixin(GenerationMixin):
         logger = logging.getLogger(GenerationMixin.__module__)
         logger.addFilter(is_true_of_us)
         try:
-            return super().generate(inputs, *args, **kwargs)
+            with self._engine.runner.running():
+                return super().generate(inputs, *args, **kwargs)
         finally:
             logger.removeFilter(is_true_of_us)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from . import quantize
 from .formula import evaluate, parse
+from .products import by_group
 
 HIDDEN = -1e30  # finite, so that a padding query that sees no key yields no NaN
 
@@ -85,16 +86,13 @@ def attend(
     heads, dtype = keys[0].shape[1], precise(query.dtype)
     group = query.shape[1] // heads
 
-    # The queries that share a KV head are rows of one matmul: [B, H, G * T, D].
-    q = (query.to(dtype) * scale).reshape(rows, tokens, heads * group, query.shape[2])
-    q = q.transpose(1, 2).reshape(rows, heads, group * tokens, query.shape[2])
+    q = (query.to(dtype) * scale).reshape(rows, tokens, heads, group, query.shape[2])
+    q = q.permute(0, 2, 3, 1, 4)  # [B, H, G, T, D]
     if bits is None:
-        parts = [q @ k.to(dtype).mT for k in keys]
+        parts = [by_group(q, k.to(dtype).mT) for k in keys]
     else:
         parts = [quantize.dot(q, k, s, bits) for k, s in zip(keys, key_scales, strict=True)]
     scores = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-    slots = scores.shape[-1]
-    scores = scores.reshape(rows, heads, group, tokens, slots)
 
     at_query = query_positions[:, None, None, :, None]
     at_key = key_positions[:, :, None, None, :]
@@ -103,23 +101,21 @@ def attend(
         scores = evaluate(parse(score), variables, tables, (heads, group, 1, 1)).clamp_min(HIDDEN)
     shown = scores.new_zeros(()) if bias is None else bias[:, :, None, None, :]
     scores = scores + torch.where(visible(at_query, at_key, window, span), shown, HIDDEN)
-    probabilities = scores.softmax(-1)
+    p = scores.softmax(-1)
 
-    p = probabilities.reshape(rows, heads, group * tokens, slots)
     shares = [p] if len(values) == 1 else p.split([v.shape[2] for v in values], -1)
     if bits is None:
-        parts = [(w.to(v.dtype) @ v).to(dtype) for w, v in zip(shares, values, strict=True)]
+        parts = [by_group(w.to(v.dtype), v).to(dtype) for w, v in zip(shares, values, strict=True)]
     else:
         parts = [quantize.mix(*x, bits) for x in zip(shares, values, value_scales, strict=True)]
     output = sum(parts[1:], parts[0])
 
-    def by_token(x: Tensor) -> Tensor:  # [B, H, G * T, W] -> [N, H * G, W]
-        x = x.reshape(rows, heads * group, tokens, x.shape[-1]).transpose(1, 2)
-        return x.reshape(rows * tokens, heads * group, x.shape[-1])
+    def by_token(x: Tensor) -> Tensor:  # [B, H, G, T, W] -> [N, H * G, W]
+        return x.permute(0, 3, 1, 2, 4).reshape(rows * tokens, heads * group, x.shape[-1])
 
     if normalizer:
-        return by_token(output), probabilities, by_token(scores.logsumexp(-1, True))[..., 0]
-    return by_token(output), probabilities, query.new_empty(0, dtype=dtype)
+        return by_token(output), p, by_token(scores.logsumexp(-1, True))[..., 0]
+    return by_token(output), p, query.new_empty(0, dtype=dtype)
 
 
 @torch.library.custom_op("sh_compile::budgeted_attention", mutates_args=())
@@ -150,7 +146,7 @@ def budgeted_attention(
     slots = (keys, values, key_scales, value_scales, key_positions, bias)
     form = (score, scale, window, span, bits, normalizer)
     output, probabilities, lse = attend(query, query_positions, *slots, tables, *form)
-    return output.contiguous(), probabilities, lse.contiguous()
+    return output.contiguous(), probabilities.contiguous(), lse.contiguous()
 
 
 @budgeted_attention.register_fake

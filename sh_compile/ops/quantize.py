@@ -10,6 +10,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .products import by_group
+
 SCALE_DTYPE = torch.float16
 
 
@@ -58,25 +60,24 @@ def decode(codes: Tensor, scale: Tensor, bits: int, dtype: torch.dtype) -> Tenso
 
 
 def dot(queries: Tensor, codes: Tensor, scale: Tensor, bits: int) -> Tensor:
-    """``queries @ decode(codes, scale).mT``, with offset and scale applied to the small side."""
-    dtype = queries.dtype
-    levels = codes.to(dtype)
+    """``by_group(queries, decode(codes, scale).mT)``, with less work on the large operand."""
+    levels = codes.to(queries.dtype)
     if bits == 4:  # a byte is low + 16 * high, so the low nibbles need never be extracted
         low, high = queries.chunk(2, -1)
-        raw = low @ levels.mT + (high - 16 * low) @ _high_nibble(levels).mT
+        raw = by_group(low, levels.mT) + by_group(high - 16 * low, _high_nibble(levels).mT)
     else:
-        raw = queries @ levels.mT
-    return (raw - (2**bits - 1) / 2 * queries.sum(-1, keepdim=True)) * scale.to(dtype).mT
+        raw = by_group(queries, levels.mT)
+    offset = (2**bits - 1) / 2 * queries.sum(-1, keepdim=True)
+    return (raw - offset) * scale.to(raw.dtype).mT[:, :, None]
 
 
 def mix(weights: Tensor, codes: Tensor, scale: Tensor, bits: int) -> Tensor:
-    """``weights @ decode(codes, scale)``, in the same way."""
-    dtype = weights.dtype
-    weights = weights * scale.to(dtype).mT
-    levels = codes.to(dtype)
-    raw = weights @ levels
+    """``by_group(weights, decode(codes, scale))``, in the same way."""
+    weights = weights * scale.to(weights.dtype).mT[:, :, None]
+    levels = codes.to(weights.dtype)
+    raw = by_group(weights, levels)
     if bits == 4:
-        high = weights @ _high_nibble(levels)
+        high = by_group(weights, _high_nibble(levels))
         raw = torch.cat([raw - 16 * high, high], -1)
     return raw - (2**bits - 1) / 2 * weights.sum(-1, keepdim=True)
 

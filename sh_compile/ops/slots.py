@@ -21,30 +21,33 @@ def token_positions(real: Tensor, seen: Tensor) -> Tensor:
 
 
 def slot_index(real: Tensor, seen: Tensor, state: Tensor, budget: int, chunk: int) -> Tensor:
-    """The (row, head, slot) that each token is written to: [B, H, T, 3].
+    """The (row, head, slot) that each token is written to: [N, H, 3].
 
     Tokens fill the slots in order, and then reuse the last ``chunk``, which eviction frees. A ring
     has ``chunk == budget``. Padding wraps around, so no two columns of a row name the same slot.
     """
     (rows, tokens), (_, heads, slots, _) = real.shape, state.shape
     first = torch.where(seen < budget, seen, budget - chunk + (seen - budget).abs() % chunk)
-    slot = first[:, None, None] + torch.arange(tokens, device=real.device)
+    slot = (first[:, None] + torch.arange(tokens, device=real.device))[:, :, None]
     slot = torch.where(slot < slots, slot, slot - slots)
     row = torch.arange(rows, device=real.device)[:, None, None]
-    head = torch.arange(heads, device=real.device)[None, :, None]
-    return torch.stack([i.expand(rows, heads, tokens) for i in (row, head, slot)], -1)
+    head = torch.arange(heads, device=real.device)
+    return torch.stack([i.expand(rows, tokens, heads) for i in (row, head, slot)], -1).flatten(0, 1)
 
 
 def read_slots(state: Tensor, index: Tensor) -> Tensor:
-    """[B, H, S, W] -> [B, H, T, W]."""
-    return state.gather(2, index[..., 2:].expand(-1, -1, -1, state.shape[3]))
+    """[B, H, S, W] -> [N, H, W]."""
+    return state[index.unbind(-1)]
 
 
 def entries(new: Tensor, old: Tensor, real: Tensor) -> Tensor:
-    """What to write, [B, H, T, W]: ``new`` [N, H, W] for real tokens, and for padding ``old``."""
-    rows, heads, tokens, width = old.shape
-    new = new.reshape(rows, tokens, heads, width).transpose(1, 2).to(old.dtype)
-    return torch.where(real[:, None, :, None], new, old)
+    """What to write, [N, H, W]: ``new`` for real tokens, and for padding what is there."""
+    return torch.where(real.reshape(-1, 1, 1), new.to(old.dtype), old)
+
+
+def as_slots(x: Tensor, real: Tensor) -> Tensor:
+    """[N, H, W] -> [B, H, T, W]."""
+    return x.reshape(*real.shape, *x.shape[1:]).transpose(1, 2)
 
 
 def write_slots(state: Tensor, index: Tensor, new: Tensor) -> Tensor:

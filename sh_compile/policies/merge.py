@@ -38,11 +38,14 @@ class Merge(Policy):
         novelty = [slots.notes["novelty"][:, :old]] if old else []
         for start in range(old, slots.budget, BLOCK):
             end = min(start + BLOCK, slots.budget)
-            barred = torch.where(order[:end] < order[start:end, None], 0.0, FAR)
-            gaps = _gaps(keys[:, start:end], keys[:, :end], norms[:, :end]) + barred
+            some, before = keys[:, start:end], order[start:end] < order[start:end, None]
+            within = _gaps(some, some, norms[:, start:end]) + torch.where(before, 0.0, FAR)
+            gap = within.amin(-1)
+            if start:
+                gap = gap.minimum(_gaps(some, keys[:, :start], norms[:, :start]).amin(-1))
             own = norms[:, start:end]
             # The floor is above rounding noise, which would otherwise rank repeated keys.
-            novelty.append(torch.maximum(gaps.amin(-1) + own, 1e-5 * own))
+            novelty.append(torch.maximum(gap + own, 1e-5 * own))
         return {"novelty": torch.cat(novelty, 1)}
 
     def importance(self, slots: Slots) -> Tensor:
@@ -108,4 +111,4 @@ def _centred(keys: Tensor) -> tuple[Tensor, Tensor]:
 
 def _gaps(some: Tensor, keys: Tensor, norms: Tensor) -> Tensor:
     """Squared distances [H, n, S] from ``some`` to ``keys``, less the squared norms of ``some``."""
-    return (-2 * some) @ keys.mT + norms[:, None, :]
+    return torch.baddbmm(norms[:, None, :], -2 * some, keys.mT)

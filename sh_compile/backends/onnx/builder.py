@@ -25,6 +25,7 @@ def expression(size: Size) -> sympy.Expr:
 class Builder:
     def __init__(self) -> None:
         self.graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="sh_compile")
+        self.shapes: dict[ir.Value, list[sympy.Expr]] = {}  # where known
         self._made: dict[object, Any] = {}
         self._symbols: dict[sympy.Expr, tuple[ir.Value, int]] = {}
 
@@ -93,6 +94,8 @@ class Builder:
     def reshape(self, value: ir.Value, shape: Sequence[Size]) -> ir.Value:
         while (producer := value.producer()) is not None and producer.op_type == "Reshape":
             value = producer.inputs[0]  # type: ignore[assignment]
+        if self.shapes.get(value) == list(map(expression, shape)):
+            return value
         if sum(not expression(size).is_number for size in shape) == 1:
             shape = [size if expression(size).is_number else -1 for size in shape]
         return self.op("Reshape", value, self.sizes(shape), allowzero=int(0 in map(expression, shape)))

@@ -16,6 +16,7 @@ import torch
 from onnx_ir.tensor_adapters import from_torch_dtype
 from torch import Tensor
 
+from ...ops.products import BY_GROUP
 from .builder import Builder, Size, expression
 
 Rule = Callable[..., Any]
@@ -57,6 +58,7 @@ class Translator:
 
     def typed(self, value: ir.Value, like: Tensor) -> ir.Value:
         value.dtype = from_torch_dtype(like.dtype.to_real())
+        self.builder.shapes[value] = list(map(expression, shape_of(like)))
         return value
 
     def shaped(self, x: Any, out: Tensor) -> ir.Value:
@@ -375,6 +377,29 @@ def _(t: Translator, out: Any, x: Tensor, *how: Any) -> Any:
 # Layers
 
 RULES["matmul"] = RULES["bmm"] = RULES["mm"] = lambda t, out, a, b: t("MatMul", a, b)
+
+
+@rule("baddbmm")
+def _(t: Translator, out: Tensor, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Any:
+    return t("Add", t("MatMul", a, b), bias) if beta == alpha == 1 else NotImplemented
+
+
+@rule("einsum")
+def _(t: Translator, out: Tensor, equation: str, operands: Sequence[Tensor], _: Any) -> Any:
+    if equation != BY_GROUP:
+        return NotImplemented
+    x, matrices = operands
+    rows, heads, group, tokens, width = x.shape
+    if group > 4:
+        return t.shaped(t("MatMul", t.builder.reshape(t.of(x), [rows, heads, group * tokens, width]), matrices), out)
+    # ONNX Runtime streams a matrix past one row but copies it for several, so broadcast a few.
+    shape, value = [rows, heads, 1, *matrices.shape[2:]], t.of(matrices)
+    producer = value.producer()
+    if producer and producer.op_type == "Transpose" and list(producer.attributes["perm"].value) == [0, 1, 3, 2]:
+        # Only a Transpose directly before a MatMul is fused into it.
+        stored = t.builder.reshape(producer.inputs[0], [*shape[:3], shape[4], shape[3]])
+        return t("MatMul", x, t("Transpose", stored, perm=[0, 1, 2, 4, 3]))
+    return t("MatMul", x, t.builder.reshape(value, shape))
 
 
 @rule("linear")

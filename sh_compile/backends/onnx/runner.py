@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import itertools
-import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from ...cache.eviction import Eviction
+from ...cache.eviction import Eviction, Job
 from ...cache.layout import dtype_name
 from ...errors import first_line
+from ..bound import Latest
 from .manifest import Manifest, output_name
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -42,10 +45,12 @@ class OnnxRunner:
         self.device = torch.device(f"cuda:{options.get('device_id', 0)}" if name == CUDA else "cpu")
         self.longest_step = manifest.step.max_tokens
         self.manifest = manifest
-        self.session = _open(folder / manifest.step.file, providers)
+        self.threads = torch.get_num_threads()
+        self.openmp = ThreadpoolController().select(user_api="openmp")
+        self.session = _open(folder / manifest.step.file, providers, self.threads)
         self.captures = str(options.get("enable_cuda_graph", 0)).lower() in ("1", "true")
         self.graph_ids = itertools.count()
-        self.local = threading.local()  # each thread's latest binding
+        self.bindings = Latest[_Binding]()
 
         # Eviction runs on another row each time, so it cannot be a CUDA graph.
         plain = [(n, {k: v for k, v in o.items() if k != "enable_cuda_graph"}) for n, o in providers]
@@ -54,20 +59,31 @@ class OnnxRunner:
             for entry in manifest.evictions
             for first, file in ((True, entry.first), (False, entry.later))
         }
-        sessions = {file: _open(folder / file, plain) for file in set(files.values())}
+        sessions = {file: _open(folder / file, plain, 1) for file in set(files.values())}
         self.evictions = {eviction: sessions[file] for eviction, file in files.items()}
 
     def step(
         self, tokens: Tensor, seen: Tensor, count: Tensor, pick: Tensor, state: dict[str, Tensor]
     ) -> Tensor:
-        key = tokens.shape, pick.shape, [(x.data_ptr(), x.shape) for x in state.values()]
-        if getattr(self.local, "key", None) != key:
-            self.local.key = None
-            self.local.binding = _Binding(self, (tokens, seen, count, pick), state)
-            self.local.key = key
-        return self.local.binding.run((tokens, seen, count, pick), state)
+        inputs = tokens, seen, count, pick
+        binding = self.bindings.get(inputs, state.values(), lambda: _Binding(self, inputs, state))
+        return binding.run(inputs, state)
 
-    def evict(self, eviction: Eviction, seen: int, tensors: Sequence[Tensor]) -> None:
+    def running(self) -> AbstractContextManager[object]:
+        """Keep torch to one thread: its others would go on spinning while ONNX Runtime works."""
+        return self.openmp.limit(limits=1)
+
+    def evict(self, jobs: Sequence[Job]) -> None:
+        # One eviction is too small to share among threads, so each thread takes whole ones.
+        workers = 1 if self.device.type == "cuda" else min(self.threads, len(jobs))
+        with ThreadPoolExecutor(workers, initializer=self._start_worker) as pool:
+            list(pool.map(lambda job: self._evict(*job), jobs))
+
+    def _start_worker(self) -> None:
+        torch.get_num_threads()  # makes torch set up this thread now, and not undo the limit later
+        self.openmp.limit(limits=1)
+
+    def _evict(self, eviction: Eviction, seen: int, tensors: Sequence[Tensor]) -> None:
         session, results = self.evictions[eviction], [torch.empty_like(x) for x in tensors]
         binding, position = session.io_binding(), torch.full((1,), seen, device=self.device)
         _bind(binding.bind_input, "seen", position)
@@ -133,13 +149,14 @@ def _wait_for_torch(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
-def _open(path: Path, providers: list[Provider]) -> ort.InferenceSession:
+def _open(path: Path, providers: list[Provider], threads: int) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.log_severity_level = 3
-    options.intra_op_num_threads = torch.get_num_threads()
+    options.intra_op_num_threads = threads
+    # In the order of the file. The default puts off all tallies, and holds every layer's scores.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = False  # a pattern would be kept for every shape of step
-    # Each session has threads of its own, which must not spin while another one works.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # leave eviction the cores
     try:
         session = ort.InferenceSession(path, options, providers=providers, enable_fallback=False)
     except Exception as error:

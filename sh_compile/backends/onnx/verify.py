@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from ... import parity, passes
-from ...cache.eviction import Eviction
+from ...cache.eviction import Eviction, Job
 from ...cache.layout import Group
 from ...errors import UnsupportedModelError
 from ...generation import Engine
@@ -32,7 +32,7 @@ def verify_export(exported: Engine, gm: fx.GraphModule, policy: Policy, dtype: t
         kept = []
         for runner in (exported.runner, eager.runner):
             tensors = [x.to(runner.device) for x in _random_state(group)]
-            runner.evict(eviction, group.slots, tensors)
+            runner.evict([Job(eviction, group.slots, tensors)])
             kept.append(tensors[eviction.fields.index("positions")].cpu())
         # Rounding may swap a near tie for the last place, and no more.
         if any(int((~torch.isin(a, b)).sum()) > 1 for a, b in zip(*kept, strict=True)):
