@@ -74,7 +74,10 @@ def _match(site: Node, provenance: Provenance) -> Latent | None:
 
 def _absorb(emit: Emitter, site: Node, latent: Latent) -> None:
     q, k = source(site), source(site, 1)
-    heads, (outputs, rank) = sizes(q)[1].fixed, (s.fixed for s in sizes(source(latent.expansion, 1)))
+    heads, (outputs, rank) = (
+        sizes(q)[1].fixed,
+        (s.fixed for s in sizes(source(latent.expansion, 1))),
+    )
     weight = emit.reshape(source(latent.expansion, 1), [heads, outputs // heads, rank])
 
     def by_head(x: Node, matrices: Node) -> Node:  # [N, H, I] @ [H, I, O]
@@ -84,7 +87,9 @@ def _absorb(emit: Emitter, site: Node, latent: Latent) -> None:
     stored = time_first(emit, source(latent.expansion), (1, rank))
     if latent.shared:
         holder = latent.holder or emit.select(emit.select(k, 1, [0]), 2, latent.shared)
-        stored = emit(aten.cat.default, [stored, time_first(emit, holder, (1, len(latent.shared)))], 2)
+        stored = emit(
+            aten.cat.default, [stored, time_first(emit, holder, (1, len(latent.shared)))], 2
+        )
         query = emit(aten.cat.default, [query, emit.select(q, 2, latent.shared)], 2)
 
     output, lse = site.meta["val"]
@@ -94,6 +99,9 @@ def _absorb(emit: Emitter, site: Node, latent: Latent) -> None:
     mixed = emit.select(emit(operator.getitem, absorbed, 0), 2, list(range(rank)))
     mixed = emit(aten._to_copy.default, mixed, dtype=dtype(weight))
     values = by_head(mixed, emit.permute(emit.select(weight, 1, latent.value_rows), [0, 2, 1]))
-    results = emit(aten._to_copy.default, values, dtype=output.dtype), emit(operator.getitem, absorbed, 1)
+    results = (
+        emit(aten._to_copy.default, values, dtype=output.dtype),
+        emit(operator.getitem, absorbed, 1),
+    )
     for user in list(site.users):
         user.replace_all_uses_with(results[user.args[1]])  # type: ignore[call-overload]

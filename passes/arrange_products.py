@@ -1,6 +1,6 @@
 """Compute each projection in the arrangement that suits a step with few rows.
 
-    linear(x, W, b); addmm(b, x, W)     ->     linear_in_slabs(x, W, b, slabs)
+linear(x, W, b); addmm(b, x, W)     ->     linear_in_slabs(x, W, b, slabs)
 """
 
 from __future__ import annotations

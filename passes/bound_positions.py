@@ -18,10 +18,14 @@ def bound_positions(gm: fx.GraphModule) -> fx.GraphModule:
     tokens = graphs.placeholder(gm, "tokens")
     lookups = [(node, *read) for node in gm.graph.nodes for read in _lookups(node)]
     vocabularies = [rows for _, index, rows in lookups if _unviewed(index) is tokens]
-    gm.meta["vocab_size"] = min(vocabularies, default=sizes(source(gm.graph.output_node()))[1].fixed)
+    gm.meta["vocab_size"] = min(
+        vocabularies, default=sizes(source(gm.graph.output_node()))[1].fixed
+    )
 
     def limit(node: Node, tokens: int) -> None:
-        graphs.limit_length(gm, tokens, f"the position table of {graphs.module_path(node)} ends there")
+        graphs.limit_length(
+            gm, tokens, f"the position table of {graphs.module_path(node)} ends there"
+        )
 
     for node in gm.graph.nodes:
         if op(node) == "slice" and counts_positions(node):

@@ -58,7 +58,9 @@ def _inline(emit: Emitter, node: Node, cell: fx.GraphModule, name: str, real: No
             outer[n] = size or gm.graph.node_copy(n, copy)  # type: ignore[assignment]
         return outer[n]
 
-    carried = [steps.carry(gm, "state", tuple(s.fixed for s in sizes(n)[1:]), dtype(n)) for n in state]
+    carried = [
+        steps.carry(gm, "state", tuple(s.fixed for s in sizes(n)[1:]), dtype(n)) for n in state
+    ]
     gm.add_submodule(name, Scan(_extract(cell, [*inputs, *state], [*outputs, *updates])))
     scan = gm.graph.call_module(name, (real, [copy(n) for n in inputs], carried))
     results = [emit(operator.getitem, scan, i) for i in range(len(outputs) + len(carried))]

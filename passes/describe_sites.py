@@ -21,7 +21,8 @@ def describe_sites(gm: fx.GraphModule, layout: Layout) -> tuple[SiteReport, ...]
         index = layout.sites[number]
         store, groups = layout.stores[index], [g for g in layout.groups if g.store == index]
         notes = {
-            f"reads the slots of site {layout.sites.index(index)}": layout.sites.index(index) < number,
+            f"reads the slots of site {layout.sites.index(index)}": layout.sites.index(index)
+            < number,
             "stores the latent": not store.value_width,
             "exact at any length": all(group.ring for group in groups),
             "sinks": any(user.args[1] == 1 for user in site.users),

@@ -139,7 +139,9 @@ class Elements:
     def _repeat_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
         x = source(node)
         inner = list(broadcast(index, x))
-        for dim, (size, times) in enumerate(zip(sizes(x), named["repeats"][-len(inner) :], strict=True)):
+        for dim, (size, times) in enumerate(
+            zip(sizes(x), named["repeats"][-len(inner) :], strict=True)
+        ):
             if times != 1 and size.per_token:
                 raise refusal(node, "an attention mask is repeated along time")
             if times != 1:
@@ -264,4 +266,6 @@ def _from_sympy(node: Node, expr: sympy.Expr) -> Formula:
     names = {"Add": "add", "Mul": "mul", "Max": "maximum", "Min": "minimum"}
     if (name := names.get(type(expr).__name__)) is None:
         raise refusal(node, f"attention scores depend on the length of the sequence, as {expr}")
-    return functools.reduce(functools.partial(call, name), [_from_sympy(node, a) for a in expr.args])
+    return functools.reduce(
+        functools.partial(call, name), [_from_sympy(node, a) for a in expr.args]
+    )

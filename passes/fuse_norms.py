@@ -1,6 +1,6 @@
 """Recognise RMS normalisation, which a back end without a compiler can then run as one kernel.
 
-    weight * (x * rsqrt(mean(x ** 2, -1) + eps))     ->     rms_norm(x, weight, eps)
+weight * (x * rsqrt(mean(x ** 2, -1) + eps))     ->     rms_norm(x, weight, eps)
 """
 
 from __future__ import annotations
@@ -31,7 +31,11 @@ def _epsilon(factor: object, x: Node) -> float | None:
     if op(factor) != "rsqrt" and (op(factor), factor.args[1:]) != ("pow", (-0.5,)):
         return None
     total = source(factor)
-    if op(total) != "add" or not isinstance(eps := total.args[1], float) or op(total.args[0]) != "mean":
+    if (
+        op(total) != "add"
+        or not isinstance(eps := total.args[1], float)
+        or op(total.args[0]) != "mean"
+    ):
         return None
     named = arguments(source(total))
     squares = named["self"]
@@ -44,6 +48,10 @@ def _with_weight(norm: Node) -> tuple[Node, Node | None]:
     """The product of the norm with a weight for each channel, and that weight, if there is one."""
     if len(norm.users) == 1 and op(user := next(iter(norm.users))) == "mul":
         for weight in user.all_input_nodes:
-            if is_tensor(weight) and sizes(weight) == sizes(norm)[-1:] and dtype(weight) == dtype(norm):
+            if (
+                is_tensor(weight)
+                and sizes(weight) == sizes(norm)[-1:]
+                and dtype(weight) == dtype(norm)
+            ):
                 return user, weight
     return norm, None

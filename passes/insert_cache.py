@@ -68,7 +68,9 @@ class _Inserter:
     def __init__(self, gm: fx.GraphModule, layout: Layout) -> None:
         gm.meta.pop("fake_mode", None)  # from here on, nodes have sizes that capture did not know
         self.gm, self.layout = gm, layout
-        self.state = {t.name: graphs.add_input(gm, t.name) for g in layout.groups for t in g.tensors}
+        self.state = {
+            t.name: graphs.add_input(gm, t.name) for g in layout.groups for t in g.tensors
+        }
         self.real, self.positions = steps.real_and_positions(gm)
         self.seen, self.count = graphs.placeholder(gm, "seen"), graphs.placeholder(gm, "count")
         self.written: dict[Group, dict[str, list[Node]]] = {}
@@ -78,11 +80,16 @@ class _Inserter:
         q, groups = source(site), [g for g in self.layout.groups if g.store == store]
         heads = sizes(q)[1].fixed
         per_kv_head = heads // self.layout.stores[store].heads
-        shares = [[h * per_kv_head + i for h in g.heads for i in range(per_kv_head)] for g in groups]
+        shares = [
+            [h * per_kv_head + i for h in g.heads for i in range(per_kv_head)] for g in groups
+        ]
         q = self._rotate(emit, q, sizes(q)[2].fixed)
         # All slicing comes first, so that what is done for a group is one run of nodes.
         inputs = [
-            (q if len(groups) == 1 else emit.select(q, 1, share), self._new(emit, site, g, len(groups)))
+            (
+                q if len(groups) == 1 else emit.select(q, 1, share),
+                self._new(emit, site, g, len(groups)),
+            )
             for g, share in zip(groups, shares, strict=True)
         ]
         wanted = sorted({user.args[1] for user in site.users})  # type: ignore[type-var]
@@ -113,7 +120,9 @@ class _Inserter:
         if self.layout.kv_bits is None:
             return x
         kind = kind or precise(dtype(x))
-        matrix = self._once((width, kind), lambda e: e.constant("rotation", quantize.rotation(width).to(kind)))
+        matrix = self._once(
+            (width, kind), lambda e: e.constant("rotation", quantize.rotation(width).to(kind))
+        )
         return emit(quantize.rotate, x, matrix)
 
     def _new(self, emit: Emitter, site: Node, group: Group, groups: int) -> dict[str, Node]:
@@ -129,7 +138,10 @@ class _Inserter:
 
     def _write(self, emit: Emitter, group: Group, new: dict[str, Node]) -> dict[str, list[Node]]:
         """Write a step into a group, and return the runs of slots to attend to, by field."""
-        keys, chunk = self.state[group.name("keys")], group.slots if group.ring else self.layout.chunk
+        keys, chunk = (
+            self.state[group.name("keys")],
+            group.slots if group.ring else self.layout.chunk,
+        )
         index = self._once(
             ("index", group.slots, chunk, len(group.heads)),
             lambda e: e(slots.slot_index, self.real, self.seen, keys, group.slots, chunk),
@@ -145,7 +157,9 @@ class _Inserter:
             old = emit(slots.read_slots, state, index)
             written = emit(slots.write_slots, state, index, emit(slots.entries, x, old, self.real))
             steps.update(self.gm, state, written)
-            runs[field] = [written, emit(slots.as_slots, old, self.real)] if group.ring else [written]
+            runs[field] = (
+                [written, emit(slots.as_slots, old, self.real)] if group.ring else [written]
+            )
         return runs
 
     def _attend(

@@ -32,7 +32,9 @@ def isolate_sites(gm: fx.GraphModule, recordings: Sequence[Sequence[Tensor]]) ->
             for number, tensor in enumerate(tensors):
                 if (old := source(site, number)) not in replayed:
                     table = emit.constant("recording", tensor)
-                    replayed[old] = emit.shaped(old.meta["val"], aten.index_select.default, table, 0, rows)
+                    replayed[old] = emit.shaped(
+                        old.meta["val"], aten.index_select.default, table, 0, rows
+                    )
             site.args = tuple(replayed[source(site, number)] for number in range(3))
         with graphs.before(gm, site.next) as emit:
             output = emit.shaped(site.meta["val"][0], operator.getitem, site, 0)

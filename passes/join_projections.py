@@ -1,6 +1,6 @@
 """Make one projection of those that read the same input. This copies their weights.
 
-    linear(x, Wq); linear(x, Wk); linear(x, Wv)     ->     split(linear(x, cat(Wq, Wk, Wv)))
+linear(x, Wq); linear(x, Wk); linear(x, Wv)     ->     split(linear(x, cat(Wq, Wk, Wv)))
 """
 
 from __future__ import annotations

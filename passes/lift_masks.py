@@ -86,7 +86,9 @@ class _Prover:
         spans = {span for part in walk(self.formula) if (span := _span(part))}
         return next((s for s in spans if _hidden(self.assume(0, FAR, s, same_span=False))), None)
 
-    def assume(self, near: int, far: int, span: int | None = None, same_span: bool = True) -> Formula:
+    def assume(
+        self, near: int, far: int, span: int | None = None, same_span: bool = True
+    ) -> Formula:
         """The formula, given that ``near <= query - key <= far``."""
 
         def rule(part: Formula) -> Formula:
@@ -159,7 +161,9 @@ def _span(part: Formula) -> int | None:
     return size if aligned and isinstance(size, int) and size > 0 else None
 
 
-def _limit_to_tables(gm: fx.GraphModule, node: Node, formula: Formula, tables: list[Tensor]) -> None:
+def _limit_to_tables(
+    gm: fx.GraphModule, node: Node, formula: Formula, tables: list[Tensor]
+) -> None:
     for part in walk(formula):
         if isinstance(part, Call) and part.op == "table" and isinstance(part.args[0], int):
             for index, size in zip(part.args[1:], tables[part.args[0]].shape, strict=True):
@@ -192,7 +196,8 @@ def _drop_length(node: Node, formula: Formula, tables: Sequence[Tensor]) -> Form
             last == Call("add", (KEY, shift))  # type: ignore[arg-type]
             and not {QUERY, KEY, SCORE} & set(walk(shift))  # type: ignore[arg-type]
             and not any(LENGTH in walk(index) for index in others)
-            and table.diff(n=2).abs().max() <= 8 * _epsilon(tables[formula.args[0]]) * table.abs().max()
+            and table.diff(n=2).abs().max()
+            <= 8 * _epsilon(tables[formula.args[0]]) * table.abs().max()
         ):
             return rewrite(formula, lambda f: call("add", QUERY, 1) if f == LENGTH else f)
     raise refusal(node, "its attention scores depend on the length of the whole sequence")

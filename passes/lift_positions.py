@@ -64,7 +64,11 @@ def _running_sum(emit: Emitter, node: Node, real: Node) -> Node:
     (time,), shape = time_dims(node), sizes(node)
     others = [d for d in range(len(shape)) if d != time]
     width = math.prod(shape[d].fixed for d in others)
-    exact = torch.promote_types(dtype(node), torch.float32) if dtype(node).is_floating_point else torch.int64
+    exact = (
+        torch.promote_types(dtype(node), torch.float32)
+        if dtype(node).is_floating_point
+        else torch.int64
+    )
     total = steps.carry(emit.gm, "sum", (width,), exact)
     step = emit(slots.running_sum, time_first(emit, source(node), (width,)), total, real)
     steps.update(emit.gm, total, emit(operator.getitem, step, 1))

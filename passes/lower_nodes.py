@@ -1,7 +1,7 @@
 """Replace the two registered nodes by their bodies in ATen, which both back ends then trace.
 
-    budgeted_attention(...)     ->     attend(...)
-    track_importance(...)              tally_votes(...)
+budgeted_attention(...)     ->     attend(...)
+track_importance(...)              tally_votes(...)
 """
 
 from __future__ import annotations

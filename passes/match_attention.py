@@ -84,7 +84,9 @@ def _kv_heads(site: Site, provenance: Provenance) -> tuple[list[int], Vectors, V
 
 
 def _reorder(operand: Operand, heads: list[int]) -> Operand:
-    return Operand(operand.node, operand.time, operand.width, tuple(operand.heads[h] for h in heads))
+    return Operand(
+        operand.node, operand.time, operand.width, tuple(operand.heads[h] for h in heads)
+    )
 
 
 def time_first(emit: Emitter, node: Node, shape: tuple[int, ...]) -> Node:
@@ -98,7 +100,9 @@ def time_first(emit: Emitter, node: Node, shape: tuple[int, ...]) -> Node:
 def _by_head(emit: Emitter, operand: Operand) -> Node:
     *heads, width = (sizes(operand.node)[d].fixed for d in operand.order[1:])
     node = emit.permute(operand.node, operand.order)
-    return emit.select(emit.reshape(node, [TOKENS, math.prod(heads), width]), 1, list(operand.heads))
+    return emit.select(
+        emit.reshape(node, [TOKENS, math.prod(heads), width]), 1, list(operand.heads)
+    )
 
 
 def _stored(emit: Emitter, vectors: Vectors) -> Node:
@@ -119,7 +123,9 @@ def _emit_site(emit: Emitter, site: Site, order: list[int], k: Node, v: Node) ->
 
     if site.sinks:  # softmax over [scores, sinks] leaves the scores this share
         sinks = emit(aten.cat.default, [_by_head(emit, sink) for sink in site.sinks], 2)
-        sinks = emit(aten.logsumexp.default, emit(aten._to_copy.default, sinks, dtype=like.dtype), [2])
+        sinks = emit(
+            aten.logsumexp.default, emit(aten._to_copy.default, sinks, dtype=like.dtype), [2]
+        )
         share = emit(aten.sigmoid.default, emit(aten.sub.Tensor, lse, sinks))
         output = emit(aten.mul.Tensor, output, emit(aten.unsqueeze.default, share, 2))
 

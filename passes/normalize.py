@@ -1,9 +1,9 @@
 """Spell each thing in one way, so that later passes have fewer forms to know.
 
-    x.contiguous().view(s)                      x.reshape(s)
-    ones_like(tokens)                     ->    full([1, T], 1)
-    e = exp(s - s.amax(-1)); e / e.sum(-1)      softmax(s, -1)
-    baddbmm(bias, q, k, alpha=a)                bmm(q, k) * a + bias
+x.contiguous().view(s)                      x.reshape(s)
+ones_like(tokens)                     ->    full([1, T], 1)
+e = exp(s - s.amax(-1)); e / e.sum(-1)      softmax(s, -1)
+baddbmm(bias, q, k, alpha=a)                bmm(q, k) * a + bias
 """
 
 from __future__ import annotations
@@ -82,7 +82,9 @@ def _cast(emit: Emitter, node: Node) -> Node:
     val, x = node.meta["val"], source(node)
     if val.device != x.meta["val"].device:
         return emit.shaped(val, aten._to_copy.default, x, dtype=val.dtype, device=val.device)
-    return x if val.dtype == dtype(x) else emit.shaped(val, aten._to_copy.default, x, dtype=val.dtype)
+    return (
+        x if val.dtype == dtype(x) else emit.shaped(val, aten._to_copy.default, x, dtype=val.dtype)
+    )
 
 
 def _view(emit: Emitter, node: Node) -> Node | None:

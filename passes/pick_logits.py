@@ -1,6 +1,6 @@
 """Compute logits only for the tokens that are asked for.
 
-    head(x)     ->     head(x[pick])
+head(x)     ->     head(x[pick])
 """
 
 from __future__ import annotations
@@ -23,7 +23,9 @@ def pick_logits(gm: fx.GraphModule) -> fx.GraphModule:
             hidden: emit(aten.index_select.default, hidden, time_dims(hidden)[0], pick),
             length: emit(aten.sym_size.int, pick, 0),
         }
-        for node in graphs.ancestors(n for user in head for n in user.all_input_nodes if is_size(n)):
+        for node in graphs.ancestors(
+            n for user in head for n in user.all_input_nodes if is_size(n)
+        ):
             if is_size(node) and node not in new:
                 new[node] = gm.graph.node_copy(node, new.__getitem__)
     for user in head or [gm.graph.output_node()]:
@@ -38,7 +40,11 @@ def _head(logits: Node) -> tuple[list[Node], Node]:
     node = logits
     while not (head and op(head[0]) in ("linear", "matmul", "mm", "addmm", "einsum")):
         timed = [n for n in node.all_input_nodes if time_dims(n)]
-        if len(timed) != 1 or len(node.users) != 1 or sizes(timed[0])[time_dims(timed[0])[0]] != TOKENS:
+        if (
+            len(timed) != 1
+            or len(node.users) != 1
+            or sizes(timed[0])[time_dims(timed[0])[0]] != TOKENS
+        ):
             break
         head.insert(0, node)
         node = timed[0]

@@ -55,7 +55,9 @@ class Provenance:
     def holder(self, node: Node, wanted: Tensor) -> Node | None:
         """The smallest, earliest tensor behind ``node`` that holds just ``wanted`` for a token."""
         holders = [
-            n for n in self.lineage(node) if torch.equal(self.of_token(n).flatten(), wanted.flatten())
+            n
+            for n in self.lineage(node)
+            if torch.equal(self.of_token(n).flatten(), wanted.flatten())
         ]
         return min(holders, key=lambda n: graphs.dtype(n).itemsize, default=None)
 

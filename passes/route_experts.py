@@ -1,6 +1,6 @@
 """Stop a mixture of experts from copying an expert's weights for each token.
 
-    bmm(x[:, None], weights[experts])     ->     expert_linear(x, weights, experts)[:, None]
+bmm(x[:, None], weights[experts])     ->     expert_linear(x, weights, experts)[:, None]
 """
 
 from __future__ import annotations

@@ -33,7 +33,13 @@ def show_graph(gm: fx.GraphModule) -> str:
             function = str(node.target) if node.op == "call_module" else op(node)
             counts[function] = counts.get(function, 0) + 1
             names[node] = _Name(f"{function.strip('_')}_{counts[function]}")
-            keywords = (f"{k}={show(v)}" for k, v in node.kwargs.items() if k not in ("device", "pin_memory"))
-            lines.append(f"    {names[node]} = {function}({', '.join([*map(show, node.args), *keywords])})")
+            keywords = (
+                f"{k}={show(v)}"
+                for k, v in node.kwargs.items()
+                if k not in ("device", "pin_memory")
+            )
+            lines.append(
+                f"    {names[node]} = {function}({', '.join([*map(show, node.args), *keywords])})"
+            )
     inputs = ", ".join(names[node] for node in gm.graph.find_nodes(op="placeholder"))
     return "\n".join([f"def forward({inputs}):", *lines])

@@ -31,7 +31,9 @@ def trace_shapes(gm: fx.GraphModule, examples: Sequence[Sequence[Tensor]]) -> No
             value = super().run_node(node)
             if isinstance(value, Tensor):
                 before = node.meta.get("shape", value.shape)
-                shape = tuple(a if a == b else None for a, b in zip(before, value.shape, strict=True))
+                shape = tuple(
+                    a if a == b else None for a, b in zip(before, value.shape, strict=True)
+                )
                 node.meta.update(shape=shape, dtype=value.dtype)
             node.meta["is_size"] = isinstance(value, int | float)
             return value
@@ -51,7 +53,9 @@ def split_blocks(gm: fx.GraphModule, compile_block: Compiler) -> fx.GraphModule:
 
     for node in gm.graph.find_nodes(op="placeholder"):
         outside(node)
-    work = [n for n in gm.graph.nodes if n.op in ("call_function", "call_module") and not _is_size(n)]
+    work = [
+        n for n in gm.graph.nodes if n.op in ("call_function", "call_module") and not _is_size(n)
+    ]
     for label, run in itertools.groupby(work, _label):
         nodes = list(run)
         if label == "scan":

@@ -27,4 +27,6 @@ def verify_numerics(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> str
     error, tolerance = logit_error(actual, expected, dtype), TOLERANCES[dtype]
     if error <= tolerance:
         return None
-    return f"logits differ from the original's by {error:.2g} of their scale (allowed: {tolerance:g})"
+    return (
+        f"logits differ from the original's by {error:.2g} of their scale (allowed: {tolerance:g})"
+    )

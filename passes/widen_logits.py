@@ -25,7 +25,9 @@ def widen_logits(gm: fx.GraphModule) -> fx.GraphModule:
         _widen(gm, last)
     *rest, vocabulary = sizes(source(output))
     if [size for size in rest if size != Size(0, 1)] != [TOKENS] or vocabulary.per_token:
-        raise refusal(source(output), "the output is not logits of shape [batch, tokens, vocabulary]")
+        raise refusal(
+            source(output), "the output is not logits of shape [batch, tokens, vocabulary]"
+        )
     with graphs.before(gm, output) as emit:
         output.args = (emit.reshape(source(output), [TOKENS, vocabulary]),)
     return graphs.finish(gm)
@@ -39,7 +41,9 @@ def _takes_last(gm: fx.GraphModule, node: Node) -> bool:
     named, rank = arguments(node), len(sizes(source(node)))
     if op(node) == "index":
         *skipped, index = named["indices"]
-        if skipped != [None] * dims[0] or any(n.op == "placeholder" for n in graphs.ancestors([index])):
+        if skipped != [None] * dims[0] or any(
+            n.op == "placeholder" for n in graphs.ancestors([index])
+        ):
             return False
         return graphs.compute(gm, index).flatten().tolist() == [-1]
     start = named.get("index", named.get("start"))

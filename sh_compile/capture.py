@@ -108,7 +108,9 @@ def export(module: nn.Module, args: tuple[Any, ...], shapes: Any, name: str) -> 
             reason = "it loops over the tokens or fixes their number"
         elif "data-dependent" in str(error):
             reason = "its Python code branches or loops on the values in a tensor"
-        raise UnsupportedModelError(_culprit(error, module) or name, "torch.export", reason) from error
+        raise UnsupportedModelError(
+            _culprit(error, module) or name, "torch.export", reason
+        ) from error
 
 
 def to_graph_module(program: ExportedProgram, name: str) -> fx.GraphModule:

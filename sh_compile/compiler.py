@@ -47,7 +47,10 @@ class Settings:
         chunk: int | None = None,
     ) -> Settings:
         """Find what is wrong with the settings before time is spent on the model."""
-        parsed, policy = None if budget is None else budgets.parse_budget(budget), resolve_policy(policy)
+        parsed, policy = (
+            None if budget is None else budgets.parse_budget(budget),
+            resolve_policy(policy),
+        )
         if kv_bits not in (None, 8, 4) or isinstance(kv_bits, float):
             raise ValueError(f"kv_bits must be None, 8 or 4, not {kv_bits!r}")
         if chunk is not None:
@@ -83,7 +86,9 @@ class Program:
         budget = settings.budget
         if budget is None:
             budget = budgets.default_budget(self.model.context_length)
-        return budgets.lay_out(self.needs, budget, settings.chunk, settings.policy, settings.kv_bits)
+        return budgets.lay_out(
+            self.needs, budget, settings.chunk, settings.policy, settings.kv_bits
+        )
 
     def build(self, settings: Settings) -> BudgetedModel:
         layout = self.lay_out(settings)
@@ -92,7 +97,9 @@ class Program:
             self._verify(graph, layout, settings.policy)
         else:  # rounding would hide an error, so check the same slots unquantised
             exact = self.needs.lay_out(layout.slots, layout.chunk, settings.policy, None)
-            self._verify(passes.add_cache(self.step, exact, settings.policy), exact, settings.policy)
+            self._verify(
+                passes.add_cache(self.step, exact, settings.policy), exact, settings.policy
+            )
         engine = self._engine(graph, layout, settings.policy, settings.backend)
         engine.context_length = self.model.context_length
         config = self.model.config
@@ -101,7 +108,9 @@ class Program:
             graph, settings.policy,
         )  # fmt: skip
 
-    def _engine(self, graph: fx.GraphModule, layout: Layout, policy: Policy, backend: str) -> Engine:
+    def _engine(
+        self, graph: fx.GraphModule, layout: Layout, policy: Policy, backend: str
+    ) -> Engine:
         runner = TorchRunner(graph, layout, policy, backend)
         return Engine(runner, layout, self.fingerprint, graph.meta["vocab_size"], self.limit)
 
@@ -128,7 +137,8 @@ class Program:
             vocab_size=self.whole.meta["vocab_size"],
             context_length=self.model.context_length,
             limit=self.limit,
-            notes=(f"{scans} recurrent layers carry their own state, which is counted",) * bool(scans),
+            notes=(f"{scans} recurrent layers carry their own state, which is counted",)
+            * bool(scans),
         )
 
 
@@ -141,7 +151,9 @@ def analyse(model: nn.Module) -> Program:
     needs = replace(passes.find_needs(whole), carried=step.meta["carried"])
     limits = [limit for limit in (whole.meta["limit"], adapted.limit) if limit is not None]
     limit = min(limits, key=lambda limit: limit.tokens, default=None)
-    dtype = getattr(torch, min((s.dtype for s in needs.stores), key=lambda n: getattr(torch, n).itemsize))
+    dtype = getattr(
+        torch, min((s.dtype for s in needs.stores), key=lambda n: getattr(torch, n).itemsize)
+    )
     fingerprint = functools.cache(functools.partial(_fingerprint, weights))
     return Program(adapted, whole, step, needs, limit, dtype, fingerprint)
 

@@ -82,7 +82,9 @@ class Engine:
 
     def check_cache(self, cache: object, rows: int | None = None) -> Cache:
         if not isinstance(cache, Cache):
-            raise ValueError(f"cache must come from lm.new_cache(), not be a {type(cache).__name__}")
+            raise ValueError(
+                f"cache must come from lm.new_cache(), not be a {type(cache).__name__}"
+            )
         cache._check_whole()
         if cache._layout is not self.layout:
             same = cache._fingerprint() == self.fingerprint()
@@ -120,7 +122,13 @@ class Engine:
         logits: Tensor | None = None
 
         autocast = torch.autocast(self.runner.device.type, enabled=False)
-        with cache._updating(), torch.inference_mode(False), torch.no_grad(), autocast, self.runner.running():
+        with (
+            cache._updating(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            autocast,
+            self.runner.running(),
+        ):
             done = [0] * rows
             while logits is None or done != lengths:
                 waiting = [length - n for length, n in zip(lengths, done, strict=True)]
@@ -156,7 +164,9 @@ class Engine:
 
     def _room(self, seen: int) -> int:
         """How many tokens a row's next step may take."""
-        return min([self.runner.longest_step, *(self.layout.room(b, seen) for b in self.layout.budgets)])
+        return min(
+            [self.runner.longest_step, *(self.layout.room(b, seen) for b in self.layout.budgets)]
+        )
 
     def _step(self, cache: Cache, tokens: Tensor, count: list[int], pick: Tensor) -> Tensor:
         after = [seen + n for seen, n in zip(cache._seen, count, strict=True)]

@@ -69,7 +69,9 @@ class ShCompileModelForCausalLM(OptimizedModel):
             raise AttributeError(name)
         return getattr(self.model, name)
 
-    def save_pretrained(self, save_directory: PathLike, push_to_hub: bool = False, **kwargs: Any) -> Any:
+    def save_pretrained(
+        self, save_directory: PathLike, push_to_hub: bool = False, **kwargs: Any
+    ) -> Any:
         self._save_pretrained(save_directory)
         return self.push_to_hub(str(save_directory), **kwargs) if push_to_hub else None
 

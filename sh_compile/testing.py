@@ -30,10 +30,14 @@ def assert_parity(
         input_ids = parity.random_tokens(engine, parity.exact_length(engine, 256))
     tokens, _ = check_tokens(input_ids, None, engine.vocab_size)
     if (exact := parity.exact_length(engine, tokens.shape[1])) < tokens.shape[1]:
-        raise ValueError(f"input_ids has {tokens.shape[1]} tokens, but lm is exact only up to {exact}")
+        raise ValueError(
+            f"input_ids has {tokens.shape[1]} tokens, but lm is exact only up to {exact}"
+        )
     pairs = parity.paired_logits(engine, as_decoder(model), tokens)
     error = max(passes.logit_error(ours, expected, lm.dtype) for ours, expected in pairs)
     tolerance = passes.TOLERANCES[lm.dtype] if tolerance is None else tolerance
     if not error <= tolerance:
-        raise AssertionError(f"logits differ by {error:.2g} of their scale (allowed: {tolerance:g})")
+        raise AssertionError(
+            f"logits differ by {error:.2g} of their scale (allowed: {tolerance:g})"
+        )
     return error

@@ -16,7 +16,9 @@ class Latest(threading.local, Generic[Bound]):
 
     key: object = None
 
-    def get(self, inputs: Iterable[Tensor], state: Iterable[Tensor], bind: Callable[[], Bound]) -> Bound:
+    def get(
+        self, inputs: Iterable[Tensor], state: Iterable[Tensor], bind: Callable[[], Bound]
+    ) -> Bound:
         key = [x.shape for x in inputs], [(x.data_ptr(), x.shape) for x in state]
         if key != self.key:
             self.key = None

@@ -43,7 +43,9 @@ class TorchRunner:
         self.lock = threading.Lock()
         self.captured = Latest[CapturedStep]()
         # Experts are grouped on the host, and a scan's cell is not compiled.
-        plain = not passes.find(gm, EXPERT_LINEAR) and all(n.op != "call_module" for n in gm.graph.nodes)
+        plain = not passes.find(gm, EXPERT_LINEAR) and all(
+            n.op != "call_module" for n in gm.graph.nodes
+        )
         self.captures = self.device.type == "cuda" and backend == "inductor" and plain
         weights = passes.projection_weights(gm)
         self.slabs = functools.cache(functools.partial(choose_slabs, weights))
@@ -54,7 +56,9 @@ class TorchRunner:
         inputs, tensors = (tokens, seen, count, pick), [state[name] for name in self.names]
         step = self._variant(*tokens.shape)
         if self.captures and tokens.shape[1] == 1:
-            return self.captured.get(inputs, tensors, lambda: CapturedStep(step, inputs, tensors))(inputs)
+            return self.captured.get(inputs, tensors, lambda: CapturedStep(step, inputs, tensors))(
+                inputs
+            )
         return step(*(x.to(self.device, non_blocking=True) for x in inputs), *tensors)
 
     def evict(self, jobs: Sequence[Job]) -> None:

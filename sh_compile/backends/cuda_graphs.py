@@ -11,7 +11,9 @@ from torch import Tensor
 class CapturedStep:
     """One step, for fixed shapes and fixed addresses of the state."""
 
-    def __init__(self, step: Callable[..., Tensor], inputs: Sequence[Tensor], state: Sequence[Tensor]) -> None:
+    def __init__(
+        self, step: Callable[..., Tensor], inputs: Sequence[Tensor], state: Sequence[Tensor]
+    ) -> None:
         device = state[0].device
         # All zeros is a step of padding alone, which leaves the state as it is.
         self.inputs = [torch.zeros_like(x, device=device) for x in inputs]

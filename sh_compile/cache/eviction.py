@@ -32,7 +32,9 @@ class Eviction:
     def of(cls, layout: Layout, group: Group, first: bool) -> Eviction:
         fields = tuple(t.field for t in group.tensors)
         store = layout.stores[group.store]
-        return cls(store, fields, len(group.heads), group.slots, layout.chunk, layout.kv_bits, first)
+        return cls(
+            store, fields, len(group.heads), group.slots, layout.chunk, layout.kv_bits, first
+        )
 
     def __call__(self, policy: Policy, seen: Tensor, *tensors: Tensor) -> list[Tensor]:
         """``seen`` [1] and the group's tensors for one row, [heads, slots, ...] -> new tensors."""
@@ -61,8 +63,12 @@ class Eviction:
         if (update := policy.absorb(slots, dropped)) is not None:
             for name, new in self._close(update, state).items():
                 parts[name].append(new)
-            own = torch.arange(self.slots + 1 + self.chunk, device=kept.device).expand(self.heads, -1)
-            kept = own[:, : self.slots].scatter(1, update.slots, own[:, -self.chunk :]).gather(1, kept)
+            own = torch.arange(self.slots + 1 + self.chunk, device=kept.device).expand(
+                self.heads, -1
+            )
+            kept = (
+                own[:, : self.slots].scatter(1, update.slots, own[:, -self.chunk :]).gather(1, kept)
+            )
         sources = torch.cat([kept, torch.full_like(dropped, self.slots)], 1)
         state = {name: take(torch.cat(pieces, 1), sources) for name, pieces in parts.items()}
         coming = (seen + torch.arange(self.chunk, device=kept.device)).int().expand(self.heads, -1)
@@ -100,7 +106,9 @@ class Eviction:
                 new[f"{name}s"] = vectors
             else:
                 new[f"{name}s"], new[f"{name}_scales"] = quantize.encode(vectors, self.kv_bits)
-        return {n: new[n].to(x.dtype) if n in new else take(x, update.slots) for n, x in state.items()}
+        return {
+            n: new[n].to(x.dtype) if n in new else take(x, update.slots) for n, x in state.items()
+        }
 
 
 class Job(NamedTuple):

@@ -188,7 +188,9 @@ def _contents(store: Store, kv_bits: int | None) -> Fields:
             fields[f"{name}s"] = (width,), store.dtype
         elif width and kv_bits is not None:
             if kv_bits == 4 and width % 2:
-                raise ValueError(f"kv_bits=4 packs pairs, but this model's {name}s are {width} wide")
+                raise ValueError(
+                    f"kv_bits=4 packs pairs, but this model's {name}s are {width} wide"
+                )
             fields[f"{name}s"] = (quantize.packed_width(width, kv_bits),), "uint8"
             fields[f"{name}_scales"] = (1,), dtype_name(quantize.SCALE_DTYPE)
     return fields

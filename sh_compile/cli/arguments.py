@@ -41,7 +41,9 @@ def several(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
 def add_model(parser: ArgumentParser, exported: bool = False) -> None:
     also = ", or an exported folder" if exported else ""
     parser.add_argument("model", metavar="MODEL", help=f"a hub id or a model's folder{also}")
-    parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), help="default: float32")
+    parser.add_argument(
+        "--dtype", choices=("float32", "float16", "bfloat16"), help="default: float32"
+    )
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda, cuda:1, ...")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own code")
     parser.add_argument("--chunk", type=at_least(1), help="slots freed at a time")
@@ -66,7 +68,9 @@ def add_export(parser: ArgumentParser) -> None:
 
 
 def build_parser() -> ArgumentParser:
-    parser = ArgumentParser(prog="sh-compile", description="Give a decoder a fixed-budget KV cache.")
+    parser = ArgumentParser(
+        prog="sh-compile", description="Give a decoder a fixed-budget KV cache."
+    )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, description: str) -> ArgumentParser:
@@ -77,8 +81,12 @@ def build_parser() -> ArgumentParser:
     add_cache(p)
     prompt = p.add_mutually_exclusive_group()
     prompt.add_argument("--prompt")
-    prompt.add_argument("--prompt-file", metavar="FILE", help="UTF-8 or UTF-16; - is standard input")
-    p.add_argument("--chat", action="store_true", help="use the chat template; a line of input is a turn")
+    prompt.add_argument(
+        "--prompt-file", metavar="FILE", help="UTF-8 or UTF-16; - is standard input"
+    )
+    p.add_argument(
+        "--chat", action="store_true", help="use the chat template; a line of input is a turn"
+    )
     p.add_argument("--max-new-tokens", type=at_least(1), default=128, help="default: 128")
     p.add_argument("--temperature", type=float, help="0 is greedy (default: the model's setting)")
     p.add_argument("--top-p", type=float)
@@ -108,11 +116,17 @@ def build_parser() -> ArgumentParser:
         plural = {"budget": "budgets", "policy": "policies", "kv-bits": "bits"}[name]
         p.add_argument(f"--{name}", f"--{plural}", type=several(convert), nargs="+", action="extend",
                        help="one or more, as for generate")  # fmt: skip
-    p.add_argument("--length", type=at_least(4), help="of a passage (default: 5 times the first budget)")
+    p.add_argument(
+        "--length", type=at_least(4), help="of a passage (default: 5 times the first budget)"
+    )
     p.add_argument("--passages", type=at_least(1), default=6, help="default: 6")
-    p.add_argument("--facts", type=at_least(0), default=12, help="to plant, two a passage (default: 12)")
+    p.add_argument(
+        "--facts", type=at_least(0), default=12, help="to plant, two a passage (default: 12)"
+    )
     p.add_argument("--reference", metavar="MODEL", help="the original of an exported folder")
-    p.add_argument("--json", nargs="?", const="-", metavar="FILE", help="write JSON (default: print it)")
+    p.add_argument(
+        "--json", nargs="?", const="-", metavar="FILE", help="write JSON (default: print it)"
+    )
     p.add_argument("--plot", nargs="?", const="quality.png", metavar="FILE",
                    help="draw quality against bytes (default: quality.png)")  # fmt: skip
 

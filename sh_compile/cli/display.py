@@ -30,7 +30,9 @@ def stage(title: str) -> Iterator[Callable[[int, int], None]]:
         return
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn()
     console = Console(stderr=True)
-    with Progress(*columns, TimeElapsedColumn(), console=console, transient=True, redirect_stdout=False) as bar:
+    with Progress(
+        *columns, TimeElapsedColumn(), console=console, transient=True, redirect_stdout=False
+    ) as bar:
         task = bar.add_task(title, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 

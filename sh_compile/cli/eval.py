@@ -35,7 +35,9 @@ def run(args: Namespace) -> None:
     length = models.passage_length(args, first._engine.layout.mean_budget, *bounds)
     passages = cut_passages(tokenizer, text, length, args.passages, shorten=not args.length)
     length, wanted = passages.shape[1], math.ceil(args.facts / 2)
-    hosts = itertools.islice(itertools.cycle(cut_passages(tokenizer, text, length, wanted or 1)), wanted)
+    hosts = itertools.islice(
+        itertools.cycle(cut_passages(tokenizer, text, length, wanted or 1)), wanted
+    )
     quizzes = [plant(passage, tokenizer, seed) for seed, passage in enumerate(hosts)]
     with stage(f"Measuring {len(candidates)} settings") as advance:
         results = evaluate(original, candidates, passages, quizzes, advance)
@@ -57,7 +59,9 @@ def _transformed(args: Namespace) -> tuple[Decoder, list[Candidate]]:
         for given in (args.budget, args.policy, args.kv_bits)
     )
     grid = list(itertools.product(budgets, policies, bits))
-    settings = [models.settings_of(args, budget=b, policy=p, kv_bits=k, backend="eager") for b, p, k in grid]
+    settings = [
+        models.settings_of(args, budget=b, policy=p, kv_bits=k, backend="eager") for b, p, k in grid
+    ]
     program, candidates = models.load_program(args), []
     with stage("Inserting the caches and verifying") as advance:
         for (budget, policy, _), setting in zip(grid, settings, strict=True):
@@ -85,7 +89,19 @@ def _exported(args: Namespace) -> tuple[Decoder, list[Candidate]]:
 
 
 def table(results: Sequence[Result]) -> str:
-    rows = [["budget", "policy", "bits", "cache", "smaller", "perplexity ratio", "KL", "top-1", "recall"]]
+    rows = [
+        [
+            "budget",
+            "policy",
+            "bits",
+            "cache",
+            "smaller",
+            "perplexity ratio",
+            "KL",
+            "top-1",
+            "recall",
+        ]
+    ]
     for r in results:
         size = format_bytes(r.cache_bytes), f"{results[0].cache_bytes / r.cache_bytes:.1f}x"
         cells = r.budget, r.policy, r.kv_bits, *size, r.perplexity_ratio, r.kl, r.top1, r.recall

@@ -73,7 +73,9 @@ class Session:
         tokens, start = torch.tensor([history], dtype=torch.int64), self.cache.seen[0]
         with contextlib.ExitStack() as waiting:
             compiles = "" if self.history or self.lm.graph_module is None else "Compiling, and "
-            advance = waiting.enter_context(stage(f"{compiles}reading {len(history) - start} tokens".capitalize()))
+            advance = waiting.enter_context(
+                stage(f"{compiles}reading {len(history) - start} tokens".capitalize())
+            )
 
             def on_step(cache: Cache) -> None:
                 advance(cache.seen[0] - start, len(history) - start)
@@ -93,7 +95,9 @@ class Session:
         past = self.tokenizer.decode(self.history, clean_up_tokenization_spaces=False)
         if not text.startswith(past):  # the template has rewritten an earlier turn
             self.history, self.cache, past = [], self.lm.new_cache(), ""
-        return self.history + self.tokenizer.encode(text[len(past) :], add_special_tokens=False, verbose=False)
+        return self.history + self.tokenizer.encode(
+            text[len(past) :], add_special_tokens=False, verbose=False
+        )
 
 
 class _Streamer(TextStreamer):
@@ -107,7 +111,9 @@ class _Streamer(TextStreamer):
             if sys.stdout.isatty():  # a model must not be able to drive the terminal
                 text = CONTROLS.sub("\ufffd", text)
             encoding = sys.stdout.encoding or "utf-8"
-            print(text.encode(encoding, "replace").decode(encoding), end="\n" * stream_end, flush=True)
+            print(
+                text.encode(encoding, "replace").decode(encoding), end="\n" * stream_end, flush=True
+            )
 
 
 def _chat(session: Session, first: str | None) -> None:

@@ -32,7 +32,9 @@ def run(args: Namespace) -> None:
 
     if text:
         length = models.passage_length(args, lm._engine.layout.mean_budget, program.longest)
-        tokens = cut_passages(models.load_tokenizer(args), text, length, 1, shorten=not args.length)[0]
+        tokens = cut_passages(
+            models.load_tokenizer(args), text, length, 1, shorten=not args.length
+        )[0]
         lm._engine.check_length(len(tokens))
         with stage(f"Reading {len(tokens)} tokens"):
             layers = retention.persistence(program, tokens)
@@ -40,7 +42,8 @@ def run(args: Namespace) -> None:
                 title = f"{args.model}, {lm.report.policy}"
                 plots.plot_retention(retention.kept_over_time(lm, tokens), layers, title, args.plot)
         content["persistence"] = [
-            {name: None if math.isnan(x) else x for name, x in asdict(layer).items()} for layer in layers
+            {name: None if math.isnan(x) else x for name, x in asdict(layer).items()}
+            for layer in layers
         ]
         rows = [[str(i), f"{x.ratio:.3f}", f"{x.pivotal:.3f}"] for i, x in enumerate(layers)]
         sections.append(format_table([["site", "persistence ratio", "share pivotal"], *rows]))
@@ -49,7 +52,11 @@ def run(args: Namespace) -> None:
 
     for when in ("before", "after"):
         if args.graph in (when, "both"):
-            graph = lm.graph_module if when == "after" else capture(program.model.decoder, lm.report.model)
+            graph = (
+                lm.graph_module
+                if when == "after"
+                else capture(program.model.decoder, lm.report.model)
+            )
             content[f"graph_{when}"] = show_graph(graph)
             sections.append(f"# The graph {when} rewriting\n{content[f'graph_{when}']}")
     print(json.dumps(content, indent=1) if args.json else "\n\n".join(sections))

@@ -71,7 +71,9 @@ def load_exported(args: Namespace) -> BudgetedModel:
     for name in (*SETTINGS, "dtype", "tensor_parallel"):
         if getattr(args, name, None) not in (None, False):
             flag = name.replace("_", "-")
-            raise ValueError(f"--{flag} does not apply to {args.model}: an export's settings are fixed")
+            raise ValueError(
+                f"--{flag} does not apply to {args.model}: an export's settings are fixed"
+            )
     kind, _, index = args.device.partition(":")
     if kind not in ("cpu", "cuda"):
         raise ValueError(f"an exported folder runs on cpu or cuda, not on {args.device}")

@@ -30,7 +30,9 @@ def read_text(path: str) -> str:
             "save it as UTF-8 or UTF-16"
         ) from error
     if "\0" in text:
-        raise ValueError(f"{name} is not text, or is UTF-16 without a byte-order mark: save it as UTF-8")
+        raise ValueError(
+            f"{name} is not text, or is UTF-16 without a byte-order mark: save it as UTF-8"
+        )
     if not text.strip():
         raise ValueError(f"{name} is empty")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -56,7 +56,9 @@ def calibrate_program(
     assert isinstance(mean, int)
     chunk = settings.chunk or policy.default_chunk(mean)
     passages = _passages(program, token_ids, mean)
-    shares = list(range(smallest_share(mean, chunk, policy), min(passages.shape[1], 5 * mean), chunk))
+    shares = list(
+        range(smallest_share(mean, chunk, policy), min(passages.shape[1], 5 * mean), chunk)
+    )
     picks = np.geomspace(1, len(shares), RUNGS).round().astype(int) - 1
     rungs = sorted({shares[i] for i in picks})
 
@@ -64,7 +66,9 @@ def calibrate_program(
     heads = [store.heads for store in program.needs.stores]
     costs = torch.zeros(sum(heads), len(rungs), dtype=torch.float64)
     for number, passage in enumerate(passages):
-        recordings, gradients = _sensitivities(program, _with_echoes(passage, generator), mean, generator)
+        recordings, gradients = _sensitivities(
+            program, _with_echoes(passage, generator), mean, generator
+        )
         for rung, slots in enumerate(rungs):
             costs[:, rung] += _costs(program, recordings, gradients, slots, chunk, policy)
             if progress is not None:
@@ -137,7 +141,9 @@ def _costs(
 
     costs = [torch.zeros(store.heads, dtype=torch.float64) for store in needs.stores]
     by_site = outputs.split([gradient[0].numel() for gradient in gradients], 1)
-    for store, output, exact, gradient in zip(needs.sites, by_site, recordings, gradients, strict=True):
+    for store, output, exact, gradient in zip(
+        needs.sites, by_site, recordings, gradients, strict=True
+    ):
         effect = (output - exact.output.flatten(1)) * gradient.flatten(1)
         costs[store] += effect.unflatten(1, (len(costs[store]), -1)).sum(2).square().sum(0).cpu()
     return torch.cat(costs)

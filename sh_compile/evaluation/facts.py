@@ -10,7 +10,18 @@ import torch
 from torch import Tensor
 
 # Made-up people and things, which no model can know.
-FIRST_NAMES = ("Alma", "Boris", "Clara", "Dmitri", "Edith", "Felix", "Greta", "Hugo", "Irene", "Jonas")
+FIRST_NAMES = (
+    "Alma",
+    "Boris",
+    "Clara",
+    "Dmitri",
+    "Edith",
+    "Felix",
+    "Greta",
+    "Hugo",
+    "Irene",
+    "Jonas",
+)
 SURNAMES = ("Ashgrove", "Brandywell", "Corrowan", "Dunmere", "Fenwright", "Halloway", "Kestrin",
             "Marlstone", "Norcliffe", "Pellworth", "Quillan", "Thornbury")  # fmt: skip
 ROLES = ("lighthouse keeper", "harbour master", "royal astronomer", "village clockmaker")
@@ -47,7 +58,10 @@ def plant(passage: Tensor, tokenizer: Any, seed: int) -> Quiz:
         return tokenizer.encode(text, add_special_tokens=False)
 
     facts = [
-        (f"The name of the {rng.choice(ROLES)} is", f" {rng.choice(FIRST_NAMES)} {rng.choice(SURNAMES)}"),
+        (
+            f"The name of the {rng.choice(ROLES)} is",
+            f" {rng.choice(FIRST_NAMES)} {rng.choice(SURNAMES)}",
+        ),
         (f"The secret key of the {rng.choice(LOCKS)} is", f" {rng.randrange(10_000, 100_000)}"),
     ]
     rng.shuffle(facts)

@@ -61,14 +61,21 @@ class Candidate:
         return round(self.lm._engine.layout.mean_budget)
 
 
-def cut_passages(tokenizer: Any, text: str, length: int, count: int, shorten: bool = False) -> Tensor:
+def cut_passages(
+    tokenizer: Any, text: str, length: int, count: int, shorten: bool = False
+) -> Tensor:
     """Up to ``count`` passages [count, length], spread evenly over the text and not overlapping.
 
     With ``shorten``, a text that is too short for one gives a shorter passage.
     """
     # What the tokenizer puts before every text goes before every passage.
-    opening = tokenizer.encode("a")[:1] if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else []
-    tokens, own = tokenizer.encode(text, add_special_tokens=False, verbose=False), length - len(opening)
+    opening = (
+        tokenizer.encode("a")[:1] if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else []
+    )
+    tokens, own = (
+        tokenizer.encode(text, add_special_tokens=False, verbose=False),
+        length - len(opening),
+    )
     own = min(own, len(tokens)) if shorten else own
     if len(tokens) < own:
         raise ValueError(f"the text has {len(tokens)} tokens, but a passage needs {own}")
@@ -120,7 +127,9 @@ def evaluate(
 def compare(actual: Tensor, expected: Tensor, targets: Tensor) -> tuple[float, ...]:
     """The mean extra loss, KL divergence and top-1 agreement of logits [positions, vocabulary]."""
     sums = torch.zeros(3, dtype=torch.float64)
-    for ours, theirs, target in zip(*(x.split(BLOCK) for x in (actual, expected, targets)), strict=True):
+    for ours, theirs, target in zip(
+        *(x.split(BLOCK) for x in (actual, expected, targets)), strict=True
+    ):
         q, p = ours.float().log_softmax(-1), theirs.float().log_softmax(-1)
         gap = torch.where(p.isfinite(), p - q, 0)
         loss = gap.gather(1, target[:, None].to(gap.device)).sum()

@@ -20,7 +20,9 @@ class Persistence:
     """A token is *pivotal* for a half of the text if one of its queries rates it above 1/t."""
 
     ratio: float  # of the first half's tokens pivotal for the second, the share pivotal for both
-    pivotal: float  # the share of the first half's tokens pivotal for it; near 1, `ratio` says little
+    pivotal: (
+        float  # the share of the first half's tokens pivotal for it; near 1, `ratio` says little
+    )
 
 
 @torch.no_grad()
@@ -30,7 +32,9 @@ def kept_over_time(lm: BudgetedModel, tokens: Tensor) -> Tensor:
     for part in tokens.tensor_split(min(SNAPSHOTS, len(tokens))):
         lm(part[None], cache=cache, logits_to_keep=1)
         held = [cache.positions(site)[0].cpu() for site in sites]
-        snapshots.append(torch.stack([h[h >= 0].bincount(minlength=len(tokens)) / len(h) for h in held]))
+        snapshots.append(
+            torch.stack([h[h >= 0].bincount(minlength=len(tokens)) / len(h) for h in held])
+        )
     return torch.stack(snapshots, 1)
 
 

@@ -86,7 +86,9 @@ def _call(model: nn.Module, tokens: Tensor) -> Any:
 
 def _check_placement(model: nn.Module, name: str) -> None:
     devices = {str(p.device) for p in model.parameters()}
-    offloaded = any(getattr(getattr(m, "_hf_hook", None), "offload", False) for m in model.modules())
+    offloaded = any(
+        getattr(getattr(m, "_hf_hook", None), "offload", False) for m in model.modules()
+    )
     if len(devices) > 1 or offloaded or any(hasattr(p, "device_mesh") for p in model.parameters()):
         raise UnsupportedModelError(
             name,
@@ -118,7 +120,9 @@ def _pin_rope(path: str, module: nn.Module) -> list[Limit]:
         rope: Any = module
         settings = rope.config.rope_parameters[layer] if layer else rope.config.rope_parameters
         longrope = kind == "longrope"
-        tokens = settings["original_max_position_embeddings"] if longrope else rope.original_max_seq_len
+        tokens = (
+            settings["original_max_position_embeddings"] if longrope else rope.original_max_seq_len
+        )
         what = "LongRoPE" if longrope else "dynamic RoPE"
         limits.append(Limit(tokens, f"the {what} of {path} changes its frequencies there"))
         prefix = f"{layer}_" if layer else ""

@@ -118,7 +118,9 @@ class BudgetedGenerationMixin(GenerationMixin):
         tokens, mask = check_tokens(input_ids, kwargs.get("attention_mask"), engine.vocab_size)
         tokens, mask = tokens[::copies], mask[::copies]
         if mask.shape != tokens.shape:
-            raise ValueError("generate needs the whole history, with an attention_mask of its shape")
+            raise ValueError(
+                "generate needs the whole history, with an attention_mask of its shape"
+            )
         cache = kwargs.get(CACHE) or engine.new_cache(len(tokens))
         _check_history(cache, tokens, mask)
         engine.check_length(int(mask.sum(1).max()) + config.max_length - tokens.shape[1] - 1)

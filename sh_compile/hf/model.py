@@ -82,7 +82,9 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
     def for_type(model_type: str) -> type[BudgetedModel]:
         """A subclass named like the original, as ``pipeline`` knows its models only by name."""
         name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, BudgetedModel.__name__)
-        return type(name, (BudgetedModel,), {"__qualname__": "BudgetedModel", "__module__": __name__})
+        return type(
+            name, (BudgetedModel,), {"__qualname__": "BudgetedModel", "__module__": __name__}
+        )
 
     @classmethod
     def can_generate(cls) -> bool:
@@ -131,7 +133,9 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
             raise ValueError("use_cache=False contradicts the cache that was given")
         if cache is None and not mask.any(1).all():
             raise ValueError("the prompt is empty: attention_mask hides every token of a row")
-        cache = self.new_cache(len(tokens)) if cache is None else engine.check_cache(cache, len(tokens))
+        cache = (
+            self.new_cache(len(tokens)) if cache is None else engine.check_cache(cache, len(tokens))
+        )
         if earlier.numel() and earlier.sum(1).tolist() != cache.seen:
             raise ValueError(
                 f"attention_mask counts {earlier.sum(1).tolist()} earlier tokens, but the cache "
@@ -139,14 +143,18 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
             )
         logits = engine.feed(cache, tokens, mask, logits_to_keep)
         if torch.is_grad_enabled():
-            if (weight := next((p for p in self.parameters() if p.requires_grad), None)) is not None:
+            if (
+                weight := next((p for p in self.parameters() if p.requires_grad), None)
+            ) is not None:
                 logits = _NoGradient.apply(logits, weight)
         output = Output(logits, None if use_cache is False else cache)
         return output.to_tuple() if return_dict is False else output
 
     def train(self, mode: bool = True) -> BudgetedModel:
         if mode:
-            raise ValueError("training is not supported, as there are no gradients: train the original")
+            raise ValueError(
+                "training is not supported, as there are no gradients: train the original"
+            )
         return super().train(False)
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> BudgetedModel:

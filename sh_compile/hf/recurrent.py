@@ -150,7 +150,11 @@ class Cell(nn.Module):
         self.places = [p for p, tensor in every.items() if not torch.equal(tensor, after[p])]
         self.example = x, tuple(every[p] for p in self.places)
         parts = self.output if isinstance(self.output, tuple) else (self.output,)
-        if not self.places or parts[0].shape[:-1] != x.shape[:-1] or any(p is not None for p in parts[1:]):
+        if (
+            not self.places
+            or parts[0].shape[:-1] != x.shape[:-1]
+            or any(p is not None for p in parts[1:])
+        ):
             raise ValueError("it does not map one vector for each token to another")
 
     def _run(self, x: Tensor, states: dict[Place, Tensor]) -> tuple[Any, Cache]:
@@ -161,7 +165,9 @@ class Cell(nn.Module):
             for key, value in self.call.arguments.items()
         } | {self.call.hidden: x}
         args = [value for key, value in arguments.items() if isinstance(key, int)]
-        return self.model(*args, **{k: v for k, v in arguments.items() if isinstance(k, str)}), cache
+        return self.model(
+            *args, **{k: v for k, v in arguments.items() if isinstance(k, str)}
+        ), cache
 
     def forward(self, x: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         output, cache = self._run(x, dict(zip(self.places, state, strict=True)))

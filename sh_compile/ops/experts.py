@@ -15,7 +15,9 @@ def grouped_linear(rows: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
     return output
 
 
-expert_linear = torch.library.custom_op("sh_compile::expert_linear", grouped_linear, mutates_args=())
+expert_linear = torch.library.custom_op(
+    "sh_compile::expert_linear", grouped_linear, mutates_args=()
+)
 
 
 @expert_linear.register_fake

@@ -29,7 +29,9 @@ class Scan(nn.Module):
         super().__init__()
         self.cell = cell
 
-    def forward(self, real: Tensor, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
+    def forward(
+        self, real: Tensor, inputs: Sequence[Tensor], state: Sequence[Tensor]
+    ) -> list[Tensor]:
         """``inputs`` and the outputs are [B * T, ...]. Padding leaves the state as it is."""
         rows, tokens = real.shape
         inputs = [x.reshape(rows, tokens, *x.shape[1:]) for x in inputs]
@@ -41,4 +43,7 @@ class Scan(nn.Module):
                 torch.where(real[:, t].reshape(-1, *[1] * (old.ndim - 1)), new.to(old.dtype), old)
                 for old, new in zip(state, results[-len(state) :], strict=True)
             ]
-        return [*(torch.stack(each, 1).flatten(0, 1) for each in zip(*outputs, strict=True)), *state]
+        return [
+            *(torch.stack(each, 1).flatten(0, 1) for each in zip(*outputs, strict=True)),
+            *state,
+        ]

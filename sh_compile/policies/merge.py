@@ -85,7 +85,9 @@ class Merge(Policy):
         if slots.expired is not None:
             closed = closed | slots.expired
         # The slight tilt decides between equal keys, for the newer one.
-        tilt = 1 - 1e-6 * torch.arange(slots.budget, device=keys.device).type_as(keys) / slots.budget
+        tilt = (
+            1 - 1e-6 * torch.arange(slots.budget, device=keys.device).type_as(keys) / slots.budget
+        )
         norms = torch.where(closed, FAR, norms * tilt).scatter(1, dropped, FAR)
         gap, nearest = _gaps(take(keys, dropped), keys, norms).min(-1)
         found = gap < FAR / 2

@@ -36,7 +36,9 @@ class Builder:
             self._symbols.setdefault(expression(size), (value, dim))
         return value
 
-    def add_output(self, name: str, value: ir.Value, like: Tensor, dims: Sequence[int | str]) -> None:
+    def add_output(
+        self, name: str, value: ir.Value, like: Tensor, dims: Sequence[int | str]
+    ) -> None:
         if value.producer() is None or value.is_graph_output():
             value = self.op("Identity", value)
         value.name, value.shape = name, ir.Shape(dims)
@@ -98,7 +100,9 @@ class Builder:
             return value
         if sum(not expression(size).is_number for size in shape) == 1:
             shape = [size if expression(size).is_number else -1 for size in shape]
-        return self.op("Reshape", value, self.sizes(shape), allowzero=int(0 in map(expression, shape)))
+        return self.op(
+            "Reshape", value, self.sizes(shape), allowzero=int(0 in map(expression, shape))
+        )
 
     def _size(self, expr: sympy.Expr) -> ir.Value:
         if expr.is_number:

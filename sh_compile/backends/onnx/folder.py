@@ -41,7 +41,9 @@ def check_replaceable(folder: PathLike) -> None:
     path = Path(folder)
     if path.exists() and not path.is_dir():
         raise ValueError(f"cannot export to {path}: it is a file")
-    found = {str(p.relative_to(path)) for p in path.rglob("*") if not p.is_dir() or not any(p.iterdir())}
+    found = {
+        str(p.relative_to(path)) for p in path.rglob("*") if not p.is_dir() or not any(p.iterdir())
+    }
     ours = {NAME, *Manifest.read(path).files} if NAME in found else set()
     if others := sorted(found - ours):
         raise ValueError(f"{path} is not overwritten: it holds other files, such as {others[0]}")
@@ -68,7 +70,9 @@ def export_folder(
         add_files(scratch)
         paths = sorted(p for p in scratch.rglob("*") if p.is_file())
         files = {p.relative_to(scratch).as_posix(): p.stat().st_size for p in paths}
-        manifest = Manifest(engine.fingerprint(), source, dtype, engine.layout, step, evictions, report, files)
+        manifest = Manifest(
+            engine.fingerprint(), source, dtype, engine.layout, step, evictions, report, files
+        )
         manifest.write(scratch)
         try:
             exported, _ = open_folder(scratch, None)

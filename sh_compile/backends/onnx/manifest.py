@@ -86,6 +86,8 @@ class Manifest:
                 raise ValueError(f"{path} is missing")
             # Users may edit the settings, and git may change their line ends.
             if ".onnx" in name and (found := path.stat().st_size) != size:
-                raise ValueError(f"{path} is truncated or changed: it has {found} bytes, not {size}")
+                raise ValueError(
+                    f"{path} is truncated or changed: it has {found} bytes, not {size}"
+                )
             if name.endswith(".json"):
                 parse_json(path)

@@ -77,7 +77,11 @@ class Recorder(TorchDispatchMode):
                 return result
         with self:
             result = func.decompose(*args, **kwargs)
-            if result is NotImplemented and func in decomposition_table and not func._schema.is_mutable:
+            if (
+                result is NotImplemented
+                and func in decomposition_table
+                and not func._schema.is_mutable
+            ):
                 result = decomposition_table[func](*args, **kwargs)
         if result is NotImplemented:
             raise UntranslatableError(str(func))

@@ -79,7 +79,13 @@ BINARY = {
     "maximum": "Max", "clamp_min": "Max", "minimum": "Min", "clamp_max": "Min", "pow": "Pow",
     "remainder": "Mod",
 }  # fmt: skip
-COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
+COMPARISONS = {
+    "eq": "Equal",
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "gt": "Greater",
+    "ge": "GreaterOrEqual",
+}
 LOGIC = {"and": "And", "or": "Or", "xor": "Xor", "not": "Not"}
 
 
@@ -124,10 +130,16 @@ def _(t: Translator, out: Tensor, a: Any, b: Any) -> Any:
     x, y = t.of(a, out.dtype), t.of(b, out.dtype)
     if all(is_complex):
         (p, q), (r, s) = (t("Split", z, outputs=2, axis=-1, num_outputs=2) for z in (x, y))
-        real, imaginary = t("Sub", t("Mul", p, r), t("Mul", q, s)), t("Add", t("Mul", p, s), t("Mul", q, r))
+        real, imaginary = (
+            t("Sub", t("Mul", p, r), t("Mul", q, s)),
+            t("Add", t("Mul", p, s), t("Mul", q, r)),
+        )
         return t("Concat", real, imaginary, axis=-1)
     if any(is_complex):
-        x, y = (z if c else t("Unsqueeze", z, t.sizes([-1])) for z, c in zip((x, y), is_complex, strict=True))
+        x, y = (
+            z if c else t("Unsqueeze", z, t.sizes([-1]))
+            for z, c in zip((x, y), is_complex, strict=True)
+        )
     if not isinstance(b, Tensor | torch.SymInt) and b == 1:
         return x
     return t("And" if out.dtype == torch.bool else "Mul", x, y)
@@ -253,7 +265,11 @@ def _(t: Translator, out: Tensor, parts: Sequence[Tensor], dim: int) -> Any:
 
 @rule("repeat")
 def _(t: Translator, out: Tensor, x: Tensor, times: Sequence[Size]) -> Any:
-    return t("Tile", t.builder.reshape(t.of(x), [1] * (out.ndim - x.ndim) + list(x.shape)), t.sizes(times))
+    return t(
+        "Tile",
+        t.builder.reshape(t.of(x), [1] * (out.ndim - x.ndim) + list(x.shape)),
+        t.sizes(times),
+    )
 
 
 @rule("flip")
@@ -306,7 +322,11 @@ def _(t: Translator, out: Tensor, x: Tensor, dim: int, index: Tensor, new: Tenso
 
 
 def _filled(t: Translator, out: Tensor, value: Any) -> Any:
-    return t("Expand", t.of(value, out.dtype), t.sizes(out.shape)) if out.ndim else t.of(value, out.dtype)
+    return (
+        t("Expand", t.of(value, out.dtype), t.sizes(out.shape))
+        if out.ndim
+        else t.of(value, out.dtype)
+    )
 
 
 RULES["scalar_tensor"] = lambda t, out, value, *_: _filled(t, out, value)
@@ -339,7 +359,9 @@ def _reduce(kind: str, t: Translator, out: Tensor, x: Tensor, dims: Any = None, 
 REDUCTIONS = {"sum": "Sum", "mean": "Mean", "amax": "Max", "amin": "Min", "prod": "Prod"}
 RULES |= {name: functools.partial(_reduce, f"Reduce{kind}") for name, kind in REDUCTIONS.items()}
 RULES["cumsum"] = lambda t, out, x, dim, _: t("CumSum", t.of(x, out.dtype), t.of(dim))
-RULES["softmax"] = RULES["_softmax"] = lambda t, out, x, dim, _: t("Softmax", t.of(x, out.dtype), axis=dim)
+RULES["softmax"] = RULES["_softmax"] = lambda t, out, x, dim, _: t(
+    "Softmax", t.of(x, out.dtype), axis=dim
+)
 
 
 @rule("logsumexp")
@@ -356,7 +378,11 @@ def _top(t: Translator, x: Tensor, count: Size, dim: int, largest: bool) -> list
 
 def _extreme(largest: bool, t: Translator, out: Any, x: Tensor, dim: Any = None, *_: Any) -> Any:
     if not isinstance(dim, int):
-        return NotImplemented if dim is not None else _reduce(f"Reduce{'Max' if largest else 'Min'}", t, out, x)
+        return (
+            NotImplemented
+            if dim is not None
+            else _reduce(f"Reduce{'Max' if largest else 'Min'}", t, out, x)
+        )
     values, indices = _top(t, x, 1, dim, largest)
     if isinstance(out, Tensor):
         return t.shaped(indices, out)
@@ -391,11 +417,18 @@ def _(t: Translator, out: Tensor, equation: str, operands: Sequence[Tensor], _: 
     x, matrices = operands
     rows, heads, group, tokens, width = x.shape
     if group > 4:
-        return t.shaped(t("MatMul", t.builder.reshape(t.of(x), [rows, heads, group * tokens, width]), matrices), out)
+        return t.shaped(
+            t("MatMul", t.builder.reshape(t.of(x), [rows, heads, group * tokens, width]), matrices),
+            out,
+        )
     # ONNX Runtime streams a matrix past one row but copies it for several, so broadcast a few.
     shape, value = [rows, heads, 1, *matrices.shape[2:]], t.of(matrices)
     producer = value.producer()
-    if producer and producer.op_type == "Transpose" and list(producer.attributes["perm"].value) == [0, 1, 3, 2]:
+    if (
+        producer
+        and producer.op_type == "Transpose"
+        and list(producer.attributes["perm"].value) == [0, 1, 3, 2]
+    ):
         # Only a Transpose directly before a MatMul is fused into it.
         stored = t.builder.reshape(producer.inputs[0], [*shape[:3], shape[4], shape[3]])
         return t("MatMul", x, t("Transpose", stored, perm=[0, 1, 2, 4, 3]))
@@ -415,11 +448,17 @@ def _(t: Translator, out: Tensor, bias: Tensor, a: Tensor, b: Tensor, beta: Any,
 
 
 def _gain(t: Translator, x: Tensor, shape: Sequence[int], weight: Tensor | None) -> Any:
-    return t.builder.weight(torch.ones(shape, dtype=x.dtype)) if weight is None else t.of(weight, x.dtype)
+    return (
+        t.builder.weight(torch.ones(shape, dtype=x.dtype))
+        if weight is None
+        else t.of(weight, x.dtype)
+    )
 
 
 @rule("layer_norm")
-def _(t: Translator, out: Tensor, x: Tensor, shape: Any, weight: Any, bias: Any, eps: float, _: Any) -> Any:
+def _(
+    t: Translator, out: Tensor, x: Tensor, shape: Any, weight: Any, bias: Any, eps: float, _: Any
+) -> Any:
     terms = [_gain(t, x, shape, weight), *([] if bias is None else [t.of(bias, x.dtype)])]
     return t("LayerNormalization", x, *terms, axis=-len(shape), epsilon=eps)
 
@@ -439,4 +478,6 @@ def _(t: Translator, out: Tensor, x: Tensor, weight: Tensor, bias: Any, *how: An
     if isinstance(pads, str):
         return NotImplemented
     inputs = [x, weight, *([] if bias is None else [bias])]
-    return t("Conv", *inputs, strides=strides, pads=[*pads, *pads], dilations=dilations, group=groups)
+    return t(
+        "Conv", *inputs, strides=strides, pads=[*pads, *pads], dilations=dilations, group=groups
+    )

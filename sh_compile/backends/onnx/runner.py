@@ -53,7 +53,9 @@ class OnnxRunner:
         self.bindings = Latest[_Binding]()
 
         # Eviction runs on another row each time, so it cannot be a CUDA graph.
-        plain = [(n, {k: v for k, v in o.items() if k != "enable_cuda_graph"}) for n, o in providers]
+        plain = [
+            (n, {k: v for k, v in o.items() if k != "enable_cuda_graph"}) for n, o in providers
+        ]
         files = {
             Eviction.of(manifest.layout, manifest.layout.groups[entry.group], first): file
             for entry in manifest.evictions
@@ -99,7 +101,9 @@ class OnnxRunner:
 class _Binding:
     """The buffers of a step with given shapes and state. Decode uses one for many steps."""
 
-    def __init__(self, runner: OnnxRunner, inputs: Sequence[Tensor], state: dict[str, Tensor]) -> None:
+    def __init__(
+        self, runner: OnnxRunner, inputs: Sequence[Tensor], state: dict[str, Tensor]
+    ) -> None:
         step, self.session = runner.manifest.step, runner.session
         self.binding, self.options = self.session.io_binding(), ort.RunOptions()
         self.inputs = [torch.zeros_like(x, device=runner.device).contiguous() for x in inputs]

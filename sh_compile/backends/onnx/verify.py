@@ -20,7 +20,9 @@ def verify_export(exported: Engine, gm: fx.GraphModule, policy: Policy, dtype: t
     layout = exported.layout
     eager = replace(exported, runner=TorchRunner(gm, layout, policy, "eager"))
     tokens = parity.random_tokens(exported, parity.exact_length(exported, 16))
-    actual, expected = (parity.stepwise_logits(e, tokens)[0].flatten(0, 1) for e in (exported, eager))
+    actual, expected = (
+        parity.stepwise_logits(e, tokens)[0].flatten(0, 1) for e in (exported, eager)
+    )
     # In a quantised cache, a last-bit difference can round to the next level.
     noise = dtype if layout.kv_bits is None else torch.bfloat16
     if difference := passes.verify_numerics(actual, expected, noise):

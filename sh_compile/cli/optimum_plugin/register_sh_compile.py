@@ -10,7 +10,9 @@ from sh_compile.cli.arguments import add_export
 
 
 class ShCompileExportCommand(BaseOptimumCLICommand):
-    COMMAND = CommandInfo(name="sh-compile", help="Export a decoder with a fixed-budget KV cache to ONNX.")
+    COMMAND = CommandInfo(
+        name="sh-compile", help="Export a decoder with a fixed-budget KV cache to ONNX."
+    )
 
     @staticmethod
     def parse_args(parser: ArgumentParser) -> None:

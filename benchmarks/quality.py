@@ -1,0 +1,136 @@
+"""The figures of docs/quality.md.
+
+    python benchmarks/quality.py TEXT [TEXT ...] [--only SECTION ...]
+
+Plans are calibrated on the first 35% of each text. The *reference* passages start at the first line
+break after 42% and 50% of each text, and the *other* passages after 62% and 75%.
+"""
+
+import argparse
+import functools
+import re
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from sh_compile import Plan
+from sh_compile.cli.eval import table
+from sh_compile.cli.text import read_text
+from sh_compile.compiler import Settings, analyse
+from sh_compile.evaluation import plots
+from sh_compile.evaluation.calibration import calibrate_program
+from sh_compile.evaluation.facts import plant
+from sh_compile.evaluation.quality import Candidate, compare, evaluate
+from sh_compile.files import write_json
+from sh_compile.hf.loading import load_model, load_tokenizer
+
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+OTHER_MODELS = [GPT2, "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+POLICIES = ["merge", "scissorhands", "h2o", "window"]
+REFERENCE, OTHERS, CALIBRATION = (0.42, 0.50), (0.62, 0.75), (0.10, 0.25)
+RESULTS = Path(__file__).with_name("results")
+
+
+def paragraphs(text):
+    """Join hard-wrapped lines, if the text has them."""
+    wrapped = sum(len(line) > 100 for line in text.splitlines()) < 10
+    return re.sub(r"(?<=\S)\n(?=\S)", " ", text) if wrapped else text
+
+
+class Study:
+    def __init__(self, name, texts):
+        self.name, self.texts = name, texts
+        self.program = analyse(load_model(name, torch.float32))
+        self.tokenizer = load_tokenizer(name)
+
+    def passages(self, places, length):
+        starts = [(t, t.index("\n", int(len(t) * at)) + 1) for t in self.texts for at in places]
+        pieces = [text[start : start + 8 * length] for text, start in starts]
+        return torch.tensor([self.tokenizer.encode(p, verbose=False)[:length] for p in pieces])
+
+    def build(self, budget, policy="merge", bits=None):
+        return self.program.build(Settings.checked(budget, policy, bits, "eager"))
+
+    def plan(self, mean, length, places=CALIBRATION):
+        path = RESULTS / f"plan-{mean}.json"
+        if not path.exists():
+            start, passages = time.perf_counter(), self.passages(places, length)
+            calibrate_program(self.program, passages, Settings.checked(mean)).save(path)
+            print(f"calibrated {path.name} in {time.perf_counter() - start:.0f} s")
+        return str(path)
+
+    def measure(self, title, settings, places, length=1024, facts=0):
+        candidates = [Candidate(Path(str(s[0])).name, s[1], self.build(*s)) for s in settings]
+        hosts = self.passages(torch.linspace(0.42, 0.92, 7).tolist(), length)[: facts // 2]
+        quizzes = [plant(passage, self.tokenizer, seed) for seed, passage in enumerate(hosts)]
+        original, passages = self.program.model.original, self.passages(places, length)
+        results = evaluate(original, candidates, passages, quizzes)
+        print(f"\n{self.name}, {length} tokens, {title}\n{table(results)}", flush=True)
+        name = f"quality-{Path(self.name).name}-{length}-{title}.json"
+        write_json(RESULTS / name, list(map(asdict, results)))
+        return results
+
+
+def five_times(study):
+    smol = study(SMOL)
+    plan = smol.plan(205, 1024)
+    settings = [(205, "merge", None), (205, "merge", 4), (plan, "merge", None), (plan, "merge", 4)]
+    smol.measure("others", settings[:3], OTHERS)
+    settings += [(205, policy, None) for policy in POLICIES[1:]]
+    results = smol.measure("reference", settings, REFERENCE, facts=40)
+    plots.plot_quality(results, f"{SMOL}, 1024 tokens, 205 slots a head", RESULTS / "quality.png")
+
+
+def other_models(study):
+    for name in OTHER_MODELS:
+        extra = [(205, "merge", 4)] * (name == GPT2)
+        study(name).measure("reference", [(205, p, None) for p in POLICIES] + extra, REFERENCE)
+        study(name).measure("others", [(205, "merge", None), *extra], OTHERS)
+
+
+def twenty_times(study):
+    smol = study(SMOL)
+    plan = smol.plan(576, 2048, CALIBRATION[:1])
+    nbytes = smol.build(plan, bits=4).new_cache().nbytes
+    half_precision = smol.build(plan)._engine.layout.full_cache_bytes(4000) // 2
+    print(
+        f"mean {Plan.load(plan).mean:.0f} slots: 1/{half_precision / nbytes:.2f} of a float16 cache"
+    )
+    for title, places in (("reference", REFERENCE), ("others", OTHERS)):
+        smol.measure(title, [(plan, "merge", 4)], places, length=4000)
+
+
+@torch.no_grad()
+def drift(study, budget=96):
+    """Whether rounding piles up as slots are merged again and again."""
+    smol = study(SMOL)
+    passages = smol.passages(REFERENCE, 16 * budget)
+    models = {bits: smol.build(budget, bits=bits) for bits in (None, 8, 4)}
+    kl = {bits: torch.zeros(2) for bits in (8, 4)}
+    for passage in passages:
+        logits = {bits: lm(passage[None]).logits[0] for bits, lm in models.items()}
+        for bits in kl:
+            for i, times in enumerate((4, 16)):  # the last two budgets' worth of each length
+                at = slice((times - 2) * budget, times * budget)
+                kl[bits][i] += compare(logits[bits][at], logits[None][at], passage[at])[1]
+    for bits, total in kl.items():
+        early, late = (total / len(passages)).tolist()
+        print(
+            f"{bits} bits, KL to the unquantised cache: {early:.4f} at 4 budgets, {late:.4f} at 16"
+        )
+
+
+SECTIONS = {f.__name__: f for f in (five_times, other_models, twenty_times, drift)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("texts", nargs="+")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    args = parser.parse_args()
+    RESULTS.mkdir(exist_ok=True)
+    texts = [paragraphs(read_text(path)) for path in args.texts]
+    study = functools.lru_cache(1)(lambda name: Study(name, texts))
+    for section in args.only:
+        SECTIONS[section](study)

@@ -1,0 +1,46 @@
+"""What it means for a model to work: the checks that the zoo tests and the sweep share."""
+
+import torch
+
+from sh_compile.testing import assert_parity
+
+MAX_KL = 0.002
+
+
+def random_ids(*shape, seed=0, vocab=50):
+    """Ids from 3 up, which leaves out those that tiny configs use for padding and the end."""
+    return torch.randint(3, vocab, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def mean_kl(actual, expected):
+    q, p = actual.double().log_softmax(-1), expected.double().log_softmax(-1)
+    return float((p.exp() * torch.where(p.isfinite(), p - q, 0)).sum(-1).mean())
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Within a share of the logit scale."""
+    assert actual.shape == expected.shape
+    scale = float(expected.abs().max())
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+@torch.no_grad()
+def assert_rows_independent(lm, length):
+    """A batch padded left and right, fed in two calls and then decoded, against solo runs."""
+    tokens, columns = random_ids(3, length), torch.arange(length)
+    mask = torch.stack([columns >= 0, columns >= length // 3, columns < length - length // 5])
+    cache, cuts = lm.new_cache(3), [length // 2 + 1, length - 3, length - 2, length - 1]
+    calls = zip(tokens.tensor_split(cuts, 1), mask.tensor_split(cuts, 1), strict=True)
+    batched = torch.cat([lm(*call, cache=cache).logits for call in calls], 1)
+    assert not batched.isnan().any()
+    for row in range(3):
+        solo = lm(tokens[row, mask[row]][None]).logits[0]
+        kl = mean_kl(batched[row, mask[row]], solo)
+        assert kl <= MAX_KL, f"row {row} depends on its batch: KL {kl:.2g}"
+    return batched[mask]
+
+
+def assert_works(model, lm, budget):
+    """Exact up to the budget, and independent of padding and neighbours to four times that."""
+    assert_parity(model, lm, random_ids(2, budget))
+    return assert_rows_independent(lm, 4 * budget)
