@@ -22,6 +22,7 @@ from .report import Limit
 
 EXAMPLE_LENGTH = 13
 SMALL_BUFFER = 2**14  # elements; larger ones are weights or tables, which no forward pass changes
+VIEW_OR_COPY = ("to", "type_as", "reshape", "contiguous", "dropout", "detach_")
 
 Call = Callable[[nn.Module, Tensor], Any]
 
@@ -99,7 +100,9 @@ def capture(decoder: Decoder, name: str) -> fx.GraphModule:
 def export(module: nn.Module, args: tuple[Any, ...], shapes: Any, name: str) -> ExportedProgram:
     try:
         with quietly(), _no_fast_path(), torch.inference_mode(False), torch.no_grad():
-            return torch.export.export(module, args, dynamic_shapes=shapes).run_decompositions({})
+            program = torch.export.export(module, args, dynamic_shapes=shapes)
+            # Functionalising takes twice as long as the export, and most models do not need it.
+            return program if _is_functional(program) else program.run_decompositions({})
     except UnsupportedModelError:
         raise
     except Exception as error:
@@ -111,6 +114,22 @@ def export(module: nn.Module, args: tuple[Any, ...], shapes: Any, name: str) -> 
         raise UnsupportedModelError(
             _culprit(error, module) or name, "torch.export", reason
         ) from error
+
+
+def _is_functional(program: ExportedProgram) -> bool:
+    """Whether it changes no tensor, and has only operations that ``normalize`` expects."""
+
+    def is_plain(target: Any) -> bool:
+        if not isinstance(target, torch._ops.OpOverload):
+            return not isinstance(target, torch._ops.HigherOrderOperator)
+        if target.overloadpacket.__name__ in VIEW_OR_COPY:
+            return True
+        aliases = any(a.alias_info for a in target._schema.arguments)
+        aliases |= torch.Tag.maybe_aliasing_or_mutating in target.tags
+        return not target._schema.is_mutable and not (aliases and target._can_decompose())
+
+    plain_weights = all(type(w) in (Tensor, nn.Parameter) for w in program.state_dict.values())
+    return plain_weights and all(is_plain(node.target) for node in program.graph.nodes)
 
 
 def to_graph_module(program: ExportedProgram, name: str) -> fx.GraphModule:
