@@ -1,6 +1,7 @@
 """The graph passes. ``pipeline`` lists them in order; each file states its rule first."""
 
 from .arrange_products import arrange_products, projection_weights
+from .cut_weights import cut_weights, read_from_memory
 from .describe_sites import describe_sites
 from .fuse_norms import fuse_norms
 from .graphs import clone, find, finish, retarget
@@ -9,17 +10,22 @@ from .isolate_sites import isolate_sites
 from .join_projections import join_projections
 from .lower_nodes import lower_nodes
 from .pipeline import add_cache, make_step, understand
+from .shard_blocks import ALL_REDUCE, Rank, shard_blocks, whole_projections
 from .show_graph import show_graph
 from .split_blocks import Shape, split_blocks, trace_shapes
+from .steps import whole_sequence
 from .update_in_place import update_in_place
 from .verify_numerics import TOLERANCES, logit_error, verify_numerics
 
 __all__ = [
+    "ALL_REDUCE",
     "TOLERANCES",
+    "Rank",
     "Shape",
     "add_cache",
     "arrange_products",
     "clone",
+    "cut_weights",
     "describe_sites",
     "find",
     "find_needs",
@@ -31,11 +37,15 @@ __all__ = [
     "lower_nodes",
     "make_step",
     "projection_weights",
+    "read_from_memory",
     "retarget",
+    "shard_blocks",
     "show_graph",
     "split_blocks",
     "trace_shapes",
     "understand",
     "update_in_place",
     "verify_numerics",
+    "whole_projections",
+    "whole_sequence",
 ]

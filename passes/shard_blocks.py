@@ -11,6 +11,7 @@ other projections. Fused weights and grouped queries are just indices on the way
 from __future__ import annotations
 
 import itertools
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,6 +61,13 @@ def shard_blocks(gm: fx.GraphModule, rank: Rank) -> fx.GraphModule:
             gm.meta["split_modules"] |= set(map(graphs.module_path, [end, *starts]))
             _erase([end, *block])
     return graphs.finish(gm)
+
+
+def whole_projections(gm: fx.GraphModule) -> list[str]:
+    """The modules whose projections ``shard_blocks`` left whole, with layer numbers as ``*``."""
+    paths = [graphs.module_path(node) for node in gm.graph.nodes if parts.as_projection(node)]
+    whole = (path for path in paths if path not in gm.meta["split_modules"])
+    return list(dict.fromkeys(re.sub(r"\.\d+\b", ".*", path) for path in whole))
 
 
 def _splits_to_slices(gm: fx.GraphModule) -> None:

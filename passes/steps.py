@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.fx import Node
 
 from sh_compile.cache.layout import StateTensor, dtype_name
@@ -56,6 +56,13 @@ def real_and_positions(gm: fx.GraphModule) -> tuple[Node, Node]:
                 old.replace_all_uses_with(new)
                 gm.graph.erase_node(old)
     return real, positions
+
+
+def whole_sequence(gm: fx.GraphModule, tokens: Tensor, pick: Tensor) -> list[Tensor]:
+    """The inputs on which a step graph without a cache takes in all of ``tokens`` [T] at once."""
+    inputs = [tokens[None], torch.tensor([0]), torch.tensor([len(tokens)]), pick]
+    inputs += [torch.zeros(1, *t.shape, dtype=t.torch_dtype) for t in gm.meta["carried"]]
+    return [x.to(gm.meta["device"]) for x in inputs]
 
 
 def order_inputs(gm: fx.GraphModule, names: list[str]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from .cache.budget import Budget
 from .compiler import Settings, analyse
@@ -24,10 +25,26 @@ def transform(
     backend: str = "inductor",
     chunk: int | None = None,
     repack: bool = False,
+    mesh: DeviceMesh | None = None,
 ) -> BudgetedModel:
-    """Rewrite a decoder to use a KV cache of fixed size. The model itself is not changed."""
+    """Rewrite a decoder to use a KV cache of fixed size. The model itself is not changed.
+
+    Args:
+        model: A transformers causal LM, or any module from token ids to logits.
+        budget: Slots for each KV head, a list with one number a layer, a size such as ``"64MiB"``,
+            ``"ramp:SLOTS"``, or a plan or its path. By default a fifth of the context length.
+        policy: ``"merge"``, ``"scissorhands"``, ``"h2o"``, ``"window"``, or a ``Policy``.
+        kv_bits: Store keys and values in 8 or 4 bits.
+        backend: A torch.compile back end, or ``"eager"`` to run the graph uncompiled.
+        chunk: Slots freed at a time, and the most tokens in one step.
+        repack: Let the speed passes make their own copies of weights.
+        mesh: Shard over the ranks of this one-dimensional mesh. All must make the same calls.
+
+    Raises:
+        UnsupportedModelError: The model cannot be rewritten wholly and correctly.
+    """
     settings = Settings.checked(budget, policy, kv_bits, backend, chunk)
-    program = analyse(model)
+    program = analyse(model, mesh)
     if repack:
         program.repack()
     return program.build(settings)
@@ -44,6 +61,8 @@ def export_onnx(lm: BudgetedModel, folder: PathLike, tokenizer: Any = None) -> N
 
     if not isinstance(lm, BudgetedModel) or lm.graph_module is None or lm._policy is None:
         raise ValueError("export_onnx takes the result of sh_compile.transform(model)")
+    if lm._engine.ranks is not None:
+        raise ValueError("a sharded model cannot be exported: transform it without a mesh")
     tokenizer = tokenizer or find_tokenizer(lm.name_or_path)
     settings = [x for x in (lm.config, tokenizer) if x is not None]
     export_folder(

@@ -74,7 +74,7 @@ class Decoder(nn.Module):
 
 
 def device_of(model: nn.Module) -> torch.device:
-    return next((p.device for p in model.parameters()), torch.device("cpu"))
+    return next((x.device for x in (*model.parameters(), *model.buffers())), torch.device("cpu"))
 
 
 def capture(decoder: Decoder, name: str) -> fx.GraphModule:

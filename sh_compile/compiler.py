@@ -13,18 +13,22 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, fx, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from . import parity, passes
 from .backends.compiled import TorchRunner, check_backend
 from .cache import budget as budgets
 from .cache.layout import Layout, Needs
-from .capture import capture
-from .errors import UnsupportedModelError, check_count, first_line
+from .capture import Decoder, capture
+from .errors import UnsupportedModelError, check_count
 from .generation import Engine
 from .hf.adapt import Adapted, adapt
+from .hf.checkpoint import Checkpoint
 from .hf.model import BudgetedModel
 from .policies import Policy, resolve_policy
+from .ranks import Ranks
 from .report import Limit, Report
+from .sharding import Share, shard
 
 VERIFIED_LENGTH = 32
 
@@ -47,10 +51,8 @@ class Settings:
         chunk: int | None = None,
     ) -> Settings:
         """Find what is wrong with the settings before time is spent on the model."""
-        parsed, policy = (
-            None if budget is None else budgets.parse_budget(budget),
-            resolve_policy(policy),
-        )
+        parsed = None if budget is None else budgets.parse_budget(budget)
+        policy = resolve_policy(policy)
         if kv_bits not in (None, 8, 4) or isinstance(kv_bits, float):
             raise ValueError(f"kv_bits must be None, 8 or 4, not {kv_bits!r}")
         if chunk is not None:
@@ -70,6 +72,7 @@ class Program:
     limit: Limit | None
     dtype: torch.dtype
     fingerprint: Callable[[], str]
+    share: Share | None
 
     @property
     def longest(self) -> int | None:
@@ -82,40 +85,36 @@ class Program:
         self.fingerprint = functools.partial(str, self.fingerprint())
         self.step = passes.join_projections(self.step)
 
-    def lay_out(self, settings: Settings) -> Layout:
-        budget = settings.budget
+    def build(self, settings: Settings) -> BudgetedModel:
+        budget, policy = settings.budget, settings.policy
         if budget is None:
             budget = budgets.default_budget(self.model.context_length)
-        return budgets.lay_out(
-            self.needs, budget, settings.chunk, settings.policy, settings.kv_bits
-        )
+        needs = self.needs if self.share is None else self.share.everyone
+        layout = budgets.lay_out(needs, budget, settings.chunk, policy, settings.kv_bits)
+        # Rounding would hide an error, so a quantised cache's slots are verified unquantised.
+        exact = needs.lay_out(layout.slots, layout.chunk, policy, None)
+        self._verify(self._assemble(exact, policy, "eager")[1])
 
-    def build(self, settings: Settings) -> BudgetedModel:
-        layout = self.lay_out(settings)
-        graph = passes.add_cache(self.step, layout, settings.policy)
-        if settings.kv_bits is None:
-            self._verify(graph, layout, settings.policy)
-        else:  # rounding would hide an error, so check the same slots unquantised
-            exact = self.needs.lay_out(layout.slots, layout.chunk, settings.policy, None)
-            self._verify(
-                passes.add_cache(self.step, exact, settings.policy), exact, settings.policy
-            )
-        engine = self._engine(graph, layout, settings.policy, settings.backend)
+        graph, engine = self._assemble(layout, policy, settings.backend)
         engine.context_length = self.model.context_length
         config = self.model.config
         return BudgetedModel.for_type(config.model_type)(
-            engine, self._report(layout), config, self.model.generation_config, self.dtype,
-            graph, settings.policy,
+            engine, self._report(engine.layout), config, self.model.generation_config, self.dtype,
+            graph, policy,
         )  # fmt: skip
 
-    def _engine(
-        self, graph: fx.GraphModule, layout: Layout, policy: Policy, backend: str
-    ) -> Engine:
+    def _assemble(
+        self, whole: Layout, policy: Policy, backend: str
+    ) -> tuple[fx.GraphModule, Engine]:
+        layout = whole if self.share is None else self.share.of(whole, self.needs, policy)
+        graph = passes.add_cache(self.step, layout, policy)
         runner = TorchRunner(graph, layout, policy, backend)
-        return Engine(runner, layout, self.fingerprint, graph.meta["vocab_size"], self.limit)
+        engine = Engine(runner, layout, self.fingerprint, graph.meta["vocab_size"], self.limit)
+        if self.share is not None:
+            engine.ranks, engine.schedule = self.share.ranks, whole
+        return graph, engine
 
-    def _verify(self, graph: fx.GraphModule, layout: Layout, policy: Policy) -> None:
-        engine = self._engine(graph, layout, policy, "eager")
+    def _verify(self, engine: Engine) -> None:
         tokens = parity.random_tokens(engine, parity.exact_length(engine, VERIFIED_LENGTH))
         doubtful = self.whole.meta["doubtful_lengths"]
         for pair in parity.paired_logits(engine, self.model.original, tokens, doubtful):
@@ -124,7 +123,9 @@ class Program:
 
     def _report(self, layout: Layout) -> Report:
         compared_at = self.longest or round(5 * layout.mean_budget)
-        scans = len(self.model.cells)
+        notes = [] if self.share is None else list(self.share.notes)
+        if scans := len(self.model.cells):
+            notes.append(f"{scans} recurrent layers carry their own state, which is counted")
         return Report(
             model=self.model.name,
             policy=layout.policy,
@@ -137,25 +138,54 @@ class Program:
             vocab_size=self.whole.meta["vocab_size"],
             context_length=self.model.context_length,
             limit=self.limit,
-            notes=(f"{scans} recurrent layers carry their own state, which is counted",)
-            * bool(scans),
+            notes=tuple(notes),
         )
 
 
-def analyse(model: nn.Module) -> Program:
-    adapted = adapt(model)
+def analyse(model: nn.Module, mesh: DeviceMesh | None = None) -> Program:
+    ranks = None if mesh is None else Ranks(mesh)
+    checkpoint = _checkpoint(model, ranks)
+    adapted = adapt(model if checkpoint is None else checkpoint.model)
     captured = capture(adapted.decoder, adapted.name)
-    weights = [*captured.state_dict().values(), *(w for c in adapted.cells for w in c.parameters())]
-    whole = passes.understand(captured)
+    weights = _weights(captured, *adapted.cells)
+    whole, share = passes.understand(captured), None
+    if ranks is not None:
+        whole, adapted.cells, share = shard(whole, adapted.cells, ranks, checkpoint)
+        weights = _weights(whole, *adapted.cells)
     step = passes.make_step(whole, adapted.cells)
+    if checkpoint is not None:  # no rank has the original
+        adapted.original = Decoder(step, _in_one_step) if adapted.cells else Decoder(whole)
+
     needs = replace(passes.find_needs(whole), carried=step.meta["carried"])
     limits = [limit for limit in (whole.meta["limit"], adapted.limit) if limit is not None]
     limit = min(limits, key=lambda limit: limit.tokens, default=None)
-    dtype = getattr(
-        torch, min((s.dtype for s in needs.stores), key=lambda n: getattr(torch, n).itemsize)
-    )
+    dtype = min((getattr(torch, s.dtype) for s in needs.stores), key=lambda t: t.itemsize)
     fingerprint = functools.cache(functools.partial(_fingerprint, weights))
-    return Program(adapted, whole, step, needs, limit, dtype, fingerprint)
+    return Program(adapted, whole, step, needs, limit, dtype, fingerprint, share)
+
+
+def _checkpoint(model: nn.Module, ranks: Ranks | None) -> Checkpoint | None:
+    """Where to read the weights from, if the model has none."""
+    weights = list(model.parameters()) if isinstance(model, nn.Module) else []
+    if not weights or not all(weight.is_meta for weight in weights):
+        return None
+    if ranks is None:
+        raise UnsupportedModelError(
+            type(model).__name__,
+            "device_map",
+            "its weights are on the meta device or offloaded. Load it onto one device, or shard it "
+            "with transform(model, mesh=mesh) or --tensor-parallel",
+        )
+    return Checkpoint(model, ranks.device)
+
+
+def _in_one_step(step: nn.Module, tokens: Tensor) -> Tensor:
+    assert isinstance(step, fx.GraphModule)
+    return step(*passes.whole_sequence(step, tokens[0], torch.arange(tokens.shape[1])))[0]
+
+
+def _weights(*graphs: fx.GraphModule) -> list[Tensor]:
+    return [weight for gm in graphs for weight in gm.state_dict().values()]
 
 
 def _fingerprint(weights: list[Tensor]) -> str:

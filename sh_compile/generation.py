@@ -16,6 +16,7 @@ from .cache.layout import Layout
 from .cache.state import Cache, hash_tokens
 from .cache.storage import mismatch
 from .files import PathLike
+from .ranks import Ranks
 from .report import Limit
 
 
@@ -73,6 +74,16 @@ class Engine:
     limit: Limit | None = None
     context_length: int | None = None  # past it we warn, once
     on_step: Callable[[Cache], None] | None = None
+    ranks: Ranks | None = None
+    schedule: Layout | None = None  # of all ranks' heads, because they must take the same steps
+
+    @property
+    def budgets(self) -> list[int]:
+        return (self.schedule or self.layout).budgets
+
+    @property
+    def longest_step(self) -> int:
+        return min(self.runner.longest_step, (self.schedule or self.layout).longest_step)
 
     def new_cache(self, rows: int) -> Cache:
         return Cache(self.layout, self.fingerprint, rows, self.runner.device)
@@ -135,7 +146,7 @@ class Engine:
                 self._evict(cache, [row for row in range(rows) if waiting[row]])
                 count = list(map(min, waiting, map(self._room, cache._seen)))
                 # A lone last token of a prompt is padded, so that it needs no graph of its own.
-                offsets = torch.arange(max(*count, min(2, columns, self.runner.longest_step)))
+                offsets = torch.arange(max(*count, min(2, columns, self.longest_step)))
                 at = (torch.tensor(done)[:, None] + offsets).clamp_max(columns - 1)
                 wanted = (offsets < torch.tensor(count)[:, None]) & (target.gather(1, at) >= 0)
                 pick = wanted.flatten().nonzero().flatten()
@@ -164,9 +175,7 @@ class Engine:
 
     def _room(self, seen: int) -> int:
         """How many tokens a row's next step may take."""
-        return min(
-            [self.runner.longest_step, *(self.layout.room(b, seen) for b in self.layout.budgets)]
-        )
+        return min([self.longest_step, *(self.layout.room(b, seen) for b in self.budgets)])
 
     def _step(self, cache: Cache, tokens: Tensor, count: list[int], pick: Tensor) -> Tensor:
         after = [seen + n for seen, n in zip(cache._seen, count, strict=True)]

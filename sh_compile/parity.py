@@ -14,7 +14,7 @@ from .generation import Engine
 
 def exact_length(engine: Engine, most: int) -> int:
     """The length up to which nothing is evicted."""
-    return min([most, *engine.layout.budgets, engine.limit.tokens if engine.limit else most])
+    return min([most, *engine.budgets, engine.limit.tokens if engine.limit else most])
 
 
 def random_tokens(engine: Engine, length: int) -> Tensor:

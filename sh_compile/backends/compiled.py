@@ -43,11 +43,12 @@ class TorchRunner:
         self.lock = threading.Lock()
         self.captured = Latest[CapturedStep]()
         # Experts are grouped on the host, and a scan's cell is not compiled.
-        plain = not passes.find(gm, EXPERT_LINEAR) and all(
-            n.op != "call_module" for n in gm.graph.nodes
-        )
+        scans = any(node.op == "call_module" for node in gm.graph.nodes)
+        sharded = passes.find(gm, passes.ALL_REDUCE)
+        plain = not (scans or sharded or passes.find(gm, EXPERT_LINEAR))
         self.captures = self.device.type == "cuda" and backend == "inductor" and plain
-        weights = passes.projection_weights(gm)
+        # Ranks that chose differently would round differently, and could sample other tokens.
+        weights = [] if sharded else passes.projection_weights(gm)
         self.slabs = functools.cache(functools.partial(choose_slabs, weights))
 
     def step(
@@ -56,9 +57,8 @@ class TorchRunner:
         inputs, tensors = (tokens, seen, count, pick), [state[name] for name in self.names]
         step = self._variant(*tokens.shape)
         if self.captures and tokens.shape[1] == 1:
-            return self.captured.get(inputs, tensors, lambda: CapturedStep(step, inputs, tensors))(
-                inputs
-            )
+            capture = functools.partial(CapturedStep, step, inputs, tensors)
+            return self.captured.get(inputs, tensors, capture)(inputs)
         return step(*(x.to(self.device, non_blocking=True) for x in inputs), *tensors)
 
     def evict(self, jobs: Sequence[Job]) -> None:

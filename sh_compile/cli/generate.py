@@ -15,7 +15,7 @@ from transformers import TextStreamer
 from ..cache.state import Cache
 from ..hf.model import BudgetedModel
 from ..report import describe_saving, format_bytes
-from . import models
+from . import models, parallel
 from .display import is_speaker, say, stage
 from .text import read_text
 
@@ -23,13 +23,15 @@ CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def run(args: Namespace) -> None:
-    prompt = args.prompt if args.prompt_file is None else read_text(args.prompt_file)
-    if prompt is None and not args.chat:
+    if args.prompt is None and args.prompt_file is None and not args.chat:
         raise ValueError("give --prompt, --prompt-file or --chat")
-    if prompt == "":
+    if args.prompt == "":
         raise ValueError("the prompt is empty")
-    with _model(args) as lm:
-        tokenizer = models.load_tokenizer(args)
+    with parallel.joined(args) if args.tensor_parallel else contextlib.nullcontext():
+        prompt = args.prompt
+        if args.prompt_file is not None:
+            prompt = parallel.on_first_rank(lambda: read_text(args.prompt_file))
+        lm, tokenizer = _load(args), models.load_tokenizer(args)
         if args.seed is not None:
             torch.manual_seed(args.seed)
         session = Session(lm, tokenizer, args)
@@ -40,17 +42,11 @@ def run(args: Namespace) -> None:
         say(summary(lm, session.cache))
 
 
-@contextlib.contextmanager
-def _model(args: Namespace) -> Iterator[BudgetedModel]:
+def _load(args: Namespace) -> BudgetedModel:
     if models.is_exported(args.model):
-        yield models.load_exported(args)
-    elif args.tensor_parallel:
-        from .parallel import load_sharded
-
-        with load_sharded(args) as lm:
-            yield lm
-    else:
-        yield models.load_transformed(args, models.settings_of(args))
+        return models.load_exported(args)
+    load = parallel.load_sharded if args.tensor_parallel else models.load_transformed
+    return load(args, models.settings_of(args))
 
 
 class Session:
@@ -130,9 +126,9 @@ def _turns(first: str | None) -> Iterator[str]:
     if first is not None:
         yield first
     while True:
-        if sys.stdin.isatty():
+        if sys.stdin.isatty() and is_speaker():
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        if not (line := parallel.on_first_rank(sys.stdin.readline)):
             return
         if line.strip():
             yield line.strip()

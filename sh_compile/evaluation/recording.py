@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
+from .. import passes
 from ..compiler import Program
 from ..ops import experts
 from ..ops.attention import attention
@@ -44,9 +45,6 @@ class _Recorder(fx.Interpreter):
 
 def record(program: Program, tokens: Tensor, pick: Tensor) -> tuple[Tensor, list[Recording]]:
     """The logits at ``pick`` for ``tokens`` [T], and a recording of each site."""
-    device = program.step.meta["device"]
-    inputs = [tokens[None], torch.tensor([0]), torch.tensor([len(tokens)]), pick]
-    inputs += [torch.zeros(1, *t.shape, dtype=t.torch_dtype) for t in program.needs.carried]
     recorder = _Recorder(program.step)
-    logits, _ = recorder.run(*(x.to(device) for x in inputs))
+    logits, _ = recorder.run(*passes.whole_sequence(program.step, tokens, pick))
     return logits, recorder.recordings

@@ -81,9 +81,13 @@ class BudgetedGenerationMixin(GenerationMixin):
         logger.addFilter(is_true_of_us)
         try:
             with self._engine.runner.running():
-                return super().generate(inputs, *args, **kwargs)
+                output = super().generate(inputs, *args, **kwargs)
         finally:
             logger.removeFilter(is_true_of_us)
+        ranks = self._engine.ranks
+        if ranks is not None and not ranks.agree(getattr(output, "sequences", output)):
+            raise RuntimeError("the ranks chose different tokens: give all the same settings")
+        return output
 
     def _validate_generation_mode(self, mode: Any, config: GenerationConfig, *args: Any) -> None:
         refuse_keywords({name: getattr(config, name, None) or None for name in REFUSED})
@@ -122,6 +126,10 @@ class BudgetedGenerationMixin(GenerationMixin):
                 "generate needs the whole history, with an attention_mask of its shape"
             )
         cache = kwargs.get(CACHE) or engine.new_cache(len(tokens))
+        if engine.ranks is not None:
+            if not engine.ranks.agree(tokens.masked_fill(~mask, -1)):
+                raise ValueError("the ranks were given different prompts")
+            engine.ranks.share_random_state()
         _check_history(cache, tokens, mask)
         engine.check_length(int(mask.sum(1).max()) + config.max_length - tokens.shape[1] - 1)
         if copies > 1:  # read each prompt once, up to its last token; a given cache stays as it is

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from transformers import (
     CONFIG_MAPPING,
+    AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
@@ -19,6 +21,7 @@ from transformers import (
 
 from ..errors import first_line
 from ..files import PathLike
+from .checkpoint import without_weights
 
 
 def cannot_load(name: str, error: Exception) -> ValueError:
@@ -44,6 +47,23 @@ def load_model(name: str, dtype: torch.dtype, trust_remote_code: bool = False) -
         raise cannot_load(name, error) from error
     if missing := sorted(info["missing_keys"]):  # transformers would fill them with noise
         raise ValueError(f"cannot load the model {name}: its checkpoint lacks {missing[0]}")
+    return model
+
+
+def load_meta_model(
+    name: str, dtype: torch.dtype, trust_remote_code: bool = False
+) -> PreTrainedModel:
+    """A model without its weights, from which ``transform(mesh=...)`` reads each rank's share."""
+    trust = {"trust_remote_code": trust_remote_code}
+    try:
+        config = AutoConfig.from_pretrained(name, **trust)
+        model = without_weights(
+            lambda: AutoModelForCausalLM.from_config(config, dtype=dtype, **trust)
+        )
+    except Exception as error:
+        raise cannot_load(name, error) from error
+    with contextlib.suppress(OSError):  # not every model has one
+        model.generation_config = GenerationConfig.from_pretrained(name)
     return model
 
 

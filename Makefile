@@ -1,0 +1,48 @@
+# Each target sets up what it needs, in .venv.
+
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN = $(VENV)/bin
+export ORT_DISABLE_TELEMETRY = 1
+
+.PHONY: demo test test-slow lint snapshots sweep oldest
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(BIN)/pip install --quiet --editable '.[dev,onnx,optimum,plot]'
+	touch $@
+
+# Continue a prompt of about six times the budget.
+demo: $(VENV)/.base
+	$(BIN)/sh-compile generate HuggingFaceTB/SmolLM2-135M-Instruct --budget 320 \
+		--prompt-file examples/story.txt --max-new-tokens 60
+
+test: $(VENV)/.dev
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest --quiet -m slow
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# Renew the graphs in tests/snapshots.
+snapshots: $(VENV)/.dev
+	$(BIN)/pytest --quiet tests/test_snapshots.py --renew
+
+# Run every model type through both back ends, and renew the table in docs/models.md.
+sweep: $(VENV)/.dev
+	$(BIN)/python -m tests.sweep
+
+# Run the tests on the oldest torch and transformers that pyproject.toml allows.
+oldest:
+	$(MAKE) test VENV=.venv-oldest TORCH='torch==2.11.0 transformers==5.17.0'

@@ -1,0 +1,57 @@
+"""Models that several test files use. Capture takes seconds, so each is analysed once."""
+
+import functools
+
+import tokenizers
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from sh_compile.compiler import Settings, analyse
+
+from . import plain, zoo
+
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+CHECKPOINTS = [SMOL, GPT2, "EleutherAI/pythia-160m"]
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}<assistant>"
+
+
+@functools.cache
+def original(name, dtype=torch.float32):
+    torch.manual_seed(0)
+    if name in ("nano", "rotary"):
+        return getattr(plain, name)().to(dtype)
+    return zoo.build(name).to(dtype)
+
+
+@functools.cache
+def program(name, dtype=torch.float32):
+    return analyse(original(name, dtype))
+
+
+def transformed(name, budget=24, dtype=torch.float32, backend="eager", **settings):
+    """What ``transform(original(name), ...)`` returns."""
+    return program(name, dtype).build(Settings.checked(budget, backend=backend, **settings))
+
+
+def pretrained(name, attention=None):
+    return AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, attn_implementation=attention
+    )
+
+
+def byte_tokenizer():
+    alphabet = ["<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<end>", pad_token="<end>", chat_template=TEMPLATE
+    )
+
+
+def save_tiny(folder, name="llama"):
+    ends = {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": 0}
+    model = zoo.build(name, vocab_size=257, **ends)
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return model

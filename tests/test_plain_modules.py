@@ -1,0 +1,176 @@
+"""Modules without cache code: each is rewritten rightly, or refused."""
+
+import copy
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import sh_compile
+from sh_compile import UnsupportedModelError
+from sh_compile.testing import assert_parity
+
+from . import plain
+from .plain import Attention, Decoder, masked, scored, windowed
+from .promises import assert_close, assert_works, random_ids
+
+SLOPES = torch.tensor([0.5, 0.25, 0.125, 0.0625])[:, None, None]
+
+
+def transform(model, budget=24, **settings):
+    return sh_compile.transform(model, budget, backend="eager", **settings)
+
+
+class Wrapped(Decoder):
+    def __init__(self, wrap):
+        super().__init__()
+        self.wrap = wrap
+
+    def forward(self, tokens):
+        return self.wrap(super().forward(tokens))
+
+
+def running_mean(x):
+    return x.cumsum(1) / torch.arange(1, x.shape[1] + 1)[:, None]
+
+
+WORKING = {
+    "tril and a written-out softmax": plain.nano,
+    "sliced RoPE and grouped queries": plain.rotary,
+    "multi-query": lambda: Decoder(lambda: plain.Rotary(kv_heads=1), learned=False),
+    "fused qkv": Decoder,
+    "einops": lambda: Decoder(plain.Einops),
+    "MultiheadAttention, sequence first": lambda: Decoder(plain.SequenceFirst),
+    "TransformerEncoder": lambda: Decoder(plain.Encoder, layers=1),
+    "window": lambda: Decoder(windowed(7)),
+    "window wider than the budget": lambda: Decoder(windowed(40)),
+    "ALiBi": lambda: Decoder(scored(lambda s, distance: s - SLOPES * distance)),
+    "soft cap": lambda: Decoder(scored(lambda s, _: 3 * torch.tanh(s / 3))),
+    "running mean": lambda: Decoder(before=running_mean),
+    "tuple": lambda: Wrapped(lambda logits: (logits, None)),
+    "object": lambda: Wrapped(lambda logits: SimpleNamespace(logits=logits)),
+}
+
+
+@pytest.mark.parametrize("name", WORKING)
+def test_works(name):
+    model = WORKING[name]()
+    assert_works(model, transform(model), 24)
+
+
+@pytest.mark.parametrize("last", [lambda x: x[:, -1], lambda x: x[:, -1:], lambda x: x[:, [-1]]])
+def test_logits_for_the_last_position_only_become_logits_for_all(last):
+    model, tokens = Decoder(after=last), random_ids(1, 20)
+    expected = torch.cat([model(tokens[:, :end]).view(1, 1, -1) for end in range(1, 21)], 1)
+    assert_close(transform(model)(tokens).logits, expected)
+
+
+class Counting(Attention):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * self.calls
+
+
+def linear_attention(q, k, v):
+    return (q @ k.mT).tril() @ v
+
+
+def pruned(q, k, v):
+    weights = (q @ k.mT).masked_fill(plain.distances(q) < 0, -math.inf).softmax(-1)
+    return weights * (weights > 0.01) @ v
+
+
+REFUSED = {
+    "no attention": (lambda: Decoder(nn.Identity), "no attention was found"),
+    "not causal": (lambda: Decoder(lambda: plain.Encoder(causal=False)), "not causal"),
+    "one step ahead": (lambda: Decoder(masked(lambda d: d >= -1)), "not causal"),
+    "far ahead": (lambda: Decoder(masked(lambda d: (d >= 0) | (d < -300))), "not causal"),
+    "shift": (lambda: Decoder(before=lambda x: x + F.pad(x, (0, 0, 1, -1))), "mixes positions"),
+    "roll": (lambda: Decoder(before=lambda x: x.roll(1, 1)), "mixes positions"),
+    "flip": (lambda: Decoder(before=lambda x: x.flip(1)), "mixes positions"),
+    "pooling": (lambda: Decoder(before=lambda x: x - x.mean(1, True)), "mixes positions"),
+    "length": (lambda: Decoder(before=lambda x: x / x.shape[1]), "mixes positions|length"),
+    "pooled output": (lambda: Decoder(after=lambda x: x.mean(1)), "not logits"),
+    "first position": (lambda: Decoder(after=lambda x: x[:, 0]), "not logits"),
+    "no softmax": (lambda: Decoder(lambda: Attention(linear_attention)), "no softmax"),
+    "pruned weights": (lambda: Decoder(lambda: Attention(pruned)), "after the softmax"),
+    "branch on data": (lambda: Decoder(before=lambda x: x if x.sum() > 0 else -x), "branches"),
+    "changes a buffer": (lambda: Decoder(Counting), "changes this tensor"),
+    "noise": (lambda: Decoder(before=F.dropout), "dropout|differ"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_is_refused(name):
+    build, reason = REFUSED[name]
+    with pytest.raises(UnsupportedModelError, match=reason) as caught:
+        transform(build())
+    assert caught.value.module and caught.value.operation
+
+
+def test_one_bad_layer_refuses_the_model_and_is_named():
+    model = Decoder(layers=3)
+    model.blocks[1].mixer = masked(lambda d: d > -1000)()
+    with pytest.raises(UnsupportedModelError) as caught:
+        transform(model)
+    assert caught.value.module == "blocks.1.mixer"
+
+
+def test_a_window_past_the_verifiers_horizon_is_right():
+    model, tokens = Decoder(windowed(300)), random_ids(1, 400)
+    lm = transform(model, 512)
+    assert [site.slots for site in lm.report.sites] == [(300,) * 4] * 2
+    assert_close(lm(tokens).logits, model(tokens))
+
+
+def test_a_branch_on_the_length_is_right_up_to_it_and_an_error_past_it():
+    model, tokens = Decoder(before=lambda x: 2 * x if x.shape[1] > 100 else x), random_ids(1, 400)
+    lm = transform(model, 512)
+    out = lm(tokens[:, :100])
+    assert_close(out.logits, model(tokens[:, :100]))
+    for more, cache in ((tokens, None), (tokens[:, :1], out.cache)):
+        with pytest.raises(ValueError, match="position limit is 100"):
+            lm(more, cache=cache)
+
+
+def test_a_branch_for_short_sequences_is_refused():
+    with pytest.raises(UnsupportedModelError, match="logits differ"):
+        transform(Decoder(before=lambda x: 2 * x if x.shape[1] < 5 else x))
+
+
+def test_the_model_is_untouched_and_shares_its_weights():
+    model = plain.rotary().train()
+    before, attributes = copy.deepcopy(model.state_dict()), [{*vars(m)} for m in model.modules()]
+    lm = transform(model)
+    lm.generate(random_ids(1, 30), max_new_tokens=3)
+    assert all(module.training for module in model.modules())
+    assert attributes == [{*vars(m)} for m in model.modules()]
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert {p.data_ptr() for p in lm.parameters()} == {p.data_ptr() for p in model.parameters()}
+
+
+def test_repacking_keeps_the_logits_and_the_original():
+    model = plain.rotary()
+    lm = transform(model, repack=True)
+    assert model.blocks[0].mixer.q.weight.data_ptr() not in {p.data_ptr() for p in lm.parameters()}
+    assert_parity(model, lm)
+
+
+def test_the_parity_check_can_fail():
+    with pytest.raises(AssertionError, match="logits differ"):
+        assert_parity(plain.rotary(), transform(plain.rotary()))
+
+
+def test_generate_gives_the_tokens_of_a_plain_loop():
+    model, tokens = plain.nano(), random_ids(2, 5)
+    generated = transform(model).generate(tokens, max_new_tokens=15)
+    for _ in range(15):
+        tokens = torch.cat([tokens, model(tokens)[:, -1:].argmax(-1)], 1)
+    assert torch.equal(generated, tokens)
