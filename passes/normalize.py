@@ -171,7 +171,9 @@ def _exp(emit: Emitter, node: Node) -> Node | None:
 
 
 RULES: dict[str, Callable[[Emitter, Node], Node | None]] = {
-    **dict.fromkeys(("clone", "alias", "detach", "detach_", "contiguous", "lift_fresh_copy"), _identity),
+    **dict.fromkeys(
+        ("clone", "alias", "detach", "detach_", "contiguous", "lift_fresh_copy"), _identity
+    ),
     **dict.fromkeys(("_to_copy", "to", "type_as"), _cast),
     **dict.fromkeys(("view", "_unsafe_view"), _view),
     **dict.fromkeys(("softmax", "_softmax", "_safe_softmax"), _softmax),

@@ -36,7 +36,9 @@ def shard(
 ) -> tuple[fx.GraphModule, list[fx.GraphModule], Share]:
     """This rank's graph and recurrent cells, with their weights read from ``source`` if given."""
     everyone = passes.find_needs(whole)
-    whole = passes.shard_blocks(whole, passes.Rank(ranks.number, ranks.size, ranks.group.group_name))
+    whole = passes.shard_blocks(
+        whole, passes.Rank(ranks.number, ranks.size, ranks.group.group_name)
+    )
     read = passes.read_from_memory if source is None else source.read
     whole, *cells = (passes.cut_weights(gm, read) for gm in (whole, *cells))
 

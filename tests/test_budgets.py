@@ -19,7 +19,9 @@ from .promises import assert_works, mean_kl, random_ids
 
 
 def lay_out(budget, layers=6, bits=None):
-    needs = Needs(tuple(range(layers)), (Store(2, 16, 16, "float32", None, None, 256),) * layers, ())
+    needs = Needs(
+        tuple(range(layers)), (Store(2, 16, 16, "float32", None, None, 256),) * layers, ()
+    )
     return budgets.lay_out(needs, budgets.parse_budget(budget), None, Merge(), bits)
 
 
@@ -76,7 +78,9 @@ def test_calibration_gives_the_slots_to_the_heads_that_matter():
     for block in model.blocks:
         block.mixer.out.weight[:, :16] *= 0.01  # the first KV head has almost no say
     reports = []
-    plan = sh_compile.calibrate(model, random_ids(2, 160), 48, progress=lambda *x: reports.append(x))
+    plan = sh_compile.calibrate(
+        model, random_ids(2, 160), 48, progress=lambda *x: reports.append(x)
+    )
     assert plan.mean == 48 and reports[-1][0] == reports[-1][1]
     assert all(quiet < loud for quiet, loud in plan.budgets)
     assert all((n - 48) % plan.chunk == 0 and n >= 2 * plan.chunk for h in plan.budgets for n in h)

@@ -143,7 +143,11 @@ def test_an_interrupted_cache_says_so(lm, monkeypatch, tmp_path):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(lm._engine.runner, "evict", interrupt)
         lm(random_ids(1, 40), cache=cache)
-    uses = lambda: lm(random_ids(1, 1), cache=cache), cache.clone, lambda: cache.save(tmp_path / "c")
+    uses = (
+        lambda: lm(random_ids(1, 1), cache=cache),
+        cache.clone,
+        lambda: cache.save(tmp_path / "c"),
+    )
     for use in uses:
         with pytest.raises(ValueError, match="half-updated"):
             use()

@@ -34,7 +34,9 @@ def test_importance_neither_overflows_nor_stalls_in_20000_tokens(dtype):
 
     lm = sh_compile.transform(model, budget, "h2o", backend="eager", chunk=chunk)
     tally = lm(tokens, logits_to_keep=1).cache._tensors["g0_tally"]
-    held = (t + 1 if t < budget else budget - chunk + 1 + (t - budget) % chunk for t in range(20_000))
+    held = (
+        t + 1 if t < budget else budget - chunk + 1 + (t - budget) % chunk for t in range(20_000)
+    )
     assert math.isclose(tally[0, 0, 0, 0], sum(1 / n for n in held), rel_tol=1e-4)
 
     lm = sh_compile.transform(model, budget, backend="eager", chunk=chunk)
@@ -43,7 +45,9 @@ def test_importance_neither_overflows_nor_stalls_in_20000_tokens(dtype):
     assert math.isclose(counts[0, 0].sum(), 20_000, rel_tol=1e-3) and out.logits.isfinite().all()
 
 
-@given(st.sampled_from([8, 4]), st.sampled_from([16, 24, 64, 80]), st.floats(-2, 3), st.integers(0, 99))
+@given(
+    st.sampled_from([8, 4]), st.sampled_from([16, 24, 64, 80]), st.floats(-2, 3), st.integers(0, 99)
+)
 def test_codes_stand_for_their_vectors(bits, width, magnitude, seed):
     generator = torch.Generator().manual_seed(seed)
     vectors = torch.randn(1, 2, 30, width, generator=generator) * 10**magnitude
@@ -68,7 +72,10 @@ def test_the_rotation_is_its_own_inverse(width):
 @pytest.mark.parametrize("policy", ["merge", "scissorhands", "h2o", "window"])
 @pytest.mark.parametrize(("bits", "most"), [(8, 1e-3), (4, 0.15)])
 def test_a_quantised_cache_is_packed_and_close(policy, bits, most):
-    lm, tokens = transformed("rotary", 24, torch.float64, policy=policy, kv_bits=bits), random_ids(2, 24)
+    lm, tokens = (
+        transformed("rotary", 24, torch.float64, policy=policy, kv_bits=bits),
+        random_ids(2, 24),
+    )
     out = lm(tokens)
     assert 0 < mean_kl(out.logits, original("rotary", torch.float64)(tokens)) < most
     wide = [x for x in out.cache._tensors.values() if x.shape[-1] == plain.HEAD * bits // 8]

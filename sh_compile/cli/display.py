@@ -29,7 +29,7 @@ def stage(title: str) -> Iterator[Callable[[int, int], None]]:
         yield _every_quarter(title)
         return
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn()
-    console = Console(stderr=True)
+    console = Console(file=sys.stderr)
     with Progress(
         *columns, TimeElapsedColumn(), console=console, transient=True, redirect_stdout=False
     ) as bar:

@@ -54,7 +54,9 @@ class Checkpoint:
         self.loaders = _loaders(model, _files(model))
         self.names: dict[int, str] = {}  # of the stand-ins, by address
         self.loaded: dict[str, Tensor] = {}
-        self._replace_meta_tensors(without_weights(lambda: type(model)(copy.deepcopy(model.config))))
+        self._replace_meta_tensors(
+            without_weights(lambda: type(model)(copy.deepcopy(model.config)))
+        )
 
     def read(self, weight: Tensor, cut: Cut | None) -> Tensor:
         if (name := self.names.get(weight.data_ptr())) is None:
@@ -71,7 +73,9 @@ class Checkpoint:
         except Exception as error:
             raise ValueError(f"cannot read {name} of {self.name}: {first_line(error)}") from error
         if tensor.shape != like.shape:
-            raise ValueError(f"{name} of {self.name} is {list(tensor.shape)}, not {list(like.shape)}")
+            raise ValueError(
+                f"{name} of {self.name} is {list(tensor.shape)}, not {list(like.shape)}"
+            )
         return tensor
 
     def _replace_meta_tensors(self, twin: nn.Module) -> None:
@@ -83,11 +87,15 @@ class Checkpoint:
             key = next((name for name in names if name in self.loaders), None)
             is_parameter = isinstance(old, nn.Parameter)
             if key is None and (is_parameter or (names[0] in stored and old.is_meta)):
-                raise ValueError(f"cannot load the model {self.name}: its checkpoint lacks {names[0]}")
+                raise ValueError(
+                    f"cannot load the model {self.name}: its checkpoint lacks {names[0]}"
+                )
             if key is None:  # a table that the model computes, such as RoPE's
                 new = (twin.get_buffer(names[0]) if old.is_meta else old).to(self.device, copy=True)
             elif is_parameter and old.ndim > 1:
-                new = torch.full((), torch.nan, dtype=old.dtype, device=self.device).expand(old.shape)
+                new = torch.full((), torch.nan, dtype=old.dtype, device=self.device).expand(
+                    old.shape
+                )
                 self.names[new.data_ptr()] = key
             else:
                 new = self._open(key, old).to(self.device, old.dtype, copy=True)
@@ -98,13 +106,17 @@ class Checkpoint:
 
 def _files(model: PreTrainedModel) -> list[Path]:
     name = model.name_or_path
-    fetch = functools.partial(cached_file, name, revision=getattr(model.config, "_commit_hash", None))
+    fetch = functools.partial(
+        cached_file, name, revision=getattr(model.config, "_commit_hash", None)
+    )
     try:
         if index := fetch(SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False):
             return [Path(fetch(file)) for file in set(parse_json(index)["weight_map"].values())]
         return [Path(fetch(SAFE_WEIGHTS_NAME))]
     except (OSError, TypeError) as error:
-        raise ValueError(f"{name} has no whole safetensors checkpoint: {first_line(error)}") from error
+        raise ValueError(
+            f"{name} has no whole safetensors checkpoint: {first_line(error)}"
+        ) from error
 
 
 def _mapped(path: Path, key: str) -> Tensor:

@@ -1,0 +1,75 @@
+"""The torch back end under torch.compile."""
+
+import pytest
+import torch
+from torch._dynamo.backends.registry import register_backend
+
+import sh_compile
+from sh_compile import Plan
+from sh_compile.testing import assert_parity
+
+from . import plain
+from .models import original, transformed
+from .promises import MAX_KL, assert_rows_independent, mean_kl, random_ids
+
+COMPILED = []
+
+
+@register_backend
+def counting(gm, example_inputs):
+    COMPILED.append(gm)
+    return gm.forward
+
+
+def test_inductor_gives_the_logits_of_the_uncompiled_graph_and_updates_in_place():
+    lm, tokens = transformed("llama", backend="inductor"), random_ids(2, 100)
+    assert_parity(original("llama"), lm)
+    cache = lm.new_cache(2)
+    addresses = [x.data_ptr() for x in cache._tensors.values()]
+    logits = [lm(part, cache=cache).logits for part in tokens.split([70, *[1] * 30], 1)]
+    assert mean_kl(torch.cat(logits, 1), transformed("llama")(tokens).logits) <= MAX_KL
+    assert addresses == [x.data_ptr() for x in cache._tensors.values()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama", {"budget": Plan([[20, 28], [32, 24]], 4), "kv_bits": 4}),
+        ("llama", {"policy": "scissorhands"}),
+        ("llama", {"dtype": torch.bfloat16, "policy": "window"}),
+        *((name, {}) for name in ("gpt2", "gemma2", "gpt_oss", "bloom", "deepseek_v3", "jamba")),
+    ],
+)
+def test_inductor_on_other_forms(name, settings):
+    compiled, eager = (transformed(name, backend=b, **settings) for b in ("inductor", "eager"))
+    assert mean_kl(*(assert_rows_independent(lm, 96) for lm in (compiled, eager))) <= MAX_KL
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_new_prompt_lengths_cause_no_recompilation(rows):
+    lm = transformed("rotary", 150, backend="counting")
+    COMPILED.clear()
+    lm.generate(random_ids(rows, 30), max_new_tokens=2)
+    warm = len(COMPILED)
+    for length in range(1, 350, 7):
+        lm.generate(random_ids(rows, length), max_new_tokens=3)
+    assert 0 < warm == len(COMPILED)
+
+
+def test_identical_layers_are_compiled_once():
+    def graphs(layers):
+        COMPILED.clear()
+        sh_compile.transform(plain.rotary(layers=layers), 24, backend="counting")(random_ids(2, 4))
+        return len(COMPILED)
+
+    assert graphs(2) == graphs(6) > 0
+
+
+def test_without_a_cpp_compiler_the_error_names_the_way_out():
+    lm = transformed("rotary", backend="inductor")
+    with (
+        torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}),
+        pytest.raises(RuntimeError, match=r'C\+\+ compiler.*backend="eager"'),
+    ):
+        lm(random_ids(1, 4))

@@ -1,0 +1,104 @@
+"""The examples, and the package as a user installs it."""
+
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import sh_compile
+from sh_compile import Plan
+
+from . import models
+
+ROOT = Path(__file__).parents[1]
+PROMPT = "The ferry crossed the river six times a day, and it had done so for years. " * 2
+
+
+@pytest.fixture
+def example(capsys, monkeypatch):
+    def run(name, *arguments):
+        monkeypatch.chdir(ROOT)
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        return runpy.run_path(str(ROOT / "examples" / name)), capsys.readouterr().out
+
+    return run
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.filterwarnings("ignore:the sequence is longer")
+def test_quickstart(example, folder_model):
+    names, out = example("quickstart.py", folder_model, "eager")
+    assert names["cache"].seen == [names["story"].shape[1]]
+    assert "2 attention sites" in out and "Why did the river rise?" in out
+
+
+def test_own_policy(example):
+    names, _ = example("own_policy.py")
+    assert set(range(192, 200)) < set(names["cache"].positions(0)[0, 0].tolist())
+
+
+def test_harness(example, folder_model, monkeypatch, tmp_path):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    scores = re.findall(r"([\d.]+) bits per byte", example("harness.py", folder_model, 128)[1])
+    full, budgeted = map(float, scores)
+    assert full != budgeted == pytest.approx(full, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "lfm2"])
+def test_onnx_only(name, tmp_path):
+    model, tokenizer = models.save_tiny(tmp_path / "model", name), models.byte_tokenizer()
+    stores = 2 if name == "gemma2" else model.config.layer_types.count("full_attention")
+    lm = sh_compile.transform(model, Plan([[24, 32]] * stores, 4), backend="eager")
+    sh_compile.export_onnx(lm, tmp_path / "export", tokenizer)
+    ids = tokenizer.encode(PROMPT)
+    new = lm.generate(torch.tensor([ids]), max_new_tokens=20)[0, len(ids) :]
+
+    ban = "import runpy, sys; sys.modules.update(torch=None, transformers=None, sh_compile=None)"
+    script = f"{ban}; runpy.run_path({str(ROOT / 'examples' / 'onnx_only.py')!r})"
+    out = run(sys.executable, "-X", "utf8", "-c", script, tmp_path / "export", PROMPT, 20)
+    assert out.splitlines() == f"{tokenizer.decode(new, skip_special_tokens=True)}\n".splitlines()
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(source, folder_model, tmp_path):
+    copy, target = tmp_path / "source", tmp_path / "installed"
+    for name in ("sh_compile", "passes"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    if source == "wheel":  # built from the sdist
+        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", copy)
+        (package,) = (tmp_path / "dist").glob("*.whl")
+    else:
+        git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
+            run(*git, *command)
+        package = f"git+{copy.as_uri()}"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, package)
+    shutil.rmtree(copy)
+    assert (target / "sh_compile" / "passes" / "pipeline.py").exists()
+    assert not (target / "passes").exists()
+
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(target)}}
+    where = run(sys.executable, "-c", "import sh_compile; print(sh_compile.__file__)", **outside)
+    assert where.startswith(str(target))
+    model = [folder_model, "--budget", 32, "--backend", "eager"]
+    if source == "wheel":
+        optimum = Path(sys.executable).with_name("optimum-cli")
+        run(optimum, "export", "sh-compile", *model[:3], "-o", tmp_path / "export", **outside)
+        model = [tmp_path / "export"]
+    assert run(
+        target / "bin" / "sh-compile", "generate", *model, "--prompt", PROMPT, **outside
+    ).strip()

@@ -1,0 +1,87 @@
+"""Types that between them show every form. ``make sweep`` runs all the others."""
+
+import pytest
+import torch
+
+import sh_compile
+
+from . import zoo
+from .models import original, transformed
+from .promises import MAX_KL, assert_close, assert_works, mean_kl, random_ids
+
+FORMS = {
+    "gemma2": "sliding window, soft cap",
+    "gpt_oss": "sinks as a column, experts",
+    "granite_swa": "sinks through logsumexp",
+    "gemma3n_text": "shared keys",
+    "llama4_text": "chunked layers, complex RoPE",
+    "deepseek_v3": "latent attention",
+    "mimo_v2_flash": "keys and values of different widths",
+    "bloom": "ALiBi, baddbmm",
+    "mpt": "ALiBi sliced from its end",
+    "gpt_bigcode": "multi-query",
+    "xglm": "bmm",
+    "roberta": "positions that start after the padding id",
+    "lfm2": "convolution",
+    "qwen3_5_text": "DeltaNet",
+    "jamba": "Mamba",
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_works_on_both_back_ends(name, tmp_path):
+    model, lm = original(name), transformed(name)
+    expected = assert_works(model, lm, 24)
+    sh_compile.export_onnx(lm, tmp_path)
+    assert mean_kl(assert_works(model, sh_compile.load_onnx(tmp_path), 24), expected) <= MAX_KL
+
+
+def test_latent_attention_costs_no_more_than_in_transformers():
+    model, lm = original("deepseek_v3"), transformed("deepseek_v3", 100, policy="window")
+    output = model(random_ids(1, 100), use_cache=True)
+    cache = output.get("cache") or output.get("past_key_values")
+    theirs = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+    positions = 100 * 4 * len(cache.layers)
+    assert lm.new_cache().nbytes - positions <= theirs
+    assert lm._engine.layout.full_cache_bytes(100) <= theirs
+
+
+def test_no_saving_is_claimed_where_all_layers_slide():
+    report = transformed("mistral").report
+    assert report.cache_bytes == report.full_cache_bytes and "no saving" in str(report)
+
+
+def test_a_window_of_300_is_exact_at_400_tokens():
+    model = zoo.build("mistral", sliding_window=300, max_position_embeddings=1024)
+    lm, tokens = sh_compile.transform(model, 512, backend="eager"), random_ids(1, 400)
+    assert_close(lm(tokens).logits, model(tokens).logits)
+
+
+LONG = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "factor": 4.0}
+SWITCHES = {
+    "phi3": {
+        "rope_parameters": {**LONG, "rope_theta": 1e4},
+        "original_max_position_embeddings": 200,
+        "max_position_embeddings": 800,
+    },
+    "llama": {
+        "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4},
+        "max_position_embeddings": 200,
+    },
+}
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_rope_that_switches_is_right_up_to_there_and_an_error_past_it(name):
+    model, tokens = zoo.build(name, **SWITCHES[name]), random_ids(1, 400)
+    expected = model(tokens[:, :200]).logits
+    assert not torch.allclose(model(tokens).logits[:, :200], expected, atol=1e-2)
+    lm = sh_compile.transform(model, 512, backend="eager")
+    assert_close(lm(tokens[:, :200]).logits, expected)
+    with pytest.raises(ValueError, match=r"position limit is 200: .*RoPE"):
+        lm(tokens)
+
+
+def test_a_model_without_attention_is_refused():
+    with pytest.raises(sh_compile.UnsupportedModelError, match="no attention"):
+        sh_compile.transform(zoo.build("mamba"))
