@@ -53,7 +53,7 @@ def lift_masks(gm: fx.GraphModule) -> fx.GraphModule:
         if prover.hides(0, 0):
             raise refusal(node, "its attention hides each token from itself")
         span = prover.find_span()
-        window = 1 + bisect.bisect_left(range(1, FAR), True, key=lambda d: prover.hides(d, FAR))  # noqa: B023
+        window = 1 + bisect.bisect_left(range(1, FAR), True, key=lambda d: prover.hides(d, FAR))
         score = prover.assume(0, window - 1, span, same_span=True)
         score = _drop_length(node, score, tables)
         score, scale = _peel_scale(score)

@@ -1,7 +1,7 @@
 """Bring every attention site to one form, on the KV heads alone.
 
     k = repeat_kv(k); v = repeat_kv(v)
-    s = q @ k.mT * 0.25 + mask          ->     attention(q, k, v, score="add(mul(score, 0.25), ...)")
+    s = q @ k.mT * 0.25 + mask         ->    attention(q, k, v, score="add(mul(score, 0.25), ...)")
     out = softmax(s) @ v
 
 Queries, keys and values become [tokens, heads, width]. Sites that read the same keys and values are

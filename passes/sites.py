@@ -1,8 +1,8 @@
 """Finding attention by dataflow: SDPA, or a product with a softmax over a product.
 
 The matcher starts at ``probabilities @ values`` and asks for one element of the probabilities.
-Whatever views and pointwise stages lie on the way back to ``queries @ keys`` become the site's score
-formula, so scaling, soft caps, biases and masks need no patterns of their own.
+Whatever views and pointwise stages lie on the way back to ``queries @ keys`` become the site's
+score formula, so scaling, soft caps, biases and masks need no patterns of their own.
 """
 
 from __future__ import annotations

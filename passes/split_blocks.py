@@ -24,7 +24,7 @@ Compiler = Callable[[fx.GraphModule, Sequence[Shape]], Callable[..., Any]]
 
 
 def trace_shapes(gm: fx.GraphModule, examples: Sequence[Sequence[Tensor]]) -> None:
-    """Run the graph on inputs of different sizes, and note each tensor's ``shape`` and ``dtype``."""
+    """Run the graph on inputs of different sizes, and note each ``shape`` and ``dtype``."""
 
     class Recorder(fx.Interpreter):
         def run_node(self, node: Node) -> Any:

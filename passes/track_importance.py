@@ -2,8 +2,8 @@
 
     _, p, _ = budgeted_attention(...)     ->     tally = track_importance(tally, votes(p), ...)
 
-The policy says what a vote is and what it weighs. Padding weighs nothing, and sites that share
-their slots share a vote.
+The policy says what a vote is and what it weighs. Padding weighs nothing, a free slot gets no
+votes, and sites that share their slots share a vote.
 """
 
 from __future__ import annotations
@@ -36,8 +36,9 @@ def track_importance(gm: fx.GraphModule, layout: Layout, policy: Policy) -> fx.G
         passed = torch.where(seen < budget, 0, (seen - budget).abs() // layout.chunk + 1)
         return Queries(positions, (budget + passed * layout.chunk)[:, None], layout.chunk)
 
-    def votes(probabilities: Tensor, positions: Tensor, seen: Tensor, budget: int) -> Tensor:
-        return policy.votes(probabilities, queries(positions, seen, budget))
+    def votes(p: Tensor, positions: Tensor, held: Tensor, seen: Tensor, budget: int) -> Tensor:
+        written = held[:, :, None, None, :] <= positions[:, None, None, :, None]
+        return torch.where(written, policy.votes(p, queries(positions, seen, budget)), 0)
 
     def weigh_queries(
         real: Tensor, positions: Tensor, seen: Tensor, budget: int, readers: int, dtype: torch.dtype
@@ -62,7 +63,8 @@ def track_importance(gm: fx.GraphModule, layout: Layout, policy: Policy) -> fx.G
         with graphs.before(gm, site.next, group=group) as emit:
             cast = emit(operator.getitem, site, 1)
             if type(policy).votes is not Policy.votes:
-                cast = emit(votes, cast, positions, seen, group.slots)
+                held = graphs.placeholder(gm, group.name("positions"))
+                cast = emit(votes, cast, positions, held, seen, group.slots)
             # Only a step's first reader fades the tally.
             earlier = tallies.get(group)
             fading = fade if earlier is None and policy.decay != 1 else None

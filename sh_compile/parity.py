@@ -1,4 +1,4 @@
-"""Feed the same tokens to a rewritten model and to the original, for their logits to be compared."""
+"""Feed the same tokens to a rewritten model and to the original, to compare their logits."""
 
 from __future__ import annotations
 

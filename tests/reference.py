@@ -62,7 +62,7 @@ def merge(slots, budget, n, seen):
 
 
 def run_head(queries, keys, values, choose, budget, n):
-    """[G, T, D], [T, D] and [T, D] -> the outputs [G, T, D], and the positions held at each step."""
+    """[G, T, D], [T, D] and [T, D] -> the outputs [G, T, D], and each step's positions."""
     slots, outputs, held = [], [], []
     for t, (key, value) in enumerate(zip(keys, values, strict=True)):
         if len(slots) == budget:

@@ -105,7 +105,7 @@ def build_parser() -> ArgumentParser:
     p.add_argument("--text", metavar="FILE", help="measure the persistence ratio on this text")
     p.add_argument("--length", type=at_least(4), help="tokens of it to use (default: 5 budgets)")
     p.add_argument("--plot", nargs="?", const="retention.png", metavar="FILE",
-                   help="draw the tokens that each layer keeps (default: retention.png)")  # fmt: skip
+                   help="draw what each layer keeps (default: retention.png)")  # fmt: skip
 
     add_export(command("export", "write a folder of standard ONNX"))
 
@@ -114,8 +114,8 @@ def build_parser() -> ArgumentParser:
     p.add_argument("--text", required=True, metavar="FILE")
     for name, convert in (("budget", budget), ("policy", str), ("kv-bits", bits)):
         plural = {"budget": "budgets", "policy": "policies", "kv-bits": "bits"}[name]
-        p.add_argument(f"--{name}", f"--{plural}", type=several(convert), nargs="+", action="extend",
-                       help="one or more, as for generate")  # fmt: skip
+        p.add_argument(f"--{name}", f"--{plural}", type=several(convert), nargs="+",
+                       action="extend", help="one or more, as for generate")  # fmt: skip
     p.add_argument(
         "--length", type=at_least(4), help="of a passage (default: 5 times the first budget)"
     )

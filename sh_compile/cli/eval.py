@@ -89,19 +89,8 @@ def _exported(args: Namespace) -> tuple[Decoder, list[Candidate]]:
 
 
 def table(results: Sequence[Result]) -> str:
-    rows = [
-        [
-            "budget",
-            "policy",
-            "bits",
-            "cache",
-            "smaller",
-            "perplexity ratio",
-            "KL",
-            "top-1",
-            "recall",
-        ]
-    ]
+    measures = ["perplexity ratio", "KL", "top-1", "recall"]
+    rows = [["budget", "policy", "bits", "cache", "smaller", *measures]]
     for r in results:
         size = format_bytes(r.cache_bytes), f"{results[0].cache_bytes / r.cache_bytes:.1f}x"
         cells = r.budget, r.policy, r.kv_bits, *size, r.perplexity_ratio, r.kl, r.top1, r.recall

@@ -25,6 +25,5 @@ def run(args: Namespace) -> None:
     with stage("Converting to ONNX and verifying"):
         export_onnx(lm, args.output, tokenizer)
     size = sum(path.stat().st_size for path in Path(args.output).rglob("*"))
-    say(
-        f"Wrote {args.output}: {format_bytes(size)}; cache {format_bytes(lm.report.cache_bytes)} a sequence"
-    )
+    cache = format_bytes(lm.report.cache_bytes)
+    say(f"Wrote {args.output}: {format_bytes(size)}; its cache takes {cache} a sequence")

@@ -10,18 +10,8 @@ import torch
 from torch import Tensor
 
 # Made-up people and things, which no model can know.
-FIRST_NAMES = (
-    "Alma",
-    "Boris",
-    "Clara",
-    "Dmitri",
-    "Edith",
-    "Felix",
-    "Greta",
-    "Hugo",
-    "Irene",
-    "Jonas",
-)
+FIRST_NAMES = ("Alma", "Boris", "Clara", "Dmitri", "Edith", "Felix", "Greta", "Hugo", "Irene",
+               "Jonas")  # fmt: skip
 SURNAMES = ("Ashgrove", "Brandywell", "Corrowan", "Dunmere", "Fenwright", "Halloway", "Kestrin",
             "Marlstone", "Norcliffe", "Pellworth", "Quillan", "Thornbury")  # fmt: skip
 ROLES = ("lighthouse keeper", "harbour master", "royal astronomer", "village clockmaker")

@@ -96,8 +96,8 @@ def load_settings(folder: PathLike) -> tuple[PreTrainedConfig, GenerationConfig]
     """What ``save_settings`` wrote. No code that the config names is run."""
     settings = json.loads(Path(folder, "config.json").read_bytes())
     known = settings.get("model_type") in CONFIG_MAPPING
-    config = (
-        CONFIG_MAPPING[settings["model_type"]].from_dict(settings) if known else PreTrainedConfig()
-    )
+    config = PreTrainedConfig()
+    if known:
+        config = CONFIG_MAPPING[settings["model_type"]].from_json_file(Path(folder, "config.json"))
     config.name_or_path = str(folder)
     return config, GenerationConfig.from_pretrained(folder)

@@ -158,7 +158,7 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         return super().train(False)
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> BudgetedModel:
-        """``to``, ``cuda``, ``half`` and the like end here. They would change the user's weights."""
+        """``to``, ``cuda``, ``half`` and so on end here. They would change the user's weights."""
         probe = convert(torch.empty(0, device=self.device, dtype=self.dtype))
         if (probe.device, probe.dtype) != (self.device, self.dtype):
             raise ValueError(

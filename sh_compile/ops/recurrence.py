@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 @torch.library.custom_op("sh_compile::recurrence", mutates_args=())
 def recurrence(x: Tensor, cell: int, width: int, dtype: torch.dtype) -> Tensor:
-    """Stands for a layer [1, T, W] -> [1, T, width] that was captured apart, one token at a time."""
+    """Stands for a layer [1, T, W] -> [1, T, width] that was captured apart, for one token."""
     raise RuntimeError("a recurrent layer cannot run until carry_recurrences has given it state")
 
 

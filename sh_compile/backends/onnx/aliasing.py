@@ -10,14 +10,15 @@ import onnx_ir as ir
 
 # These may hand on their input's memory, or be fused into the node that reads their result.
 VIEWS = frozenset({
-    "Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze",
+    "Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose",
+    "Unsqueeze",
 })  # fmt: skip
 READ_NO_DATA = frozenset({"Shape", "Size"})
 ELEMENTWISE = frozenset({"Add", "Sub", "Mul", "Where"})
 
 
 def find_hazard(graph: ir.Graph, old_name: str, new_name: str) -> str | None:
-    """Why input ``old_name`` and output ``new_name`` may not share a buffer, or None if they may."""
+    """Why input ``old_name`` and output ``new_name`` may not share a buffer, if they may not."""
     old = next(value for value in graph.inputs if value.name == old_name)
     writer = next(value for value in graph.outputs if value.name == new_name).producer()
     # ONNX Runtime may let the node before a view write straight into the view's buffer.

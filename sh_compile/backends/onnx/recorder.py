@@ -50,7 +50,13 @@ class Recorder(TorchDispatchMode):
     def run(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
         # In inference mode, operations such as matmul reach us before torch takes them apart.
         with torch.inference_mode(), self.fake_mode, self:
-            return function(*inputs)
+            results = function(*inputs)
+        assert self.fake_mode.shape_env is not None
+        others = {size.node._expr: 3 * size.node.hint + 2 for size in self.symbols.values()}
+        for guard in self.fake_mode.shape_env.guards:
+            if not guard.expr.subs(others):
+                raise RuntimeError(f"the graph would hold only for some sizes: {guard.sloc}")
+        return results
 
     def add_output(self, name: str, tensor: Tensor, dims: Dims) -> None:
         self.builder.add_output(name, self.value(tensor), tensor, dims)
@@ -65,6 +71,10 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim" or func.__name__.startswith(("sym_", "is_", "_assert")):
             return func(*args, **kwargs)
+        if func is torch.ops.aten.polar.default:  # its fake kernel would fix the sizes
+            with self:
+                parts = torch.stack([args[1].cos(), args[1].sin()], -1)
+                return torch.view_as_complex(args[0][..., None] * parts)
         if (rule := RULES.get(func.overloadpacket.__name__)) is not None:
             result = func(*args, **kwargs)
             named = {a.name: a.default_value for a in func._schema.arguments}

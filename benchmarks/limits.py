@@ -1,0 +1,46 @@
+"""What this machine allows: its bandwidth and GEMM rate, and the work that a workload needs."""
+
+import time
+from dataclasses import replace
+
+import torch
+from systems import load
+
+
+def best_seconds(function):
+    times = []
+    for _ in range(12):
+        start = time.perf_counter()
+        float(function().flatten()[0])  # waits for the device
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def measure_machine(device, threads):
+    """Bytes read in a second, and floating-point operations in a second."""
+    torch.set_num_threads(threads)
+    dtype, side = (torch.float32, 1536) if device == "cpu" else (torch.bfloat16, 8192)
+    large = torch.ones(2**28, dtype=dtype, device=device)
+    square = torch.ones(side, side, dtype=dtype, device=device)
+    return (
+        large.nbytes / best_seconds(large.sum),
+        2 * side**3 / best_seconds(lambda: square @ square),
+    )
+
+
+def best_possible(work, bandwidth, rate):
+    """Seconds a decode step, and prompt tokens a second, with a cache of the workload's budget.
+
+    A step must read every weight and the cache once. A prompt token needs two operations for each
+    weight of the layers, and four for each number of the keys that each query head attends to.
+    """
+    model = load(replace(work, device="meta"))
+    config, head = model.config, model.get_output_embeddings().weight
+    tables = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)} | {head}
+    layers = sum(weight.numel() for weight in model.parameters() if weight not in tables)
+    heads = config.num_attention_heads
+    kv_width = config.hidden_size * getattr(config, "num_key_value_heads", heads) // heads
+    cache = 2 * work.batch * work.budget * kv_width * config.num_hidden_layers
+    slots = work.budget * (1 - work.budget / work.prompt / 2)  # on average over the prompt
+    operations = 2 * layers + 4 * slots * config.hidden_size * config.num_hidden_layers
+    return (layers + head.numel() + cache) * head.element_size() / bandwidth, rate / operations

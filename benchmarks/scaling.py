@@ -1,0 +1,163 @@
+"""How time and memory scale: with the prompt, the budget, the batch, the bits and the layers.
+
+    python benchmarks/scaling.py [--only SECTION ...] [--plan FILE]
+
+The sides of a comparison take turns, so that a slow minute of the machine slows both.
+"""
+
+import argparse
+import functools
+import multiprocessing
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import torch
+import transformers
+from speed import HERE, WORKLOADS
+from systems import load, peak_bytes, through_generate, timed
+
+import sh_compile
+from sh_compile.compiler import Settings, analyse
+
+STANDARD = WORKLOADS["standard"]
+BACK_ENDS = ("torch", "onnx")
+
+
+@functools.cache
+def program():
+    found = analyse(load(STANDARD))
+    found.repack()
+    return found
+
+
+@functools.lru_cache(2)
+def build(back_end, budget, bits=None):
+    lm = program().build(Settings.checked(budget, kv_bits=bits))
+    if back_end == "onnx":
+        with tempfile.TemporaryDirectory() as folder:
+            sh_compile.export_onnx(lm, folder)
+            return sh_compile.load_onnx(folder)
+    return lm
+
+
+def ids(rows, length):
+    return torch.from_numpy(np.random.default_rng(0).integers(100, 20_000, (rows, length)))
+
+
+class Decoding:
+    """A batch that has read its prompts, and goes on through ``generate`` when called."""
+
+    def __init__(self, lm, lengths, copies=1):
+        self.lm, self.tokens = lm, ids(len(lengths), max(lengths) + 1)
+        self.mask = torch.arange(max(lengths) + 1) >= max(lengths) - torch.tensor(lengths)[:, None]
+        cache = lm(self.tokens[:, :-1], self.mask[:, :-1], logits_to_keep=1).cache
+        rows = list(range(len(lengths))) * copies  # equal rows need to be read only once
+        self.cache, self.tokens, self.mask = cache._select(rows), self.tokens[rows], self.mask[rows]
+        self(2)
+
+    def __call__(self, steps=STANDARD.steps):
+        generate = through_generate(self.lm, cache=self.cache.clone())
+        return timed(generate, self.tokens.numpy(), steps, mask=self.mask)[1]
+
+
+def compare(title, **sides):
+    """Print each side's milliseconds a step, and its ratio to the first side's."""
+    rounds = [[1000 * side() for side in sides.values()] for _ in range(2)]
+    best = np.min(rounds, axis=0)
+    cells = (
+        f"{name} {ms:.1f} ms ({ms / best[0]:.2f})" for name, ms in zip(sides, best, strict=True)
+    )
+    print(f"{title}: {', '.join(cells)}", flush=True)
+
+
+def short_prompt(args):
+    stock, prompts = through_generate(load(STANDARD)), STANDARD.prompts(100)
+    sides = {name: Decoding(build(name, 4096), [100] * 4) for name in BACK_ENDS}
+    compare("100 tokens, budget 4096", stock=lambda: timed(stock, prompts, 128)[1], **sides)
+
+
+def unequal_rows(args):
+    for name in BACK_ENDS:
+        lm = build(name, 800)
+        equal, unequal = Decoding(lm, [860], 16), Decoding(lm, list(range(800, 928, 8)))
+        compare(f"batch 16, {name}", equal=equal, unequal=unequal)
+
+
+def long_sequences(args):
+    for name in BACK_ENDS:
+        lm = build(name, 800)
+        twice, eight_times = Decoding(lm, [1600], 4), Decoding(lm, [6400], 4)
+        compare(f"step time by length, {name}", twice=twice, eight_times=eight_times)
+
+
+def bits_and_plans(args):
+    for name in BACK_ENDS:
+        sides = {"float32": (800,), "4-bit": (800, 4), "plan": (str(args.plan),)}
+        decodings = {}
+        for side, settings in sides.items():
+            lm = build(name, *settings)
+            decodings[side] = Decoding(lm, [max(lm._engine.budgets) + 32], 4)
+        compare(f"budget 800, {name}", **decodings)
+
+
+def in_a_fresh_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def seconds_to_compile(layers, cache):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    config = transformers.AutoConfig.from_pretrained(STANDARD.model, num_hidden_layers=layers)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    lm, times = sh_compile.transform(model, 800), []
+    for _ in range(2):
+        start = time.perf_counter()
+        lm.generate(ids(4, 16), max_new_tokens=2, min_new_tokens=2, pad_token_id=0)
+        times.append(time.perf_counter() - start)
+    return times[0] - times[1]
+
+
+def compile_time(args):
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+        runs = (2, first), (30, second), (30, second)
+        two, thirty, again = (in_a_fresh_process(seconds_to_compile, *run) for run in runs)
+    print(f"compiling: 2 layers {two:.0f} s, 30 layers {thirty:.0f} s, again {again:.0f} s")
+
+
+def read_a_prompt(back_end, length):
+    config = transformers.LlamaConfig(
+        vocab_size=20_000, hidden_size=256, intermediate_size=512, num_hidden_layers=4,
+        num_attention_heads=4, max_position_embeddings=131072,
+    )  # fmt: skip
+    lm = sh_compile.transform(transformers.LlamaForCausalLM(config), 512)
+    with tempfile.TemporaryDirectory() as folder:
+        if back_end == "onnx":
+            sh_compile.export_onnx(lm, folder)
+            lm = sh_compile.load_onnx(folder)
+        generate = through_generate(lm)
+        timed(generate, ids(1, 200).numpy(), 2)
+        peak_bytes("cpu")
+        return timed(generate, ids(1, length).numpy(), 2)[0], peak_bytes("cpu")
+
+
+def long_prompts(args):
+    for name in BACK_ENDS:
+        for length in (4000, 40_000):
+            seconds, peak = in_a_fresh_process(read_a_prompt, name, length)
+            print(f"{length} tokens, {name}: {seconds:.2f} s, peak {peak / 1e6:.0f} MB", flush=True)
+
+
+SECTIONS = (short_prompt, unequal_rows, long_sequences, bits_and_plans, compile_time, long_prompts)
+
+if __name__ == "__main__":
+    sections = {section.__name__: section for section in SECTIONS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=sections, default=sections)
+    parser.add_argument("--plan", default=HERE / "plan-800.json", help="with a mean of 800 slots")
+    args = parser.parse_args()
+    with torch.no_grad():
+        for name in args.only:
+            sections[name](args)

@@ -1,0 +1,64 @@
+"""Rules for operations along a dimension."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import onnx_ir as ir
+from torch import Tensor
+
+from ..builder import Size
+from .translator import RULES, Translator, rule
+
+
+def _axes(t: Translator, x: Tensor, dims: Any) -> ir.Value:
+    return t.sizes([dims] if isinstance(dims, int) else dims or range(x.ndim))
+
+
+def _reduce(kind: str, t: Translator, out: Tensor, x: Tensor, dims: Any = None, *_: Any) -> Any:
+    return t(kind, t.of(x, out.dtype), _axes(t, x, dims), keepdims=int(out.ndim == x.ndim))
+
+
+REDUCTIONS = {"sum": "Sum", "mean": "Mean", "amax": "Max", "amin": "Min", "prod": "Prod"}
+RULES |= {name: functools.partial(_reduce, f"Reduce{kind}") for name, kind in REDUCTIONS.items()}
+RULES["cumsum"] = lambda t, out, x, dim, _: t("CumSum", t.of(x, out.dtype), t.of(dim))
+RULES["softmax"] = RULES["_softmax"] = lambda t, out, x, dim, _: t(
+    "Softmax", t.of(x, out.dtype), axis=dim
+)
+
+
+@rule("logsumexp")
+def _(t: Translator, out: Tensor, x: Tensor, dims: Any, keepdim: bool) -> Any:
+    axes = _axes(t, x, dims)
+    top = t("ReduceMax", x, axes)  # ReduceLogSumExp does not subtract it on every provider
+    return t.shaped(t("Add", top, t("Log", t("ReduceSum", t("Exp", t("Sub", x, top)), axes))), out)
+
+
+def _top(t: Translator, x: Tensor, count: Size, dim: int, largest: bool) -> list[ir.Value]:
+    """TopK is stable, and unlike ArgMin it runs on CUDA for integers too."""
+    return t("TopK", x, t.sizes([count]), outputs=2, axis=dim, largest=int(largest))
+
+
+def _extreme(largest: bool, t: Translator, out: Any, x: Tensor, dim: Any = None, *_: Any) -> Any:
+    if not isinstance(dim, int):
+        return (
+            NotImplemented
+            if dim is not None
+            else _reduce(f"Reduce{'Max' if largest else 'Min'}", t, out, x)
+        )
+    values, indices = _top(t, x, 1, dim, largest)
+    if isinstance(out, Tensor):
+        return t.shaped(indices, out)
+    return t.shaped(values, out[0]), t.shaped(indices, out[1])
+
+
+RULES["max"] = RULES["argmax"] = functools.partial(_extreme, True)
+RULES["min"] = RULES["argmin"] = functools.partial(_extreme, False)
+RULES["topk"] = lambda t, out, x, count, dim, largest, _: _top(t, x, count, dim, largest)
+
+
+@rule("sort")
+def _(t: Translator, out: Any, x: Tensor, *how: Any) -> Any:
+    dim, descending = how[-2:]
+    return _top(t, x, x.shape[dim], dim, descending)
