@@ -18,7 +18,7 @@ from torch import fx
 from torch.fx import Node
 
 from sh_compile.cache.layout import Group, Layout, Needs, Store, dtype_name
-from sh_compile.ops import quantize, slots
+from sh_compile.ops import quantize, residuals, slots
 from sh_compile.ops.attention import BUDGETED_ATTENTION, attention, precise
 from sh_compile.ops.formula import parse, select_heads
 
@@ -152,6 +152,12 @@ class _Inserter:
             contents[f"{name}s"] = emit(operator.getitem, encoded, 0)
             contents[f"{name}_scales"] = emit(operator.getitem, encoded, 1)
         runs = {}
+        if (kept := self.layout.residuals(group)) is not None:
+            state = graphs.add_input(self.gm, kept.name)
+            rounded = new["key"], contents["keys"], contents["key_scales"]
+            errors = emit(residuals.extend_residuals, state, *rounded, self.real)
+            steps.update(self.gm, state, emit(residuals.newest_residuals, errors, self.count))
+            runs["residuals"] = [errors]
         for field, x in contents.items():
             state = self.state[group.name(field)]
             old = emit(slots.read_slots, state, index)
@@ -187,6 +193,7 @@ class _Inserter:
             runs.get("values", runs["keys"]),
             runs.get("key_scales", []),
             runs.get("value_scales", runs.get("key_scales", [])),
+            runs["residuals"][0] if "residuals" in runs else None,
             fields["positions"],
             fields.get("bias"),
             form["tables"],

@@ -1,6 +1,6 @@
-"""Compute logits only for the tokens that are asked for.
+"""Once nothing more goes into the state, go on only with the tokens whose logits are asked for.
 
-head(x)     ->     head(x[pick])
+head(mlp(x + attention(...)))     ->     head(mlp(x[pick] + attention(...)[pick]))
 """
 
 from __future__ import annotations
@@ -8,44 +8,47 @@ from __future__ import annotations
 from torch import fx
 from torch.fx import Node
 
+from sh_compile.ops import slots
+from sh_compile.ops.attention import attention
+
 from . import graphs, steps
-from .graphs import TOKENS, aten, is_size, op, sizes, time_dims
+from .graphs import TOKENS, aten, is_size, is_tensor, sizes, time_dims
 
 
 def pick_logits(gm: fx.GraphModule) -> fx.GraphModule:
     pick = graphs.add_input(gm, "pick")
     graphs.placeholder(gm, "count").append(pick)
-    logits, _ = steps.results(gm)
-    head, hidden = _head(logits)
+    tail = _tail(gm)
+    inputs = _inputs(tail) or [steps.results(gm)[0]]
+    tail = tail or [gm.graph.output_node()]
     (length,) = graphs.find(gm, aten.sym_size.int)
-    with graphs.before(gm, head[0] if head else gm.graph.output_node()) as emit:
-        new = {
-            hidden: emit(aten.index_select.default, hidden, time_dims(hidden)[0], pick),
-            length: emit(aten.sym_size.int, pick, 0),
-        }
-        for node in graphs.ancestors(
-            n for user in head for n in user.all_input_nodes if is_size(n)
-        ):
+    with graphs.before(gm, tail[0]) as emit:
+        new = {length: emit(aten.sym_size.int, pick, 0)}
+        for node in filter(time_dims, inputs):
+            new[node] = emit(aten.index_select.default, node, time_dims(node)[0], pick)
+        for node in graphs.ancestors(filter(is_size, inputs)):
             if is_size(node) and node not in new:
                 new[node] = gm.graph.node_copy(node, new.__getitem__)
-    for user in head or [gm.graph.output_node()]:
+    for user in tail:
         for old in new.keys() & set(user.all_input_nodes):
             user.replace_input_with(old, new[old])
     return graphs.finish(gm)
 
 
-def _head(logits: Node) -> tuple[list[Node], Node]:
-    """The unbranched run of nodes from the last matrix product to the logits, and its input."""
-    head: list[Node] = []
-    node = logits
-    while not (head and op(head[0]) in ("linear", "matmul", "mm", "addmm", "einsum")):
-        timed = [n for n in node.all_input_nodes if time_dims(n)]
-        if (
-            len(timed) != 1
-            or len(node.users) != 1
-            or sizes(timed[0])[time_dims(timed[0])[0]] != TOKENS
-        ):
-            break
-        head.insert(0, node)
-        node = timed[0]
-    return head, node
+def _tail(gm: fx.GraphModule) -> list[Node]:
+    """The longest run of last nodes that has no state, and whose inputs can be picked from."""
+    nodes = list(gm.graph.nodes)[:-1]
+    stateful = (attention, slots.running_sum)
+    last = max(i for i, n in enumerate(nodes) if n.op == "call_module" or n.target in stateful)
+    tails = (nodes[start:] for start in range(last + 1, len(nodes) + 1))
+    return next(tail for tail in tails if all(map(_can_be_picked, _inputs(tail))))
+
+
+def _inputs(nodes: list[Node]) -> list[Node]:
+    return sorted({x for node in nodes for x in node.all_input_nodes} - set(nodes))
+
+
+def _can_be_picked(node: Node) -> bool:
+    if is_size(node) or node.op == "get_attr":
+        return True
+    return is_tensor(node) and [s for s in sizes(node) if s.per_token] in ([], [TOKENS])

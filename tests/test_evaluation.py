@@ -1,5 +1,8 @@
 """The measures, against sums worked out directly."""
 
+import math
+import statistics
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,11 +22,12 @@ def test_quality_is_measured_past_the_budget():
     _, result = evaluate(program("rotary").model.original, [Candidate("24", "merge", lm)], passages)
     ours, theirs = lm(passages).logits[:, 24:-1], original("rotary")(passages)[:, 24:-1]
     losses = [F.cross_entropy(x.mT, passages[:, 25:]) for x in (ours, theirs)]
-    kls = torch.tensor(list(map(mean_kl, ours, theirs)))
-    assert result.perplexity_ratio.mean == pytest.approx((losses[0] - losses[1]).exp(), rel=1e-4)
-    assert result.kl.mean == pytest.approx(kls.mean(), rel=1e-3)
-    assert result.kl.error == pytest.approx(kls.std() / 3**0.5, rel=1e-2)
-    assert result.top1.mean == pytest.approx((ours.argmax(2) == theirs.argmax(2)).double().mean())
+    kls = list(map(mean_kl, ours, theirs))
+    agreement = float((ours.argmax(2) == theirs.argmax(2)).double().mean())
+    assert result.perplexity_ratio.mean == pytest.approx(math.exp(losses[0] - losses[1]), rel=1e-4)
+    assert result.kl.mean == pytest.approx(statistics.fmean(kls), rel=1e-3)
+    assert result.kl.error == pytest.approx(statistics.stdev(kls) / 3**0.5, rel=1e-2)
+    assert result.top1.mean == pytest.approx(agreement)
     assert result.cache_bytes == lm.new_cache().nbytes
 
 

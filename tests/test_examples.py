@@ -6,6 +6,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -91,14 +92,13 @@ def test_installed_outside_the_checkout(source, folder_model, tmp_path):
     assert (target / "sh_compile" / "passes" / "pipeline.py").exists()
     assert not (target / "passes").exists()
 
-    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(target)}}
-    where = run(sys.executable, "-c", "import sh_compile; print(sh_compile.__file__)", **outside)
-    assert where.startswith(str(target))
+    # Without site (-S), the dependencies are found, but not the checkout's editable install.
+    paths = os.pathsep.join([str(target), sysconfig.get_path("purelib")])
+    python, outside = [sys.executable, "-S"], {"env": os.environ | {"PYTHONPATH": paths}}
     model = [folder_model, "--budget", 32, "--backend", "eager"]
     if source == "wheel":
-        optimum = Path(sys.executable).with_name("optimum-cli")
-        run(optimum, "export", "sh-compile", *model[:3], "-o", tmp_path / "export", **outside)
+        optimum = [*python, Path(sys.executable).with_name("optimum-cli"), "export", "sh-compile"]
+        run(*optimum, *model[:3], "-o", tmp_path / "export", cwd=tmp_path, **outside)
         model = [tmp_path / "export"]
-    assert run(
-        target / "bin" / "sh-compile", "generate", *model, "--prompt", PROMPT, **outside
-    ).strip()
+    command = [*python, target / "bin" / "sh-compile", "generate", *model, "--prompt", PROMPT]
+    assert run(*command, cwd=tmp_path, **outside).strip()

@@ -104,7 +104,7 @@ def test_a_run_without_binding_gives_the_same_result(exported):
     given = {name: x.numpy().copy() for name, x in cache._tensors.items()}
     given |= {"tokens": tokens[:, 17:], "seen": [17, 17], "count": [3, 3], "pick": range(6)}
     logits, *state = session.run(
-        None, {i.name: np.array(given[i.name]) for i in session.get_inputs()}
+        None, {i.name: np.asarray(given[i.name]) for i in session.get_inputs()}
     )
     np.testing.assert_array_equal(logits, lm(tokens[:, 17:], cache=cache).logits.flatten(0, 1))
     for output, new in zip(session.get_outputs()[1:], state, strict=True):

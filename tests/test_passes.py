@@ -158,8 +158,9 @@ def test_lift_positions_leaves_a_range_that_is_not_of_time():
     check(after([passes.understand, passes.make_step], model), "arange(32")
 
 
-def test_pick_logits_picks_before_the_head():
-    check(program("nano").step, "1, pick)", "head.weight")
+def test_pick_logits_picks_right_after_the_last_site():
+    sites = ["= attention("] * 2
+    check(program("nano").step, *sites, ", pick)", "blocks.1.mixer.out.weight", "head.weight")
 
 
 def test_route_experts():
@@ -239,7 +240,13 @@ def test_lower_nodes_and_update_in_place():
 
 def test_join_projections():
     gm = after([passes.understand, passes.join_projections], plain.rotary(layers=1))
-    check(gm, "joined_weight", "[32, 16, 16], -1)", "mixer.out.weight", absent=["mixer.q.weight"])
+    check(
+        gm,
+        "joined_weight",
+        "split_with_sizes(linear_1",
+        "mixer.out.weight",
+        absent=["mixer.q.weight"],
+    )
 
 
 def test_join_projections_leaves_a_weight_that_is_used_twice():

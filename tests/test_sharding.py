@@ -33,8 +33,8 @@ def rank_main(rank, check, folder):
     dist.destroy_process_group()
 
 
-def on_two_ranks(check, folder, join=True):
-    return mp.spawn(rank_main, (check, folder), nprocs=2, join=join)
+def on_two_ranks(check, folder):
+    return mp.spawn(rank_main, (check, folder), nprocs=2)
 
 
 def both(model, mesh, budget=24, **settings):
@@ -119,10 +119,8 @@ def test_when_one_rank_dies_the_other_raises(tmp_path):
 
 
 def test_a_model_without_weights_needs_a_mesh():
-    with torch.device("meta"):
-        empty = AutoModelForCausalLM.from_config(models.original("llama").config)
     with pytest.raises(sh_compile.UnsupportedModelError, match="meta device"):
-        sh_compile.transform(empty)
+        sh_compile.transform(zoo.build("llama").to("meta"))
 
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])

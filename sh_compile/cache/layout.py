@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from ..ops import quantize
+from ..ops import quantize, residuals
 from ..ops.attention import precise
 from ..policies import Policy
 
@@ -73,7 +73,7 @@ class Layout:
     sites: tuple[int, ...]  # the store that each site reads
     stores: tuple[Store, ...]
     groups: tuple[Group, ...]
-    carried: tuple[StateTensor, ...]  # state of layers other than attention
+    carried: tuple[StateTensor, ...]  # state without slots: recurrent layers', then residuals
     chunk: int
     policy: str
     kv_bits: int | None
@@ -82,6 +82,15 @@ class Layout:
     def tensors(self) -> list[StateTensor]:
         """All state, in the order in which a step graph takes and returns it."""
         return [t for group in self.groups for t in group.tensors] + list(self.carried)
+
+    @property
+    def recurrent(self) -> list[StateTensor]:
+        """The state that the model would have with a full cache too."""
+        return [t for t in self.carried if t.field != "residuals"]
+
+    def residuals(self, group: Group) -> StateTensor | None:
+        name = group.name("keys").replace("keys", "residuals")
+        return next((t for t in self.carried if t.name == name), None)
 
     @property
     def nbytes(self) -> int:
@@ -112,7 +121,7 @@ class Layout:
     def full_cache_bytes(self, tokens: int) -> int:
         """What one sequence of this length would hold without a budget."""
         attention = sum(s.token_bytes * min(tokens, s.window or tokens) for s in self.stores)
-        return attention + sum(t.nbytes for t in self.carried)
+        return attention + sum(t.nbytes for t in self.recurrent)
 
     def is_due(self, budget: int, seen: int) -> bool:
         """Whether a head that has seen this many tokens must free slots before the next one."""
@@ -157,7 +166,7 @@ class Needs:
         self, budgets: Sequence[Sequence[int]], chunk: int, policy: Policy, kv_bits: int | None
     ) -> Layout:
         """Group the heads by ``budgets[store][head]``, and list each group's tensors."""
-        groups: list[Group] = []
+        groups, carried = list[Group](), self.carried
         for number, (store, wanted) in enumerate(zip(self.stores, budgets, strict=True)):
             sizes = [min(budget, store.window or budget) for budget in wanted]
             for slots in dict.fromkeys(sizes):
@@ -173,9 +182,12 @@ class Needs:
                     )
                     for field, (shape, dtype) in fields.items()
                 )
+                if kv_bits == 4:
+                    shape, dtype = (len(heads), residuals.RECENT, store.key_width), residuals.DTYPE
+                    carried += (StateTensor(f"g{len(groups)}_residuals", shape, dtype_name(dtype)),)
                 groups.append(Group(number, heads, slots, ring, tensors))
         described = policy.describe()
-        return Layout(self.sites, self.stores, (*groups,), self.carried, chunk, described, kv_bits)
+        return Layout(self.sites, self.stores, (*groups,), carried, chunk, described, kv_bits)
 
 
 Fields = dict[str, tuple[tuple[int, ...], str]]  # name -> shape of one slot, type

@@ -63,7 +63,7 @@ def load(path: PathLike, layout: Layout, fingerprint: str) -> Saved:
 
 def mismatch(theirs: Layout, ours: Layout, same_weights: bool) -> str | None:
     """Why state made for one model and layout is of no use to another, if it is not."""
-    if not same_weights or (theirs.stores, theirs.carried) != (ours.stores, ours.carried):
+    if not same_weights or (theirs.stores, theirs.recurrent) != (ours.stores, ours.recurrent):
         return "another model"
     for what, a, b in (
         ("policy", theirs.policy, ours.policy),

@@ -79,7 +79,12 @@ def plot_retention(kept: Tensor, layers: Sequence[Persistence], title: str, path
     grid = top.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).flatten()
     for site, axes in enumerate(grid[:sites]):
         image = axes.imshow(
-            kept[site], "Blues", vmin=0, vmax=1, aspect="auto", extent=(0, tokens, tokens, 0)
+            kept[site].numpy(),
+            "Blues",
+            vmin=0,
+            vmax=1,
+            aspect="auto",
+            extent=(0, tokens, tokens, 0),
         )
         axes.set_title(f"site {site}", fontsize=9)
     for axes in grid[sites:]:

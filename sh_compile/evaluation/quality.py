@@ -15,6 +15,7 @@ from ..capture import Decoder, device_of
 from ..hf.model import BudgetedModel
 from .facts import Quiz
 
+BATCH_TOKENS = 4096  # in the passages that are run together
 BLOCK = 256  # positions whose distributions are compared at a time
 
 
@@ -100,19 +101,25 @@ def evaluate(
                 f"passages of {length} tokens fit in the budget {candidate.budget}, so there is "
                 "nothing to measure: use longer ones"
             )
-    total = len(passages) + len(quizzes)
-    for done, passage in enumerate(passages, 1):
-        expected = original(passage[None].to(device))[0]
+    total, rows = len(passages) + len(quizzes), max(BATCH_TOKENS // length, 1)
+    for first in range(0, len(passages), rows):
+        batch = passages[first : first + rows]
+        expected = [original(passage[None].to(device))[0] for passage in batch]
         for c in candidates:
-            actual = c.lm(passage[None], logits_to_keep=length - c.start).logits[0].to(device)
-            c.samples.append(compare(actual[:-1], expected[c.start : -1], passage[c.start + 1 :]))
-        progress(done, total)
+            actual = c.lm(batch, logits_to_keep=length - c.start).logits.to(device)
+            for ours, theirs, passage in zip(actual, expected, batch, strict=True):
+                c.samples.append(compare(ours[:-1], theirs[c.start : -1], passage[c.start + 1 :]))
+        progress(first + len(batch), total)
     recalled: list[bool] = []
-    for done, quiz in enumerate(quizzes, len(passages) + 1):
-        recalled += quiz.recalled(original(quiz.tokens[None].to(device))[0, -quiz.tail :])
+    for first in range(0, len(quizzes), rows):
+        some = quizzes[first : first + rows]
+        batch, tail = torch.stack([quiz.tokens for quiz in some]), max(quiz.tail for quiz in some)
+        for quiz in some:
+            recalled += quiz.recalled(original(quiz.tokens[None].to(device))[0, -tail:])
         for c in candidates:
-            c.recalled += quiz.recalled(c.lm(quiz.tokens[None], logits_to_keep=quiz.tail).logits[0])
-        progress(done, total)
+            for quiz, logits in zip(some, c.lm(batch, logits_to_keep=tail).logits, strict=True):
+                c.recalled += quiz.recalled(logits)
+        progress(len(passages) + first + len(some), total)
 
     full_bytes = candidates[0].lm._engine.layout.full_cache_bytes(length)
     one, zero = Estimate(1.0, None), Estimate(0.0, None)

@@ -14,6 +14,7 @@ from torch import Tensor
 from . import quantize
 from .formula import evaluate, parse
 from .products import by_group
+from .residuals import corrections
 
 HIDDEN = -1e30  # finite, so that a padding query that sees no key yields no NaN
 
@@ -71,6 +72,7 @@ def attend(
     values: Sequence[Tensor],
     key_scales: Sequence[Tensor],
     value_scales: Sequence[Tensor],
+    residuals: Tensor | None,
     key_positions: Tensor,
     bias: Tensor | None,
     tables: Sequence[Tensor],
@@ -93,6 +95,8 @@ def attend(
     else:
         parts = [quantize.dot(q, k, s, bits) for k, s in zip(keys, key_scales, strict=True)]
     scores = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+    if residuals is not None:
+        scores = scores + corrections(q, residuals, query_positions[:, :1], key_positions)
 
     at_query = query_positions[:, None, None, :, None]
     at_key = key_positions[:, :, None, None, :]
@@ -126,6 +130,7 @@ def budgeted_attention(
     values: Sequence[Tensor],
     key_scales: Sequence[Tensor],
     value_scales: Sequence[Tensor],
+    residuals: Tensor | None,
     key_positions: Tensor,
     bias: Tensor | None,
     tables: Sequence[Tensor],
@@ -139,11 +144,12 @@ def budgeted_attention(
     """Attend from a step's queries to the slots of a cache.
 
     ``query`` is [N, H * G, D] at ``query_positions`` [B, T]. ``keys`` and ``values`` are runs of
-    slots [B, H, S_i, W], read as if joined; with ``bits`` they are codes and have scales.
-    ``key_positions`` and ``bias`` are [B, H, S]. Returns the output [N, H * G, Dv], the
-    probabilities [B, H, G, T, S] and, with ``normalizer``, the scores' log-sum-exp [N, H * G].
+    slots [B, H, S_i, W], read as if joined; with ``bits`` they are codes and have scales, and
+    perhaps ``residuals``. ``key_positions`` and ``bias`` are [B, H, S]. Returns the output
+    [N, H * G, Dv], the probabilities [B, H, G, T, S] and, with ``normalizer``, the scores'
+    log-sum-exp [N, H * G].
     """
-    slots = (keys, values, key_scales, value_scales, key_positions, bias)
+    slots = (keys, values, key_scales, value_scales, residuals, key_positions, bias)
     form = (score, scale, window, span, bits, normalizer)
     output, probabilities, lse = attend(query, query_positions, *slots, tables, *form)
     return output.contiguous(), probabilities.contiguous(), lse.contiguous()
@@ -157,6 +163,7 @@ def _(
     values: Sequence[Tensor],
     key_scales: Sequence[Tensor],
     value_scales: Sequence[Tensor],
+    residuals: Tensor | None,
     key_positions: Tensor,
     bias: Tensor | None,
     tables: Sequence[Tensor],

@@ -1,0 +1,43 @@
+"""What 4-bit rounding took from the newest keys.
+
+Most of the harm of rounding comes through a query's last few keys, which it must tell apart finely.
+So their rounding errors are kept for a while, and added back to the scores. Each query gets those
+of its own newest ``RECENT`` keys, however the tokens are split into steps.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from . import quantize
+from .products import by_group
+from .slots import as_slots
+
+RECENT = 16
+DTYPE = torch.float16
+
+
+def extend_residuals(
+    kept: Tensor, keys: Tensor, codes: Tensor, scales: Tensor, real: Tensor
+) -> Tensor:
+    """``kept`` [B, H, RECENT, D], followed by the errors of a step's ``keys`` [N, H, D]."""
+    errors = keys - quantize.decode(codes, scales, 4, keys.dtype)
+    return torch.cat([kept, as_slots(errors.to(DTYPE), real)], 2)
+
+
+def newest_residuals(residuals: Tensor, count: Tensor) -> Tensor:
+    """Those to keep for the next step: [B, H, RECENT, D]."""
+    index = count[:, None] + torch.arange(RECENT, device=count.device)
+    _, heads, _, width = residuals.shape
+    return residuals.gather(2, index[:, None, :, None].expand(-1, heads, -1, width))
+
+
+def corrections(queries: Tensor, residuals: Tensor, first: Tensor, held: Tensor) -> Tensor:
+    """To add to the scores [B, H, G, T, S] of a step from position ``first`` [B, 1] on."""
+    columns = torch.arange(residuals.shape[2], device=queries.device)
+    recent = columns > torch.arange(queries.shape[3], device=queries.device)[:, None]
+    dots = by_group(queries, residuals.to(queries.dtype).mT) * recent
+    # Column 0 is recent for no query, so it serves for all older keys.
+    index = (held - (first[:, None] - RECENT)).clamp(0, residuals.shape[2] - 1)
+    return dots.gather(4, index[:, :, None, None].expand(*queries.shape[:4], -1))
