@@ -104,4 +104,4 @@ def _absorb(emit: Emitter, site: Node, latent: Latent) -> None:
         emit(operator.getitem, absorbed, 1),
     )
     for user in list(site.users):
-        user.replace_all_uses_with(results[user.args[1]])  # type: ignore[call-overload]
+        user.replace_all_uses_with(results[graphs.result_number(user)])

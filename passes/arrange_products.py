@@ -5,6 +5,8 @@ linear(x, W, b); addmm(b, x, W)     ->     linear_in_slabs(x, W, b, slabs)
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor, fx
 from torch.fx import Node
 
@@ -33,7 +35,7 @@ def projection_weights(gm: fx.GraphModule) -> list[Tensor]:
 
 
 def _projections(gm: fx.GraphModule) -> list[tuple[Node, Node, Node, Node | None]]:
-    found = [(n, *arguments(n).values()) for n in graphs.find(gm, aten.linear.default)]
+    found: list[Any] = [(n, *arguments(n).values()) for n in graphs.find(gm, aten.linear.default)]
     for node in graphs.find(gm, aten.addmm.default):
         bias, x, weight, beta, alpha = arguments(node).values()
         if beta == alpha == 1:

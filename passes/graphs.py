@@ -40,7 +40,8 @@ def op(node: object) -> str:
         return ""
     if node.op != "call_function":
         return node.op
-    return getattr(node.target, "overloadpacket", node.target).__name__
+    function: Any = getattr(node.target, "overloadpacket", node.target)
+    return function.__name__
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -136,6 +137,19 @@ def ancestors(nodes: Iterable[Node]) -> list[Node]:
     return sorted(found)
 
 
+def owner(node: Node) -> fx.GraphModule:
+    gm = node.graph.owning_module
+    assert gm is not None
+    return gm
+
+
+def result_number(getitem: Node) -> int:
+    """Which of another node's results this one takes."""
+    number = getitem.args[1]
+    assert isinstance(number, int)
+    return number
+
+
 def attribute(gm: fx.GraphModule, node: Node) -> Any:
     return operator.attrgetter(str(node.target))(gm)
 
@@ -155,7 +169,7 @@ def compute(gm: fx.GraphModule, node: Node, tokens: Tensor | None = None) -> Any
 
 def module_path(node: Node) -> str:
     """The innermost module of the user's model that made a node."""
-    return node.meta.get("module") or node.graph.owning_module.meta["model"]  # type: ignore[union-attr]
+    return node.meta.get("module") or owner(node).meta["model"]
 
 
 def refusal(node: Node, reason: str) -> UnsupportedModelError:

@@ -92,15 +92,15 @@ class _Inserter:
             )
             for g, share in zip(groups, shares, strict=True)
         ]
-        wanted = sorted({user.args[1] for user in site.users})  # type: ignore[type-var]
+        wanted = sorted(set(map(graphs.result_number, site.users)))
         parts = []
         for group, share, (query, new) in zip(groups, shares, inputs, strict=True):
             mine = Emitter(self.gm, module=site.meta["module"], group=group)
             node = self._attend(mine, site, group, share, query, new, normalizer=1 in wanted)
-            parts.append({i: mine(operator.getitem, node, 2 * i) for i in wanted})  # type: ignore[operator]
+            parts.append({i: mine(operator.getitem, node, 2 * i) for i in wanted})
         order = [head for share in shares for head in share]
         for user in list(site.users):
-            result, *others = (part[user.args[1]] for part in parts)
+            result, *others = (part[graphs.result_number(user)] for part in parts)
             if others:
                 result = emit(aten.cat.default, [result, *others], 1)
                 result = emit.select(result, 1, sorted(range(heads), key=order.__getitem__))

@@ -46,7 +46,7 @@ def match_attention(gm: fx.GraphModule) -> fx.GraphModule:
     provenance = Provenance(gm)
     plans = [_kv_heads(site, provenance) for site in sites]
     shared: dict[bytes, Node] = {}
-    replacements = {}
+    replacements: dict[Node, Node] = {}
     for site, (order, keys, values) in zip(sites, plans, strict=True):
         with graphs.before(gm, min([site.output.node, *site.normalizers])) as emit:
             stored = []

@@ -124,7 +124,7 @@ def _pick(node: Node, part: Part) -> Needed | None:
     if op(node) == "slice" and len(node.all_input_nodes) == 1:
         picked = np.arange(sizes(x)[part.dim].fixed)[named["start"] : named["end"] : named["step"]]
     elif op(named.get("index")) == "get_attr":
-        picked = np.array(graphs.attribute(node.graph.owning_module, named["index"]).tolist())
+        picked = np.array(graphs.attribute(graphs.owner(node), named["index"]).tolist())
     else:
         return None
     return {x: Part.of(part.dim, picked[np.array(part.index)])}

@@ -13,6 +13,7 @@ from __future__ import annotations
 import itertools
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -76,7 +77,7 @@ def _splits_to_slices(gm: fx.GraphModule) -> None:
         ends = [0, *itertools.accumulate(piece.shape[dim] for piece in node.meta["val"])]
         for user in list(node.users):
             with graphs.before(gm, user) as emit:
-                start, end = ends[user.args[1] :][:2]  # type: ignore[misc]
+                start, end = ends[graphs.result_number(user) :][:2]
                 user.replace_all_uses_with(emit(aten.slice.Tensor, source(node), dim, start, end))
     graphs.finish(gm)
 
@@ -137,7 +138,8 @@ class _Rewriter:
     def _compute(self, node: Node, part: Part) -> Node:
         needed, mine = self.block[node][part], part.index[self.rank.number]
         inputs = {x: self.part_of(x, wanted) for x, wanted in needed.items()}
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: inputs.get(n, n))
+        args: Any = fx.map_arg(node.args, lambda n: inputs.get(n, n))
+        kwargs: Any = fx.map_arg(node.kwargs, lambda n: inputs.get(n, n))
         if parts.picks_along(node, part):
             return args[0]
         with graphs.before(self.gm, node) as emit:

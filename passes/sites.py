@@ -119,7 +119,7 @@ class _Matcher:
         rest = [d for d in range(len(shape)) if d not in (time, width)]
         self.heads = math.prod(shape[d].fixed for d in rest)
         numbers = unravel(known(torch.arange(self.heads)), [shape[d].fixed for d in rest])
-        index = dict(zip(rest, numbers, strict=True)) | {time: QUERY, width: 0}
+        index: dict[int, Formula] = {time: QUERY, width: 0, **dict(zip(rest, numbers, strict=True))}
         return tuple(index[d] for d in range(len(shape)))
 
     def _operand(self, node: Node, index: Sequence[Formula], time: int, width: int) -> Operand:

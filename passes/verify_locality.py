@@ -102,7 +102,7 @@ def _start(node: Node) -> int | None:
 
 
 def _follow(node: Node, inputs: list[Node], runs: dict[Node, int | None], size: Size) -> int | None:
-    known = {runs[n] for n in inputs} - {None}
+    known = {run for n in inputs if (run := runs[n]) is not None}
     if len(known) > 1:
         raise refusal(node, MIXES)
     run, name, first = min(known, default=None), op(node), inputs[0]

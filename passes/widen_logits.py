@@ -47,7 +47,7 @@ def _takes_last(gm: fx.GraphModule, node: Node) -> bool:
             return False
         return graphs.compute(gm, index).flatten().tolist() == [-1]
     start = named.get("index", named.get("start"))
-    from_end = graphs.is_size(start) and graphs.measure(start.meta["val"]) == Size(1, -1)
+    from_end = isinstance(start, Node) and graphs.measure(start.meta["val"]) == Size(1, -1)
     return named["dim"] % rank == dims[0] and (start == -1 or from_end)
 
 

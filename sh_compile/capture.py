@@ -218,7 +218,7 @@ def _read_mask_as_given(module: nn.Module) -> None:
         bound.arguments[hint] = bool(bound.arguments.get(hint))
         return forward(*bound.args, **bound.kwargs)
 
-    module.forward = hinted  # type: ignore[method-assign]
+    module.forward = hinted
 
 
 @contextlib.contextmanager

@@ -190,5 +190,9 @@ def _weights(*graphs: fx.GraphModule) -> list[Tensor]:
 
 def _fingerprint(weights: list[Tensor]) -> str:
     """Tells models apart by every byte of their weights, whatever their names and order."""
-    sums = {zlib.crc32(w.detach().cpu().reshape(-1).view(torch.uint8).numpy()) for w in weights}
+    sums = set(map(_checksum, weights))
     return f"{zlib.crc32(str(sorted(sums)).encode()):08x}"
+
+
+def _checksum(weight: Tensor) -> int:
+    return zlib.crc32(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)

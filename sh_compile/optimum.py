@@ -54,7 +54,7 @@ class ShCompileModelForCausalLM(OptimizedModel):
             return cls(model_id, providers)
         scratch = tempfile.TemporaryDirectory()
         model = loading.load_model(str(model_id), dtype, trust_remote_code)
-        lm = transform(model, **{"backend": "eager", "repack": True} | settings)
+        lm = transform(model, backend="eager", repack=True, **settings)
         del model
         export_onnx(lm, scratch.name, loading.find_tokenizer(str(model_id), trust_remote_code))
         exported = cls(scratch.name, providers)

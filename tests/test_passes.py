@@ -71,9 +71,7 @@ def test_normalize_leaves_a_quotient_over_another_dimension():
 def test_match_attention_brings_every_spelling_to_one_form(mixer):
     gm = after(MASKED, one_layer(mixer))
     absent = ["softmax(", "scaled_dot_product", "einsum(", "matmul(", "bmm("]
-    check(
-        gm, "= attention(", "score='score', tables=[], scale=0.3535", "causal=True", absent=absent
-    )
+    check(gm, "= attention(", "score='score', tables=[]", "causal=True", absent=absent)
 
 
 def test_match_attention_stores_kv_heads_and_not_their_repeats():

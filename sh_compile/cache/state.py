@@ -174,7 +174,8 @@ class Cache:
         shape = (self.batch_size, t.shape[0], slots, *t.shape[2:])
         # Not a view to autograd: a compiler that sees a base tensor would update all of that.
         memory = self._memory[t.name]
-        new = memory.new_empty(0).set_(memory.untyped_storage(), 0, shape).zero_()
+        strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        new = memory.new_empty(0).set_(memory.untyped_storage(), 0, shape, strides).zero_()
         if t.initial == "slot":
             new += torch.arange(slots, device=self._device).to(new.dtype)
         if old is not None:

@@ -31,7 +31,7 @@ def run(args: Namespace) -> None:
     original, candidates = _exported(args) if models.is_exported(args.model) else _transformed(args)
 
     first, tokenizer = candidates[0].lm, models.load_tokenizer(args)
-    bounds = first.report.context_length, first.report.limit and first.report.limit.tokens
+    bounds = first.report.context_length, getattr(first.report.limit, "tokens", None)
     length = models.passage_length(args, first._engine.layout.mean_budget, *bounds)
     passages = cut_passages(tokenizer, text, length, args.passages, shorten=not args.length)
     length, wanted = passages.shape[1], math.ceil(args.facts / 2)

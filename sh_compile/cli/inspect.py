@@ -52,6 +52,7 @@ def run(args: Namespace) -> None:
 
     for when in ("before", "after"):
         if args.graph in (when, "both"):
+            assert lm.graph_module is not None
             graph = (
                 lm.graph_module
                 if when == "after"

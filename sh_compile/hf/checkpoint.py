@@ -27,7 +27,7 @@ Cut = Callable[[Tensor], Tensor]
 def without_weights(build: Callable[[], PreTrainedModel]) -> PreTrainedModel:
     """Build a model with its parameters on the meta device, and its buffers computed as usual."""
 
-    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     with register_module_parameter_registration_hook(to_meta), torch.device("cpu"):

@@ -59,7 +59,7 @@ def capture_recurrent_layers(model: nn.Module, name: str) -> list[fx.GraphModule
         shapes = ({0: Dim.DYNAMIC}, tuple({0: Dim.DYNAMIC} for _ in cell.places))
         cells.append(to_graph_module(export(cell, cell.example, shapes, path), path))
         cells[-1].meta["fake_mode"] = next(iter(cells[-1].graph.nodes)).meta["val"].fake_mode
-        call.module.forward = cell.stand_in(len(cells) - 1)  # type: ignore[method-assign]
+        call.module.forward = cell.stand_in(len(cells) - 1)
     return cells
 
 

@@ -65,13 +65,13 @@ class Manifest:
         content = read_json(path, FORMAT, VERSION)
         try:
             step: dict[str, Any] = content["step"]
-            ports = {side: [Port(**port) for port in step[side]] for side in ("inputs", "outputs")}
+            step |= {side: [Port(**port) for port in step[side]] for side in ("inputs", "outputs")}
             return cls(
                 model=content["model"],
                 source=content["source"],
                 dtype=getattr(torch, content["dtype"]),
                 layout=Layout.from_json(content["layout"]),
-                step=Step(**step | ports),
+                step=Step(**step),
                 evictions=[Evictions(**entry) for entry in content["evictions"]],
                 report=Report.from_dict(content["report"]),
                 files=dict(content["files"]),

@@ -41,7 +41,7 @@ def _(t: Translator, out: Tensor, equation: str, operands: Sequence[Tensor], _: 
         and list(producer.attributes["perm"].value) == [0, 1, 3, 2]
     ):
         # Only a Transpose directly before a MatMul is fused into it.
-        stored = t.builder.reshape(producer.inputs[0], [*shape[:3], shape[4], shape[3]])
+        stored = t.builder.reshape(t.of(producer.inputs[0]), [*shape[:3], shape[4], shape[3]])
         return t("MatMul", x, t("Transpose", stored, perm=[0, 1, 2, 4, 3]))
     return t("MatMul", x, t.builder.reshape(value, shape))
 

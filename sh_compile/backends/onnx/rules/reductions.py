@@ -28,6 +28,17 @@ RULES["softmax"] = RULES["_softmax"] = lambda t, out, x, dim, _: t(
 )
 
 
+@rule("var")
+def _(t: Translator, out: Tensor, x: Tensor, dims: Any, correction: Any = None, *_: Any) -> Any:
+    if isinstance(dims, bool):  # the overload without dimensions
+        return NotImplemented
+    count, axes = int(x.numel() // out.numel()), _axes(t, x, dims)
+    centred = t("Sub", x, t("ReduceMean", x, axes))
+    squares = t("ReduceSum", t("Mul", centred, centred), axes)
+    freedom = count - (1 if correction is None else correction)
+    return t.shaped(t("Div", squares, t.of(freedom, out.dtype)), out)
+
+
 @rule("logsumexp")
 def _(t: Translator, out: Tensor, x: Tensor, dims: Any, keepdim: bool) -> Any:
     axes = _axes(t, x, dims)
