@@ -19,7 +19,7 @@ from torch.fx import Node
 
 from sh_compile.cache.layout import Group, Layout, Needs, Store, dtype_name
 from sh_compile.ops import quantize, residuals, slots
-from sh_compile.ops.attention import BUDGETED_ATTENTION, attention, precise
+from sh_compile.ops.attention import BUDGETED_ATTENTION, attention, precise, slot_mask
 from sh_compile.ops.formula import parse, select_heads
 
 from . import graphs, steps
@@ -72,6 +72,7 @@ class _Inserter:
             t.name: graphs.add_input(gm, t.name) for g in layout.groups for t in g.tensors
         }
         self.real, self.positions = steps.real_and_positions(gm)
+        self.body = self.positions.next
         self.seen, self.count = graphs.placeholder(gm, "seen"), graphs.placeholder(gm, "count")
         self.written: dict[Group, dict[str, list[Node]]] = {}
         self.common: dict[object, Node] = {}
@@ -111,7 +112,7 @@ class _Inserter:
     def _once(self, key: object, make: Callable[[Emitter], Node]) -> Node:
         """A node that many sites need, made once at the top of the graph."""
         if key not in self.common:
-            with self.gm.graph.inserting_before(self.positions.next):
+            with self.gm.graph.inserting_before(self.body):
                 self.common[key] = make(Emitter(self.gm))
         return self.common[key]
 
@@ -195,12 +196,25 @@ class _Inserter:
             runs.get("value_scales", runs.get("key_scales", [])),
             runs["residuals"][0] if "residuals" in runs else None,
             fields["positions"],
+            self._mask(emit, group, fields["positions"], form["window"], form["span"]),
             fields.get("bias"),
             form["tables"],
             repr(select_heads(parse(form["score"]), heads)),
             form["scale"],
-            form["window"],
-            form["span"],
             self.layout.kv_bits,
             normalizer,
         )
+
+    def _mask(
+        self, emit: Emitter, group: Group, held: Node, window: int | None, span: int | None
+    ) -> Node:
+        """Made once for many sites, unless it depends on which tokens a head has kept."""
+        if not group.ring and (window or span):
+            return emit(slot_mask, self.positions, held, window, span)
+
+        def make(emit: Emitter) -> Node:
+            row = (self.seen, self.state[group.name("keys")], group.slots, self.layout.chunk)
+            keys = held if group.ring else emit(slots.gapless_positions, *row)
+            return emit(slot_mask, self.positions, keys, window, span)
+
+        return self._once(("mask", group.slots, window, span), make)

@@ -7,7 +7,6 @@ any number of budgets and policies.
 from __future__ import annotations
 
 import functools
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -18,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from . import parity, passes
 from .backends.compiled import TorchRunner, check_backend
 from .cache import budget as budgets
+from .cache.fingerprint import fingerprint
 from .cache.layout import Layout, Needs
 from .capture import Decoder, capture
 from .errors import UnsupportedModelError, check_count
@@ -146,12 +146,12 @@ def analyse(model: nn.Module, mesh: DeviceMesh | None = None) -> Program:
     ranks = None if mesh is None else Ranks(mesh)
     checkpoint = _checkpoint(model, ranks)
     adapted = adapt(model if checkpoint is None else checkpoint.model)
-    captured = capture(adapted.decoder, adapted.name)
-    weights = _weights(captured, *adapted.cells)
-    whole, share = passes.understand(captured), None
+    weights, buffers = list(adapted.decoder.parameters()), list(adapted.decoder.buffers())
+    whole, share = passes.understand(capture(adapted.decoder, adapted.name)), None
     if ranks is not None:
         whole, adapted.cells, share = shard(whole, adapted.cells, ranks, checkpoint)
-        weights = _weights(whole, *adapted.cells)
+        held = (x for gm in (whole, *adapted.cells) for x in gm.state_dict().values())
+        weights, buffers = [x for x in held if x.is_floating_point() and x.ndim > 1], []
     step = passes.make_step(whole, adapted.cells)
     if checkpoint is not None:  # no rank has the original
         adapted.original = Decoder(step, _in_one_step) if adapted.cells else Decoder(whole)
@@ -160,8 +160,8 @@ def analyse(model: nn.Module, mesh: DeviceMesh | None = None) -> Program:
     limits = [limit for limit in (whole.meta["limit"], adapted.limit) if limit is not None]
     limit = min(limits, key=lambda limit: limit.tokens, default=None)
     dtype = min((getattr(torch, s.dtype) for s in needs.stores), key=lambda t: t.itemsize)
-    fingerprint = functools.cache(functools.partial(_fingerprint, weights))
-    return Program(adapted, whole, step, needs, limit, dtype, fingerprint, share)
+    identify = functools.cache(functools.partial(fingerprint, weights, buffers))
+    return Program(adapted, whole, step, needs, limit, dtype, identify, share)
 
 
 def _checkpoint(model: nn.Module, ranks: Ranks | None) -> Checkpoint | None:
@@ -182,17 +182,3 @@ def _checkpoint(model: nn.Module, ranks: Ranks | None) -> Checkpoint | None:
 def _in_one_step(step: nn.Module, tokens: Tensor) -> Tensor:
     assert isinstance(step, fx.GraphModule)
     return step(*passes.whole_sequence(step, tokens[0], torch.arange(tokens.shape[1])))[0]
-
-
-def _weights(*graphs: fx.GraphModule) -> list[Tensor]:
-    return [weight for gm in graphs for weight in gm.state_dict().values()]
-
-
-def _fingerprint(weights: list[Tensor]) -> str:
-    """Tells models apart by every byte of their weights, whatever their names and order."""
-    sums = set(map(_checksum, weights))
-    return f"{zlib.crc32(str(sorted(sums)).encode()):08x}"
-
-
-def _checksum(weight: Tensor) -> int:
-    return zlib.crc32(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from .. import passes
-from ..cache.eviction import Job
+from ..cache.eviction import Eviction, Job
 from ..cache.layout import Layout
 from ..ops.experts import EXPERT_LINEAR
 from ..policies import Policy
@@ -40,6 +40,7 @@ class TorchRunner:
         self.graph = passes.update_in_place(passes.lower_nodes(passes.clone(gm)))
         self.names = [t.name for t in layout.tensors]
         self.variants: dict[object, Step] = {}
+        self.slots_at_once = 16_000 if self.device.type == "cpu" else 200_000  # to evict from
         self.lock = threading.Lock()
         self.captured = Latest[CapturedStep]()
         # Experts are grouped on the host, and a scan's cell is not compiled.
@@ -62,10 +63,23 @@ class TorchRunner:
         return step(*(x.to(self.device, non_blocking=True) for x in inputs), *tensors)
 
     def evict(self, jobs: Sequence[Job]) -> None:
-        for eviction, seen, tensors in jobs:
-            results = eviction(self.policy, torch.full((1,), seen, device=self.device), *tensors)
-            for tensor, result in zip(tensors, results, strict=True):
-                tensor.copy_(result)
+        """One eviction is too small to keep a device busy, so several of a kind run at once."""
+        kinds: dict[Eviction, list[Job]] = {}
+        for job in jobs:
+            kinds.setdefault(job.eviction, []).append(job)
+        for eviction, alike in kinds.items():
+            most = max(self.slots_at_once // (eviction.heads * eviction.slots), 1)
+            for start in range(0, len(alike), most):
+                self._evict(eviction, alike[start : start + most])
+
+    def _evict(self, eviction: Eviction, jobs: Sequence[Job]) -> None:
+        seen = torch.tensor([[job.seen] for job in jobs]).to(self.device, non_blocking=True)
+        fields = list(zip(*(job.tensors for job in jobs), strict=True))
+        results = torch.vmap(functools.partial(eviction, self.policy))(
+            seen, *map(torch.stack, fields)
+        )
+        for tensors, new in zip(fields, results, strict=True):
+            torch._foreach_copy_(tensors, new.unbind())
 
     def running(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -88,7 +102,11 @@ class TorchRunner:
             return self.variants[key]
 
     def _compile(self, block: fx.GraphModule, shapes: Sequence[passes.Shape]) -> Callable[..., Any]:
-        compiled = torch.compile(block.forward, backend=self.backend, fullgraph=True)
+        # Dynamo's guards have checked the sizes already.
+        options: Any = {"size_asserts": False} if self.backend == "inductor" else None
+        compiled = torch.compile(
+            block.forward, backend=self.backend, fullgraph=True, options=options
+        )
         fresh = True
 
         def run_block(*inputs: Tensor) -> Any:

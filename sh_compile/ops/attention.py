@@ -34,6 +34,16 @@ def visible(query: Tensor, key: Tensor, window: int | None, span: int | None) ->
     return mask
 
 
+def _crossed(queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Positions [B, T] and [B, H, S], shaped to broadcast against scores [B, H, G, T, S]."""
+    return queries[:, None, None, :, None], keys[:, :, None, None, :]
+
+
+def slot_mask(queries: Tensor, keys: Tensor, window: int | None, span: int | None) -> Tensor:
+    """What to add to the scores, [B, H, 1, T, S], for positions [B, T] and [B, H, S]."""
+    return torch.where(visible(*_crossed(queries, keys), window, span), 0.0, HIDDEN)
+
+
 def whole_scores(
     query: Tensor,
     key: Tensor,
@@ -74,12 +84,11 @@ def attend(
     value_scales: Sequence[Tensor],
     residuals: Tensor | None,
     key_positions: Tensor,
+    mask: Tensor,
     bias: Tensor | None,
     tables: Sequence[Tensor],
     score: str,
     scale: float,
-    window: int | None,
-    span: int | None,
     bits: int | None,
     normalizer: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -96,15 +105,13 @@ def attend(
         parts = [quantize.dot(q, k, s, bits) for k, s in zip(keys, key_scales, strict=True)]
     scores = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
     if residuals is not None:
-        scores = scores + corrections(q, residuals, query_positions[:, :1], key_positions)
+        scores = scores + corrections(q, query_positions[:, :1], residuals, key_positions)
 
-    at_query = query_positions[:, None, None, :, None]
-    at_key = key_positions[:, :, None, None, :]
     if score != "score":
+        at_query, at_key = _crossed(query_positions, key_positions)
         variables = {"score": scores, "query": at_query.long(), "key": at_key.long()}
         scores = evaluate(parse(score), variables, tables, (heads, group, 1, 1)).clamp_min(HIDDEN)
-    shown = scores.new_zeros(()) if bias is None else bias[:, :, None, None, :]
-    scores = scores + torch.where(visible(at_query, at_key, window, span), shown, HIDDEN)
+    scores = scores + (mask if bias is None else mask + bias[:, :, None, None, :])
     p = scores.softmax(-1)
 
     shares = [p] if len(values) == 1 else p.split([v.shape[2] for v in values], -1)
@@ -132,12 +139,11 @@ def budgeted_attention(
     value_scales: Sequence[Tensor],
     residuals: Tensor | None,
     key_positions: Tensor,
+    mask: Tensor,
     bias: Tensor | None,
     tables: Sequence[Tensor],
     score: str,
     scale: float,
-    window: int | None,
-    span: int | None,
     bits: int | None,
     normalizer: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -145,12 +151,12 @@ def budgeted_attention(
 
     ``query`` is [N, H * G, D] at ``query_positions`` [B, T]. ``keys`` and ``values`` are runs of
     slots [B, H, S_i, W], read as if joined; with ``bits`` they are codes and have scales, and
-    perhaps ``residuals``. ``key_positions`` and ``bias`` are [B, H, S]. Returns the output
-    [N, H * G, Dv], the probabilities [B, H, G, T, S] and, with ``normalizer``, the scores'
-    log-sum-exp [N, H * G].
+    perhaps ``residuals``. ``key_positions`` and ``bias`` are [B, H, S], and ``mask`` comes from
+    ``slot_mask``. Returns the output [N, H * G, Dv], the probabilities [B, H, G, T, S] and, with
+    ``normalizer``, the scores' log-sum-exp [N, H * G].
     """
-    slots = (keys, values, key_scales, value_scales, residuals, key_positions, bias)
-    form = (score, scale, window, span, bits, normalizer)
+    slots = (keys, values, key_scales, value_scales, residuals, key_positions, mask, bias)
+    form = (score, scale, bits, normalizer)
     output, probabilities, lse = attend(query, query_positions, *slots, tables, *form)
     return output.contiguous(), probabilities.contiguous(), lse.contiguous()
 
@@ -165,12 +171,11 @@ def _(
     value_scales: Sequence[Tensor],
     residuals: Tensor | None,
     key_positions: Tensor,
+    mask: Tensor,
     bias: Tensor | None,
     tables: Sequence[Tensor],
     score: str,
     scale: float,
-    window: int | None,
-    span: int | None,
     bits: int | None,
     normalizer: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -33,7 +33,7 @@ def newest_residuals(residuals: Tensor, count: Tensor) -> Tensor:
     return residuals.gather(2, index[:, None, :, None].expand(-1, heads, -1, width))
 
 
-def corrections(queries: Tensor, residuals: Tensor, first: Tensor, held: Tensor) -> Tensor:
+def corrections(queries: Tensor, first: Tensor, residuals: Tensor, held: Tensor) -> Tensor:
     """To add to the scores [B, H, G, T, S] of a step from position ``first`` [B, 1] on."""
     columns = torch.arange(residuals.shape[2], device=queries.device)
     recent = columns > torch.arange(queries.shape[3], device=queries.device)[:, None]
