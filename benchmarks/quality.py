@@ -87,7 +87,8 @@ def other_models(study):
     for name in OTHER_MODELS:
         extra = [(205, "merge", 4)] * (name == GPT2)
         study(name).measure("reference", [(205, p, None) for p in POLICIES] + extra, REFERENCE)
-        study(name).measure("others", [(205, "merge", None), *extra], OTHERS)
+        if extra:
+            study(name).measure("others", [(205, "merge", None), *extra], OTHERS)
 
 
 def twenty_times(study):
