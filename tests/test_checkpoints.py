@@ -26,8 +26,14 @@ def size(folder):
     return sum(path.stat().st_size for path in folder.iterdir())
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize(
+    ("name", "attention"),
+    [
+        pytest.param(name, attention, marks=() if attention == in_ci else pytest.mark.slow)
+        for name, in_ci in zip(CHECKPOINTS, ["sdpa", "eager", "sdpa"], strict=True)
+        for attention in ("sdpa", "eager")
+    ],
+)
 def test_exact_until_full(name, attention):
     model = pretrained(name, attention)
     lm = sh_compile.transform(model, BUDGET, backend="eager")

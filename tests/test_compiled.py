@@ -46,7 +46,7 @@ def test_inductor_on_other_forms(name, settings):
     assert mean_kl(*(assert_rows_independent(lm, 96) for lm in (compiled, eager))) <= MAX_KL
 
 
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("rows", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_new_prompt_lengths_cause_no_recompilation(rows):
     lm = transformed("rotary", 150, backend="counting")
     COMPILED.clear()

@@ -72,7 +72,7 @@ def test_onnx_only(name, tmp_path):
     assert out.splitlines() == f"{tokenizer.decode(new, skip_special_tokens=True)}\n".splitlines()
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_installed_outside_the_checkout(source, folder_model, tmp_path):
     copy, target = tmp_path / "source", tmp_path / "installed"
     for name in ("sh_compile", "passes"):

@@ -202,9 +202,8 @@ def test_heads_with_different_budgets_get_a_node_each():
     assert count(gm, "budgeted_attention") == count(gm, "track_importance") == 3
 
 
-def test_shared_keys_are_written_once():
-    gm = with_cache("gemma3n_text")
-    assert count(gm, "write_slots") < 2 * count(gm, "budgeted_attention")
+def test_sites_share_a_causal_mask():
+    assert count(with_cache("rotary"), "slot_mask") == 1
 
 
 def test_a_quantised_cache_is_written_as_codes():

@@ -1,9 +1,9 @@
 """Two gloo ranks on loopback."""
 
 import os
+import re
 import subprocess
 import sys
-import time
 from datetime import timedelta
 
 import pytest
@@ -21,20 +21,7 @@ from . import models, zoo
 from .promises import assert_close, random_ids
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-TIMEOUT = 60
-
-
-def rank_main(rank, check, folder):
-    os.environ |= LOOPBACK
-    store = f"file://{folder}/store"
-    dist.init_process_group("gloo", store, timedelta(seconds=TIMEOUT), world_size=2, rank=rank)
-    with torch.no_grad():
-        check(init_device_mesh("cpu", (2,)), folder)
-    dist.destroy_process_group()
-
-
-def on_two_ranks(check, folder):
-    return mp.spawn(rank_main, (check, folder), nprocs=2)
+NAMES = ("llama", "qwen3", "gpt2", "gemma2")
 
 
 def both(model, mesh, budget=24, **settings):
@@ -49,12 +36,14 @@ def assert_same_logits(sharded, single):
 
 def layer_bytes(lm):
     """Of the weights, less the embeddings and the head."""
-    weights = {w.data_ptr(): w for w in lm.graph_module.state_dict().values()}.values()
-    return sum(w.nbytes for w in weights if w.is_floating_point() and w.shape[:1] != (256,))
+    named = lm.graph_module.state_dict()
+    ends = {w.data_ptr() for name, w in named.items() if re.search("embed|wte|wpe|lm_head", name)}
+    weights = {w.data_ptr(): w for w in named.values()}.values()
+    return sum(w.nbytes for w in weights if w.is_floating_point() and w.data_ptr() not in ends)
 
 
-def check_from_checkpoints(mesh, folder):
-    for name in ("llama", "qwen3", "gpt2", "gemma2"):
+def check_halves_from_checkpoints(mesh, folder):
+    for name in NAMES:
         config = AutoConfig.from_pretrained(folder / name)
         with torch.device("meta"):
             empty = AutoModelForCausalLM.from_config(config, dtype=torch.float64)
@@ -68,15 +57,7 @@ def check_from_checkpoints(mesh, folder):
         assert all(weight.is_meta for weight in empty.parameters())
 
 
-def test_ranks_read_their_halves_and_give_one_processs_logits(tmp_path):
-    for name in ("llama", "qwen3", "gpt2", "gemma2"):
-        zoo.build(name, **{"n_inner": 192} if name == "gpt2" else {}).save_pretrained(
-            tmp_path / name
-        )
-    on_two_ranks(check_from_checkpoints, tmp_path)
-
-
-def check_in_memory(mesh, folder):
+def check_plans_sampling_and_replicas(mesh, folder):
     plan = Plan([[20, 31], [33, 24]], 4)  # each rank is due at other steps than its neighbour
     sharded, single = both(models.original("rotary", torch.float64), mesh, plan, kv_bits=8)
     assert_same_logits(sharded, single)
@@ -98,24 +79,43 @@ def check_in_memory(mesh, folder):
     assert "0 of 2 attention sites" in str(sharded.report) and "replicated" in str(sharded.report)
 
 
-def test_plans_sampling_and_what_stays_replicated(tmp_path):
-    on_two_ranks(check_in_memory, tmp_path)
-
-
-def check_death(mesh, folder):
+def check_that_a_death_is_an_error(mesh, folder):
     lm = sh_compile.transform(models.original("nano"), 24, backend="eager", mesh=mesh)
     cache = lm(random_ids(1, 30)).cache
     if dist.get_rank() == 1:
         os._exit(0)
-    start = time.monotonic()
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match=r"Connection|Read error"):  # and not the time-out
         lm(random_ids(1, 30), cache=cache)
-    (folder / "waited").write_text(str(time.monotonic() - start))
 
 
-def test_when_one_rank_dies_the_other_raises(tmp_path):
-    on_two_ranks(check_death, tmp_path)
-    assert float((tmp_path / "waited").read_text()) < TIMEOUT
+CHECKS = [check_halves_from_checkpoints, check_plans_sampling_and_replicas]
+CHECKS += [check_that_a_death_is_an_error]
+
+
+def rank_main(rank, folder):
+    os.environ |= LOOPBACK
+    store = f"file://{folder}/store"
+    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
+    mesh = init_device_mesh("cpu", (2,))
+    for check in CHECKS:
+        with torch.no_grad():
+            check(mesh, folder)
+        (folder / check.__name__).write_text("passed")
+
+
+@pytest.fixture(scope="module")
+def passed(tmp_path_factory):
+    """Starting ranks is slow, so one pair runs all the checks. A failure is raised here."""
+    folder = tmp_path_factory.mktemp("ranks")
+    for name in NAMES:
+        zoo.build(name).save_pretrained(folder / name)
+    mp.spawn(rank_main, (folder,), nprocs=2)
+    return folder
+
+
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+def test_on_two_ranks(check, passed):
+    assert (passed / check.__name__).read_text() == "passed"
 
 
 def test_a_model_without_weights_needs_a_mesh():
@@ -123,10 +123,13 @@ def test_a_model_without_weights_needs_a_mesh():
         sh_compile.transform(zoo.build("llama").to("meta"))
 
 
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_torchrun_prints_the_text_of_one_process_once(backend, capsys):
-    prompt = "The ferry crossed the river six times a day, and it had done so for years. " * 4
-    arguments = ["generate", models.GPT2, "--budget", "32", "--max-new-tokens", "20"]
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [(None, "eager"), pytest.param(models.GPT2, "inductor", marks=pytest.mark.slow)],
+)
+def test_torchrun_prints_the_text_of_one_process_once(name, backend, folder_model, capsys):
+    prompt = "The ferry crossed the river six times a day, and it had done so for years. " * 3
+    arguments = ["generate", name or str(folder_model), "--budget", "32", "--max-new-tokens", "20"]
     assert main([*arguments, "--prompt", prompt, "--backend", "eager"]) == 0
     launcher = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     launcher += ["--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "sh_compile"]

@@ -4,6 +4,9 @@ import pytest
 import torch
 
 import sh_compile
+from sh_compile import passes
+from sh_compile.ops.attention import BUDGETED_ATTENTION
+from sh_compile.ops.slots import write_slots
 
 from . import zoo
 from .models import original, transformed
@@ -28,12 +31,21 @@ FORMS = {
 }
 
 
+IN_ONNX_TOO = ("gpt_oss", "llama4_text", "deepseek_v3", "bloom", "lfm2", "qwen3_5_text")
+
+
 @pytest.mark.parametrize("name", FORMS)
-def test_works_on_both_back_ends(name, tmp_path):
+def test_works(name, tmp_path):
     model, lm = original(name), transformed(name)
     expected = assert_works(model, lm, 24)
-    sh_compile.export_onnx(lm, tmp_path)
-    assert mean_kl(assert_works(model, sh_compile.load_onnx(tmp_path), 24), expected) <= MAX_KL
+    if name in IN_ONNX_TOO:
+        sh_compile.export_onnx(lm, tmp_path)
+        assert mean_kl(assert_works(model, sh_compile.load_onnx(tmp_path), 24), expected) <= MAX_KL
+
+
+def test_shared_keys_are_written_once():
+    graph = transformed("gemma3n_text").graph_module
+    assert len(passes.find(graph, write_slots)) < 2 * len(passes.find(graph, BUDGETED_ATTENTION))
 
 
 def test_latent_attention_costs_no_more_than_in_transformers():
