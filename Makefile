@@ -24,7 +24,7 @@ demo: $(VENV)/.base
 		--prompt-file examples/story.txt --max-new-tokens 60
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile $(TESTS)
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest --quiet -m slow
@@ -43,6 +43,8 @@ snapshots: $(VENV)/.dev
 sweep: $(VENV)/.dev
 	$(BIN)/python -m tests.sweep
 
-# Run the tests on the oldest torch and transformers that pyproject.toml allows.
+# Run the core tests on the oldest torch and transformers that pyproject.toml allows.
+CORE = plain_modules passes policies forward generate cache compiled stored
 oldest:
-	$(MAKE) test VENV=.venv-oldest TORCH='torch==2.11.0 transformers==5.17.0'
+	$(MAKE) test VENV=.venv-oldest TORCH='torch==2.11.0 transformers==5.17.0' \
+		TESTS='$(CORE:%=tests/test_%.py)'

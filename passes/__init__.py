@@ -4,7 +4,7 @@ from .arrange_products import arrange_products, projection_weights
 from .cut_weights import cut_weights, read_from_memory
 from .describe_sites import describe_sites
 from .fuse_norms import fuse_norms
-from .graphs import clone, find, finish, retarget
+from .graphs import attribute, clone, find, finish, retarget
 from .insert_cache import find_needs
 from .isolate_sites import isolate_sites
 from .join_projections import join_projections
@@ -24,6 +24,7 @@ __all__ = [
     "Shape",
     "add_cache",
     "arrange_products",
+    "attribute",
     "clone",
     "cut_weights",
     "describe_sites",

@@ -7,7 +7,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from sh_compile.ops.formula import Call, Formula, Number, PerHead, Variable, evaluate
+from sh_compile.ops.formula import SCORE, Call, Formula, Number, PerHead, Variable, evaluate, walk
 
 Affine = dict[Variable | None, float]  # the coefficient of each variable; None has the constant
 
@@ -37,13 +37,14 @@ def call(op: str, *args: Formula) -> Formula:
         args = args[::-1]
     if len(args) == 2 and isinstance(args[1], Number):
         x, number = args[0], args[1]
-        if op == "div" and number:
+        scales = SCORE in walk(x)  # elsewhere a changed last bit could move a rounded position
+        if op == "div" and number and scales:
             return call("mul", x, 1 / number)
         if (op, number) in (("add", 0), ("sub", 0), ("mul", 1)):
             return x
         if (op, number) == ("mul", 0):
             return number
-        if op == "mul" and isinstance(x, Call) and x.op == op and isinstance(x.args[1], Number):
+        if scales and isinstance(x, Call) and x.op == op == "mul" and isinstance(x.args[1], Number):
             return call(op, x.args[0], x.args[1] * number)
         if op in ("bitwise_and", "bitwise_or") and isinstance(number, bool):
             return x if number == (op == "bitwise_and") else number

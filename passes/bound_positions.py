@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from . import graphs
 from .graphs import arguments, is_size, op, sizes, source, time_dims
+from .lift_masks import PROBED
 from .verify_locality import counts_positions, sums_over_time
 
 
@@ -66,7 +67,8 @@ def _is_integer(node: Node) -> bool:
 
 
 def _first_outside(gm: fx.GraphModule, index: Node, rows: int) -> int | None:
-    length = rows + 1 if gm.meta["limit"] is None else min(rows + 1, gm.meta["limit"].tokens)
+    length = max(rows + 1, PROBED)  # an index may grow more slowly than the position
+    length = length if gm.meta["limit"] is None else min(length, gm.meta["limit"].tokens)
     outside = torch.zeros(length, dtype=torch.bool)
     for token in (0, gm.meta["vocab_size"] - 1):  # one may be padding, which some do not count
         values = graphs.compute(gm, index, torch.full((1, length), token, device=gm.meta["device"]))

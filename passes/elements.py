@@ -103,6 +103,9 @@ class Elements:
             return _cast(self._operand(node.args[0], index), source(node), node)
         alpha, rounding = named.pop("alpha", 1), named.pop("rounding_mode", None)
         args = [self._operand(arg, index) for arg in named.values()]
+        if name in ("add", "sub", "rsub", "mul", "div"):  # or `x * 1.0` would lose its promotion
+            pairs = zip(args, named.values(), strict=True)
+            args = [_cast(arg, x, node) if is_tensor(x) else arg for arg, x in pairs]
         if name == "masked_fill":
             return call("where", args[1], args[2], args[0])
         if name == "clamp":

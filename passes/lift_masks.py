@@ -28,6 +28,7 @@ from sh_compile.ops.formula import (
     Call,
     Formula,
     Number,
+    evaluate,
     parse,
     rewrite,
     walk,
@@ -38,6 +39,7 @@ from .algebra import affine, call, known
 from .graphs import refusal
 
 FAR = 2**31  # further than any two positions are apart
+PROBED = 2**17  # positions at which an index that is not affine is tried
 VANISHING = -1e4  # the mildest number that models add to hide a score
 
 
@@ -70,7 +72,25 @@ def lift_masks(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def _hidden(formula: Formula) -> bool:
-    return isinstance(formula, Number) and formula <= VANISHING * 0.99  # 16 bits round it
+    return _offset(formula) <= VANISHING * 0.99  # 16 bits round it
+
+
+def _offset(formula: Formula) -> float:
+    """The number that a formula adds to the score, as a mask does; the greater of two choices."""
+    if not isinstance(formula, Call):
+        return formula if isinstance(formula, Number) else 0
+    terms, last = affine(formula) or {}, formula.args[-1]
+    if SCORE not in terms and terms.keys() & {QUERY, KEY} and terms.get(None, 0) > -1e8:
+        return 0  # `key - 20000` is a position, and hides nothing
+    if formula.op in ("add", "float"):
+        return sum(map(_offset, formula.args))
+    if formula.op in ("where", "maximum"):
+        return max(map(_offset, formula.args[-2:]))
+    if formula.op == "sub":
+        return _offset(formula.args[0]) - (last if isinstance(last, Number) else 0)
+    if formula.op in ("mul", "div") and isinstance(last, Number) and last > 0:
+        return _offset(formula.args[0]) * (last if formula.op == "mul" else 1 / last)
+    return 0
 
 
 class _Prover:
@@ -103,10 +123,6 @@ class _Prover:
             if part.op == "abs" and (ends := _ends(part.args[0], near, far)):
                 if min(ends) >= 0 or max(ends) <= 0:
                     return part.args[0] if min(ends) >= 0 else call("neg", part.args[0])
-            if part.op == "add" and any(map(_hidden, part.args)):
-                return next(filter(_hidden, part.args))
-            if part.op == "sub" and isinstance(part.args[1], Number) and _hidden(-part.args[1]):
-                return -part.args[1]
             return call(part.op, *part.args)
 
         return rewrite(self.formula, rule)
@@ -173,10 +189,20 @@ def _limit_to_tables(
                     tokens = size
                 elif growth:
                     tokens = int((size - 1 - terms.get(None, 0)) // growth) + 1
-                else:
+                elif (tokens := _first_outside(index, size, tables)) == PROBED:
                     continue
                 module = graphs.module_path(node)
                 graphs.limit_length(gm, tokens, f"the mask or bias table of {module} ends there")
+
+
+def _first_outside(index: Formula, size: int, tables: Sequence[Tensor]) -> int:
+    """The first query that would read past a table, with its oldest key or its newest."""
+    if SCORE in walk(index):
+        return PROBED
+    query = torch.arange(PROBED, device=tables[0].device)
+    variables = {"score": query.float(), "query": query, "key": torch.stack([0 * query, query])}
+    outside = (evaluate(index, variables, tables, (-1, 1, 1)) >= size) & (query >= 0)
+    return int(torch.where(outside, query, PROBED).min())
 
 
 def _drop_length(node: Node, formula: Formula, tables: Sequence[Tensor]) -> Formula:

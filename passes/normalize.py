@@ -8,12 +8,17 @@ baddbmm(bias, q, k, alpha=a)                bmm(q, k) * a + bias
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 
+import sympy
 import torch
 from torch import fx
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from sh_compile.capture import EXAMPLE_LENGTH
 
 from . import graphs
 from .graphs import Emitter, arguments, aten, dtype, is_size, is_tensor, op, sizes, source
@@ -22,6 +27,7 @@ FILLS = {"ones": 1, "zeros": 0, "empty": 0, "full": None}
 
 
 def normalize(gm: fx.GraphModule) -> fx.GraphModule:
+    _refuse_clipped_sizes(graphs.finish(gm))
     first = next(iter(gm.graph.nodes))
     with graphs.before(gm, next(n for n in gm.graph.nodes if n.op != "placeholder")) as emit:
         length = emit(aten.sym_size.int, first, graphs.time_dims(first)[0])
@@ -32,6 +38,24 @@ def normalize(gm: fx.GraphModule) -> fx.GraphModule:
             if (simpler := _simplify(emit, node)) is not None:
                 _replace(node, simpler)
     return graphs.finish(gm)
+
+
+def _refuse_clipped_sizes(gm: fx.GraphModule) -> None:
+    """The passes take every size to grow evenly, and ``min(T, 50)`` only seems to."""
+    for node in gm.graph.nodes:
+        for val in tree_leaves(node.meta.get("val")):
+            for size in getattr(val, "shape", ()):
+                if isinstance(size, torch.SymInt) and _is_clipped(size.node.expr):
+                    raise graphs.refusal(node, "it cuts longer sequences short")
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_clipped(expr: sympy.Expr) -> bool:
+    first, second, far, further = (
+        expr.subs(dict.fromkeys(expr.free_symbols, tokens))
+        for tokens in (EXAMPLE_LENGTH, EXAMPLE_LENGTH + 1, 2**30, 2**31)
+    )
+    return first != second and far == further
 
 
 def _replace(node: Node, new: Node | int) -> None:
@@ -92,6 +116,13 @@ def _view(emit: Emitter, node: Node) -> Node | None:
         return None
     # Unlike view, reshape does not care how rewriting has changed the strides.
     return emit.shaped(node.meta["val"], aten.reshape.default, *node.args)
+
+
+def _squeeze(emit: Emitter, node: Node) -> Node | None:
+    """In a step of one token, it could take the time dimension too."""
+    x, dims = source(node), arguments(node).get("dim", range(len(sizes(source(node)))))
+    named = {dim % (len(sizes(x)) or 1) for dim in ([dims] if isinstance(dims, int) else dims)}
+    return emit.reshape(x, sizes(node)) if named.intersection(graphs.time_dims(x)) else None
 
 
 def _slice(emit: Emitter, node: Node) -> Node | None:
@@ -180,6 +211,7 @@ RULES: dict[str, Callable[[Emitter, Node], Node | None]] = {
     **dict.fromkeys(("concat", "concatenate"), _concat),
     "dropout": _dropout,
     "slice": _slice,
+    "squeeze": _squeeze,
     "copy": _copy,
     "baddbmm": _baddbmm,
     "div": _div,

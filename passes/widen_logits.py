@@ -51,16 +51,20 @@ def _takes_last(gm: fx.GraphModule, node: Node) -> bool:
     return named["dim"] % rank == dims[0] and (start == -1 or from_end)
 
 
+def _of_one_token(node: Node) -> tuple[int, ...]:
+    shape = tuple(size.fixed for size in sizes(node))
+    return shape[1:] if shape[0] == 1 else shape
+
+
 def _widen(gm: fx.GraphModule, last: Node) -> None:
     head = sorted(graphs.descendants(gm, [last]) - {last, gm.graph.output_node()})
-    shape = tuple(size.fixed for size in sizes(last))
     with graphs.before(gm, last) as emit:
-        wide = time_first(emit, source(last), shape[1:] if shape[0] == 1 else shape)
+        wide = time_first(emit, source(last), _of_one_token(last))
         last.replace_all_uses_with(wide)
     for node in head:
         with graphs.before(gm, node) as emit:
             if op(node) == "reshape":
-                new = emit.reshape(source(node), [TOKENS, *sizes(node)[1:]])
+                new = emit.reshape(source(node), [TOKENS, *_of_one_token(node)])
             else:
                 new = emit(node.target, *node.args, **node.kwargs)  # type: ignore[arg-type]
         node.replace_all_uses_with(new)

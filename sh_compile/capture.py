@@ -42,7 +42,8 @@ def shadow(model: nn.Module) -> nn.Module:
             with contextlib.suppress(Exception):  # what cannot be copied, such as a lock, is shared
                 value = copy.deepcopy(value, memo)
             vars(memo[id(module)])[name] = value
-    return memo[id(model)].eval()
+        memo[id(module)].training = False  # not eval(), which may merge adapters into the weights
+    return memo[id(model)]
 
 
 def call_plain(model: nn.Module, tokens: Tensor) -> Any:

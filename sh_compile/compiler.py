@@ -6,8 +6,6 @@ any number of budgets and policies.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -17,10 +15,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from . import parity, passes
 from .backends.compiled import TorchRunner, check_backend
 from .cache import budget as budgets
-from .cache.fingerprint import fingerprint
 from .cache.layout import Layout, Needs
+from .cache.weights import Watch, Weights
 from .capture import Decoder, capture
-from .errors import UnsupportedModelError, check_count
+from .errors import UnsupportedModelError, check_count, first_line
 from .generation import Engine
 from .hf.adapt import Adapted, adapt
 from .hf.checkpoint import Checkpoint
@@ -71,8 +69,10 @@ class Program:
     needs: Needs
     limit: Limit | None
     dtype: torch.dtype
-    fingerprint: Callable[[], str]
+    weights: Weights
+    source: nn.Module  # the user's model
     share: Share | None
+    repacked: bool = False
 
     @property
     def longest(self) -> int | None:
@@ -82,8 +82,8 @@ class Program:
 
     def repack(self) -> None:
         """Let the speed passes copy weights, and let go of what they have replaced."""
-        self.fingerprint = functools.partial(str, self.fingerprint())
-        self.step = passes.join_projections(self.step)
+        self.weights = Weights.known_as(self.weights.fingerprint())
+        self.step, self.repacked = passes.join_projections(self.step), True
 
     def build(self, settings: Settings) -> BudgetedModel:
         budget, policy = settings.budget, settings.policy
@@ -97,6 +97,9 @@ class Program:
 
         graph, engine = self._assemble(layout, policy, settings.backend)
         engine.context_length = self.model.context_length
+        shared = {x.data_ptr() for x in graph.state_dict().values()}
+        own = (*self.source.parameters(), *self.source.buffers())
+        engine.copied = Watch(x for x in own if self.repacked or x.data_ptr() not in shared)
         config = self.model.config
         return BudgetedModel.for_type(config.model_type)(
             engine, self._report(engine.layout), config, self.model.generation_config, self.dtype,
@@ -109,7 +112,7 @@ class Program:
         layout = whole if self.share is None else self.share.of(whole, self.needs, policy)
         graph = passes.add_cache(self.step, layout, policy)
         runner = TorchRunner(graph, layout, policy, backend)
-        engine = Engine(runner, layout, self.fingerprint, graph.meta["vocab_size"], self.limit)
+        engine = Engine(runner, layout, self.weights, graph.meta["vocab_size"], self.limit)
         if self.share is not None:
             engine.ranks, engine.schedule = self.share.ranks, whole
         return graph, engine
@@ -117,7 +120,11 @@ class Program:
     def _verify(self, engine: Engine) -> None:
         tokens = parity.random_tokens(engine, parity.exact_length(engine, VERIFIED_LENGTH))
         doubtful = self.whole.meta["doubtful_lengths"]
-        for pair in parity.paired_logits(engine, self.model.original, tokens, doubtful):
+        try:
+            pairs = list(parity.paired_logits(engine, self.model.original, tokens, doubtful))
+        except (IndexError, RuntimeError) as error:
+            raise UnsupportedModelError(self.model.name, "forward", first_line(error)) from error
+        for pair in pairs:
             if difference := passes.verify_numerics(*pair, self.dtype):
                 raise UnsupportedModelError(self.model.name, "forward", difference)
 
@@ -146,12 +153,13 @@ def analyse(model: nn.Module, mesh: DeviceMesh | None = None) -> Program:
     ranks = None if mesh is None else Ranks(mesh)
     checkpoint = _checkpoint(model, ranks)
     adapted = adapt(model if checkpoint is None else checkpoint.model)
-    weights, buffers = list(adapted.decoder.parameters()), list(adapted.decoder.buffers())
-    whole, share = passes.understand(capture(adapted.decoder, adapted.name)), None
+    captured = capture(adapted.decoder, adapted.name)
+    weights = Weights(_in_use(adapted.decoder, captured, *adapted.cells), adapted.decoder.buffers())
+    whole, share = passes.understand(captured), None
     if ranks is not None:
         whole, adapted.cells, share = shard(whole, adapted.cells, ranks, checkpoint)
         held = (x for gm in (whole, *adapted.cells) for x in gm.state_dict().values())
-        weights, buffers = [x for x in held if x.is_floating_point() and x.ndim > 1], []
+        weights = Weights(x for x in held if x.is_floating_point() and x.ndim > 1)
     step = passes.make_step(whole, adapted.cells)
     if checkpoint is not None:  # no rank has the original
         adapted.original = Decoder(step, _in_one_step) if adapted.cells else Decoder(whole)
@@ -160,8 +168,14 @@ def analyse(model: nn.Module, mesh: DeviceMesh | None = None) -> Program:
     limits = [limit for limit in (whole.meta["limit"], adapted.limit) if limit is not None]
     limit = min(limits, key=lambda limit: limit.tokens, default=None)
     dtype = min((getattr(torch, s.dtype) for s in needs.stores), key=lambda t: t.itemsize)
-    identify = functools.cache(functools.partial(fingerprint, weights, buffers))
-    return Program(adapted, whole, step, needs, limit, dtype, identify, share)
+    return Program(adapted, whole, step, needs, limit, dtype, weights, model, share)
+
+
+def _in_use(model: nn.Module, *graphs: fx.GraphModule) -> list[Tensor]:
+    """The parameters that the graphs read, which leaves out adapters that are switched off."""
+    reads = [(gm, n) for gm in graphs for n in gm.graph.find_nodes(op="get_attr") if n.users]
+    used = {passes.attribute(*read).data_ptr() for read in reads}
+    return [p for p in model.parameters() if type(p) is not nn.Parameter or p.data_ptr() in used]
 
 
 def _checkpoint(model: nn.Module, ranks: Ranks | None) -> Checkpoint | None:

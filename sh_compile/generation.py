@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -15,6 +15,7 @@ from .cache.eviction import Eviction, Job
 from .cache.layout import Layout
 from .cache.state import Cache, hash_tokens
 from .cache.storage import mismatch
+from .cache.weights import Watch, Weights
 from .files import PathLike
 from .ranks import Ranks
 from .report import Limit
@@ -69,11 +70,14 @@ def check_tokens(tokens: object, mask: object, vocab_size: int) -> tuple[Tensor,
 class Engine:
     runner: Runner
     layout: Layout
-    fingerprint: Callable[[], str]
+    weights: Weights
     vocab_size: int
     limit: Limit | None = None
     context_length: int | None = None  # past it we warn, once
     on_step: Callable[[Cache], None] | None = None
+    copied: Watch = field(
+        default_factory=Watch
+    )  # the model's tensors that the graph does not share
     ranks: Ranks | None = None
     schedule: Layout | None = None  # of all ranks' heads, because they must take the same steps
 
@@ -86,10 +90,10 @@ class Engine:
         return min(self.runner.longest_step, (self.schedule or self.layout).longest_step)
 
     def new_cache(self, rows: int) -> Cache:
-        return Cache(self.layout, self.fingerprint, rows, self.runner.device)
+        return Cache(self.layout, self.weights, rows, self.runner.device)
 
     def load_cache(self, path: PathLike) -> Cache:
-        return Cache._load(path, self.layout, self.fingerprint, self.runner.device)
+        return Cache._load(path, self.layout, self.weights, self.runner.device)
 
     def check_cache(self, cache: object, rows: int | None = None) -> Cache:
         if not isinstance(cache, Cache):
@@ -98,7 +102,7 @@ class Engine:
             )
         cache._check_whole()
         if cache._layout is not self.layout:
-            same = cache._fingerprint() == self.fingerprint()
+            same = cache._weights.fingerprint() == self.weights.fingerprint()
             if reason := mismatch(cache._layout, self.layout, same):
                 raise ValueError(f"this cache was made with {reason}")
             if cache._device != self.runner.device:
@@ -119,6 +123,11 @@ class Engine:
 
         With ``keep``, only those of each row's last so many real tokens.
         """
+        if self.copied.changes():
+            raise ValueError(
+                "the model has changed in a weight or buffer that transform had to copy: "
+                "transform it again"
+            )
         rows, columns = tokens.shape
         lengths = mask.sum(1).tolist()
         longest = max(seen + length for seen, length in zip(cache._seen, lengths, strict=True))

@@ -45,6 +45,8 @@ def paired_logits(
         return ours[row, mask[row]][:prefix][-len(expected) :], expected
 
     yield from map(pair, range(len(tokens)))
+    first = tokens[:1, :1]  # alone, so that every size of the step is 1
+    yield engine.feed(engine.new_cache(1), first, first >= 0, keep=0)[0], ours[0, :1]
     for prefix in short_lengths:
         with contextlib.suppress(Exception):  # where the original has no answer, ours is not wrong
             yield pair(0, prefix)

@@ -86,6 +86,12 @@ def test_match_attention_leaves_other_softmaxes():
     assert count(gm, "attention") == 1
 
 
+def in_a_wide_window(q, k, v):
+    key = torch.arange(q.shape[2])
+    query = key[:, None]
+    return F.scaled_dot_product_attention(q, k, v, (key <= query) & (key > query - 32768))
+
+
 def in_spans(q, k, v):
     span = torch.arange(q.shape[2]) // 6
     return F.scaled_dot_product_attention(q, k, v, (distances(q) >= 0) & (span[:, None] == span))
@@ -95,13 +101,15 @@ def in_spans(q, k, v):
     ("mixer", "form"),
     [
         (windowed(4096), ["score='score'", "window=4096, span=None"]),
+        (lambda: Attention(in_a_wide_window), ["score='score'", "window=32768"]),
+        (scored(lambda s, d: s - (d - 10_000).clamp(min=0)), ["10000", "window=None"]),
         (lambda: Attention(in_spans), ["score='score'", "window=6, span=6"]),
         (scored(lambda s, d: s - 0.5 * d), ["sub(query, key)", "window=None"]),
         (scored(lambda s, d: torch.tanh(s / 4)), ["score='tanh(score)'", "scale=0.25"]),
         # It has holes, so it is no window, and must be replayed.
         (masked(lambda d: (d >= 0) & (d != 5000)), ["ne(sub(query, key), 5000)", "window=None"]),
     ],
-    ids=["window", "spans", "bias", "soft cap", "hole"],
+    ids=["window", "wide window", "late bias", "spans", "bias", "soft cap", "hole"],
 )
 def test_lift_masks(mixer, form):
     check(after(MASKED, one_layer(mixer)), "= attention(", *form, absent=["masked_fill("])

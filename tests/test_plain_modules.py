@@ -50,6 +50,7 @@ WORKING = {
     "ALiBi": lambda: Decoder(scored(lambda s, distance: s - SLOPES * distance)),
     "soft cap": lambda: Decoder(scored(lambda s, _: 3 * torch.tanh(s / 3))),
     "running mean": lambda: Decoder(before=running_mean),
+    "bare squeeze": lambda: Decoder(before=lambda x: x.squeeze().softmax(1)[None]),
     "tuple": lambda: Wrapped(lambda logits: (logits, None)),
     "object": lambda: Wrapped(lambda logits: SimpleNamespace(logits=logits)),
 }
@@ -61,7 +62,15 @@ def test_works(name):
     assert_works(model, transform(model), 24)
 
 
-@pytest.mark.parametrize("last", [lambda x: x[:, -1], lambda x: x[:, -1:], lambda x: x[:, [-1]]])
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda x: x[:, -1],
+        lambda x: x[:, -1:],
+        lambda x: x[:, [-1]],
+        lambda x: x[0, -1].view(4, 8).relu().view(32),
+    ],
+)
 def test_logits_for_the_last_position_only_become_logits_for_all(last):
     model, tokens = Decoder(after=last), random_ids(1, 20)
     expected = torch.cat([model(tokens[:, :end]).view(1, 1, -1) for end in range(1, 21)], 1)
@@ -98,6 +107,7 @@ REFUSED = {
     "pooling": (lambda: Decoder(before=lambda x: x - x.mean(1, True)), "mixes positions"),
     "length": (lambda: Decoder(before=lambda x: x / x.shape[1]), "mixes positions|length"),
     "pooled output": (lambda: Decoder(after=lambda x: x.mean(1)), "not logits"),
+    "cut short": (lambda: Decoder(before=lambda x: x[:, : min(x.shape[1], 50)]), "cuts longer"),
     "first position": (lambda: Decoder(after=lambda x: x[:, 0]), "not logits"),
     "no softmax": (lambda: Decoder(lambda: Attention(linear_attention)), "no softmax"),
     "pruned weights": (lambda: Decoder(lambda: Attention(pruned)), "after the softmax"),
@@ -130,6 +140,55 @@ def test_a_window_past_the_verifiers_horizon_is_right():
     assert_close(lm(tokens).logits, model(tokens))
 
 
+def in_blocks(q, k, v):
+    block = torch.div(torch.arange(q.shape[2]), 41, rounding_mode="trunc")
+    visible = (plain.distances(q) >= 0) & (block[:, None] == block)
+    return F.scaled_dot_product_attention(q, k, v, visible)
+
+
+LATE = {
+    "undefined for future keys": scored(lambda s, d: s - torch.log(1 + 0.01 * d)),
+    "truth values as numbers": scored(lambda s, d: s + 2 * ((d > 40) * 1.0 + (d > 60) * 1.0)),
+    "a rounded quotient": lambda: Attention(in_blocks),
+}
+
+
+@pytest.mark.parametrize("name", LATE)
+def test_a_formula_is_right_past_the_verifiers_horizon(name):
+    model, tokens = Decoder(LATE[name], layers=1), random_ids(1, 200)
+    assert_close(transform(model, 256)(tokens).logits, model(tokens))
+
+
+class Relative(Attention):
+    def __init__(self):
+        super().__init__()
+        self.bias = nn.Embedding(64, 1)
+
+    def attend(self, q, k, v):
+        distance = plain.distances(q)
+        scores = q @ k.mT + self.bias(distance.clamp(min=0))[..., 0]
+        return scores.masked_fill(distance < 0, -math.inf).softmax(-1) @ v
+
+
+class Halved(nn.Embedding):
+    def forward(self, x):
+        return x + super().forward(torch.arange(x.shape[1]) // 2)
+
+
+@pytest.mark.parametrize(
+    ("build", "limit"),
+    [
+        (lambda: Decoder(Relative, layers=1), 64),
+        (lambda: Decoder(layers=1, learned=False, before=Halved(64, plain.WIDTH)), 128),
+    ],
+    ids=["relative bias", "slow positions"],
+)
+def test_the_limit_is_found(build, limit):
+    lm = transform(model := build(), 256)
+    assert lm.report.limit.tokens == limit
+    assert_parity(model, lm)
+
+
 def test_a_branch_on_the_length_is_right_up_to_it_and_an_error_past_it():
     model, tokens = Decoder(before=lambda x: 2 * x if x.shape[1] > 100 else x), random_ids(1, 400)
     lm = transform(model, 512)
@@ -154,6 +213,42 @@ def test_the_model_is_untouched_and_shares_its_weights():
     assert attributes == [{*vars(m)} for m in model.modules()]
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert {p.data_ptr() for p in lm.parameters()} == {p.data_ptr() for p in model.parameters()}
+
+
+def test_a_model_that_merges_adapters_in_eval_is_untouched():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            self.weight.data += 1
+            return super().train(mode)
+
+    model = plain.nano(layers=1)
+    model.head = Merging(plain.WIDTH, plain.VOCAB)
+    before = model.head.weight.clone()
+    transform(model)
+    assert torch.equal(model.head.weight, before)
+
+
+def test_a_change_to_the_model_is_followed_or_refused():
+    model, tokens = plain.rotary(layers=1), random_ids(1, 20)
+    lm = transform(model)
+    earlier = lm(tokens).cache
+    model.blocks[0].mixer.k.weight *= 2
+    assert_parity(model, lm)
+    with pytest.raises(ValueError, match="weights have changed since this cache"):
+        lm(tokens, cache=earlier)
+    model.blocks[0].mixer.table *= 2
+    with pytest.raises(ValueError, match="transform it again"):
+        lm(tokens)
+
+
+def test_padding_has_a_position_where_positions_are_a_running_sum():
+    class Counted(nn.Embedding):
+        def forward(self, x):
+            return x + super().forward(torch.ones(x.shape[:2], dtype=torch.int64).cumsum(1) - 1)
+
+    lm = transform(model := Decoder(layers=1, before=Counted(512, plain.WIDTH)))
+    tokens, mask = random_ids(2, 3), torch.tensor([[1, 1, 1], [0, 0, 0]])
+    assert_close(lm(tokens, mask, cache=lm.new_cache(2)).logits[:1], model(tokens[:1]))
 
 
 def test_repacking_keeps_the_logits_and_the_original():

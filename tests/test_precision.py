@@ -99,6 +99,15 @@ def test_lora():
     assert mean_kl(lm(tokens).logits, model(tokens).logits) < 1e-8
     assert mean_kl(lm(tokens).logits, original("llama")(tokens).logits) > 1e-2
 
+    torch.manual_seed(1)
+    model.add_adapter("other", config)
+    model.set_adapter("other")
+    other = sh_compile.transform(model, 24, backend="eager")
+    model.set_adapter("default")
+    cache = sh_compile.transform(model, 24, backend="eager")(tokens).cache
+    with pytest.raises(ValueError, match="another model"):
+        other(tokens, cache=cache)
+
 
 def test_weights_quantised_with_torchao(tmp_path):
     ao = pytest.importorskip("torchao.quantization")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -16,6 +16,7 @@ from ..files import PathLike
 from ..report import format_bytes
 from . import storage
 from .layout import Group, Layout, StateTensor
+from .weights import Weights
 
 
 def hash_tokens(tokens: Tensor, start: int = 0) -> int:
@@ -40,11 +41,10 @@ class Cache:
     is_compileable = False
     is_croppable = False
 
-    def __init__(
-        self, layout: Layout, fingerprint: Callable[[], str], rows: int, device: torch.device
-    ) -> None:
+    def __init__(self, layout: Layout, weights: Weights, rows: int, device: torch.device) -> None:
         _check_memory(rows * layout.nbytes, device)
-        self._layout, self._fingerprint, self._device = layout, fingerprint, device
+        self._layout, self._weights, self._device = layout, weights, device
+        self._weights_version = weights.changes()
         self._seen = [0] * rows
         self._hashes = [0] * rows
         self._unfinished = False
@@ -99,7 +99,7 @@ class Cache:
         """Write a safetensors file for ``lm.load_cache``."""
         self._check_whole()
         saved = storage.Saved(self._seen, self._hashes, self._tensors)
-        storage.save(path, saved, self._layout, self._fingerprint())
+        storage.save(path, saved, self._layout, self._weights.fingerprint())
 
     def __deepcopy__(self, memo: object) -> Cache:
         return self.clone()
@@ -130,11 +130,9 @@ class Cache:
         )
 
     @classmethod
-    def _load(
-        cls, path: PathLike, layout: Layout, fingerprint: Callable[[], str], device: torch.device
-    ) -> Cache:
-        saved = storage.load(path, layout, fingerprint())
-        cache = cls(layout, fingerprint, len(saved.seen), device)
+    def _load(cls, path: PathLike, layout: Layout, weights: Weights, device: torch.device) -> Cache:
+        saved = storage.load(path, layout, weights.fingerprint())
+        cache = cls(layout, weights, len(saved.seen), device)
         cache._reserve(max(saved.seen))
         cache._seen, cache._hashes = saved.seen, saved.hashes
         for name, tensor in saved.tensors.items():
@@ -147,7 +145,7 @@ class Cache:
     def _select(self, rows: Sequence[int]) -> Cache:
         """A new cache whose row i is a copy of ``rows[i]``."""
         self._check_whole()
-        other = Cache(self._layout, self._fingerprint, len(rows), self._device)
+        other = Cache(self._layout, self._weights, len(rows), self._device)
         other._reserve(self._reserved)
         other._seen = [self._seen[row] for row in rows]
         other._hashes = [self._hashes[row] for row in rows]
@@ -191,6 +189,8 @@ class Cache:
         self._unfinished = False
 
     def _check_whole(self) -> None:
+        if self._weights.changes() != self._weights_version:
+            raise ValueError("the model's weights have changed since this cache was made")
         if self._unfinished:
             raise ValueError(
                 "this cache is half-updated: a call that was using it was interrupted, or is still "

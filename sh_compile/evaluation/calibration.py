@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from .. import passes
 from ..backends.compiled import TorchRunner
 from ..cache.budget import Plan, smallest_share
+from ..cache.weights import Weights
 from ..compiler import Program, Settings, analyse
 from ..errors import check_count
 from ..generation import Engine, check_tokens
@@ -136,7 +137,7 @@ def _costs(
     layout = needs.lay_out([[slots] * store.heads for store in needs.stores], chunk, policy, None)
     graph = passes.isolate_sites(program.step, [r.inputs for r in recordings])
     runner = TorchRunner(passes.add_cache(graph, layout, policy), layout, policy, "eager")
-    engine, rows = Engine(runner, layout, str, length), torch.arange(length)[None]
+    engine, rows = Engine(runner, layout, Weights(), length), torch.arange(length)[None]
     outputs = engine.feed(engine.new_cache(1), rows, rows >= 0, keep=0)[0]
 
     costs = [torch.zeros(store.heads, dtype=torch.float64) for store in needs.stores]

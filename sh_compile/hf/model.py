@@ -51,7 +51,7 @@ class _NoGradient(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> NoReturn:
         raise RuntimeError(
             "gradients are not supported: a fixed-budget cache is overwritten as it goes. "
-            "Train the original model, whose weights this one shares."
+            "Train the original model."
         )
 
 

@@ -110,7 +110,9 @@ def attend(
     if score != "score":
         at_query, at_key = _crossed(query_positions, key_positions)
         variables = {"score": scores, "query": at_query.long(), "key": at_key.long()}
-        scores = evaluate(parse(score), variables, tables, (heads, group, 1, 1)).clamp_min(HIDDEN)
+        scores = evaluate(parse(score), variables, tables, (heads, group, 1, 1))
+        # A formula need not be defined for keys that it never sees, and NaN would survive the mask.
+        scores = torch.where(mask < 0, HIDDEN, scores.clamp_min(HIDDEN))
     scores = scores + (mask if bias is None else mask + bias[:, :, None, None, :])
     p = scores.softmax(-1)
 

@@ -87,6 +87,7 @@ def ring_positions(real: Tensor, seen: Tensor, count: Tensor, state: Tensor, siz
 def running_sum(x: Tensor, total: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
     """A cumulative sum along time of ``x`` [N, W] that starts from each row's ``total`` [B, W]."""
     rows, tokens = real.shape
-    terms = torch.where(real[..., None], x.reshape(rows, tokens, x.shape[1]).to(total.dtype), 0)
-    sums = total[:, None] + terms.cumsum(1)
+    each = x.reshape(rows, tokens, x.shape[1]).to(total.dtype)
+    terms = torch.where(real[..., None], each, 0)
+    sums = torch.where(real[..., None], total[:, None] + terms.cumsum(1), each)  # padding is first
     return sums.reshape(rows * tokens, x.shape[1]), total + terms.sum(1)

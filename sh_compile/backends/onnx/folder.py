@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from torch import fx
 
 from ...cache.eviction import Eviction
 from ...cache.layout import Layout
+from ...cache.weights import Weights
 from ...errors import UnsupportedModelError
 from ...files import PathLike, atomic_folder
 from ...generation import Engine
@@ -31,9 +31,8 @@ def open_folder(folder: PathLike, providers: Sequence[Any] | None) -> tuple[Engi
     checked, manifest = check_providers(providers), Manifest.read(folder)
     manifest.check_files(folder)
     runner, report = OnnxRunner(Path(folder), manifest, checked), manifest.report
-    fingerprint = functools.partial(str, manifest.model)
     limits = report.vocab_size, report.limit, report.context_length
-    return Engine(runner, manifest.layout, fingerprint, *limits), manifest
+    return Engine(runner, manifest.layout, Weights.known_as(manifest.model), *limits), manifest
 
 
 def check_replaceable(folder: PathLike) -> None:
@@ -70,8 +69,9 @@ def export_folder(
         add_files(scratch)
         paths = sorted(p for p in scratch.rglob("*") if p.is_file())
         files = {p.relative_to(scratch).as_posix(): p.stat().st_size for p in paths}
+        fingerprint = engine.weights.fingerprint()
         manifest = Manifest(
-            engine.fingerprint(), source, dtype, engine.layout, step, evictions, report, files
+            fingerprint, source, dtype, engine.layout, step, evictions, report, files
         )
         manifest.write(scratch)
         try:
