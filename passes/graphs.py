@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 
 from sh_compile.capture import EXAMPLE_LENGTH
@@ -214,7 +215,8 @@ class Emitter:
         node = self.gm.graph.call_function(target, args, kwargs)
         node.meta.update(self.meta)
         if all("val" in n.meta for n in node.all_input_nodes) and "fake_mode" in self.gm.meta:
-            with self.gm.meta["fake_mode"], torch.no_grad():
+            # Without the Python dispatcher, some kernels would fix the number of tokens.
+            with self.gm.meta["fake_mode"], torch.no_grad(), enable_python_dispatcher():
                 args, kwargs = fx.map_arg((args, kwargs), lambda n: n.meta["val"])
                 node.meta["val"] = target(*args, **kwargs)
         return node
