@@ -5,17 +5,18 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 export ORT_DISABLE_TELEMETRY = 1
+INSTALL = $(BIN)/pip install --quiet --no-compile  # most installed modules are never imported
 
 .PHONY: demo test test-slow lint snapshots sweep oldest
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) $(TORCH)
+	$(INSTALL) --editable .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base
-	$(BIN)/pip install --quiet --editable '.[dev,onnx,optimum,plot]'
+	$(INSTALL) --editable '.[dev,onnx,optimum,plot]'
 	touch $@
 
 # Continue a prompt of about six times the budget.

@@ -42,20 +42,22 @@ def normalize(gm: fx.GraphModule) -> fx.GraphModule:
 
 def _refuse_clipped_sizes(gm: fx.GraphModule) -> None:
     """The passes take every size to grow evenly, and ``min(T, 50)`` only seems to."""
+    longest = limit.tokens if (limit := gm.meta.get("limit")) else 2**31
     for node in gm.graph.nodes:
         for val in tree_leaves(node.meta.get("val")):
             for size in getattr(val, "shape", ()):
-                if isinstance(size, torch.SymInt) and _is_clipped(size.node.expr):
+                if isinstance(size, torch.SymInt) and _is_clipped(size.node.expr, longest):
                     raise graphs.refusal(node, "it cuts longer sequences short")
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_clipped(expr: sympy.Expr) -> bool:
-    first, second, far, further = (
+def _is_clipped(expr: sympy.Expr, longest: int) -> bool:
+    """Whether a size grows at first, but has stopped for good before the longest sequence."""
+    first, second, late, far = (
         expr.subs(dict.fromkeys(expr.free_symbols, tokens))
-        for tokens in (EXAMPLE_LENGTH, EXAMPLE_LENGTH + 1, 2**30, 2**31)
+        for tokens in (EXAMPLE_LENGTH, EXAMPLE_LENGTH + 1, longest - 1, 2**32)
     )
-    return first != second and far == further
+    return first != second and late == far
 
 
 def _replace(node: Node, new: Node | int) -> None:
