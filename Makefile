@@ -5,7 +5,9 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 export ORT_DISABLE_TELEMETRY = 1
-INSTALL = $(BIN)/pip install --quiet --no-compile  # most installed modules are never imported
+# Most installed modules are never imported. The others keep their bytecode from the first import.
+INSTALL = $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint snapshots sweep oldest
 
