@@ -23,6 +23,11 @@ from .tuning import choose_slabs
 
 Step = Callable[..., Tensor]
 
+INDUCTOR = {
+    "size_asserts": False,  # Dynamo's guards have checked the sizes already
+    "emulate_precision_casts": True,  # or a step would use other numbers than it stores
+}
+
 
 def check_backend(backend: object) -> None:
     if backend not in ("eager", "inductor") and backend not in torch.compiler.list_backends(()):
@@ -102,8 +107,7 @@ class TorchRunner:
             return self.variants[key]
 
     def _compile(self, block: fx.GraphModule, shapes: Sequence[passes.Shape]) -> Callable[..., Any]:
-        # Dynamo's guards have checked the sizes already.
-        options: Any = {"size_asserts": False} if self.backend == "inductor" else None
+        options: Any = INDUCTOR if self.backend == "inductor" else None
         compiled = torch.compile(
             block.forward, backend=self.backend, fullgraph=True, options=options
         )
