@@ -10,7 +10,7 @@ from sh_compile.testing import assert_parity
 
 from . import plain
 from .models import original, transformed
-from .promises import MAX_KL, assert_rows_independent, mean_kl, random_ids
+from .promises import MAX_KL, assert_close, assert_rows_independent, mean_kl, random_ids
 
 COMPILED = []
 
@@ -44,6 +44,14 @@ def test_inductor_gives_the_logits_of_the_uncompiled_graph_and_updates_in_place(
 def test_inductor_on_other_forms(name, settings):
     compiled, eager = (transformed(name, backend=b, **settings) for b in ("inductor", "eager"))
     assert mean_kl(*(assert_rows_independent(lm, 96) for lm in (compiled, eager))) <= MAX_KL
+
+
+@pytest.mark.parametrize("name", ["gemma2", "bloom"])
+def test_dynamo_traces_a_formula_on_the_scores(name):
+    tokens = random_ids(2, 24)
+    assert_close(
+        transformed(name, backend="counting")(tokens).logits, original(name)(tokens).logits
+    )
 
 
 @pytest.mark.parametrize("rows", [1, pytest.param(3, marks=pytest.mark.slow)])

@@ -106,10 +106,10 @@ def evaluate(
     if isinstance(formula, Variable):
         return variables[formula.name]
     if isinstance(formula, PerHead):
-        dtype = dtypes[type(formula.values[0]).__name__]
+        dtype = dtypes[_kind(formula.values[0])]
         return torch.tensor(formula.values, dtype=dtype, device=score.device).reshape(head_shape)
     if not isinstance(formula, Call):
-        return torch.tensor(formula, dtype=dtypes[type(formula).__name__], device=score.device)
+        return torch.tensor(formula, dtype=dtypes[_kind(formula)], device=score.device)
     if formula.op == "table":
         number, *index = formula.args
         assert isinstance(number, int)
@@ -118,6 +118,11 @@ def evaluate(
     if formula.op in dtypes:
         return args[0].to(dtypes[formula.op])
     return getattr(torch, formula.op)(*args)
+
+
+def _kind(number: Number) -> str:
+    # Dynamo cannot trace `type` on a part of a constant.
+    return "bool" if isinstance(number, bool) else "int" if isinstance(number, int) else "float"
 
 
 def _read(table: Tensor, index: Sequence[Tensor]) -> Tensor:
