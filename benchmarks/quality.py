@@ -7,10 +7,12 @@ break after 42% and 50% of each text, and the *other* passages after 62% and 75%
 """
 
 import argparse
+import collections
 import functools
 import re
 import time
-from dataclasses import asdict
+from dataclasses import asdict, astuple
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -22,7 +24,7 @@ from sh_compile.compiler import Settings, analyse
 from sh_compile.evaluation import plots
 from sh_compile.evaluation.calibration import calibrate_program
 from sh_compile.evaluation.facts import plant
-from sh_compile.evaluation.quality import Candidate, compare, evaluate
+from sh_compile.evaluation.quality import Candidate, Estimate, compare, evaluate
 from sh_compile.files import write_json
 from sh_compile.hf.loading import load_model, load_tokenizer
 
@@ -104,23 +106,25 @@ def twenty_times(study):
 
 
 @torch.no_grad()
-def drift(study, budget=96):
+def drift(study, budget=205):
     """Whether rounding piles up as slots are merged again and again."""
     smol = study(SMOL)
-    passages = smol.passages(REFERENCE, 16 * budget)
     models = {bits: smol.build(budget, bits=bits) for bits in (None, 8, 4)}
-    kl = {bits: torch.zeros(2) for bits in (8, 4)}
-    for passage in passages:
-        logits = {bits: lm(passage[None]).logits[0] for bits, lm in models.items()}
-        for bits in kl:
-            for i, times in enumerate((4, 16)):  # the last two budgets' worth of each length
-                at = slice((times - 2) * budget, times * budget)
-                kl[bits][i] += compare(logits[bits][at], logits[None][at], passage[at])[1]
-    for bits, total in kl.items():
-        early, late = (total / len(passages)).tolist()
-        print(
-            f"{bits} bits, KL to the unquantised cache: {early:.4f} at 4 budgets, {late:.4f} at 16"
-        )
+    spans = {"1 to 4": (1, 4), "1 to 16": (1, 16), "13 to 16": (13, 16)}  # in budgets
+    kl = collections.defaultdict(list)
+    for pair in smol.passages(REFERENCE, 16 * budget).split(2):
+        references = {"full": smol.program.model.original(pair, use_cache=False).logits}
+        for bits, lm in models.items():
+            logits = lm(pair).logits
+            for (name, reference), (span, (start, end)) in product(
+                references.items(), spans.items()
+            ):
+                rows = (x[:, start * budget : end * budget] for x in (logits, reference, pair))
+                kl[bits, name, span] += [compare(*row)[1] for row in zip(*rows, strict=True)]
+            references.setdefault("unquantised", logits)
+    for (bits, name, span), values in kl.items():
+        mean, error = astuple(Estimate.of(values))
+        print(f"bits {bits}, KL to the {name} cache, {span} budgets: {mean:.4f} ± {error:.4f}")
 
 
 SECTIONS = {f.__name__: f for f in (five_times, other_models, twenty_times, drift)}
