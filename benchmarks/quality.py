@@ -113,7 +113,7 @@ def drift(study, budget=205):
     spans = {"1 to 4": (1, 4), "1 to 16": (1, 16), "13 to 16": (13, 16)}  # in budgets
     kl = collections.defaultdict(list)
     for pair in smol.passages(REFERENCE, 16 * budget).split(2):
-        references = {"full": smol.program.model.original(pair, use_cache=False).logits}
+        references = {"full": smol.program.model.original(pair)}
         for bits, lm in models.items():
             logits = lm(pair).logits
             for (name, reference), (span, (start, end)) in product(
