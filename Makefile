@@ -21,7 +21,7 @@ $(VENV)/.dev: $(VENV)/.base
 	$(INSTALL) --editable '.[dev,onnx,optimum,plot]'
 	touch $@
 
-# Continue a prompt of about six times the budget.
+# Continue a prompt of about five times the budget.
 demo: $(VENV)/.base
 	$(BIN)/sh-compile generate HuggingFaceTB/SmolLM2-135M-Instruct --budget 320 \
 		--prompt-file examples/story.txt --max-new-tokens 60
