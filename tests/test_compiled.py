@@ -6,6 +6,7 @@ from torch._dynamo.backends.registry import register_backend
 
 import sh_compile
 from sh_compile import Plan
+from sh_compile.testing import assert_parity
 
 from . import plain
 from .models import original, transformed
@@ -28,6 +29,11 @@ def test_inductor_gives_the_logits_of_the_uncompiled_graph_and_updates_in_place(
     assert_close(logits[0][:, :24], original("llama")(tokens[:, :24]).logits)
     assert mean_kl(torch.cat(logits, 1), transformed("llama")(tokens).logits) <= MAX_KL
     assert addresses == [x.data_ptr() for x in cache._tensors.values()]
+
+
+@pytest.mark.slow
+def test_inductor_is_exact_until_full():
+    assert_parity(original("llama"), transformed("llama", backend="inductor"))
 
 
 @pytest.mark.slow
