@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .cache.eviction import Eviction, Job
 from .cache.layout import Layout
-from .cache.state import Cache, hash_tokens
+from .cache.state import Cache, State, hash_tokens
 from .cache.storage import mismatch
 from .cache.weights import Watch, Weights
 from .files import PathLike
@@ -28,9 +28,12 @@ class Runner(Protocol):
     longest_step: int
 
     def step(
-        self, tokens: Tensor, seen: Tensor, count: Tensor, pick: Tensor, state: dict[str, Tensor]
+        self, tokens: Tensor, seen: Tensor, count: Tensor, pick: Tensor, state: State
     ) -> Tensor:
-        """Run the step graph; see ``passes/steps.py``. All but the state is on the CPU."""
+        """Run the step graph; see ``passes/steps.py``. All but the state is on the CPU.
+
+        The next step may overwrite the logits.
+        """
 
     def evict(self, jobs: Sequence[Job]) -> None:
         """Free slots. The jobs are independent of each other."""
@@ -58,7 +61,7 @@ def check_tokens(tokens: object, mask: object, vocab_size: int) -> tuple[Tensor,
     if mask.dtype != torch.bool and ((mask != 0) & (mask != 1)).any():
         raise ValueError("attention_mask must hold only zeros and ones")
     mask = mask.cpu().bool()
-    real = tokens[mask[:, -tokens.shape[1] :]]
+    real = tokens.numpy()[mask.numpy()[:, -tokens.shape[1] :]]
     if len(outside := real[(real < 0) | (real >= vocab_size)]):
         raise ValueError(
             f"token id {int(outside[0])} is outside the vocabulary (0 to {vocab_size - 1})"
@@ -128,18 +131,10 @@ class Engine:
                 "the model has changed in a weight or buffer that transform had to copy: "
                 "transform it again"
             )
-        rows, columns = tokens.shape
         lengths = mask.sum(1).tolist()
         longest = max(seen + length for seen, length in zip(cache._seen, lengths, strict=True))
         self.check_length(longest)
         self._warn_past_context(longest)
-
-        # Move each row's real tokens to its front. `target` is where each one's logits go, or -1.
-        order = (~mask).argsort(dim=1, stable=True)
-        tokens = tokens.masked_fill(~mask, 0).gather(1, order)
-        width = min(keep, columns) or columns
-        target = torch.arange(columns) - torch.tensor(lengths)[:, None] + width if keep else order
-        logits: Tensor | None = None
 
         autocast = torch.autocast(self.runner.device.type, enabled=False)
         with (
@@ -149,27 +144,48 @@ class Engine:
             autocast,
             self.runner.running(),
         ):
-            done = [0] * rows
-            while logits is None or done != lengths:
-                waiting = [length - n for length, n in zip(lengths, done, strict=True)]
-                self._evict(cache, [row for row in range(rows) if waiting[row]])
-                count = list(map(min, waiting, map(self._room, cache._seen)))
-                # A lone last token of a prompt is padded, so that it needs no graph of its own.
-                offsets = torch.arange(max(*count, min(2, columns, self.longest_step)))
-                at = (torch.tensor(done)[:, None] + offsets).clamp_max(columns - 1)
-                wanted = (offsets < torch.tensor(count)[:, None]) & (target.gather(1, at) >= 0)
-                pick = wanted.flatten().nonzero().flatten()
-                picked = self._step(cache, tokens.gather(1, at), count, pick)
-                if logits is None:
-                    logits = picked.new_zeros(rows, width, picked.shape[1])
-                places = pick // len(offsets), target.gather(1, at).flatten()[pick]
-                logits[places] = picked[: len(pick)]
-                done = [d + c for d, c in zip(done, count, strict=True)]
-            for row, length in enumerate(lengths):
-                cache._hashes[row] = hash_tokens(tokens[row, :length], cache._hashes[row])
+            if tokens.shape[1] == 1 and all(lengths):
+                logits = self._decode(cache, tokens)
+            else:
+                logits = self._in_steps(cache, tokens, mask, keep)
+            for row, (ids, real) in enumerate(zip(tokens.numpy(), mask.numpy(), strict=True)):
+                cache._hashes[row] = hash_tokens(ids[real], cache._hashes[row])
         return logits
 
-    def _evict(self, cache: Cache, rows: list[int]) -> None:
+    def _decode(self, cache: Cache, tokens: Tensor) -> Tensor:
+        """What ``_in_steps`` does for one real token a row, with less work for the host."""
+        rows = len(tokens)
+        self._evict(cache, range(rows))
+        tokens = tokens.clone(memory_format=torch.contiguous_format)
+        return self._step(cache, tokens, [1] * rows, torch.arange(rows))[:, None].clone()
+
+    def _in_steps(self, cache: Cache, tokens: Tensor, mask: Tensor, keep: int) -> Tensor:
+        (rows, columns), lengths = tokens.shape, mask.sum(1).tolist()
+        # Move each row's real tokens to its front. `target` is where each one's logits go, or -1.
+        order = (~mask).argsort(dim=1, stable=True)
+        tokens = tokens.masked_fill(~mask, 0).gather(1, order)
+        width = min(keep, columns) or columns
+        target = torch.arange(columns) - torch.tensor(lengths)[:, None] + width if keep else order
+        logits: Tensor | None = None
+        done = [0] * rows
+        while logits is None or done != lengths:
+            waiting = [length - n for length, n in zip(lengths, done, strict=True)]
+            self._evict(cache, [row for row in range(rows) if waiting[row]])
+            count = list(map(min, waiting, map(self._room, cache._seen)))
+            # A lone last token of a prompt is padded, so that it needs no graph of its own.
+            offsets = torch.arange(max(*count, min(2, columns, self.longest_step)))
+            at = (torch.tensor(done)[:, None] + offsets).clamp_max(columns - 1)
+            wanted = (offsets < torch.tensor(count)[:, None]) & (target.gather(1, at) >= 0)
+            pick = wanted.flatten().nonzero().flatten()
+            picked = self._step(cache, tokens.gather(1, at), count, pick)
+            if logits is None:
+                logits = picked.new_zeros(rows, width, picked.shape[1])
+            places = pick // len(offsets), target.gather(1, at).flatten()[pick]
+            logits[places] = picked[: len(pick)]
+            done = [d + c for d, c in zip(done, count, strict=True)]
+        return logits
+
+    def _evict(self, cache: Cache, rows: Iterable[int]) -> None:
         """Free slots in those of the rows, all about to be written, that are due."""
         layout, jobs = self.layout, []
         for row in rows:

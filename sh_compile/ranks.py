@@ -26,7 +26,7 @@ class Ranks:
 
     def agree(self, tokens: Tensor) -> bool:
         """Whether all ranks hold the same tokens."""
-        mine = hash_tokens(tokens.cpu())
+        mine = hash_tokens(tokens.cpu().numpy())
         extremes = torch.tensor([mine, -mine], device=self.device)
         dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
         return int(extremes.sum()) == 0

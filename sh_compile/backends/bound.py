@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from torch import Tensor
+
+from ..cache.state import State
 
 Bound = TypeVar("Bound")
 
@@ -14,14 +17,13 @@ Bound = TypeVar("Bound")
 class Latest(threading.local, Generic[Bound]):
     """Each thread's most recent one. Decoding uses the same for many steps in a row."""
 
-    key: object = None
+    shapes: object = None
+    state: weakref.ref[State]  # weak, so that a cache that is let go is freed
 
-    def get(
-        self, inputs: Iterable[Tensor], state: Iterable[Tensor], bind: Callable[[], Bound]
-    ) -> Bound:
-        key = [x.shape for x in inputs], [(x.data_ptr(), x.shape) for x in state]
-        if key != self.key:
-            self.key = None
+    def get(self, inputs: Iterable[Tensor], state: State, bind: Callable[[], Bound]) -> Bound:
+        shapes = [x.shape for x in inputs]
+        if shapes != self.shapes or self.state() is not state:
+            self.shapes = None
             self.bound = bind()
-            self.key = key
+            self.shapes, self.state = shapes, weakref.ref(state)
         return self.bound

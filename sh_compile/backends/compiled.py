@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from .. import passes
 from ..cache.eviction import Eviction, Job
 from ..cache.layout import Layout
+from ..cache.state import State
 from ..ops.experts import EXPERT_LINEAR
 from ..policies import Policy
 from .bound import Latest
@@ -58,13 +59,13 @@ class TorchRunner:
         self.slabs = functools.cache(functools.partial(choose_slabs, weights))
 
     def step(
-        self, tokens: Tensor, seen: Tensor, count: Tensor, pick: Tensor, state: dict[str, Tensor]
+        self, tokens: Tensor, seen: Tensor, count: Tensor, pick: Tensor, state: State
     ) -> Tensor:
         inputs, tensors = (tokens, seen, count, pick), [state[name] for name in self.names]
         step = self._variant(*tokens.shape)
         if self.captures and tokens.shape[1] == 1:
             capture = functools.partial(CapturedStep, step, inputs, tensors)
-            return self.captured.get(inputs, tensors, capture)(inputs)
+            return self.captured.get(inputs, state, capture)(inputs)
         return step(*(x.to(self.device, non_blocking=True) for x in inputs), *tensors)
 
     def evict(self, jobs: Sequence[Job]) -> None:

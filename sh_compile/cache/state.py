@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -19,15 +20,19 @@ from .layout import Group, Layout, StateTensor
 from .weights import Weights
 
 
-def hash_tokens(tokens: Tensor, start: int = 0) -> int:
+def hash_tokens(tokens: np.ndarray, start: int = 0) -> int:
     """Extend a running hash. The result does not depend on how the tokens are split."""
-    return zlib.crc32(tokens.to(torch.int64).numpy().tobytes(), start)
+    return zlib.crc32(tokens.astype(np.int64).tobytes(), start)
 
 
 def slots_in_use(tokens: int) -> int:
     """Slots to show a step, in four sizes to an octave, so that empty ones cost little time."""
     grain = max(64, 1 << max(tokens.bit_length() - 3, 0))
     return max(1, math.ceil(tokens / grain)) * grain
+
+
+class State(dict[str, Tensor]):
+    """A cache's tensors by name. No entry is ever replaced, so a runner may stay bound to it."""
 
 
 class Cache:
@@ -49,7 +54,7 @@ class Cache:
         self._hashes = [0] * rows
         self._unfinished = False
         self._reserved = 0
-        self._tensors: dict[str, Tensor] = {}
+        self._tensors = State()
         with torch.inference_mode(False):  # or it could only ever be used in inference mode
             self._memory = {
                 t.name: torch.empty(rows * math.prod(t.shape), dtype=t.torch_dtype, device=device)
@@ -158,7 +163,7 @@ class Cache:
         """Make the views wide enough for sequences of this many tokens."""
         if tokens <= self._reserved:
             return
-        self._reserved = slots_in_use(tokens)
+        self._reserved, self._tensors = slots_in_use(tokens), State(self._tensors)
         with torch.inference_mode(False):
             for group in self._layout.groups:
                 for t in group.tensors:

@@ -169,7 +169,7 @@ def _check_history(cache: Cache, tokens: Tensor, mask: Tensor) -> None:
                 f"row {row} has {len(history)} tokens, and the cache has seen {seen}: give the "
                 "whole history, extended by at least one new token"
             )
-        if hash_tokens(history[:seen]) != cache._hashes[row]:
+        if hash_tokens(history[:seen].numpy()) != cache._hashes[row]:
             raise ValueError(
                 f"the history of row {row} does not extend the {seen} tokens that the cache has "
                 "seen: an edited history needs a new cache"

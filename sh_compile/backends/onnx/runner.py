@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ...cache.eviction import Eviction, Job
 from ...cache.layout import dtype_name
+from ...cache.state import State
 from ...errors import first_line
 from ..bound import Latest
 from .manifest import Manifest, output_name
@@ -65,10 +66,10 @@ class OnnxRunner:
         self.evictions = {eviction: sessions[file] for eviction, file in files.items()}
 
     def step(
-        self, tokens: Tensor, seen: Tensor, count: Tensor, pick: Tensor, state: dict[str, Tensor]
+        self, tokens: Tensor, seen: Tensor, count: Tensor, pick: Tensor, state: State
     ) -> Tensor:
         inputs = tokens, seen, count, pick
-        binding = self.bindings.get(inputs, state.values(), lambda: _Binding(self, inputs, state))
+        binding = self.bindings.get(inputs, state, lambda: _Binding(self, inputs, state))
         return binding.run(inputs, state)
 
     def running(self) -> AbstractContextManager[object]:
@@ -101,11 +102,9 @@ class OnnxRunner:
 class _Binding:
     """The buffers of a step with given shapes and state. Decode uses one for many steps."""
 
-    def __init__(
-        self, runner: OnnxRunner, inputs: Sequence[Tensor], state: dict[str, Tensor]
-    ) -> None:
+    def __init__(self, runner: OnnxRunner, inputs: Sequence[Tensor], state: State) -> None:
         step, self.session = runner.manifest.step, runner.session
-        self.binding, self.options = self.session.io_binding(), ort.RunOptions()
+        self.binding, self.options = self.session.io_binding(), None
         self.inputs = [torch.zeros_like(x, device=runner.device).contiguous() for x in inputs]
         logits = step.outputs[0]
         shape, dtype = (len(inputs[3]), int(logits.shape[1])), getattr(torch, logits.dtype)
@@ -126,11 +125,12 @@ class _Binding:
         if runner.captures:
             decodes = inputs[0].shape[1] == 1
             graph_id = next(runner.graph_ids) if decodes else -1
+            self.options = ort.RunOptions()
             self.options.add_run_config_entry("gpu_graph_id", str(graph_id))
             if decodes:  # capturing runs the step several times, so do it on padding alone
                 self._run()
 
-    def run(self, inputs: Sequence[Tensor], state: dict[str, Tensor]) -> Tensor:
+    def run(self, inputs: Sequence[Tensor], state: State) -> Tensor:
         for buffer, x in zip(self.inputs, inputs, strict=True):
             buffer.copy_(x)
         self._run()
@@ -161,6 +161,7 @@ def _open(path: Path, providers: list[Provider], threads: int) -> ort.InferenceS
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = False  # a pattern would be kept for every shape of step
     options.add_session_config_entry("session.force_spinning_stop", "1")  # leave eviction the cores
+    options.add_session_config_entry("session.disable_quant_qdq", "1")  # it would quantise again
     try:
         session = ort.InferenceSession(path, options, providers=providers, enable_fallback=False)
     except Exception as error:
