@@ -10,7 +10,7 @@ share their keys and values share their slots, which the first of them writes.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -84,30 +84,36 @@ class _Inserter:
         shares = [
             [h * per_kv_head + i for h in g.heads for i in range(per_kv_head)] for g in groups
         ]
-        q = self._rotate(emit, q, sizes(q)[2].fixed)
-        # All slicing comes first, so that what is done for a group is one run of nodes.
-        inputs = [
-            (
-                q if len(groups) == 1 else emit.select(q, 1, share),
-                self._new(emit, site, g, len(groups)),
-            )
-            for g, share in zip(groups, shares, strict=True)
-        ]
+        q, new = self._rotate(emit, q, sizes(q)[2].fixed), self._new(emit, site, groups[0])
         wanted = sorted(set(map(graphs.result_number, site.users)))
         parts = []
-        for group, share, (query, new) in zip(groups, shares, inputs, strict=True):
-            mine = Emitter(self.gm, module=site.meta["module"], group=group)
-            node = self._attend(mine, site, group, share, query, new, normalizer=1 in wanted)
+        for group, share in zip(groups, shares, strict=True):
+            mine, query, own = Emitter(self.gm, module=site.meta["module"], group=group), q, new
+            if len(groups) > 1:
+                query = self._heads(mine, q, share)
+                own = {name: self._heads(mine, x, group.heads) for name, x in new.items()}
+            node = self._attend(mine, site, group, share, query, own, normalizer=1 in wanted)
             parts.append({i: mine(operator.getitem, node, 2 * i) for i in wanted})
         order = [head for share in shares for head in share]
         for user in list(site.users):
             result, *others = (part[graphs.result_number(user)] for part in parts)
             if others:
-                result = emit(aten.cat.default, [result, *others], 1)
-                result = emit.select(result, 1, sorted(range(heads), key=order.__getitem__))
+                join = Emitter(self.gm, module=site.meta["module"], uncompiled=True)
+                result = join(aten.cat.default, [result, *others], 1)
+                if order != sorted(order):
+                    result = self._heads(join, result, sorted(range(heads), key=order.__getitem__))
             if user.args[1] == 0:
                 result = self._rotate(emit, result, sizes(user)[2].fixed, dtype(user))
             user.replace_all_uses_with(result)
+
+    def _heads(self, emit: Emitter, x: Node, heads: Sequence[int]) -> Node:
+        """The heads are named by data, so that groups of equal size run the same code."""
+        index = self._once(("heads", *heads), lambda e: e.constant("heads", torch.tensor(heads)))
+        return emit(aten.index_select.default, x, 1, index)
+
+    def _by_budget(self, emit: Emitter, key: object, make: Callable[[Emitter], Node]) -> Node:
+        """Made once, unless there are many budgets, for each of which it would be compiled."""
+        return self._once(key, make) if len(self.layout.budgets) <= 1 else make(emit)
 
     def _once(self, key: object, make: Callable[[Emitter], Node]) -> Node:
         """A node that many sites need, made once at the top of the graph."""
@@ -126,16 +132,26 @@ class _Inserter:
         )
         return emit(quantize.rotate, x, matrix)
 
-    def _new(self, emit: Emitter, site: Node, group: Group, groups: int) -> dict[str, Node]:
-        """The step's keys and values for a group, unless an earlier site has written them."""
-        new = {}
-        if group not in self.written:
-            for name, x in {"key": source(site, 1), "value": source(site, 2)}.items():
-                if any(t.field == f"{name}s" for t in group.tensors):
-                    width, kind = sizes(x)[2].fixed, precise(dtype(x))
-                    x = x if groups == 1 else emit.select(x, 1, list(group.heads))
-                    new[name] = self._rotate(emit, x, width, kind)
-        return new
+    def _new(self, emit: Emitter, site: Node, group: Group) -> dict[str, Node]:
+        """The step's keys and values, unless an earlier site has written them."""
+        return {
+            name: self._rotate(emit, x, sizes(x)[2].fixed, precise(dtype(x)))
+            for name, x in {"key": source(site, 1), "value": source(site, 2)}.items()
+            if group not in self.written and any(t.field == f"{name}s" for t in group.tensors)
+        }
+
+    def _encode(self, emit: Emitter, group: Group, new: dict[str, Node]) -> dict[str, Node]:
+        """What to write into each field. Keys and values of one width are encoded in one go."""
+        if (bits := self.layout.kv_bits) is None:
+            return {f"{name}s": x for name, x in new.items()}
+        store, contents = self.layout.stores[group.store], dict[str, Node]()
+        for names in [list(new)] if store.key_width == store.value_width else [[n] for n in new]:
+            encoded = emit(quantize.encode_together, [new[name] for name in names], bits)
+            fields = [f"{name}{suffix}" for suffix in ("s", "_scales") for name in names]
+            contents |= {
+                field: emit(operator.getitem, encoded, i) for i, field in enumerate(fields)
+            }
+        return contents
 
     def _write(self, emit: Emitter, group: Group, new: dict[str, Node]) -> dict[str, list[Node]]:
         """Write a step into a group, and return the runs of slots to attend to, by field."""
@@ -143,16 +159,12 @@ class _Inserter:
             self.state[group.name("keys")],
             group.slots if group.ring else self.layout.chunk,
         )
-        index = self._once(
+        index = self._by_budget(
+            emit,
             ("index", group.slots, chunk, len(group.heads)),
-            lambda e: e(slots.slot_index, self.real, self.seen, keys, group.slots, chunk),
+            lambda e: e(slots.slot_index, self.real, self.seen, keys, chunk),
         )
-        contents = {f"{name}s": x for name, x in new.items()}
-        for name, x in new.items() if self.layout.kv_bits else ():
-            encoded = emit(quantize.encode, x, self.layout.kv_bits)
-            contents[f"{name}s"] = emit(operator.getitem, encoded, 0)
-            contents[f"{name}_scales"] = emit(operator.getitem, encoded, 1)
-        runs = {}
+        contents, runs = self._encode(emit, group, new), {}
         if (kept := self.layout.residuals(group)) is not None:
             state = graphs.add_input(self.gm, kept.name)
             rounded = new["key"], contents["keys"], contents["key_scales"]
@@ -208,13 +220,13 @@ class _Inserter:
     def _mask(
         self, emit: Emitter, group: Group, held: Node, window: int | None, span: int | None
     ) -> Node:
-        """Made once for many sites, unless it depends on which tokens a head has kept."""
+        """Shared by sites, unless it depends on which tokens a head has kept."""
         if not group.ring and (window or span):
             return emit(slot_mask, self.positions, held, window, span)
 
         def make(emit: Emitter) -> Node:
-            row = (self.seen, self.state[group.name("keys")], group.slots, self.layout.chunk)
+            row = (self.seen, self.state[group.name("keys")], self.layout.chunk)
             keys = held if group.ring else emit(slots.gapless_positions, *row)
             return emit(slot_mask, self.positions, keys, window, span)
 
-        return self._once(("mask", group.slots, window, span), make)
+        return self._by_budget(emit, ("mask", group.slots, window, span), make)

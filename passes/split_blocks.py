@@ -3,8 +3,9 @@
     embed; qkv; attend; mlp; qkv; attend; mlp; head
     ->  block_0(...); block_1(...); block_2(...); block_1(...); block_3(...)
 
-The cuts fall around the work on each group of heads, and around each scan. Weights become
-arguments, so two blocks are the same if their code and their fixed sizes are.
+The cuts fall around the work on each group of heads. Weights become arguments, so two blocks are
+the same if their code and their fixed sizes are. Scans stay outside the blocks, and so does the
+joining of groups' heads, which under a plan differs from layer to layer.
 """
 
 from __future__ import annotations
@@ -58,7 +59,7 @@ def split_blocks(gm: fx.GraphModule, compile_block: Compiler) -> fx.GraphModule:
     ]
     for label, run in itertools.groupby(work, _label):
         nodes = list(run)
-        if label == "scan":
+        if label == "uncompiled":
             for node in nodes:
                 outside(node)
             continue
@@ -78,9 +79,8 @@ def _is_size(node: Node) -> bool:
 
 
 def _label(node: Node) -> object:
-    if node.op == "call_module" or (op(node) == "getitem" and op(node.args[0]) == "call_module"):
-        return "scan"
-    return node.meta.get("group")
+    scan = op(node.args[0] if op(node) == "getitem" else node) == "call_module"
+    return "uncompiled" if scan or node.meta.get("uncompiled") else node.meta.get("group")
 
 
 def _extract(nodes: list[Node]) -> tuple[fx.GraphModule, list[Node], list[Node]]:

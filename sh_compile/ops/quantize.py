@@ -7,6 +7,8 @@ orthogonal, so dot products, distances and means can all be taken on the rotated
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -50,23 +52,29 @@ def encode(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     return codes.to(torch.uint8), scale.clamp_max(torch.finfo(SCALE_DTYPE).max).to(SCALE_DTYPE)
 
 
+def encode_together(parts: Sequence[Tensor], bits: int) -> tuple[Tensor, ...]:
+    """``encode`` for several [N, H, width], with the kernels of one: their codes, then scales."""
+    codes, scales = encode(torch.cat(list(parts), 1), bits)
+    return *codes.chunk(len(parts), 1), *scales.chunk(len(parts), 1)
+
+
 def decode(codes: Tensor, scale: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     """The inverse of ``encode``, up to rounding."""
-    levels = codes.to(dtype)
     if bits == 4:
-        high = _high_nibble(levels)
-        levels = torch.cat([levels - 16 * high, high], -1)
+        sixteenths, high = _nibbles(codes, dtype)
+        levels = torch.cat([16 * (sixteenths - high), high], -1)
+    else:
+        levels = codes.to(dtype)
     return (levels - (2**bits - 1) / 2) * scale.to(dtype)
 
 
 def dot(queries: Tensor, codes: Tensor, scale: Tensor, bits: int) -> Tensor:
     """``by_group(queries, decode(codes, scale).mT)``, with less work on the large operand."""
-    levels = codes.to(queries.dtype)
-    if bits == 4:  # a byte is low + 16 * high, so the low nibbles need never be extracted
-        low, high = queries.chunk(2, -1)
-        raw = by_group(low, levels.mT) + by_group(high - 16 * low, _high_nibble(levels).mT)
+    if bits == 4:
+        (sixteenths, high), (first, second) = _nibbles(codes, queries.dtype), queries.chunk(2, -1)
+        raw = by_group(16 * first, sixteenths.mT) + by_group(second - 16 * first, high.mT)
     else:
-        raw = by_group(queries, levels.mT)
+        raw = by_group(queries, codes.to(queries.dtype).mT)
     offset = (2**bits - 1) / 2 * queries.sum(-1, keepdim=True)
     return (raw - offset) * scale.to(raw.dtype).mT[:, :, None]
 
@@ -74,13 +82,15 @@ def dot(queries: Tensor, codes: Tensor, scale: Tensor, bits: int) -> Tensor:
 def mix(weights: Tensor, codes: Tensor, scale: Tensor, bits: int) -> Tensor:
     """``by_group(weights, decode(codes, scale))``, in the same way."""
     weights = weights * scale.to(weights.dtype).mT[:, :, None]
-    levels = codes.to(weights.dtype)
-    raw = by_group(weights, levels)
     if bits == 4:
-        high = by_group(weights, _high_nibble(levels))
-        raw = torch.cat([raw - 16 * high, high], -1)
+        sixteenths, high = (by_group(weights, x) for x in _nibbles(codes, weights.dtype))
+        raw = torch.cat([16 * (sixteenths - high), high], -1)
+    else:
+        raw = by_group(weights, codes.to(weights.dtype))
     return raw - (2**bits - 1) / 2 * weights.sum(-1, keepdim=True)
 
 
-def _high_nibble(levels: Tensor) -> Tensor:
-    return (levels * (1 / 16)).floor()
+def _nibbles(codes: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """``high + low / 16`` and ``high``. Products are linear, so ``low`` need not be extracted."""
+    sixteenths = codes.to(dtype) * (1 / 16)
+    return sixteenths, sixteenths.floor()

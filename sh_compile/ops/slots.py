@@ -20,28 +20,30 @@ def token_positions(real: Tensor, seen: Tensor) -> Tensor:
     return torch.where(real, seen[:, None] + torch.arange(real.shape[1], device=real.device), 0)
 
 
-def _next_slot(seen: Tensor, budget: int, chunk: int) -> Tensor:
-    return torch.where(seen < budget, seen, budget - chunk + (seen - budget).abs() % chunk)
+def _next_slot(seen: Tensor, slots: int, chunk: int) -> Tensor:
+    """A step is shown fewer slots than the budget only while all its tokens fit into them."""
+    reused = (seen - slots).abs() % chunk - chunk + slots
+    return torch.where(seen < slots, seen, reused.clamp_min(0))
 
 
-def gapless_positions(seen: Tensor, state: Tensor, budget: int, chunk: int) -> Tensor:
+def gapless_positions(seen: Tensor, state: Tensor, chunk: int) -> Tensor:
     """[B, 1, S]: the slots' positions if only the oldest tokens had been evicted.
 
     Slots are in order of age, so a causal mask comes out as it would from the true positions. But
     it is the same for all heads and layers, and is computed once.
     """
-    skipped = seen - _next_slot(seen, budget, chunk)
+    skipped = seen - _next_slot(seen, state.shape[2], chunk)
     return (skipped[:, None] + torch.arange(state.shape[2], device=seen.device))[:, None]
 
 
-def slot_index(real: Tensor, seen: Tensor, state: Tensor, budget: int, chunk: int) -> Tensor:
+def slot_index(real: Tensor, seen: Tensor, state: Tensor, chunk: int) -> Tensor:
     """The (row, head, slot) that each token is written to: [N, H, 3].
 
     Tokens fill the slots in order, and then reuse the last ``chunk``, which eviction frees. A ring
-    has ``chunk == budget``. Padding wraps around, so no two columns of a row name the same slot.
+    reuses all of them. Padding wraps around, so no two columns of a row name the same slot.
     """
     (rows, tokens), (_, heads, slots, _) = real.shape, state.shape
-    first = _next_slot(seen, budget, chunk)
+    first = _next_slot(seen, slots, chunk)
     slot = (first[:, None] + torch.arange(tokens, device=real.device))[:, :, None]
     slot = torch.where(slot < slots, slot, slot - slots)
     row = torch.arange(rows, device=real.device)[:, None, None]
