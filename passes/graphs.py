@@ -231,8 +231,8 @@ class Emitter:
         name = next(f"{name}_{i}" for i in range(2**31) if not hasattr(self.gm, f"{name}_{i}"))
         self.gm.register_buffer(name, value.to(self.gm.meta["device"]))
         node = self.gm.graph.get_attr(name)
-        if mode := self.gm.meta.get("fake_mode"):
-            node.meta["val"] = mode.from_tensor(getattr(self.gm, name), static_shapes=True)
+        value, mode = getattr(self.gm, name), self.gm.meta.get("fake_mode")
+        node.meta["val"] = mode.from_tensor(value, static_shapes=True) if mode else value.to("meta")
         return node
 
     def size(self, size: Size) -> Node | int:

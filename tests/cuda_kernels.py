@@ -17,11 +17,12 @@ KERNELS = {
         ("Abs Add CumSum Div Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul", NUMBERS),
         ("Neg Pow ReduceMax ReduceMin ReduceSum Sub Tile TopK", NUMBERS),
         ("Ceil Conv Cos Erf Exp Floor Gemm LayerNormalization Log MatMul Pad Reciprocal", FLOATS),
-        ("Relu Round Sigmoid Sin Softmax Softplus Sqrt Tanh", FLOATS),
+        ("Clip Relu Round Sigmoid Sin Softmax Softplus Sqrt Tanh", FLOATS),
         ("ReduceMean ReduceProd", FLOATS | {"INT32"}),
         ("Range", NUMBERS - {"FLOAT16"}),
         ("Equal", NUMBERS | {"BOOL"}),
         ("Where", NUMBERS | {"UINT8"}),
+        ("DequantizeLinear", {"UINT8"}),
         ("And Not Or Xor", {"BOOL"}),
     ]
     for operator in operators.split()

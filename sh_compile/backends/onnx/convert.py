@@ -35,7 +35,8 @@ def longest_step(gm: fx.GraphModule, layout: Layout) -> int:
 
 
 def convert_step(gm: fx.GraphModule, layout: Layout) -> ir.Model:
-    gm = passes.fuse_norms(passes.lower_nodes(passes.clone(gm)))
+    gm = passes.lower_nodes(passes.clone(gm))
+    gm = passes.put_tokens_first(passes.fuse_rotations(passes.fuse_norms(gm)))
     passes.retarget(gm, slots.write_slots, torch.ops.sh_compile.write_slots.default)
     passes.retarget(gm, experts.EXPERT_LINEAR, experts.gathered_linear)
     passes.finish(gm)

@@ -50,7 +50,8 @@ def _(t: Translator, out: Tensor, equation: str, operands: Sequence[Tensor], _: 
 def _(t: Translator, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     # Gemm reads a weight as it is stored. MatMul would need a transposed copy of a tied one.
     rows = t.builder.reshape(t.of(x), [math.prod(x.shape[:-1]), x.shape[-1]])
-    return t.shaped(t("Gemm", rows, weight, *([] if bias is None else [bias]), transB=1), out)
+    product = t("Gemm", rows, weight, *([] if bias is None else [bias]), transB=1)
+    return product if x.ndim == 2 else t.shaped(product, out)
 
 
 @rule("addmm")

@@ -34,10 +34,15 @@ def _(t: Translator, out: Tensor, x: Tensor, *_: Any) -> Any:
 
 @rule("permute")
 def _permute(t: Translator, out: Tensor, x: Tensor, order: Sequence[int]) -> Any:
-    order = [dim % x.ndim for dim in order]
-    if (moved := [dim for dim in order if expression(x.shape[dim]) != 1]) == sorted(moved):
-        return t.shaped(x, out)
-    return t("Transpose", x, perm=order + [x.ndim] * x.is_complex())
+    value, shape = t.of(x), shape_of(x)
+    order = [dim % x.ndim for dim in order] + [x.ndim] * x.is_complex()
+    if (earlier := value.producer()) is not None and earlier.op_type == "Transpose":
+        first = list(earlier.attributes["perm"].as_ints())
+        value, order = t.of(earlier.inputs[0]), [first[dim] for dim in order]
+        shape = [shape[first.index(dim)] for dim in range(len(first))]
+    if (moved := [dim for dim in order if expression(shape[dim]) != 1]) == sorted(moved):
+        return t.shaped(value, out)
+    return t("Transpose", value, perm=order)
 
 
 @rule("transpose", "t")

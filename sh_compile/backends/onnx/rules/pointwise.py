@@ -6,6 +6,7 @@ import functools
 import math
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
@@ -79,7 +80,15 @@ def _(t: Translator, out: Tensor, a: Any, b: Any) -> Any:
         )
     if not isinstance(b, Tensor | torch.SymInt) and b == 1:
         return x
+    if isinstance(b, float) and out.dtype == torch.float32 and (codes := _cast_from_bytes(x)):
+        return t("DequantizeLinear", codes, y)
     return t("And" if out.dtype == torch.bool else "Mul", x, y)
+
+
+def _cast_from_bytes(value: ir.Value) -> ir.Value | None:
+    cast = value.producer()
+    before = cast.inputs[0] if cast is not None and cast.op_type == "Cast" else None
+    return before if before is not None and before.dtype == ir.DataType.UINT8 else None
 
 
 @rule("div")
@@ -115,6 +124,8 @@ def _(t: Translator, out: Tensor, x: Tensor, approximate: str) -> Any:
 @rule("clamp")
 def _(t: Translator, out: Tensor, x: Tensor, low: Any, high: Any) -> Any:
     value = t.of(x, out.dtype)
+    if out.is_floating_point() and all(isinstance(bound, int | float) for bound in (low, high)):
+        return t("Clip", value, t.of(low, out.dtype), t.of(high, out.dtype))
     for kind, bound in (("Max", low), ("Min", high)):
         value = value if bound is None else t(kind, value, t.of(bound, out.dtype))
     return value
