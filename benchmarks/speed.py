@@ -3,10 +3,12 @@
     python benchmarks/speed.py [--workloads NAME ...] [--systems NAME ...] [--device cuda]
 
 The peers pin other versions of transformers, so each is installed into an environment of its own,
-.venv-NAME, on first use. Converted models are kept in benchmarks/results.
+.venv-NAME, on first use. Converted models are kept in benchmarks/results. All systems are in
+memory at once, which takes about 18 GB; with less, name fewer.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import subprocess
@@ -18,6 +20,7 @@ from pathlib import Path
 import torch
 from limits import best_possible, measure_machine
 from systems import RANDOM_8B, Workload
+from turns import Timed, take_turns
 
 from sh_compile.files import write_json
 
@@ -44,6 +47,7 @@ PEERS = {
     "genai": ["onnxruntime-genai==0.18.0", "onnx", "onnx-ir", "transformers"],
     "openvino": ["openvino-genai==2026.4.*", "optimum-intel[openvino]"],
 }
+TURN = 0.5  # seconds
 QUIET = {"ORT_DISABLE_TELEMETRY": "1", "CI": "true"}  # OpenVINO sends no telemetry under CI
 
 
@@ -106,16 +110,32 @@ def convert(family, python, work, scratch):
     return folder
 
 
-def measure(system, work):
-    family = system.removesuffix("_8_bit")
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            python = python_for(family)
-            folder = convert(family, python, work, scratch)
-            output = run(python, HERE / "systems.py", system, json.dumps(asdict(work)), folder)
-        return json.loads(output.splitlines()[-1])
-    except RuntimeError as error:
-        return {"error": str(error)}
+def measure(systems, work):
+    """The results of systems that are all loaded, and then take turns."""
+    results, processes = {}, {}
+    with contextlib.ExitStack() as stack:
+        for system in systems:
+            family = system.removesuffix("_8_bit")
+            scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            try:
+                python = python_for(family)
+                folder = convert(family, python, work, scratch)
+            except RuntimeError as error:
+                results[system] = {"error": str(error)}
+                continue
+            command = python, HERE / "systems.py", system, json.dumps(asdict(work)), folder
+            processes[system] = process = Timed(command, os.environ | QUIET)
+            stack.callback(process.close)
+            process.run()
+        for _ in range(3):
+            take_turns(processes.values(), TURN if len(processes) > 1 else None)
+    for system, process in processes.items():
+        results[system] = process.result
+        if "error" not in process.result:
+            _, prompt, steps, _ = process.seconds
+            speeds = {"step": steps / work.steps, "prefill": work.batch * work.prompt / prompt}
+            results[system] |= speeds
+    return results
 
 
 def row(title, result, stock, limit):
@@ -140,6 +160,7 @@ def main():
     workloads, systems = {name: WORKLOADS[name] for name in args.workloads}, list(SYSTEMS)
     if args.device == "cuda":  # the others need a checkpoint to convert, or have no bfloat16
         workloads, systems = {"cuda": ON_CUDA}, ["stock", "static", "kvpress", "ours_torch"]
+    systems = args.systems or systems
     (HERE / "results").mkdir(exist_ok=True)
 
     bandwidth, rate = measure_machine(args.device, Workload.threads)
@@ -154,8 +175,10 @@ def main():
         titles = ["system", "decode, ms a step", "vs stock", "of limit", "prefill, tokens/s"]
         titles += ["vs stock", "of limit", "peak, GB", "of stock"]
         print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
-        for system in args.systems or systems:
-            results[system] = measure(system, work)
+        # A GPU goes on working for a stopped process, and has memory for only one.
+        for together in [systems] if args.device == "cpu" else [[one] for one in systems]:
+            results |= measure(together, work)
+        for system in systems:
             print(row(SYSTEMS[system], results[system], results.get("stock"), limit), flush=True)
         for system, result in results.items():
             if batch := result.get("largest_batch"):

@@ -1,4 +1,4 @@
-"""Time one system on one workload, in this process, and print the result as JSON.
+"""Run one system on one workload, in this process.
 
 ``speed.py`` runs this file in each system's own environment, so imports are made where needed.
 A system is a function that loads a model and returns ``generate(prompts, steps, tick)``, which
@@ -6,6 +6,7 @@ calls ``tick`` each time that all rows have a new token.
 """
 
 import contextlib
+import itertools
 import json
 import sys
 import time
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from turns import Stages
 
 RANDOM_8B = "random-8b"
 
@@ -195,16 +197,24 @@ def largest_batch(generate, work):
 
 
 def main(system, workload, folder):
-    work = Workload(**json.loads(workload))
+    """The stages: loading and compiling, the prompt, the steps, and the report."""
+    stages, work = Stages(), Workload(**json.loads(workload))
     generate = globals()[system](work, folder)
-    timed(generate, work.prompts(min(work.prompt, 400)), 4)  # compiles
+    timed(generate, work.prompts(min(work.prompt, 400)), 4)
     peak_bytes(work.device)
-    prefill, step = timed(generate, work.prompts(work.prompt), work.steps)
-    result = {"step": step, "prefill": work.batch * work.prompt / prefill}
-    result["peak"] = peak_bytes(work.device)
+    prompts, ticks = work.prompts(work.prompt), itertools.count()
+    stages.end()
+
+    def tick():
+        if next(ticks) in (0, work.steps):
+            stages.end()
+
+    generate(prompts, work.steps, tick)
+    assert next(ticks) == work.steps + 1
+    result = {"peak": peak_bytes(work.device)}
     if work.device != "cpu":
         result["largest_batch"] = largest_batch(generate, work)
-    print(json.dumps(result))
+    stages.end(**result)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The torch back end under torch.compile."""
 
+import traceback
+
 import pytest
 import torch
 from torch._dynamo.backends.registry import register_backend
@@ -12,13 +14,22 @@ from . import plain
 from .models import original, transformed
 from .promises import MAX_KL, assert_close, assert_rows_independent, mean_kl, random_ids
 
-COMPILED = []
+COMPILED, GUARDED = [], []
 
 
 @register_backend
 def counting(gm, example_inputs):
     COMPILED.append(gm)
     return gm.forward
+
+
+@register_backend
+def guarded(gm, example_inputs):
+    def run(*inputs):
+        GUARDED.append(any("_dynamo" in f.filename for f in traceback.extract_stack(limit=8)))
+        return gm(*inputs)
+
+    return run
 
 
 def test_inductor_gives_the_logits_of_the_uncompiled_graph_and_updates_in_place():
@@ -77,6 +88,29 @@ def test_identical_layers_are_compiled_once():
         return len(COMPILED)
 
     assert graphs(2) == graphs(6) > 0
+
+
+def test_a_plan_compiles_a_block_for_each_size_of_group_and_no_more():
+    def graphs(budget):
+        COMPILED.clear()
+        lm = sh_compile.transform(plain.rotary(layers=3), budget, backend="counting")
+        lm(random_ids(2, 4))
+        return len(COMPILED)
+
+    assert graphs(Plan([[20, 28], [32, 24], [36, 36]], 4)) == graphs(24) + 1
+
+
+def test_decode_skips_the_guards_only_for_sizes_that_have_passed_them():
+    lm, eager = (transformed("rotary", 70, backend=b) for b in ("guarded", "eager"))
+    for rows in (2, 3, 2):
+        tokens = random_ids(rows, 80)
+        cache, expected = lm(tokens[:, :60]).cache, eager(tokens).logits
+        for at in range(60, 80):  # a step is shown 64 slots, and then 70
+            GUARDED.clear()
+            logits = lm(tokens[:, at : at + 1], cache=cache).logits
+            assert mean_kl(logits, expected[:, at : at + 1]) <= MAX_KL
+            assert not any(GUARDED) or at in (60, 64)
+            assert any(GUARDED) or (rows, at) not in ((3, 60), (3, 64))
 
 
 def test_without_a_cpp_compiler_the_error_names_the_way_out():

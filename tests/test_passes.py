@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import FileCheck
 
 from sh_compile import Plan, UnsupportedModelError, passes
+from sh_compile.backends.examples import example_step
 from sh_compile.cache import budget as budgets
 from sh_compile.capture import Decoder, capture
 from sh_compile.passes import pipeline
@@ -297,3 +298,45 @@ def test_verify_numerics_scales_its_tolerance_to_the_type():
     assert passes.verify_numerics(expected + 0.01, expected, torch.bfloat16) is None
     for wrong in (0.01, math.nan):
         assert "logits differ" in passes.verify_numerics(expected + wrong, expected, torch.float32)
+
+
+def ready_for_onnx(name, rewrites):
+    """A step graph after some passes, which must keep its logits and its new state."""
+    found, policy = program(name), resolve_policy("merge")
+    layout = budgets.lay_out(found.needs, 24, None, policy, None)
+    before = passes.lower_nodes(passes.add_cache(found.step, layout, policy))
+    gm = passes.clone(before)
+    for rewrite in rewrites:
+        gm = rewrite(gm)
+    inputs = example_step(layout, torch.device("cpu"), 3, 4, 5)
+    inputs[0] = random_ids(3, 4)
+    torch.testing.assert_close(gm(*inputs), before(*inputs))
+    return gm
+
+
+@pytest.mark.parametrize("name", ["llama", "gptj"])  # halves, and interleaved pairs
+def test_fuse_rotations(name):
+    gm = ready_for_onnx(name, [passes.fuse_rotations])
+    check(gm, "matmul(", "turn_0", "turn_1", "attend(", absent=["neg("])
+
+
+@pytest.mark.parametrize(
+    "shuffle",
+    [
+        lambda x: torch.cat([x[..., 8:], x.sin()[..., :8]], -1),  # of two tensors
+        lambda x: torch.cat([x[..., 8:].sin(), x[..., :8]], -1),
+        lambda x: torch.cat(x.unflatten(-1, (2, -1)).split(1, -2)[::-1], -2).flatten(-2),
+    ],
+)
+def test_fuse_rotations_leaves_other_joins(shuffle):
+    gm = after([pipeline.normalize, passes.fuse_rotations], one_layer(before=shuffle))
+    check(gm, "cat(", absent=["turn_"])
+
+
+@pytest.mark.parametrize("name", ["llama", "nano", "rotary"])
+def test_put_tokens_first(name):
+    gm = ready_for_onnx(name, [passes.fuse_norms, passes.fuse_rotations, passes.put_tokens_first])
+    layout = budgets.lay_out(program(name).needs, 24, None, resolve_policy("merge"), None)
+    passes.trace_shapes(gm, [example_step(layout, torch.device("cpu"), 3, 4, 5)])
+    shapes = {n.meta["shape"][:-1] for n in passes.find(gm, torch.ops.aten.linear.default)}
+    assert shapes == {(12,)}

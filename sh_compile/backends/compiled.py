@@ -6,7 +6,6 @@ import functools
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -17,17 +16,13 @@ from ..cache.layout import Layout
 from ..cache.state import State
 from ..ops.experts import EXPERT_LINEAR
 from ..policies import Policy
+from .blocks import CompiledBlock
 from .bound import Latest
 from .cuda_graphs import CapturedStep
 from .examples import example_step
 from .tuning import choose_slabs
 
 Step = Callable[..., Tensor]
-
-INDUCTOR = {
-    "size_asserts": False,  # Dynamo's guards have checked the sizes already
-    "emulate_precision_casts": True,  # or a step would use other numbers than it stores
-}
 
 
 def check_backend(backend: object) -> None:
@@ -104,31 +99,10 @@ class TorchRunner:
             if (key := (rows == 1, tokens == 1, slabs)) not in self.variants:
                 graph = passes.clone(self.graph)
                 graph = graph if slabs is None else passes.arrange_products(graph, slabs)
-                self.variants[key] = passes.split_blocks(graph, self._compile).forward
+                self.variants[key] = passes.split_blocks(
+                    graph, lambda *block: CompiledBlock(*block, self.backend, tokens == 1).run_block
+                ).forward
             return self.variants[key]
-
-    def _compile(self, block: fx.GraphModule, shapes: Sequence[passes.Shape]) -> Callable[..., Any]:
-        options: Any = INDUCTOR if self.backend == "inductor" else None
-        compiled = torch.compile(
-            block.forward, backend=self.backend, fullgraph=True, options=options
-        )
-        fresh = True
-
-        def run_block(*inputs: Tensor) -> Any:
-            nonlocal fresh
-            if fresh:
-                inputs = tuple(map(_mark_dynamic, inputs, shapes))
-            results, fresh = compiled(*inputs), False
-            return results
-
-        return run_block
-
-
-def _mark_dynamic(tensor: Tensor, shape: passes.Shape) -> Tensor:
-    for dim, size in enumerate(shape):
-        if size is None and tensor.shape[dim] > 1:
-            torch._dynamo.maybe_mark_dynamic(tensor, dim)
-    return tensor
 
 
 def _check_compiler(backend: str, device: torch.device) -> None:
