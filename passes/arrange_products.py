@@ -1,6 +1,6 @@
-"""Compute each projection in the arrangement that suits a step with few rows.
+"""Compute each projection in the arrangement that suits the machine and the number of rows.
 
-linear(x, W, b); addmm(b, x, W)     ->     linear_in_slabs(x, W, b, slabs)
+linear(x, W, b); addmm(b, x, W)     ->     linear_in_slabs(x, W, b, slabs), for example
 """
 
 from __future__ import annotations
@@ -10,18 +10,20 @@ from typing import Any
 from torch import Tensor, fx
 from torch.fx import Node
 
-from sh_compile.ops.products import linear_in_slabs
+from sh_compile.ops.products import Arrangement
 
 from . import graphs
 from .graphs import arguments, aten, op
 
 
-def arrange_products(gm: fx.GraphModule, slabs: int) -> fx.GraphModule:
+def arrange_products(gm: fx.GraphModule, arrangement: Arrangement) -> fx.GraphModule:
     for node, x, weight, bias in _projections(gm):
         with graphs.before(gm, node) as emit:
             if op(node) == "addmm":
                 weight = emit.shaped(None, aten.t.default, weight)
-            new = gm.graph.call_function(linear_in_slabs, (x, weight, bias, slabs))
+            new = gm.graph.call_function(
+                arrangement.function, (x, weight, bias, *arrangement.settings)
+            )
         node.replace_all_uses_with(new, propagate_meta=True)
         gm.graph.erase_node(node)
     gm.recompile()

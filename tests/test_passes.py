@@ -12,6 +12,7 @@ from sh_compile import Plan, UnsupportedModelError, passes
 from sh_compile.backends.examples import example_step
 from sh_compile.cache import budget as budgets
 from sh_compile.capture import Decoder, capture
+from sh_compile.ops.products import Arrangement, linear_by_onednn, linear_in_slabs
 from sh_compile.passes import pipeline
 from sh_compile.policies import resolve_policy
 
@@ -267,10 +268,12 @@ def test_fuse_norms(dim, fused):
     assert count(after([passes.understand, passes.fuse_norms], model), "rms_norm") == fused
 
 
-@pytest.mark.parametrize("slabs", [1, 2, 7])
-def test_arrange_products(slabs):
-    gm = after([passes.understand, lambda gm: passes.arrange_products(gm, slabs)], one_layer())
-    check(gm, "linear_in_slabs(", absent=["= linear("])
+@pytest.mark.parametrize(
+    "way", [*(Arrangement(linear_in_slabs, (n,)) for n in (1, 2, 7)), Arrangement(linear_by_onednn)]
+)
+def test_arrange_products(way):
+    gm = after([passes.understand, lambda gm: passes.arrange_products(gm, way)], one_layer())
+    check(gm, f"{way.function.__name__}(", absent=["= linear("])
 
 
 def sharded(model, ranks=2):

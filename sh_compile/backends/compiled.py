@@ -20,7 +20,7 @@ from .blocks import CompiledBlock
 from .bound import Latest
 from .cuda_graphs import CapturedStep
 from .examples import example_step
-from .tuning import choose_slabs
+from .tuning import MANY_ROWS, choose_arrangement
 
 Step = Callable[..., Tensor]
 
@@ -51,7 +51,7 @@ class TorchRunner:
         self.captures = self.device.type == "cuda" and backend == "inductor" and plain
         # Ranks that chose differently would round differently, and could sample other tokens.
         weights = [] if sharded else passes.projection_weights(gm)
-        self.slabs = functools.cache(functools.partial(choose_slabs, weights))
+        self.arrangement = functools.cache(functools.partial(choose_arrangement, weights))
 
     def step(
         self, tokens: Tensor, seen: Tensor, count: Tensor, pick: Tensor, state: State
@@ -95,10 +95,12 @@ class TorchRunner:
                 sizes = [(2, 2, 4), (3, 3, 5)]
                 examples = [example_step(self.layout, self.device, *size) for size in sizes]
                 passes.trace_shapes(self.graph, examples)
-            slabs = self.slabs(1 << (rows - 1).bit_length()) if tokens == 1 else None
-            if (key := (rows == 1, tokens == 1, slabs)) not in self.variants:
+            # One choice serves all prompts, or a new length could mean compiling again.
+            timed_at = min(1 << (rows - 1).bit_length(), MANY_ROWS) if tokens == 1 else MANY_ROWS
+            way = self.arrangement(timed_at)
+            if (key := (rows == 1, tokens == 1, way)) not in self.variants:
                 graph = passes.clone(self.graph)
-                graph = graph if slabs is None else passes.arrange_products(graph, slabs)
+                graph = graph if way is None else passes.arrange_products(graph, way)
                 self.variants[key] = passes.split_blocks(
                     graph, lambda *block: CompiledBlock(*block, self.backend, tokens == 1).run_block
                 ).forward

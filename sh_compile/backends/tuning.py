@@ -1,4 +1,4 @@
-"""Choose how to multiply a few rows by the weights, by timing it on the machine at hand."""
+"""Choose how to multiply by the weights, by timing it on the machine at hand."""
 
 from __future__ import annotations
 
@@ -7,33 +7,43 @@ import time
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..ops.products import linear_in_slabs
+from ..ops.products import Arrangement, linear_by_onednn, linear_in_slabs
 
-MOST_ROWS = 64  # with more, arithmetic and not memory sets the pace, and plain `linear` is good
+MANY_ROWS = 256  # from here on arithmetic and not memory sets the pace, and more change little
 SAMPLE_BYTES = 2**27  # more than a processor's caches hold, as a model's weights are
 MARGIN = 1.15  # a close race goes to the earlier arrangement, so that processes agree
+PLAIN = Arrangement(nn.functional.linear)
 
 
-def choose_slabs(weights: Sequence[Tensor], rows: int) -> int | None:
-    """The ``slabs`` of ``linear_in_slabs`` to use, or None for plain ``linear``."""
+def choose_arrangement(weights: Sequence[Tensor], rows: int) -> Arrangement | None:
+    """The fastest for so many rows, or None if the graph is best left as it is."""
     totals = list(itertools.accumulate(weight.nbytes for weight in weights))
-    if rows > MOST_ROWS or not weights or not weights[0].is_cpu or totals[-1] < SAMPLE_BYTES / 8:
+    if not weights or not weights[0].is_cpu or totals[-1] < SAMPLE_BYTES / 8:
         return None
-    sample = weights[: 1 + sum(total < SAMPLE_BYTES for total in totals)]
+    enough = SAMPLE_BYTES if rows < MANY_ROWS else SAMPLE_BYTES / 8
+    sample = weights[: 1 + sum(total < enough for total in totals)]
     inputs = [weight.new_ones(rows, weight.shape[1]) for weight in sample]
 
-    def seconds(slabs: int | None) -> float:
+    def seconds(way: Arrangement) -> float:
         start = time.perf_counter()
         for x, weight in zip(inputs, sample, strict=True):
-            if slabs is None:
-                torch.nn.functional.linear(x, weight)
-            else:
-                linear_in_slabs(x, weight, None, slabs)
+            way.function(x, weight, None, *way.settings)
         return time.perf_counter() - start
 
-    candidates = list(dict.fromkeys([None, torch.get_num_threads(), 1]))
-    rounds = [list(map(seconds, candidates)) for _ in range(5)]
+    ways = [PLAIN]
+    if rows < MANY_ROWS:
+        slabs = dict.fromkeys([torch.get_num_threads(), 1])
+        ways += [Arrangement(linear_in_slabs, (count,)) for count in slabs]
+    if torch.backends.mkldnn.is_available() and all(map(_suits_onednn, weights)):
+        ways.append(Arrangement(linear_by_onednn))
+    rounds = [list(map(seconds, ways)) for _ in range(5)]
     best = list(map(min, zip(*rounds, strict=True)))
-    return next(c for c, taken in zip(candidates, best, strict=True) if taken <= MARGIN * min(best))
+    way = next(way for way, taken in zip(ways, best, strict=True) if taken <= MARGIN * min(best))
+    return None if way is PLAIN else way
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    plain = type(weight) in (Tensor, nn.Parameter)
+    return plain and weight.dtype == torch.float32 and weight.is_contiguous()

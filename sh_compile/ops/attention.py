@@ -113,7 +113,9 @@ def attend(
         scores = evaluate(parse(score), variables, tables, (heads, group, 1, 1))
         # A formula need not be defined for keys that it never sees, and NaN would survive the mask.
         scores = torch.where(mask < 0, HIDDEN, scores.clamp_min(HIDDEN))
-    scores = scores + (mask if bias is None else mask + bias[:, :, None, None, :])
+    scores = scores + mask
+    if bias is not None:  # not to the mask: ONNX Runtime would do that for all layers at the start
+        scores = scores + bias[:, :, None, None, :]
     p = scores.softmax(-1)
 
     shares = [p] if len(values) == 1 else p.split([v.shape[2] for v in values], -1)

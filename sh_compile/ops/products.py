@@ -2,15 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 BY_GROUP = "bhgti,bhio->bhgto"
 
 
+class Arrangement(NamedTuple):
+    """A way to compute ``linear``: ``function(x, weight, bias, *settings)``."""
+
+    function: Callable[..., Tensor]
+    settings: tuple[int, ...] = ()
+
+
 def by_group(x: Tensor, matrices: Tensor) -> Tensor:
     """[B, H, G, T, I] @ [B, H, I, O], without repeating the matrices of a KV head G times."""
     return torch.einsum(BY_GROUP, x, matrices)
+
+
+def linear_by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """``linear``, by the library that on some processors is faster than torch's BLAS."""
+    y = _onednn_linear(x, weight)
+    return y if bias is None else y + bias
+
+
+@torch.library.custom_op("sh_compile::onednn_linear", mutates_args=())
+def _onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Hidden from Inductor, which would want the weight to be a constant."""
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
+
+
+_onednn_linear.register_fake(lambda x, weight: x.new_empty((*x.shape[:-1], len(weight))))
 
 
 def linear_in_slabs(x: Tensor, weight: Tensor, bias: Tensor | None, slabs: int) -> Tensor:
