@@ -13,7 +13,8 @@ from ..ops.products import Arrangement, linear_by_onednn, linear_in_slabs
 
 MANY_ROWS = 256  # from here on arithmetic and not memory sets the pace, and more change little
 SAMPLE_BYTES = 2**27  # more than a processor's caches hold, as a model's weights are
-MARGIN = 1.15  # a close race goes to the earlier arrangement, so that processes agree
+# A close race goes to the earlier arrangement, so that processes agree and share compiled code.
+MARGIN_FOR_FEW, MARGIN_FOR_MANY = 1.15, 1.05  # the pace of memory varies more
 PLAIN = Arrangement(nn.functional.linear)
 
 
@@ -22,7 +23,8 @@ def choose_arrangement(weights: Sequence[Tensor], rows: int) -> Arrangement | No
     totals = list(itertools.accumulate(weight.nbytes for weight in weights))
     if not weights or not weights[0].is_cpu or totals[-1] < SAMPLE_BYTES / 8:
         return None
-    enough = SAMPLE_BYTES if rows < MANY_ROWS else SAMPLE_BYTES / 8
+    few = rows < MANY_ROWS
+    enough, margin = (SAMPLE_BYTES, MARGIN_FOR_FEW) if few else (SAMPLE_BYTES / 8, MARGIN_FOR_MANY)
     sample = weights[: 1 + sum(total < enough for total in totals)]
     inputs = [weight.new_ones(rows, weight.shape[1]) for weight in sample]
 
@@ -33,14 +35,14 @@ def choose_arrangement(weights: Sequence[Tensor], rows: int) -> Arrangement | No
         return time.perf_counter() - start
 
     ways = [PLAIN]
-    if rows < MANY_ROWS:
+    if few:
         slabs = dict.fromkeys([torch.get_num_threads(), 1])
         ways += [Arrangement(linear_in_slabs, (count,)) for count in slabs]
     if torch.backends.mkldnn.is_available() and all(map(_suits_onednn, weights)):
         ways.append(Arrangement(linear_by_onednn))
     rounds = [list(map(seconds, ways)) for _ in range(5)]
     best = list(map(min, zip(*rounds, strict=True)))
-    way = next(way for way, taken in zip(ways, best, strict=True) if taken <= MARGIN * min(best))
+    way = next(way for way, taken in zip(ways, best, strict=True) if taken <= margin * min(best))
     return None if way is PLAIN else way
 
 

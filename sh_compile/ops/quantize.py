@@ -60,21 +60,22 @@ def encode_together(parts: Sequence[Tensor], bits: int) -> tuple[Tensor, ...]:
 
 def decode(codes: Tensor, scale: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     """The inverse of ``encode``, up to rounding."""
+    levels = codes.to(dtype)
     if bits == 4:
-        sixteenths, high = _nibbles(codes, dtype)
+        sixteenths, high = _nibbles(levels)
         levels = torch.cat([16 * (sixteenths - high), high], -1)
-    else:
-        levels = codes.to(dtype)
     return (levels - (2**bits - 1) / 2) * scale.to(dtype)
 
 
 def dot(queries: Tensor, codes: Tensor, scale: Tensor, bits: int) -> Tensor:
     """``by_group(queries, decode(codes, scale).mT)``, with less work on the large operand."""
     if bits == 4:
-        (sixteenths, high), (first, second) = _nibbles(codes, queries.dtype), queries.chunk(2, -1)
-        raw = by_group(16 * first, sixteenths.mT) + by_group(second - 16 * first, high.mT)
+        sixteenths, high = _nibbles(_levels(codes, queries.dtype))
+        # Scaled before they are cut, or ONNX Runtime would move the factor into a slower product.
+        first, second = (16 * queries).chunk(2, -1)
+        raw = by_group(first, sixteenths.mT) + by_group(second / 16 - first, high.mT)
     else:
-        raw = by_group(queries, codes.to(queries.dtype).mT)
+        raw = by_group(queries, _levels(codes, queries.dtype).mT)
     offset = (2**bits - 1) / 2 * queries.sum(-1, keepdim=True)
     return (raw - offset) * scale.to(raw.dtype).mT[:, :, None]
 
@@ -82,15 +83,30 @@ def dot(queries: Tensor, codes: Tensor, scale: Tensor, bits: int) -> Tensor:
 def mix(weights: Tensor, codes: Tensor, scale: Tensor, bits: int) -> Tensor:
     """``by_group(weights, decode(codes, scale))``, in the same way."""
     weights = weights * scale.to(weights.dtype).mT[:, :, None]
+    levels = _levels(codes, weights.dtype)
     if bits == 4:
-        sixteenths, high = (by_group(weights, x) for x in _nibbles(codes, weights.dtype))
+        sixteenths, high = (by_group(weights, x) for x in _nibbles(levels))
         raw = torch.cat([16 * (sixteenths - high), high], -1)
     else:
-        raw = by_group(weights, codes.to(weights.dtype))
+        raw = by_group(weights, levels)
     return raw - (2**bits - 1) / 2 * weights.sum(-1, keepdim=True)
 
 
-def _nibbles(codes: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _levels(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    """Inductor's code for this cast on a CPU takes several times as long as ATen's."""
+    by_aten = codes.is_cpu and torch.compiler.is_dynamo_compiling()
+    return _cast_by_aten(codes, dtype) if by_aten else codes.to(dtype)
+
+
+@torch.library.custom_op("sh_compile::cast_by_aten", mutates_args=())
+def _cast_by_aten(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    return codes.to(dtype)
+
+
+_cast_by_aten.register_fake(lambda codes, dtype: codes.to(dtype))
+
+
+def _nibbles(levels: Tensor) -> tuple[Tensor, Tensor]:
     """``high + low / 16`` and ``high``. Products are linear, so ``low`` need not be extracted."""
-    sixteenths = codes.to(dtype) * (1 / 16)
+    sixteenths = levels * (1 / 16)
     return sixteenths, sixteenths.floor()
