@@ -21,9 +21,11 @@ from systems import load, peak_bytes, through_generate, timed
 
 import sh_compile
 from sh_compile.compiler import Settings, analyse
+from sh_compile.hf.generate import CACHE
 
 STANDARD = WORKLOADS["standard"]
 BACK_ENDS = ("torch", "onnx")
+TURN = 8  # steps
 
 
 @functools.cache
@@ -33,7 +35,7 @@ def program():
     return found
 
 
-@functools.lru_cache(2)
+@functools.cache
 def build(back_end, budget, bits=None):
     lm = program().build(Settings.checked(budget, kv_bits=bits))
     if back_end == "onnx":
@@ -48,35 +50,40 @@ def ids(rows, length):
 
 
 class Decoding:
-    """A batch that has read its prompts, and goes on through ``generate`` when called."""
+    """A batch that has read its prompts, and takes a turn in ``generate`` when called."""
 
     def __init__(self, lm, lengths, copies=1):
         self.lm, self.tokens = lm, ids(len(lengths), max(lengths) + 1)
         self.mask = torch.arange(max(lengths) + 1) >= max(lengths) - torch.tensor(lengths)[:, None]
-        cache = lm(self.tokens[:, :-1], self.mask[:, :-1], logits_to_keep=1).cache
-        rows = list(range(len(lengths))) * copies  # equal rows need to be read only once
-        self.cache, self.tokens, self.mask = cache._select(rows), self.tokens[rows], self.mask[rows]
-        self(2)
+        self.cache = lm(self.tokens[:, :-1], self.mask[:, :-1], logits_to_keep=1)[CACHE]
+        if copies > 1:  # equal rows need to be read only once
+            self.cache = self.cache._select([0] * copies)
+            self.tokens, self.mask = self.tokens.repeat(copies, 1), self.mask.repeat(copies, 1)
+        self(2)  # compiles
 
-    def __call__(self, steps=STANDARD.steps):
-        generate = through_generate(self.lm, cache=self.cache.clone())
-        return timed(generate, self.tokens.numpy(), steps, mask=self.mask)[1]
+    def __call__(self, steps=TURN):
+        start = time.perf_counter()
+        self.tokens = self.lm.generate(
+            self.tokens, attention_mask=self.mask.long(), max_new_tokens=steps, do_sample=False,
+            eos_token_id=None, pad_token_id=0, **{CACHE: self.cache},
+        )  # fmt: skip
+        self.mask = torch.nn.functional.pad(self.mask, (0, steps), value=True)
+        return (time.perf_counter() - start) / steps
 
 
 def compare(title, **sides):
-    """Print each side's milliseconds a step, and its ratio to the first side's."""
-    rounds = [[1000 * side() for side in sides.values()] for _ in range(2)]
-    best = np.min(rounds, axis=0)
-    cells = (
-        f"{name} {ms:.1f} ms ({ms / best[0]:.2f})" for name, ms in zip(sides, best, strict=True)
-    )
+    """Print each side's mean milliseconds a step, and its ratio to the first side's."""
+    turns = [[1000 * side() for side in sides.values()] for _ in range(STANDARD.steps // TURN)]
+    means = dict(zip(sides, np.mean(turns, axis=0), strict=True))
+    first = next(iter(means.values()))
+    cells = (f"{name} {ms:.1f} ms ({ms / first:.2f})" for name, ms in means.items())
     print(f"{title}: {', '.join(cells)}", flush=True)
 
 
 def short_prompt(args):
-    stock, prompts = through_generate(load(STANDARD)), STANDARD.prompts(100)
-    sides = {name: Decoding(build(name, 4096), [100] * 4) for name in BACK_ENDS}
-    compare("100 tokens, budget 4096", stock=lambda: timed(stock, prompts, 128)[1], **sides)
+    models = {"stock": load(STANDARD)} | {name: build(name, 4096) for name in BACK_ENDS}
+    sides = {name: Decoding(model, [100] * 4) for name, model in models.items()}
+    compare("100 tokens, budget 4096", **sides)
 
 
 def unequal_rows(args):

@@ -52,7 +52,7 @@ def load(work):
 def through_generate(model, context=contextlib.nullcontext, **options):
     import torch
 
-    def generate(prompts, steps, tick, mask=None):
+    def generate(prompts, steps, tick):
         def never(input_ids, scores, **kwargs):
             int(input_ids[0, -1])  # waits for the device
             tick()
@@ -61,7 +61,7 @@ def through_generate(model, context=contextlib.nullcontext, **options):
         tokens = torch.from_numpy(prompts).to(model.device)
         with torch.no_grad(), context():
             model.generate(
-                tokens, attention_mask=torch.ones_like(tokens) if mask is None else mask,
+                tokens, attention_mask=torch.ones_like(tokens),
                 max_new_tokens=steps + 1, do_sample=False, eos_token_id=None, pad_token_id=0,
                 stopping_criteria=[never], **options,
             )  # fmt: skip
@@ -176,10 +176,10 @@ def peak_bytes(device):
     return 1024 * int(status["VmHWM"].split()[0])
 
 
-def timed(generate, prompts, steps, **options):
+def timed(generate, prompts, steps):
     """Seconds up to the first token, and for each further one on average."""
     ticks = [time.perf_counter()]
-    generate(prompts, steps, lambda: ticks.append(time.perf_counter()), **options)
+    generate(prompts, steps, lambda: ticks.append(time.perf_counter()))
     assert len(ticks) == steps + 2
     return ticks[1] - ticks[0], (ticks[-1] - ticks[1]) / steps
 

@@ -30,7 +30,7 @@ def size(folder):
     ("name", "attention"),
     [
         pytest.param(name, attention, marks=() if attention == in_ci else pytest.mark.slow)
-        for name, in_ci in zip(CHECKPOINTS, ["sdpa", "eager", None], strict=True)
+        for name, in_ci in zip(CHECKPOINTS, ["sdpa", None, None], strict=True)
         for attention in ("sdpa", "eager")
     ],
 )

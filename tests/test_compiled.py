@@ -10,7 +10,7 @@ import sh_compile
 from sh_compile import Plan
 from sh_compile.testing import assert_parity
 
-from . import plain
+from . import plain, zoo
 from .models import original, transformed
 from .promises import MAX_KL, assert_close, assert_rows_independent, mean_kl, random_ids
 
@@ -33,12 +33,13 @@ def guarded(gm, example_inputs):
 
 
 def test_inductor_gives_the_logits_of_the_uncompiled_graph_and_updates_in_place():
-    lm, tokens = transformed("llama", backend="inductor"), random_ids(2, 100)
+    model, tokens = zoo.build("llama", num_hidden_layers=1), random_ids(2, 100)
+    lm, eager = (sh_compile.transform(model, 24, backend=b) for b in ("inductor", "eager"))
     cache = lm.new_cache(2)
     addresses = [x.data_ptr() for x in cache._tensors.values()]
     logits = [lm(part, cache=cache).logits for part in tokens.split([70, *[1] * 30], 1)]
-    assert_close(logits[0][:, :24], original("llama")(tokens[:, :24]).logits)
-    assert mean_kl(torch.cat(logits, 1), transformed("llama")(tokens).logits) <= MAX_KL
+    assert_close(logits[0][:, :24], model(tokens[:, :24]).logits)
+    assert mean_kl(torch.cat(logits, 1), eager(tokens).logits) <= MAX_KL
     assert addresses == [x.data_ptr() for x in cache._tensors.values()]
 
 
@@ -81,23 +82,15 @@ def test_new_prompt_lengths_cause_no_recompilation(rows):
     assert 0 < warm == len(COMPILED)
 
 
-def test_identical_layers_are_compiled_once():
-    def graphs(layers):
+def test_layers_are_compiled_once_and_so_is_each_size_of_group():
+    def graphs(layers, budget):
         COMPILED.clear()
-        sh_compile.transform(plain.rotary(layers=layers), 24, backend="counting")(random_ids(2, 4))
-        return len(COMPILED)
-
-    assert graphs(2) == graphs(6) > 0
-
-
-def test_a_plan_compiles_a_block_for_each_size_of_group_and_no_more():
-    def graphs(budget):
-        COMPILED.clear()
-        lm = sh_compile.transform(plain.rotary(layers=3), budget, backend="counting")
+        lm = sh_compile.transform(plain.rotary(layers=layers), budget, backend="counting")
         lm(random_ids(2, 4))
         return len(COMPILED)
 
-    assert graphs(Plan([[20, 28], [32, 24], [36, 36]], 4)) == graphs(24) + 1
+    plan = Plan([[20, 28], [32, 24], [36, 36], [24, 24], [28, 20]], 4)
+    assert graphs(5, plan) == graphs(2, 24) + 1 > 1
 
 
 def test_decode_skips_the_guards_only_for_sizes_that_have_passed_them():

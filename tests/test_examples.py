@@ -57,7 +57,7 @@ def test_harness(example, folder_model, monkeypatch, tmp_path):
     assert full != budgeted == pytest.approx(full, rel=0.05)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "lfm2"])
+@pytest.mark.parametrize("name", ["gemma2", pytest.param("lfm2", marks=pytest.mark.slow)])
 def test_onnx_only(name, tmp_path):
     model, tokenizer = models.save_tiny(tmp_path / "model", name), models.byte_tokenizer()
     stores = 2 if name == "gemma2" else model.config.layer_types.count("full_attention")

@@ -115,6 +115,8 @@ def test_the_structure_of_the_step(exported):
     graph = ir.load(exported / "model.onnx").graph
     operators = Counter(node.op_type for node in graph)
     assert (operators["ScatterND"], operators["Softmax"], operators["TopK"]) == (4, 2, 0)
+    # Only queries and outputs are moved, and keys transposed for the product, which fuses that.
+    assert operators["Transpose"] == 2 * 3
     for value in graph.outputs:
         if value.name.endswith(("keys", "values")):
             scatter = value.producer()

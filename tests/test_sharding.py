@@ -21,7 +21,7 @@ from . import models, zoo
 from .promises import assert_close, random_ids
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-NAMES = ("llama", "qwen3", "gpt2", "gemma2")
+NAMES = ["llama", pytest.param("qwen3 gpt2 gemma2", marks=pytest.mark.slow)]
 
 
 def both(model, mesh, budget=24, **settings):
@@ -43,12 +43,12 @@ def layer_bytes(lm):
 
 
 def check_halves_from_checkpoints(mesh, folder):
-    for name in NAMES:
-        config = AutoConfig.from_pretrained(folder / name)
+    for checkpoint in sorted((folder / "checkpoints").iterdir()):
+        config = AutoConfig.from_pretrained(checkpoint)
         with torch.device("meta"):
             empty = AutoModelForCausalLM.from_config(config, dtype=torch.float64)
         sharded = sh_compile.transform(empty, 24, backend="eager", mesh=mesh)
-        model = models.pretrained(folder / name).double()
+        model = models.pretrained(checkpoint).double()
         single = sh_compile.transform(model, 24, backend="eager")
         assert_same_logits(sharded, single)
         assert 2 * sharded.new_cache().nbytes == single.new_cache().nbytes
@@ -103,12 +103,12 @@ def rank_main(rank, folder):
         (folder / check.__name__).write_text("passed")
 
 
-@pytest.fixture(scope="module")
-def passed(tmp_path_factory):
+@pytest.fixture(scope="module", params=NAMES)
+def passed(request, tmp_path_factory):
     """Starting ranks is slow, so one pair runs all the checks. A failure is raised here."""
     folder = tmp_path_factory.mktemp("ranks")
-    for name in NAMES:
-        zoo.build(name).save_pretrained(folder / name)
+    for name in request.param.split():
+        zoo.build(name).save_pretrained(folder / "checkpoints" / name)
     mp.spawn(rank_main, (folder,), nprocs=2)
     return folder
 
@@ -123,10 +123,8 @@ def test_a_model_without_weights_needs_a_mesh():
         sh_compile.transform(zoo.build("llama").to("meta"))
 
 
-@pytest.mark.parametrize(
-    ("name", "backend"),
-    [(None, "eager"), pytest.param(models.GPT2, "inductor", marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "backend"), [(None, "eager"), (models.GPT2, "inductor")])
 def test_torchrun_prints_the_text_of_one_process_once(name, backend, folder_model, capsys):
     prompt = "The ferry crossed the river six times a day, and it had done so for years. " * 3
     arguments = ["generate", name or str(folder_model), "--budget", "32", "--max-new-tokens", "20"]
