@@ -200,7 +200,7 @@ def main(system, workload, folder):
     """The stages: loading and compiling, the prompt, the steps, and the report."""
     stages, work = Stages(), Workload(**json.loads(workload))
     generate = globals()[system](work, folder)
-    timed(generate, work.prompts(min(work.prompt, 400)), 4)
+    timed(generate, work.prompts(work.budget + 200), 4)  # evicts more than once
     peak_bytes(work.device)
     prompts, ticks = work.prompts(work.prompt), itertools.count()
     stages.end()

@@ -8,6 +8,7 @@ from torch._dynamo.backends.registry import register_backend
 
 import sh_compile
 from sh_compile import Plan
+from sh_compile.backends import evictor
 from sh_compile.testing import assert_parity
 
 from . import plain, zoo
@@ -104,6 +105,26 @@ def test_decode_skips_the_guards_only_for_sizes_that_have_passed_them():
             assert mean_kl(logits, expected[:, at : at + 1]) <= MAX_KL
             assert not any(GUARDED) or at in (60, 64)
             assert any(GUARDED) or (rows, at) not in ((3, 60), (3, 64))
+
+
+@pytest.mark.parametrize(
+    ("backend", "settings"),
+    [
+        ("counting", {}),
+        pytest.param("inductor", {}, marks=pytest.mark.slow),
+        pytest.param("inductor", {"kv_bits": 4}, marks=pytest.mark.slow),
+        pytest.param("aot_eager", {"policy": "scissorhands"}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_compiled_eviction_keeps_the_same_tokens(backend, settings, monkeypatch):
+    monkeypatch.setattr(evictor, "SLOTS_TO_COMPILE", 0)
+    lm, reference = (transformed("rotary", dtype=torch.float64, **settings) for _ in range(2))
+    runner, tokens = lm._engine.runner, random_ids(2, 70)
+    runner.evictor = evictor.Evictor(runner.layout, lm._policy, backend, runner.device)
+    ours, theirs = lm(tokens), reference(tokens)
+    assert runner.evictor.compiled
+    assert torch.equal(ours.cache.positions(1), theirs.cache.positions(1))
+    assert_close(ours.logits, theirs.logits)
 
 
 def test_without_a_cpp_compiler_the_error_names_the_way_out():

@@ -1,4 +1,4 @@
-"""One block of a step graph under ``torch.compile``.
+"""One block of a graph under ``torch.compile``.
 
 Dynamo checks hundreds of guards at each call. In decode the weights have flushed them from the
 processor's caches, and they take a fifth of the step. But a block is a pure function of tensors,
@@ -32,9 +32,10 @@ class Call(NamedTuple):
 
 class CompiledBlock:
     def __init__(
-        self, block: fx.GraphModule, shapes: Sequence[Shape], backend: str, decodes: bool
+        self, block: fx.GraphModule, shapes: Sequence[Shape], backend: str, recurs: bool
     ) -> None:
-        self.shapes, self.backend, self.decodes = shapes, backend, decodes
+        """``recurs`` says that the same few sizes come again and again, as not in prefill."""
+        self.shapes, self.backend, self.recurs = shapes, backend, recurs
         self.guarded = torch.compile(block.forward, backend=self._compile, fullgraph=True)
         self.shortcuts: dict[object, Callable[[Sequence[Tensor]], Any]] = {}
         self.fresh, self.latest = True, threading.local()
@@ -48,8 +49,7 @@ class CompiledBlock:
             inputs = tuple(map(_mark_dynamic, inputs, self.shapes))
         outputs, self.fresh = self.guarded(*inputs), False
         call = vars(self.latest).pop("call", None)
-        # Prefill has too many shapes to remember, and is too slow to gain.
-        if self.decodes and call and (shortcut := _shortcut(inputs, call, outputs)):
+        if self.recurs and call and (shortcut := _shortcut(inputs, call, outputs)):
             self.shortcuts[key] = shortcut
         return outputs
 

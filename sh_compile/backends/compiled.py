@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from .. import passes
-from ..cache.eviction import Eviction, Job
+from ..cache.eviction import Job
 from ..cache.layout import Layout
 from ..cache.state import State
 from ..ops.experts import EXPERT_LINEAR
@@ -19,6 +19,7 @@ from ..policies import Policy
 from .blocks import CompiledBlock
 from .bound import Latest
 from .cuda_graphs import CapturedStep
+from .evictor import Evictor
 from .examples import example_step
 from .tuning import MANY_ROWS, choose_arrangement
 
@@ -37,11 +38,11 @@ class TorchRunner:
     def __init__(self, gm: fx.GraphModule, layout: Layout, policy: Policy, backend: str) -> None:
         self.device: torch.device = gm.meta["device"]
         self.longest_step = layout.longest_step
-        self.layout, self.policy, self.backend = layout, policy, backend
+        self.layout, self.backend = layout, backend
         self.graph = passes.update_in_place(passes.lower_nodes(passes.clone(gm)))
         self.names = [t.name for t in layout.tensors]
         self.variants: dict[object, Step] = {}
-        self.slots_at_once = 16_000 if self.device.type == "cpu" else 200_000  # to evict from
+        self.evictor = Evictor(layout, policy, backend, self.device)
         self.lock = threading.Lock()
         self.captured = Latest[CapturedStep]()
         # Experts are grouped on the host, and a scan's cell is not compiled.
@@ -64,23 +65,7 @@ class TorchRunner:
         return step(*(x.to(self.device, non_blocking=True) for x in inputs), *tensors)
 
     def evict(self, jobs: Sequence[Job]) -> None:
-        """One eviction is too small to keep a device busy, so several of a kind run at once."""
-        kinds: dict[Eviction, list[Job]] = {}
-        for job in jobs:
-            kinds.setdefault(job.eviction, []).append(job)
-        for eviction, alike in kinds.items():
-            most = max(self.slots_at_once // (eviction.heads * eviction.slots), 1)
-            for start in range(0, len(alike), most):
-                self._evict(eviction, alike[start : start + most])
-
-    def _evict(self, eviction: Eviction, jobs: Sequence[Job]) -> None:
-        seen = torch.tensor([[job.seen] for job in jobs]).to(self.device, non_blocking=True)
-        fields = list(zip(*(job.tensors for job in jobs), strict=True))
-        results = torch.vmap(functools.partial(eviction, self.policy))(
-            seen, *map(torch.stack, fields)
-        )
-        for tensors, new in zip(fields, results, strict=True):
-            torch._foreach_copy_(tensors, new.unbind())
+        self.evictor(jobs)
 
     def running(self) -> AbstractContextManager[object]:
         return nullcontext()
