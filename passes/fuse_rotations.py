@@ -21,6 +21,8 @@ WIDEST = 256  # the product's cost grows with the square of the width
 def fuse_rotations(gm: fx.GraphModule) -> fx.GraphModule:
     for node in graphs.find(gm, aten.cat.default) + graphs.find(gm, aten.stack.default):
         parts = arguments(node)["tensors"]
+        if "neg" not in map(op, parts):  # others may hold infinities, and 0 * inf is NaN
+            continue
         found = [selection for part in parts if (selection := _selection(part)) is not None]
         if len(found) < len(parts) or len({x for x, _ in found}) > 1 or not _is_along_width(node):
             continue

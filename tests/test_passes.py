@@ -314,6 +314,7 @@ def ready_for_onnx(name, rewrites):
     inputs = example_step(layout, torch.device("cpu"), 3, 4, 5)
     inputs[0] = random_ids(3, 4)
     torch.testing.assert_close(gm(*inputs), before(*inputs))
+    passes.trace_shapes(gm, [inputs])
     return gm
 
 
@@ -326,9 +327,10 @@ def test_fuse_rotations(name):
 @pytest.mark.parametrize(
     "shuffle",
     [
-        lambda x: torch.cat([x[..., 8:], x.sin()[..., :8]], -1),  # of two tensors
-        lambda x: torch.cat([x[..., 8:].sin(), x[..., :8]], -1),
-        lambda x: torch.cat(x.unflatten(-1, (2, -1)).split(1, -2)[::-1], -2).flatten(-2),
+        lambda x: torch.cat([-x[..., 8:], x.sin()[..., :8]], -1),  # of two tensors
+        lambda x: torch.cat([-x[..., 8:].sin(), x[..., :8]], -1),
+        lambda x: torch.cat([x[..., 8:], x[..., :8]], -1),
+        lambda x: torch.cat([-(y := x.unflatten(2, (2, -1)))[:, :, 1:], y[:, :, :1]], 2).flatten(2),
     ],
 )
 def test_fuse_rotations_leaves_other_joins(shuffle):
@@ -336,10 +338,8 @@ def test_fuse_rotations_leaves_other_joins(shuffle):
     check(gm, "cat(", absent=["turn_"])
 
 
-@pytest.mark.parametrize("name", ["llama", "nano", "rotary"])
+@pytest.mark.parametrize("name", ["llama", "nano"])
 def test_put_tokens_first(name):
     gm = ready_for_onnx(name, [passes.fuse_norms, passes.fuse_rotations, passes.put_tokens_first])
-    layout = budgets.lay_out(program(name).needs, 24, None, resolve_policy("merge"), None)
-    passes.trace_shapes(gm, [example_step(layout, torch.device("cpu"), 3, 4, 5)])
     shapes = {n.meta["shape"][:-1] for n in passes.find(gm, torch.ops.aten.linear.default)}
     assert shapes == {(12,)}

@@ -86,10 +86,14 @@ class TorchRunner:
             if (key := (rows == 1, tokens == 1, way)) not in self.variants:
                 graph = passes.clone(self.graph)
                 graph = graph if way is None else passes.arrange_products(graph, way)
-                self.variants[key] = passes.split_blocks(
-                    graph, lambda *block: CompiledBlock(*block, self.backend, tokens == 1).run_block
-                ).forward
+                compile_block = functools.partial(self._compile, tokens == 1)
+                self.variants[key] = passes.split_blocks(graph, compile_block).forward
             return self.variants[key]
+
+    def _compile(
+        self, decodes: bool, block: fx.GraphModule, shapes: Sequence[passes.Shape]
+    ) -> Step:
+        return CompiledBlock(block, shapes, self.backend, recurs=decodes).run_block
 
 
 def _check_compiler(backend: str, device: torch.device) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
@@ -26,12 +27,10 @@ class Evictor:
         self.slots_at_once = 16_000 if device.type == "cpu" else 200_000
         self.lock = threading.Lock()
         self.compiled: dict[Eviction, Callable[..., Sequence[Tensor]]] = {}
-        kinds = [Eviction.of(layout, group, False) for group in layout.groups if not group.ring]
-        self.worth_compiling = {
-            kind
-            for kind in (kinds if backend != "eager" and device.type == "cpu" else ())
-            if kinds.count(kind) * kind.heads * kind.slots >= SLOTS_TO_COMPILE
-        }
+        slots = Counter[Eviction]()
+        for group in layout.groups if backend != "eager" and device.type == "cpu" else ():
+            slots[Eviction.of(layout, group, first=False)] += len(group.heads) * group.slots
+        self.worth_compiling = {kind for kind, total in slots.items() if total >= SLOTS_TO_COMPILE}
 
     def __call__(self, jobs: Sequence[Job]) -> None:
         kinds: dict[Eviction, list[Job]] = {}

@@ -163,7 +163,7 @@ class Cache:
         """Make the views wide enough for sequences of this many tokens."""
         if tokens <= self._reserved:
             return
-        self._reserved, self._tensors = slots_in_use(tokens), State(self._tensors)
+        self._reserved = slots_in_use(tokens)
         with torch.inference_mode(False):
             for group in self._layout.groups:
                 for t in group.tensors:
@@ -183,7 +183,7 @@ class Cache:
             new += torch.arange(slots, device=self._device).to(new.dtype)
         if old is not None:
             new[:, :, : old.shape[2]] = old
-        self._tensors[t.name] = new
+        self._tensors = State(self._tensors | {t.name: new})
 
     @contextmanager
     def _updating(self) -> Iterator[None]:
