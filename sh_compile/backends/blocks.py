@@ -1,7 +1,7 @@
 """One block of a graph under ``torch.compile``.
 
 Dynamo checks hundreds of guards at each call. In decode the weights have flushed them from the
-processor's caches, and they are a large part of the step. But a block is a pure function of tensors,
+processor's caches, and they are a large part of the step. But a block depends on its tensors alone,
 so inputs that are laid out like some that passed may go straight to the compiled code.
 """
 

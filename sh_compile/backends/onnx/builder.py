@@ -98,11 +98,10 @@ class Builder:
             value = producer.inputs[0]  # type: ignore[assignment]
         if self.shapes.get(value) == list(map(expression, shape)):
             return value
-        if sum(not expression(size).is_number for size in shape) == 1:
+        empty = 0 in map(expression, shape)
+        if not empty and sum(not expression(size).is_number for size in shape) == 1:
             shape = [size if expression(size).is_number else -1 for size in shape]
-        return self.op(
-            "Reshape", value, self.sizes(shape), allowzero=int(0 in map(expression, shape))
-        )
+        return self.op("Reshape", value, self.sizes(shape), allowzero=int(empty))
 
     def _size(self, expr: sympy.Expr) -> ir.Value:
         if expr.is_number:
