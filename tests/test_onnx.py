@@ -16,6 +16,7 @@ import sh_compile
 from sh_compile import Plan
 from sh_compile.backends.onnx import folder as export_module
 from sh_compile.backends.onnx.aliasing import find_hazard
+from sh_compile.backends.onnx.convert import convert_step
 from sh_compile.testing import assert_parity
 
 from . import plain, zoo
@@ -115,8 +116,6 @@ def test_the_structure_of_the_step(exported):
     graph = ir.load(exported / "model.onnx").graph
     operators = Counter(node.op_type for node in graph)
     assert (operators["ScatterND"], operators["Softmax"], operators["TopK"]) == (4, 2, 0)
-    # Only queries and outputs are moved, and keys transposed for the product, which fuses that.
-    assert operators["Transpose"] == 2 * 3
     for value in graph.outputs:
         if value.name.endswith(("keys", "values")):
             scatter = value.producer()
@@ -125,6 +124,15 @@ def test_the_structure_of_the_step(exported):
     assert step["inputs"][0] == {"name": "tokens", "dtype": "int64", "shape": ["batch", "tokens"]}
     assert step["in_place"] == [f"g{i}_{x}" for i in "01" for x in ("keys", "values", "tally")]
     assert "TopK" in {node.op_type for node in ir.load(exported / "evict_0.onnx").graph}
+
+
+def test_the_models_own_transposes_cancel():
+    lm = transformed("llama")
+    operators = Counter(
+        node.op_type for node in convert_step(lm.graph_module, lm._engine.layout).graph
+    )
+    # What is left groups a site's queries, turns its keys for the product, and ungroups its output.
+    assert operators["Transpose"] == 3 * len(lm.report.sites)
 
 
 @pytest.mark.parametrize(

@@ -217,7 +217,7 @@ def test_sites_share_a_causal_mask():
 
 
 def test_a_quantised_cache_is_written_as_codes():
-    check(with_cache("rotary", bits=4), "rotate(", "encode(", "write_slots(g0_key_scales")
+    check(with_cache("rotary", bits=4), "rotate(", "encode_together(", "write_slots(g0_key_scales")
 
 
 def test_the_registered_nodes_keep_their_contracts():

@@ -26,7 +26,7 @@ class Evictor:
         self.policy, self.backend, self.device = policy, backend, device
         self.slots_at_once = 16_000 if device.type == "cpu" else 200_000
         self.lock = threading.Lock()
-        self.compiled: dict[Eviction, Callable[..., Sequence[Tensor]]] = {}
+        self.compiled: dict[Eviction, Callable[..., list[Tensor]]] = {}
         slots = Counter[Eviction]()
         for group in layout.groups if backend != "eager" and device.type == "cpu" else ():
             slots[Eviction.of(layout, group, first=False)] += len(group.heads) * group.slots
@@ -45,9 +45,7 @@ class Evictor:
             inputs = torch.tensor([job.seen]), *job.tensors
             torch._foreach_copy_(list(job.tensors), self._compile(eviction, inputs)(*inputs))
 
-    def _compile(
-        self, eviction: Eviction, inputs: Sequence[Tensor]
-    ) -> Callable[..., Sequence[Tensor]]:
+    def _compile(self, eviction: Eviction, inputs: Sequence[Tensor]) -> Callable[..., list[Tensor]]:
         with self.lock:
             if eviction not in self.compiled:
                 trace = make_fx(
