@@ -89,7 +89,8 @@ def short_prompt(args):
 def unequal_rows(args):
     for name in BACK_ENDS:
         lm = build(name, 800)
-        equal, unequal = Decoding(lm, [860], 16), Decoding(lm, list(range(800, 928, 8)))
+        # Past the second eviction, so that compiling it is not timed.
+        equal, unequal = Decoding(lm, [988], 16), Decoding(lm, list(range(928, 1056, 8)))
         compare(f"batch 16, {name}", equal=equal, unequal=unequal)
 
 
@@ -106,7 +107,7 @@ def bits_and_plans(args):
         decodings = {}
         for side, settings in sides.items():
             lm = build(name, *settings)
-            decodings[side] = Decoding(lm, [max(lm._engine.budgets) + 32], 4)
+            decodings[side] = Decoding(lm, [max(lm._engine.budgets) + 160], 4)
         compare(f"budget 800, {name}", **decodings)
 
 
