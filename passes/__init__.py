@@ -5,7 +5,7 @@ from .cut_weights import cut_weights, read_from_memory
 from .describe_sites import describe_sites
 from .fuse_norms import fuse_norms
 from .fuse_rotations import fuse_rotations
-from .graphs import attribute, clone, find, finish, retarget
+from .graphs import attribute, clone, find, finish, reachable, retarget
 from .insert_cache import find_needs
 from .isolate_sites import isolate_sites
 from .join_projections import join_projections
@@ -42,6 +42,7 @@ __all__ = [
     "make_step",
     "projection_weights",
     "put_tokens_first",
+    "reachable",
     "read_from_memory",
     "retarget",
     "shard_blocks",

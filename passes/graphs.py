@@ -10,7 +10,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import sympy
 import torch
@@ -23,6 +23,7 @@ from sh_compile.errors import UnsupportedModelError
 from sh_compile.report import Limit
 
 aten = torch.ops.aten
+Vertex = TypeVar("Vertex")
 
 
 class Size(NamedTuple):
@@ -128,14 +129,21 @@ def descendants(gm: fx.GraphModule, roots: Iterable[Node], *, sizes: bool = Fals
     return found
 
 
+def reachable(
+    roots: Iterable[Vertex], neighbours: Callable[[Vertex], Iterable[Vertex]]
+) -> set[Vertex]:
+    """The roots, their neighbours, and so on."""
+    found, todo = set(), list(roots)
+    while todo:
+        if (vertex := todo.pop()) not in found:
+            found.add(vertex)
+            todo += neighbours(vertex)
+    return found
+
+
 def ancestors(nodes: Iterable[Node]) -> list[Node]:
     """The nodes and all that they are computed from, in graph order."""
-    found, todo = set(), list(nodes)
-    while todo:
-        if (node := todo.pop()) not in found:
-            found.add(node)
-            todo += node.all_input_nodes
-    return sorted(found)
+    return sorted(reachable(nodes, lambda node: node.all_input_nodes))
 
 
 def owner(node: Node) -> fx.GraphModule:

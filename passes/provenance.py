@@ -44,12 +44,7 @@ class Provenance:
 
     def lineage(self, node: Node) -> list[Node]:
         """The tensors with a vector for each token whose numbers went into a node's."""
-        found, todo = set(), [node]
-        while todo:
-            if (n := todo.pop()) not in found:
-                found.add(n)
-                todo += self._parents(n)
-        timed = [n for n in sorted(found) if is_tensor(n)]
+        timed = [n for n in sorted(graphs.reachable([node], self._parents)) if is_tensor(n)]
         return [n for n in timed if [size for size in sizes(n) if size.per_token] == [TOKENS]]
 
     def holder(self, node: Node, wanted: Tensor) -> Node | None:

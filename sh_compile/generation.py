@@ -147,7 +147,7 @@ class Engine:
             if tokens.shape[1] == 1 and all(lengths):
                 logits = self._decode(cache, tokens)
             else:
-                logits = self._in_steps(cache, tokens, mask, keep)
+                logits = self._in_steps(cache, tokens, mask, lengths, keep)
             for row, (ids, real) in enumerate(zip(tokens.numpy(), mask.numpy(), strict=True)):
                 cache._hashes[row] = hash_tokens(ids[real], cache._hashes[row])
         return logits
@@ -159,8 +159,10 @@ class Engine:
         tokens = tokens.clone(memory_format=torch.contiguous_format)
         return self._step(cache, tokens, [1] * rows, torch.arange(rows))[:, None].clone()
 
-    def _in_steps(self, cache: Cache, tokens: Tensor, mask: Tensor, keep: int) -> Tensor:
-        (rows, columns), lengths = tokens.shape, mask.sum(1).tolist()
+    def _in_steps(
+        self, cache: Cache, tokens: Tensor, mask: Tensor, lengths: list[int], keep: int
+    ) -> Tensor:
+        rows, columns = tokens.shape
         # Move each row's real tokens to its front. `target` is where each one's logits go, or -1.
         order = (~mask).argsort(dim=1, stable=True)
         tokens = tokens.masked_fill(~mask, 0).gather(1, order)

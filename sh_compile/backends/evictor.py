@@ -28,8 +28,9 @@ class Evictor:
         self.lock = threading.Lock()
         self.compiled: dict[Eviction, Callable[..., list[Tensor]]] = {}
         slots = Counter[Eviction]()
-        for group in layout.groups if backend != "eager" and device.type == "cpu" else ():
-            slots[Eviction.of(layout, group, first=False)] += len(group.heads) * group.slots
+        for group in layout.groups:
+            if backend != "eager" and device.type == "cpu" and not group.ring:
+                slots[Eviction.of(layout, group, first=False)] += len(group.heads) * group.slots
         self.worth_compiling = {kind for kind, total in slots.items() if total >= SLOTS_TO_COMPILE}
 
     def __call__(self, jobs: Sequence[Job]) -> None:
@@ -41,9 +42,10 @@ class Evictor:
             run(eviction, alike)
 
     def _one_by_one(self, eviction: Eviction, jobs: Sequence[Job]) -> None:
-        for job in jobs:
-            inputs = torch.tensor([job.seen]), *job.tensors
-            torch._foreach_copy_(list(job.tensors), self._compile(eviction, inputs)(*inputs))
+        inputs = [(torch.tensor([job.seen]), *job.tensors) for job in jobs]
+        evict = self._compile(eviction, inputs[0])
+        for seen, *tensors in inputs:
+            torch._foreach_copy_(tensors, evict(seen, *tensors))
 
     def _compile(self, eviction: Eviction, inputs: Sequence[Tensor]) -> Callable[..., list[Tensor]]:
         with self.lock:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from ...passes import reachable
+
 # These may hand on their input's memory, or be fused into the node that reads their result.
 VIEWS = frozenset({
     "Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose",
@@ -27,13 +29,7 @@ def find_hazard(graph: ir.Graph, old_name: str, new_name: str) -> str | None:
     if writer.op_type == "ScatterND" and writer.inputs[0] is not old:
         return f"the scatter that writes {new_name} does not read {old_name} directly"
 
-    waited_for, todo = set(), [writer]
-    while todo:
-        for earlier in todo.pop().predecessors():
-            if earlier not in waited_for:
-                waited_for.add(earlier)
-                todo.append(earlier)
-
+    waited_for = reachable(writer.predecessors(), ir.Node.predecessors)
     aliases = [old]
     while aliases:
         alias = aliases.pop()
