@@ -35,7 +35,6 @@ def program():
     return found
 
 
-@functools.cache
 def build(back_end, budget, bits=None):
     lm = program().build(Settings.checked(budget, kv_bits=bits))
     if back_end == "onnx":

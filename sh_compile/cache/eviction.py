@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -53,25 +54,21 @@ class Eviction:
         if slots.expired is not None:
             importance = torch.where(slots.expired, -math.inf, importance)
         # Stable, because slots are in order of age and ties must fall alike on every back end.
-        ranking = importance.argsort(dim=1, stable=True)
-        dropped = ranking[:, : self.chunk]
-        kept = ranking[:, self.chunk :].to(torch.float32).sort(dim=1).values.long()
+        dropped = importance.argsort(dim=1, stable=True)[:, : self.chunk]
 
         # Each slot of the result is looked up among the old slots, a cleared one, and the updated
         # ones. So codes that no merge touches are copied, and never rounded a second time.
         parts = {name: [x, x.new_zeros(x.shape[0], 1, *x.shape[2:])] for name, x in state.items()}
+        numbers = functools.partial(torch.arange, device=dropped.device)
+        sources = numbers(self.slots).expand(self.heads, -1)
         if (update := policy.absorb(slots, dropped)) is not None:
             for name, new in self._close(update, state).items():
                 parts[name].append(new)
-            own = torch.arange(self.slots + 1 + self.chunk, device=kept.device).expand(
-                self.heads, -1
-            )
-            kept = (
-                own[:, : self.slots].scatter(1, update.slots, own[:, -self.chunk :]).gather(1, kept)
-            )
-        sources = torch.cat([kept, torch.full_like(dropped, self.slots)], 1)
+            updated = (self.slots + 1 + numbers(self.chunk)).expand(self.heads, -1)
+            sources = sources.scatter(1, update.slots, updated)
+        sources = _close_ranks(sources, dropped, filler=self.slots)
         state = {name: take(torch.cat(pieces, 1), sources) for name, pieces in parts.items()}
-        coming = (seen + torch.arange(self.chunk, device=kept.device)).int().expand(self.heads, -1)
+        coming = (seen + numbers(self.chunk)).int().expand(self.heads, -1)
         state["positions"] = torch.cat([state["positions"][:, : -self.chunk], coming], 1)
         if "tally" in state:
             state["tally"] = policy.next_tally(state["tally"])
@@ -109,6 +106,13 @@ class Eviction:
         return {
             n: new[n].to(x.dtype) if n in new else take(x, update.slots) for n, x in state.items()
         }
+
+
+def _close_ranks(x: Tensor, dropped: Tensor, filler: int) -> Tensor:
+    """``x`` [H, S] without the entries at ``dropped`` [H, n], and with n fillers at its end."""
+    places = torch.ones_like(x).scatter(1, dropped, 0).cumsum(1) - 1
+    places, x = places.scatter(1, dropped, x.shape[1] - 1), x.scatter(1, dropped, filler)
+    return torch.full_like(x, filler).scatter(1, places, x)
 
 
 class Job(NamedTuple):

@@ -109,7 +109,9 @@ def newest(slots: Slots, count: int) -> Tensor:
 
 
 def take(x: Tensor, slots: Tensor) -> Tensor:
-    """[H, S, ...] at ``slots`` [H, n] -> [H, n, ...], as a gather of whole rows."""
-    heads, size = x.shape[:2]
+    """[H, S] or [H, S, W] at ``slots`` [H, n] -> [H, n] or [H, n, W], whole rows at a time."""
+    if x.ndim == 2:
+        return x.gather(1, slots)
+    heads, size, _ = x.shape
     flat = slots + size * torch.arange(heads, device=x.device)[:, None]
-    return x.flatten(0, 1).index_select(0, flat.flatten()).unflatten(0, slots.shape)
+    return torch.embedding(x.flatten(0, 1), flat)

@@ -57,6 +57,12 @@ def _(t: Translator, out: Tensor, x: Tensor, dim: int, start: Any, end: Any, ste
     if same_shape(x, out):
         return t.of(x)
     start, end = 0 if start is None else start, 2**62 if end is None else end
+    top = t.of(x).producer()
+    if top and top.op_type == "TopK" and (start, step) == (0, 1):
+        how = {name: attribute.value for name, attribute in top.attributes.items()}
+        if how["axis"] % x.ndim == dim % x.ndim:  # sort no further than is used
+            fewer = t("TopK", top.inputs[0], t.sizes([out.shape[dim]]), outputs=2, **how)
+            return fewer[t.of(x).index()]
     return t.slice(x, dim % x.ndim, start, end, step)
 
 

@@ -46,9 +46,31 @@ def _(t: Translator, out: Tensor, x: Tensor, dims: Any, keepdim: bool) -> Any:
     return t.shaped(t("Add", top, t("Log", t("ReduceSum", t("Exp", t("Sub", x, top)), axes))), out)
 
 
-def _top(t: Translator, x: Tensor, count: Size, dim: int, largest: bool) -> list[ir.Value]:
+def _top(
+    t: Translator, x: Tensor | ir.Value, count: Size, dim: int, largest: bool
+) -> list[ir.Value]:
     """TopK is stable, and unlike ArgMin it runs on CUDA for integers too."""
     return t("TopK", x, t.sizes([count]), outputs=2, axis=dim, largest=int(largest))
+
+
+def _block_size(x: Tensor, dim: int) -> int | None:
+    """A length that cuts the rows of ``x`` into a few blocks, if they are long enough to gain."""
+    if dim % x.ndim < x.ndim - 1 or not all(isinstance(size, int) for size in x.shape):
+        return None
+    length = x.shape[-1]
+    return next((length // n for n in range(8, 3, -1) if length >= 256 and length % n == 0), None)
+
+
+def _best_by_blocks(t: Translator, x: Tensor, block: int, largest: bool) -> list[ir.Value]:
+    """A reduction is ten times as fast as TopK, so let it find the one block to search."""
+    rows, blocks = x.numel() // x.shape[-1], x.shape[-1] // block
+    reshape, top = t.builder.reshape, functools.partial(_top, t, count=1, dim=-1, largest=largest)
+    cut = reshape(t.of(x), [rows * blocks, block])
+    bests = t("ReduceMax" if largest else "ReduceMin", cut, t.sizes([-1]))
+    _, chosen = top(reshape(bests, [rows, blocks]))
+    firsts = t.constant([[row * blocks] for row in range(rows)])
+    values, within = top(reshape(t("Gather", cut, t("Add", firsts, chosen)), [rows, block]))
+    return [values, t("Add", t("Mul", chosen, t.of(block)), within)]
 
 
 def _extreme(largest: bool, t: Translator, out: Any, x: Tensor, dim: Any = None, *_: Any) -> Any:
@@ -58,7 +80,10 @@ def _extreme(largest: bool, t: Translator, out: Any, x: Tensor, dim: Any = None,
             if dim is not None
             else _reduce(f"Reduce{'Max' if largest else 'Min'}", t, out, x)
         )
-    values, indices = _top(t, x, 1, dim, largest)
+    if (block := _block_size(x, dim)) is not None:
+        values, indices = _best_by_blocks(t, x, block, largest)
+    else:
+        values, indices = _top(t, x, 1, dim, largest)
     if isinstance(out, Tensor):
         return t.shaped(indices, out)
     return t.shaped(values, out[0]), t.shaped(indices, out[1])
