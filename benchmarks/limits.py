@@ -1,13 +1,14 @@
 """What this machine allows: its bandwidth and GEMM rate, and the work that a workload needs."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-from systems import load
+from systems import Workload, load
 
 
-def best_seconds(function):
+def best_seconds(function: Callable[[], torch.Tensor]) -> float:
     times = []
     for _ in range(12):
         start = time.perf_counter()
@@ -16,7 +17,7 @@ def best_seconds(function):
     return min(times)
 
 
-def measure_machine(device, threads):
+def measure_machine(device: str, threads: int) -> tuple[float, float]:
     """Bytes read in a second, and floating-point operations in a second."""
     torch.set_num_threads(threads)
     dtype, side = (torch.float32, 1536) if device == "cpu" else (torch.bfloat16, 8192)
@@ -28,7 +29,7 @@ def measure_machine(device, threads):
     )
 
 
-def best_possible(work, bandwidth, rate):
+def best_possible(work: Workload, bandwidth: float, rate: float) -> tuple[float, float]:
     """Seconds a decode step, and prompt tokens a second, with a cache of the workload's budget.
 
     A step must read every weight and the cache once. A prompt token needs two operations for each

@@ -11,6 +11,7 @@ import collections
 import functools
 import re
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, astuple
 from itertools import product
 from pathlib import Path
@@ -24,9 +25,10 @@ from sh_compile.compiler import Settings, analyse
 from sh_compile.evaluation import plots
 from sh_compile.evaluation.calibration import calibrate_program
 from sh_compile.evaluation.facts import plant
-from sh_compile.evaluation.quality import Candidate, Estimate, compare, evaluate
+from sh_compile.evaluation.quality import Candidate, Estimate, Result, compare, evaluate
 from sh_compile.files import write_json
 from sh_compile.hf.loading import load_model, load_tokenizer
+from sh_compile.hf.model import BudgetedModel
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 OTHER_MODELS = [GPT2, "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-360M-Instruct"]
@@ -35,27 +37,29 @@ REFERENCE, OTHERS, CALIBRATION = (0.42, 0.50), (0.62, 0.75), (0.10, 0.25)
 RESULTS = Path(__file__).with_name("results")
 
 
-def paragraphs(text):
+def paragraphs(text: str) -> str:
     """Join hard-wrapped lines, if the text has them."""
     wrapped = sum(len(line) > 100 for line in text.splitlines()) < 10
     return re.sub(r"(?<=\S)\n(?=\S)", " ", text) if wrapped else text
 
 
 class Study:
-    def __init__(self, name, texts):
+    def __init__(self, name: str, texts: list[str]) -> None:
         self.name, self.texts = name, texts
         self.program = analyse(load_model(name, torch.float32))
         self.tokenizer = load_tokenizer(name)
 
-    def passages(self, places, length):
+    def passages(self, places: Sequence[float], length: int) -> torch.Tensor:
         starts = [(t, t.index("\n", int(len(t) * at)) + 1) for t in self.texts for at in places]
         pieces = [text[start : start + 8 * length] for text, start in starts]
         return torch.tensor([self.tokenizer.encode(p, verbose=False)[:length] for p in pieces])
 
-    def build(self, budget, policy="merge", bits=None):
+    def build(
+        self, budget: int | str, policy: str = "merge", bits: int | None = None
+    ) -> BudgetedModel:
         return self.program.build(Settings.checked(budget, policy, bits, "eager"))
 
-    def plan(self, mean, length, places=CALIBRATION):
+    def plan(self, mean: int, length: int, places: Sequence[float] = CALIBRATION) -> str:
         path = RESULTS / f"plan-{mean}.json"
         if not path.exists():
             start, passages = time.perf_counter(), self.passages(places, length)
@@ -63,7 +67,14 @@ class Study:
             print(f"calibrated {path.name} in {time.perf_counter() - start:.0f} s")
         return str(path)
 
-    def measure(self, title, settings, places, length=1024, facts=0):
+    def measure(
+        self,
+        title: str,
+        settings: Sequence[tuple[int | str, str, int | None]],
+        places: Sequence[float],
+        length: int = 1024,
+        facts: int = 0,
+    ) -> list[Result]:
         candidates = [Candidate(Path(str(s[0])).name, s[1], self.build(*s)) for s in settings]
         hosts = self.passages(torch.linspace(0.42, 0.92, 7).tolist(), length)[: facts // 2]
         quizzes = [plant(passage, self.tokenizer, seed) for seed, passage in enumerate(hosts)]
@@ -75,7 +86,7 @@ class Study:
         return results
 
 
-def five_times(study):
+def five_times(study: Callable[[str], Study]) -> None:
     smol = study(SMOL)
     plan = smol.plan(205, 1024)
     settings = [(205, "merge", None), (205, "merge", 4), (plan, "merge", None), (plan, "merge", 4)]
@@ -85,7 +96,7 @@ def five_times(study):
     plots.plot_quality(results, f"{SMOL}, 1024 tokens, 205 slots a head", RESULTS / "quality.png")
 
 
-def other_models(study):
+def other_models(study: Callable[[str], Study]) -> None:
     for name in OTHER_MODELS:
         extra = [(205, "merge", 4)] * (name == GPT2)
         study(name).measure("reference", [(205, p, None) for p in POLICIES] + extra, REFERENCE)
@@ -93,7 +104,7 @@ def other_models(study):
             study(name).measure("others", [(205, "merge", None), *extra], OTHERS)
 
 
-def twenty_times(study):
+def twenty_times(study: Callable[[str], Study]) -> None:
     smol = study(SMOL)
     plan = smol.plan(576, 2048, CALIBRATION[:1])
     nbytes = smol.build(plan, bits=4).new_cache().nbytes
@@ -106,7 +117,7 @@ def twenty_times(study):
 
 
 @torch.no_grad()
-def drift(study, budget=205):
+def drift(study: Callable[[str], Study], budget: int = 205) -> None:
     """Whether rounding piles up as slots are merged again and again."""
     smol = study(SMOL)
     models = {bits: smol.build(budget, bits=bits) for bits in (None, 8, 4)}

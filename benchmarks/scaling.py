@@ -11,7 +11,9 @@ import multiprocessing
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +22,7 @@ from speed import HERE, WORKLOADS
 from systems import load, peak_bytes, through_generate, timed
 
 import sh_compile
-from sh_compile.compiler import Settings, analyse
+from sh_compile.compiler import Program, Settings, analyse
 from sh_compile.hf.generate import CACHE
 
 STANDARD = WORKLOADS["standard"]
@@ -29,13 +31,15 @@ TURN = 8  # steps
 
 
 @functools.cache
-def program():
+def program() -> Program:
     found = analyse(load(STANDARD))
     found.repack()
     return found
 
 
-def build(back_end, budget, bits=None):
+def build(
+    back_end: str, budget: int | str, bits: int | None = None
+) -> transformers.PreTrainedModel:
     lm = program().build(Settings.checked(budget, kv_bits=bits))
     if back_end == "onnx":
         with tempfile.TemporaryDirectory() as folder:
@@ -44,14 +48,16 @@ def build(back_end, budget, bits=None):
     return lm
 
 
-def ids(rows, length):
+def ids(rows: int, length: int) -> torch.Tensor:
     return torch.from_numpy(np.random.default_rng(0).integers(100, 20_000, (rows, length)))
 
 
 class Decoding:
     """A batch that has read its prompts, and takes a turn in ``generate`` when called."""
 
-    def __init__(self, lm, lengths, copies=1):
+    def __init__(
+        self, lm: transformers.PreTrainedModel, lengths: list[int], copies: int = 1
+    ) -> None:
         self.lm, self.tokens = lm, ids(len(lengths), max(lengths) + 1)
         self.mask = torch.arange(max(lengths) + 1) >= max(lengths) - torch.tensor(lengths)[:, None]
         self.cache = lm(self.tokens[:, :-1], self.mask[:, :-1], logits_to_keep=1)[CACHE]
@@ -60,7 +66,7 @@ class Decoding:
             self.tokens, self.mask = self.tokens.repeat(copies, 1), self.mask.repeat(copies, 1)
         self(2)  # compiles
 
-    def __call__(self, steps=TURN):
+    def __call__(self, steps: int = TURN) -> float:
         start = time.perf_counter()
         self.tokens = self.lm.generate(
             self.tokens, attention_mask=self.mask.long(), max_new_tokens=steps, do_sample=False,
@@ -70,7 +76,7 @@ class Decoding:
         return (time.perf_counter() - start) / steps
 
 
-def compare(title, **sides):
+def compare(title: str, **sides: Decoding) -> None:
     """Print each side's mean milliseconds a step, and its ratio to the first side's."""
     turns = [[1000 * side() for side in sides.values()] for _ in range(STANDARD.steps // TURN)]
     means = dict(zip(sides, np.mean(turns, axis=0), strict=True))
@@ -79,13 +85,13 @@ def compare(title, **sides):
     print(f"{title}: {', '.join(cells)}", flush=True)
 
 
-def short_prompt(args):
+def short_prompt(args: argparse.Namespace) -> None:
     models = {"stock": load(STANDARD)} | {name: build(name, 4096) for name in BACK_ENDS}
     sides = {name: Decoding(model, [100] * 4) for name, model in models.items()}
     compare("100 tokens, budget 4096", **sides)
 
 
-def unequal_rows(args):
+def unequal_rows(args: argparse.Namespace) -> None:
     for name in BACK_ENDS:
         lm = build(name, 800)
         # Past the second eviction, so that compiling it is not timed.
@@ -93,14 +99,14 @@ def unequal_rows(args):
         compare(f"batch 16, {name}", equal=equal, unequal=unequal)
 
 
-def long_sequences(args):
+def long_sequences(args: argparse.Namespace) -> None:
     for name in BACK_ENDS:
         lm = build(name, 800)
         twice, eight_times = Decoding(lm, [1600], 4), Decoding(lm, [6400], 4)
         compare(f"step time by length, {name}", twice=twice, eight_times=eight_times)
 
 
-def bits_and_plans(args):
+def bits_and_plans(args: argparse.Namespace) -> None:
     for name in BACK_ENDS:
         sides = {"float32": (800,), "4-bit": (800, 4), "plan": (str(args.plan),)}
         decodings = {}
@@ -110,12 +116,12 @@ def bits_and_plans(args):
         compare(f"budget 800, {name}", **decodings)
 
 
-def in_a_fresh_process(function, *arguments):
+def in_a_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def seconds_to_compile(layers, cache):
+def seconds_to_compile(layers: int, cache: str) -> float:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
     config = transformers.AutoConfig.from_pretrained(STANDARD.model, num_hidden_layers=layers)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
@@ -127,14 +133,14 @@ def seconds_to_compile(layers, cache):
     return times[0] - times[1]
 
 
-def compile_time(args):
+def compile_time(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
         runs = (2, first), (30, second), (30, second)
         two, thirty, again = (in_a_fresh_process(seconds_to_compile, *run) for run in runs)
     print(f"compiling: 2 layers {two:.0f} s, 30 layers {thirty:.0f} s, again {again:.0f} s")
 
 
-def read_a_prompt(back_end, length):
+def read_a_prompt(back_end: str, length: int) -> tuple[float, int]:
     config = transformers.LlamaConfig(
         vocab_size=20_000, hidden_size=256, intermediate_size=512, num_hidden_layers=4,
         num_attention_heads=4, max_position_embeddings=131072,
@@ -150,7 +156,7 @@ def read_a_prompt(back_end, length):
         return timed(generate, ids(1, length).numpy(), 2)[0], peak_bytes("cpu")
 
 
-def long_prompts(args):
+def long_prompts(args: argparse.Namespace) -> None:
     for name in BACK_ENDS:
         for length in (4000, 40_000):
             seconds, peak = in_a_fresh_process(read_a_prompt, name, length)

@@ -16,6 +16,7 @@ import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from limits import best_possible, measure_machine
@@ -49,9 +50,10 @@ PEERS = {
 }
 TURN = 0.5  # seconds
 QUIET = {"ORT_DISABLE_TELEMETRY": "1", "CI": "true"}  # OpenVINO sends no telemetry under CI
+Result = dict[str, Any]  # step, prefill and peak, or an error
 
 
-def run(*command, **environment):
+def run(*command: object, **environment: str) -> str:
     result = subprocess.run(
         list(map(str, command)),
         capture_output=True,
@@ -63,7 +65,7 @@ def run(*command, **environment):
     return result.stdout
 
 
-def python_for(family):
+def python_for(family: str) -> Path:
     if family not in PEERS:
         return Path(sys.executable)
     python = HERE.parent / f".venv-{family}" / "bin" / "python"
@@ -75,7 +77,7 @@ def python_for(family):
     return python
 
 
-def convert(family, python, work, scratch):
+def convert(family: str, python: Path, work: Workload, scratch: Path) -> Path:
     """The folder that a system loads. Ours is exported anew each time, as the code may change."""
     folder = HERE / "results" / f"{family}-{Path(work.model).name}"
     if family == "ours_onnx":
@@ -110,13 +112,13 @@ def convert(family, python, work, scratch):
     return folder
 
 
-def measure(systems, work):
+def measure(systems: list[str], work: Workload) -> dict[str, Result]:
     """The results of systems that are all loaded, and then take turns."""
     results, processes = {}, {}
     with contextlib.ExitStack() as stack:
         for system in systems:
             family = system.removesuffix("_8_bit")
-            scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             try:
                 python = python_for(family)
                 folder = convert(family, python, work, scratch)
@@ -138,7 +140,7 @@ def measure(systems, work):
     return results
 
 
-def row(title, result, stock, limit):
+def row(title: str, result: Result, stock: Result | None, limit: tuple[float, float]) -> str:
     if "error" in result:
         return f"| {title} | does not run: {result['error']} |"
     step, prefill, peak = (result[name] for name in ("step", "prefill", "peak"))
@@ -151,7 +153,7 @@ def row(title, result, stock, limit):
     return f"| {' | '.join([title, *cells])} |"
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS)

@@ -10,13 +10,17 @@ import itertools
 import json
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from turns import Stages
 
 RANDOM_8B = "random-8b"
+Tick = Callable[[], None]
+Generate = Callable[[np.ndarray, int, Tick], None]
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,11 @@ class Workload:
     device: str = "cpu"
     threads: int = 2
 
-    def prompts(self, length):
+    def prompts(self, length: int) -> np.ndarray:
         return np.random.default_rng(0).integers(100, 20_000, (self.batch, length))
 
 
-def load(work):
+def load(work: Workload) -> Any:
     import torch
     import transformers
 
@@ -49,11 +53,13 @@ def load(work):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def through_generate(model, context=contextlib.nullcontext, **options):
+def through_generate(
+    model: Any, context: Callable[[], Any] = contextlib.nullcontext, **options: Any
+) -> Generate:
     import torch
 
-    def generate(prompts, steps, tick):
-        def never(input_ids, scores, **kwargs):
+    def generate(prompts: np.ndarray, steps: int, tick: Tick) -> None:
+        def never(input_ids: torch.Tensor, scores: object, **kwargs: object) -> torch.Tensor:
             int(input_ids[0, -1])  # waits for the device
             tick()
             return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
@@ -69,11 +75,11 @@ def through_generate(model, context=contextlib.nullcontext, **options):
     return generate
 
 
-def stock(work, folder):
+def stock(work: Workload, folder: str) -> Generate:
     return through_generate(load(work))
 
 
-def static(work, folder):
+def static(work: Workload, folder: str) -> Generate:
     from transformers import CompileConfig
 
     config = CompileConfig(mode="default" if work.device == "cpu" else "reduce-overhead")
@@ -83,14 +89,14 @@ def static(work, folder):
     return through_generate(load(work), **options)
 
 
-def kvpress(work, folder):
+def kvpress(work: Workload, folder: str) -> Generate:
     from kvpress import SnapKVPress
 
     model, press = load(work), SnapKVPress(compression_ratio=1 - work.budget / work.prompt)
     return through_generate(model, lambda: press(model))
 
 
-def genai(work, folder):
+def genai(work: Workload, folder: str) -> Generate:
     import onnxruntime_genai as og
 
     config = og.Config(folder)
@@ -98,7 +104,7 @@ def genai(work, folder):
     config.overlay(json.dumps({"model": {"decoder": threads}}))
     model = og.Model(config)
 
-    def generate(prompts, steps, tick):
+    def generate(prompts: np.ndarray, steps: int, tick: Tick) -> None:
         parameters, length = og.GeneratorParams(model), prompts.shape[1] + steps + 1
         options = {"max_length": length, "min_length": length, "batch_size": len(prompts)}
         options |= {"chunk_size": 256} if len(prompts) == 1 else {}  # it chunks only one row
@@ -112,7 +118,7 @@ def genai(work, folder):
     return generate
 
 
-def openvino(work, folder, cache_type="f32"):
+def openvino(work: Workload, folder: str, cache_type: str = "f32") -> Generate:
     import openvino as ov
     import openvino_genai as og
 
@@ -124,7 +130,7 @@ def openvino(work, folder, cache_type="f32"):
     properties["INFERENCE_NUM_THREADS"] = work.threads
     pipeline = og.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
 
-    def generate(prompts, steps, tick):
+    def generate(prompts: np.ndarray, steps: int, tick: Tick) -> None:
         # Rows begin to decode while later ones are still read, so all get tokens to spare.
         spare = prompts.size // scheduler.max_num_batched_tokens + 2 * len(prompts)
         config = og.GenerationConfig(max_new_tokens=steps + 1 + spare, ignore_eos=True)
@@ -144,17 +150,17 @@ def openvino(work, folder, cache_type="f32"):
     return generate
 
 
-def openvino_8_bit(work, folder):
+def openvino_8_bit(work: Workload, folder: str) -> Generate:
     return openvino(work, folder, "u8")
 
 
-def ours_torch(work, folder):
+def ours_torch(work: Workload, folder: str) -> Generate:
     import sh_compile
 
     return through_generate(sh_compile.transform(load(work), work.budget, repack=True))
 
 
-def ours_onnx(work, folder):
+def ours_onnx(work: Workload, folder: str) -> Generate:
     import torch
 
     import sh_compile
@@ -163,7 +169,7 @@ def ours_onnx(work, folder):
     return through_generate(sh_compile.load_onnx(folder))
 
 
-def peak_bytes(device):
+def peak_bytes(device: str) -> int:
     """The peak since the last call: of the device's memory, or of the resident set (Linux)."""
     if device != "cpu":
         import torch
@@ -176,7 +182,7 @@ def peak_bytes(device):
     return 1024 * int(status["VmHWM"].split()[0])
 
 
-def timed(generate, prompts, steps):
+def timed(generate: Generate, prompts: np.ndarray, steps: int) -> tuple[float, float]:
     """Seconds up to the first token, and for each further one on average."""
     ticks = [time.perf_counter()]
     generate(prompts, steps, lambda: ticks.append(time.perf_counter()))
@@ -184,7 +190,7 @@ def timed(generate, prompts, steps):
     return ticks[1] - ticks[0], (ticks[-1] - ticks[1]) / steps
 
 
-def largest_batch(generate, work):
+def largest_batch(generate: Generate, work: Workload) -> int:
     """The largest power of two for which the device's memory lasts."""
     import torch
 
@@ -196,7 +202,7 @@ def largest_batch(generate, work):
     return batch
 
 
-def main(system, workload, folder):
+def main(system: str, workload: str, folder: str) -> None:
     """The stages: loading and compiling, the prompt, the steps, and the report."""
     stages, work = Stages(), Workload(**json.loads(workload))
     generate = globals()[system](work, folder)
@@ -205,7 +211,7 @@ def main(system, workload, folder):
     prompts, ticks = work.prompts(work.prompt), itertools.count()
     stages.end()
 
-    def tick():
+    def tick() -> None:
         if next(ticks) in (0, work.steps):
             stages.end()
 

@@ -12,16 +12,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 
 
 class Stages:
     """The timed process's side."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         self.channel = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)  # libraries may print what they like
 
-    def end(self, **result):
+    def end(self, **result: float) -> None:
         print(json.dumps(result), file=self.channel, flush=True)
         sys.stdin.readline()
 
@@ -29,7 +30,7 @@ class Stages:
 class Timed:
     """A process. ``seconds`` has an entry for each stage begun; ``result`` is what it reported."""
 
-    def __init__(self, command, environment):
+    def __init__(self, command: Iterable[object], environment: dict[str, str]) -> None:
         self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.process = subprocess.Popen(
             list(map(str, command)), env=environment, text=True, bufsize=1,
@@ -37,11 +38,11 @@ class Timed:
         )  # fmt: skip
         self.seconds, self.result = [0.0], {}
 
-    def begin(self):
+    def begin(self) -> None:
         self.seconds.append(0.0)
         self.process.stdin.write("\n")
 
-    def run(self, turn=None):
+    def run(self, turn: float | None = None) -> bool:
         """Let it work for one turn, and return whether its stage is over."""
         start = time.perf_counter()
         self.process.send_signal(signal.SIGCONT)
@@ -55,13 +56,13 @@ class Timed:
             self.result["error"] = ["it was killed", *self.log.read().strip().splitlines()][-1]
         return over
 
-    def close(self):
+    def close(self) -> None:
         self.process.kill()
         self.process.wait()
         self.log.close()
 
 
-def take_turns(processes, turn):
+def take_turns(processes: Iterable[Timed], turn: float | None) -> None:
     """Run the next stage of all, for ``turn`` seconds at a time."""
     working = [process for process in processes if "error" not in process.result]
     for process in working:
