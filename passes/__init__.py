@@ -16,6 +16,7 @@ from .shard_blocks import ALL_REDUCE, Rank, shard_blocks, whole_projections
 from .show_graph import show_graph
 from .split_blocks import Shape, split_blocks, trace_shapes
 from .steps import whole_sequence
+from .transpose_weights import transpose_weights
 from .update_in_place import update_in_place
 from .verify_numerics import TOLERANCES, logit_error, verify_numerics
 
@@ -49,6 +50,7 @@ __all__ = [
     "show_graph",
     "split_blocks",
     "trace_shapes",
+    "transpose_weights",
     "understand",
     "update_in_place",
     "verify_numerics",

@@ -83,7 +83,8 @@ class Program:
     def repack(self) -> None:
         """Let the speed passes copy weights, and let go of what they have replaced."""
         self.weights = Weights.known_as(self.weights.fingerprint())
-        self.step, self.repacked = passes.join_projections(self.step), True
+        self.step = passes.join_projections(passes.transpose_weights(self.step))
+        self.repacked = True
 
     def build(self, settings: Settings) -> BudgetedModel:
         budget, policy = settings.budget, settings.policy

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import FileCheck
+from transformers.pytorch_utils import Conv1D
 
 from sh_compile import Plan, UnsupportedModelError, passes
 from sh_compile.backends.examples import example_step
@@ -38,6 +39,17 @@ def after(rewrites, model):
 
 def one_layer(mixer=Attention, **options):
     return plain.Decoder(mixer, layers=1, **options)
+
+
+def with_addmm(shared=False):
+    """Two of its projections store their weights as gpt2 does, [inputs, outputs]."""
+    model = plain.Decoder(Attention, layers=2)
+    for block in model.blocks:
+        block.down = Conv1D(*block.down.weight.shape)
+        nn.init.normal_(block.down.bias)
+    if shared:
+        model.blocks[1].down = model.blocks[0].down
+    return model
 
 
 def check(gm, *expected, absent=()):
@@ -262,6 +274,13 @@ def test_join_projections_leaves_a_weight_that_is_used_twice():
     check(after([passes.understand, passes.join_projections], model), "mixer", absent=["joined"])
 
 
+@pytest.mark.parametrize(("shared", "left"), [(False, 0), (True, 2)])
+def test_transpose_weights_unless_used_twice(shared, left):
+    gm = after([passes.understand, passes.transpose_weights], with_addmm(shared))
+    assert count(gm, "addmm") == left
+    assert sum(not w.is_contiguous() for w in passes.projection_weights(gm)) == left
+
+
 @pytest.mark.parametrize(("dim", "fused"), [(-1, 1), (0, 0)])
 def test_fuse_norms(dim, fused):
     model = one_layer(before=lambda x: x * (x.pow(2).mean(dim, True) + 1e-6).rsqrt())
@@ -271,9 +290,10 @@ def test_fuse_norms(dim, fused):
 @pytest.mark.parametrize(
     "way", [*(Arrangement(linear_in_slabs, (n,)) for n in (1, 2, 7)), Arrangement(linear_by_onednn)]
 )
-def test_arrange_products(way):
-    gm = after([passes.understand, lambda gm: passes.arrange_products(gm, way)], one_layer())
-    check(gm, f"{way.function.__name__}(", absent=["= linear("])
+@pytest.mark.parametrize("make", [one_layer, with_addmm])
+def test_arrange_products(way, make):
+    gm = after([passes.understand, lambda gm: passes.arrange_products(gm, way)], make())
+    check(gm, f"{way.function.__name__}(", absent=["= linear(", "= addmm("])
 
 
 def sharded(model, ranks=2):

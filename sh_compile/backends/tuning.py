@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..ops.products import Arrangement, linear_by_onednn, linear_in_slabs
 
-MANY_ROWS = 256  # from here on arithmetic and not memory sets the pace, and more change little
+MANY_ROWS = 128  # from here on arithmetic and not memory sets the pace, and more change little
 SAMPLE_BYTES = 2**27  # more than a processor's caches hold, as a model's weights are
 # A close race goes to the earlier arrangement, so that processes agree and share compiled code.
 MARGIN_FOR_FEW, MARGIN_FOR_MANY = 1.15, 1.05  # the pace of memory varies more
@@ -39,7 +39,8 @@ def choose_arrangement(weights: Sequence[Tensor], rows: int) -> Arrangement | No
         slabs = dict.fromkeys([torch.get_num_threads(), 1])
         ways += [Arrangement(linear_in_slabs, (count,)) for count in slabs]
     if torch.backends.mkldnn.is_available() and all(map(_suits_onednn, weights)):
-        ways.append(Arrangement(linear_by_onednn))
+        # A prompt also has few rows of logits, and there it may be far ahead. So it wins a tie.
+        ways.insert(len(ways) if few else 0, Arrangement(linear_by_onednn))
     rounds = [list(map(seconds, ways)) for _ in range(5)]
     best = list(map(min, zip(*rounds, strict=True)))
     way = next(way for way, taken in zip(ways, best, strict=True) if taken <= margin * min(best))
@@ -48,4 +49,5 @@ def choose_arrangement(weights: Sequence[Tensor], rows: int) -> Arrangement | No
 
 def _suits_onednn(weight: Tensor) -> bool:
     plain = type(weight) in (Tensor, nn.Parameter)
-    return plain and weight.dtype == torch.float32 and weight.is_contiguous()
+    dense = weight.is_contiguous() or weight.T.is_contiguous()
+    return plain and dense and weight.dtype == torch.float32
