@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -77,26 +77,32 @@ class OnnxRunner:
         return self.openmp.limit(limits=1)
 
     def evict(self, jobs: Sequence[Job]) -> None:
-        # One eviction is too small to share among threads, so each thread takes whole ones.
+        # One eviction is too small to share among threads, so each takes whole ones from a queue.
         workers = 1 if self.device.type == "cuda" else min(self.threads, len(jobs))
         with ThreadPoolExecutor(workers, initializer=self._start_worker) as pool:
-            list(pool.map(lambda job: self._evict(*job), jobs))
+            list(pool.map(self._evict, [iter(jobs)] * workers))
 
     def _start_worker(self) -> None:
         torch.get_num_threads()  # makes torch set up this thread now, and not undo the limit later
         self.openmp.limit(limits=1)
 
-    def _evict(self, eviction: Eviction, seen: int, tensors: Sequence[Tensor]) -> None:
-        session, results = self.evictions[eviction], [torch.empty_like(x) for x in tensors]
-        binding, position = session.io_binding(), torch.full((1,), seen, device=self.device)
-        _bind(binding.bind_input, "seen", position)
-        for field, old, new in zip(eviction.fields, tensors, results, strict=True):
-            _bind(binding.bind_input, field, old)
-            _bind(binding.bind_output, output_name(field), new)
-        _wait_for_torch(self.device)
-        session.run_with_iobinding(binding)
-        for old, new in zip(tensors, results, strict=True):
-            old.copy_(new)
+    def _evict(self, jobs: Iterable[Job]) -> None:
+        """Jobs of one kind that follow each other share the buffers for their results."""
+        position = torch.zeros(1, dtype=torch.int64, device=self.device)
+        for eviction, alike in itertools.groupby(jobs, lambda job: job.eviction):
+            session, results = self.evictions[eviction], list[Tensor]()
+            binding = session.io_binding()
+            for _, seen, tensors in alike:
+                if not results:
+                    results = [torch.empty_like(x) for x in tensors]
+                    for field, new in zip(eviction.fields, results, strict=True):
+                        _bind(binding.bind_output, output_name(field), new)
+                _bind(binding.bind_input, "seen", position.fill_(seen))
+                for field, old in zip(eviction.fields, tensors, strict=True):
+                    _bind(binding.bind_input, field, old)
+                _wait_for_torch(self.device)
+                session.run_with_iobinding(binding)
+                torch._foreach_copy_(list(tensors), results)
 
 
 class _Binding:
