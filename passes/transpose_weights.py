@@ -1,4 +1,4 @@
-"""Store every projection's weight as [outputs, inputs], which is faster to stream. This copies it.
+"""Store weights as [outputs, inputs], for which the products are faster. This copies them.
 
 addmm(b, x, W)     ->     linear(x, contiguous(W.T), b)
 """

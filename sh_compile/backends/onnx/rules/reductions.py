@@ -57,8 +57,9 @@ def _block_size(x: Tensor, dim: int) -> int | None:
     """A length that cuts the rows of ``x`` into a few blocks, if they are long enough to gain."""
     if dim % x.ndim < x.ndim - 1 or not all(isinstance(size, int) for size in x.shape):
         return None
-    length = x.shape[-1]
-    return next((length // n for n in range(8, 3, -1) if length >= 256 and length % n == 0), None)
+    if (length := x.shape[-1]) < 256 or not x.is_floating_point():  # CUDA may round integers
+        return None
+    return next((length // n for n in range(8, 3, -1) if length % n == 0), None)
 
 
 def _best_by_blocks(t: Translator, x: Tensor, block: int, largest: bool) -> list[ir.Value]:
