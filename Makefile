@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY = 1
 INSTALL = $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint snapshots sweep oldest
+.PHONY: demo test test-slow lint layers snapshots sweep oldest newest
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -32,22 +32,32 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest --quiet -m slow
 
-lint: $(VENV)/.dev
+lint: layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
 
-# Renew the graphs in tests/snapshots.
+# In a checkout, sh_compile/passes only points to passes/, so the imports are checked on a copy.
+layers: $(VENV)/.dev
+	rm -rf build/layers && mkdir -p build/layers && cp -R sh_compile build/layers
+	cp -R passes/. build/layers/sh_compile/passes
+	cd build/layers && $(abspath $(BIN))/lint-imports --no-cache ../../pyproject.toml
+
+# Renew the graphs in tests/passes/snapshots.
 snapshots: $(VENV)/.dev
-	$(BIN)/pytest --quiet tests/test_snapshots.py --renew
+	$(BIN)/pytest --quiet tests/passes/test_snapshots.py --renew
 
 # Run every model type through both back ends, and renew the table in docs/models.md.
 sweep: $(VENV)/.dev
 	$(BIN)/python -m tests.sweep
 
-# Run the core tests on the oldest torch and transformers that pyproject.toml allows.
-CORE = plain_modules passes policies forward generate cache compiled stored
+# Run the core tests on the oldest torch and transformers that pyproject.toml allows, and on the
+# newest that install. Snapshots are left out: they hold what the pinned torch traces.
+CORE = $(addprefix tests/,test_plain_modules.py passes policies runtime layout integrations \
+	backends/torch) --ignore tests/passes/test_snapshots.py
 oldest:
-	$(MAKE) test VENV=.venv-oldest TORCH='torch==2.11.0 transformers==5.17.0' \
-		TESTS='$(CORE:%=tests/test_%.py)'
+	$(MAKE) test VENV=.venv-oldest TORCH='torch==2.11.0 transformers==5.17.0' TESTS='$(CORE)'
+
+newest:
+	rm -f .venv-newest/.base
+	$(MAKE) test VENV=.venv-newest TORCH='--upgrade torch transformers' TESTS='$(CORE)'

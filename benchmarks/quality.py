@@ -27,8 +27,8 @@ from sh_compile.evaluation.calibration import calibrate_program
 from sh_compile.evaluation.facts import plant
 from sh_compile.evaluation.quality import Candidate, Estimate, Result, compare, evaluate
 from sh_compile.files import write_json
-from sh_compile.hf.loading import load_model, load_tokenizer
-from sh_compile.hf.model import BudgetedModel
+from sh_compile.integrations.loading import load_model, load_tokenizer
+from sh_compile.integrations.model import BudgetedModel
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 OTHER_MODELS = [GPT2, "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-360M-Instruct"]
@@ -57,7 +57,7 @@ class Study:
     def build(
         self, budget: int | str, policy: str = "merge", bits: int | None = None
     ) -> BudgetedModel:
-        return self.program.build(Settings.checked(budget, policy, bits, "eager"))
+        return BudgetedModel.build(self.program, Settings.checked(budget, policy, bits, "eager"))
 
     def plan(self, mean: int, length: int, places: Sequence[float] = CALIBRATION) -> str:
         path = RESULTS / f"plan-{mean}.json"
@@ -78,7 +78,7 @@ class Study:
         candidates = [Candidate(Path(str(s[0])).name, s[1], self.build(*s)) for s in settings]
         hosts = self.passages(torch.linspace(0.42, 0.92, 7).tolist(), length)[: facts // 2]
         quizzes = [plant(passage, self.tokenizer, seed) for seed, passage in enumerate(hosts)]
-        original, passages = self.program.model.original, self.passages(places, length)
+        original, passages = self.program.original, self.passages(places, length)
         results = evaluate(original, candidates, passages, quizzes)
         print(f"\n{self.name}, {length} tokens, {title}\n{table(results)}", flush=True)
         name = f"quality-{Path(self.name).name}-{length}-{title}.json"
@@ -108,7 +108,7 @@ def twenty_times(study: Callable[[str], Study]) -> None:
     smol = study(SMOL)
     plan = smol.plan(576, 2048, CALIBRATION[:1])
     nbytes = smol.build(plan, bits=4).new_cache().nbytes
-    half_precision = smol.build(plan)._engine.layout.full_cache_bytes(4000) // 2
+    half_precision = smol.build(plan).engine.layout.full_cache_bytes(4000) // 2
     print(
         f"mean {Plan.load(plan).mean:.0f} slots: 1/{half_precision / nbytes:.2f} of a float16 cache"
     )
@@ -124,7 +124,7 @@ def drift(study: Callable[[str], Study], budget: int = 205) -> None:
     spans = {"1 to 4": (1, 4), "1 to 16": (1, 16), "13 to 16": (13, 16)}  # in budgets
     kl = collections.defaultdict(list)
     for pair in smol.passages(REFERENCE, 16 * budget).split(2):
-        references = {"full": smol.program.model.original(pair)}
+        references = {"full": smol.program.original(pair)}
         for bits, lm in models.items():
             logits = lm(pair).logits
             for (name, reference), (span, (start, end)) in product(

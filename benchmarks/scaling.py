@@ -23,7 +23,8 @@ from systems import load, peak_bytes, through_generate, timed
 
 import sh_compile
 from sh_compile.compiler import Program, Settings, analyse
-from sh_compile.hf.generate import CACHE
+from sh_compile.integrations.generate import CACHE
+from sh_compile.integrations.model import BudgetedModel
 
 STANDARD = WORKLOADS["standard"]
 BACK_ENDS = ("torch", "onnx")
@@ -32,15 +33,13 @@ TURN = 8  # steps
 
 @functools.cache
 def program() -> Program:
-    found = analyse(load(STANDARD))
-    found.repack()
-    return found
+    return analyse(load(STANDARD)).repacked()
 
 
 def build(
     back_end: str, budget: int | str, bits: int | None = None
 ) -> transformers.PreTrainedModel:
-    lm = program().build(Settings.checked(budget, kv_bits=bits))
+    lm = BudgetedModel.build(program(), Settings.checked(budget, kv_bits=bits))
     if back_end == "onnx":
         with tempfile.TemporaryDirectory() as folder:
             sh_compile.export_onnx(lm, folder)
@@ -62,7 +61,7 @@ class Decoding:
         self.mask = torch.arange(max(lengths) + 1) >= max(lengths) - torch.tensor(lengths)[:, None]
         self.cache = lm(self.tokens[:, :-1], self.mask[:, :-1], logits_to_keep=1)[CACHE]
         if copies > 1:  # equal rows need to be read only once
-            self.cache = self.cache._select([0] * copies)
+            self.cache = self.cache.select_rows([0] * copies)
             self.tokens, self.mask = self.tokens.repeat(copies, 1), self.mask.repeat(copies, 1)
         self(2)  # compiles
 
@@ -112,7 +111,7 @@ def bits_and_plans(args: argparse.Namespace) -> None:
         decodings = {}
         for side, settings in sides.items():
             lm = build(name, *settings)
-            decodings[side] = Decoding(lm, [max(lm._engine.budgets) + 160], 4)
+            decodings[side] = Decoding(lm, [max(lm.engine.budgets) + 160], 4)
         compare(f"budget 800, {name}", **decodings)
 
 

@@ -1,53 +1,152 @@
-"""The passes, in order. Each takes a graph and returns it, rewritten or checked."""
+"""Every pass, in order.
 
-from __future__ import annotations
+    understand -> [shard] -> make_step -> [repack] -> add_cache -> lower_for_torch -> compile_blocks
+                                                               or lower_for_onnx -> tidy_onnx
+
+A stage leaves the graph that it is given as it was. It returns another, which keeps the stage's
+contract (``contracts.py``).
+"""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from torch import fx
+from torch import Tensor, fx
 
-from sh_compile.cache.layout import Layout
+from sh_compile.layout import Layout
+from sh_compile.ops.products import Arrangement
 from sh_compile.policies import Policy
+from . import contracts
+from .cache.insert_cache import insert_cache
+from .cache.track_importance import track_importance
+from .ir.graphs import clone
+from .ir.show import run
+from .lower.lower_nodes import lower_nodes
+from .lower.onnx.fuse_norms import fuse_norms
+from .lower.onnx.fuse_rotations import fuse_rotations
+from .lower.onnx.put_tokens_first import put_tokens_first
+from .lower.torch.arrange_products import arrange_products
+from .lower.torch.split_blocks import Compiler, split_blocks
+from .lower.torch.update_in_place import update_in_place
+from .shard.cut_weights import Reader, cut_weights
+from .shard.shard_blocks import Rank, shard_blocks
+from .step.isolate_sites import isolate_sites
+from .step.lift_positions import lift_positions
+from .step.pick_logits import pick_logits
+from .step.scan_recurrent_layers import scan_recurrent_layers
+from .understand.absorb_latents import absorb_latents
+from .understand.bound_positions import bound_positions
+from .understand.lift_masks import lift_masks
+from .understand.match_attention import match_attention
+from .understand.normalize import normalize
+from .understand.route_experts import route_experts
+from .understand.unify_projections import unify_projections
+from .understand.verify_locality import verify_locality
+from .understand.widen_logits import widen_logits
+from .weights.join_projections import join_projections
+from .weights.transpose_weights import transpose_weights
 
-from . import graphs
-from .absorb_latents import absorb_latents
-from .bound_positions import bound_positions
-from .carry_recurrences import carry_recurrences
-from .insert_cache import insert_cache
-from .lift_masks import lift_masks
-from .lift_positions import lift_positions
-from .match_attention import match_attention
-from .normalize import normalize
-from .pick_logits import pick_logits
-from .route_experts import route_experts
-from .track_importance import track_importance
-from .verify_locality import verify_locality
-from .widen_logits import widen_logits
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 def understand(gm: fx.GraphModule) -> fx.GraphModule:
     """A captured graph -> one of the same whole sequence, with its attention in one form."""
-    for rewrite in (
-        normalize,
-        match_attention,
-        lift_masks,
-        route_experts,
-        widen_logits,
-        verify_locality,
-        bound_positions,
-        absorb_latents,
-    ):
-        gm = rewrite(gm)
-    return gm
+    gm = run(normalize, clone(gm))
+    gm = run(match_attention, gm)
+    gm = run(lift_masks, gm)
+    gm = run(route_experts, gm)
+    gm = run(widen_logits, gm)
+    gm = run(verify_locality, gm)
+    gm = run(bound_positions, gm)
+    gm = run(absorb_latents, gm)
+    gm = run(unify_projections, gm)
+    return contracts.understood(gm)
+
+
+def understand_cell(cell: fx.GraphModule) -> fx.GraphModule:
+    """The same for a recurrent layer, which is captured apart, for one token of each row."""
+    return run(unify_projections, run(normalize, clone(cell)))
+
+
+def shard(gm: fx.GraphModule, rank: Rank, read: Reader) -> fx.GraphModule:
+    """An understood graph -> one rank's part of it, with only the weights that this reads."""
+    gm = run(shard_blocks, clone(gm), rank)
+    gm = run(cut_weights, gm, read)
+    return contracts.understood(gm)
+
+
+def shard_cell(cell: fx.GraphModule, read: Reader) -> fx.GraphModule:
+    """Every rank has the whole of a cell, but its weights may still have to be read."""
+    return run(cut_weights, clone(cell), read)
 
 
 def make_step(gm: fx.GraphModule, cells: Sequence[fx.GraphModule] = ()) -> fx.GraphModule:
-    """An understood graph -> a new one, of a step over a batch, that lacks only the cache."""
-    gm = lift_positions(graphs.clone(gm))
-    gm = carry_recurrences(gm, [normalize(graphs.clone(cell)) for cell in cells])
-    return pick_logits(gm)
+    """An understood graph -> that of one step over a batch, which lacks only the cache."""
+    gm = run(lift_positions, clone(gm))
+    gm = run(scan_recurrent_layers, gm, cells)
+    gm = run(pick_logits, gm)
+    return contracts.step(gm)
+
+
+def replay_sites(gm: fx.GraphModule, recordings: Sequence[Sequence[Tensor]]) -> fx.GraphModule:
+    """A step graph -> one of its sites alone, for calibration."""
+    return contracts.step(run(isolate_sites, clone(gm), recordings))
+
+
+def repack(gm: fx.GraphModule) -> fx.GraphModule:
+    """Any graph -> the same, with copies of the weights that are faster in another form."""
+    gm = run(transpose_weights, clone(gm))
+    gm = run(join_projections, gm)
+    return clone(gm)  # which holds only the weights that are still in use
 
 
 def add_cache(gm: fx.GraphModule, layout: Layout, policy: Policy) -> fx.GraphModule:
-    """A step graph -> a new one with a cache. Both back ends start from it."""
-    return track_importance(insert_cache(graphs.clone(gm), layout), layout, policy)
+    """A step graph -> one with a cache. Both back ends start from it."""
+    gm = run(insert_cache, clone(gm), layout)
+    gm = run(track_importance, gm, layout, policy)
+    return contracts.cached(gm, layout)
+
+
+def lower_for_torch(gm: fx.GraphModule) -> fx.GraphModule:
+    """A graph with a cache -> one that torch can run as it is."""
+    gm = run(lower_nodes, clone(gm), "torch")
+    gm = run(update_in_place, gm)
+    return contracts.lowered(gm, "torch")
+
+
+def compile_blocks(
+    gm: fx.GraphModule, arrangement: Arrangement | None, layout: Layout, compiler: Compiler
+) -> fx.GraphModule:
+    """That graph -> one that calls compiled blocks, for one kind of step."""
+    gm = gm if arrangement is None else run(arrange_products, clone(gm), arrangement)
+    return run(split_blocks, gm, layout, compiler)
+
+
+def lower_for_onnx(gm: fx.GraphModule) -> fx.GraphModule:
+    """A graph with a cache -> one to translate. An export copies the weights anyway."""
+    gm = run(lower_nodes, repack(gm), "onnx")
+    gm = run(fuse_norms, gm)
+    gm = run(fuse_rotations, gm)
+    gm = run(put_tokens_first, gm)
+    return contracts.lowered(gm, "onnx")
+
+
+def tidy_onnx(model: "ir.Model") -> "ir.Model":
+    """A graph as it was translated, one operation at a time -> the one that is saved."""
+    from onnx_ir.passes import Sequential, common  # an optional dependency
+
+    from .lower.onnx import peepholes
+
+    tidy = Sequential(
+        peepholes.Peepholes(
+            peepholes.merge_transposes,
+            peepholes.transpose_as_reshape,
+            peepholes.merge_reshapes,
+            peepholes.transpose_last,
+            peepholes.shorten_sort,
+            peepholes.widen_codes_at_once,
+        ),
+        common.CommonSubexpressionEliminationPass(),
+        common.RemoveUnusedNodesPass(),
+    )
+    return tidy(model).model

@@ -1,7 +1,5 @@
 """Give any PyTorch decoder a KV cache of fixed size: ``lm = sh_compile.transform(model)``."""
 
-from __future__ import annotations
-
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -9,19 +7,14 @@ from .errors import UnsupportedModelError
 
 if TYPE_CHECKING:
     from .api import export_onnx, load_onnx, transform
-    from .cache.budget import Plan
     from .evaluation.calibration import calibrate
+    from .layout.budget import Plan
 
 __all__ = ["Plan", "UnsupportedModelError", "calibrate", "export_onnx", "load_onnx", "transform"]
 
 # Imported on first use, because torch and transformers take seconds.
-_HOMES = {
-    "Plan": ".cache.budget",
-    "calibrate": ".evaluation.calibration",
-    "export_onnx": ".api",
-    "load_onnx": ".api",
-    "transform": ".api",
-}
+_HOMES = {"Plan": ".layout.budget", "calibrate": ".evaluation.calibration"}
+_HOMES |= dict.fromkeys(("export_onnx", "load_onnx", "transform"), ".api")
 
 
 def __getattr__(name: str) -> Any:

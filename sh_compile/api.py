@@ -1,19 +1,19 @@
 """The public functions."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .cache.budget import Budget
+from .backends.torch.device import TorchDevice
 from .compiler import Settings, analyse
 from .errors import import_extra
 from .files import PathLike
-from .hf.loading import find_tokenizer, load_settings, save_settings
-from .hf.model import BudgetedModel
+from .integrations.loading import find_tokenizer, load_settings, save_settings
+from .integrations.model import BudgetedModel
+from .layout.budget import Budget
 from .policies import Policy
 
 
@@ -45,9 +45,7 @@ def transform(
     """
     settings = Settings.checked(budget, policy, kv_bits, backend, chunk)
     program = analyse(model, mesh)
-    if repack:
-        program.repack()
-    return program.build(settings)
+    return BudgetedModel.build(program.repacked() if repack else program, settings)
 
 
 def export_onnx(lm: BudgetedModel, folder: PathLike, tokenizer: Any = None) -> None:
@@ -57,16 +55,16 @@ def export_onnx(lm: BudgetedModel, folder: PathLike, tokenizer: Any = None) -> N
     """
     for module in ("onnxruntime", "onnx_ir"):
         import_extra(module, "onnx")
-    from .backends.onnx import export_folder
+    from .backends.onnx.export.folder import export_folder
 
-    if not isinstance(lm, BudgetedModel) or lm.graph_module is None or lm._policy is None:
+    if not isinstance(lm, BudgetedModel) or lm.compiled is None:
         raise ValueError("export_onnx takes the result of sh_compile.transform(model)")
-    if lm._engine.ranks is not None:
+    if lm.ranks is not None:
         raise ValueError("a sharded model cannot be exported: transform it without a mesh")
     tokenizer = tokenizer or find_tokenizer(lm.name_or_path)
     settings = [x for x in (lm.config, tokenizer) if x is not None]
     export_folder(
-        folder, lm.graph_module, lm._engine, lm._policy, lm.report, lm.dtype, lm.name_or_path,
+        folder, lm.compiled.graph, lm.engine, lm.compiled.policy, lm.report, lm.name_or_path,
         lambda scratch: save_settings(scratch, lm.generation_config, *settings),
     )  # fmt: skip
 
@@ -74,9 +72,11 @@ def export_onnx(lm: BudgetedModel, folder: PathLike, tokenizer: Any = None) -> N
 def load_onnx(folder: PathLike, providers: Sequence[Any] | None = None) -> BudgetedModel:
     """Open an exported folder in ONNX Runtime, by default on the CPU."""
     import_extra("onnxruntime", "onnx")
-    from .backends.onnx import open_folder
+    from .backends.onnx.run.runner import open_folder
+    from .backends.onnx.run.sessions import check_providers, device_name
 
-    engine, manifest = open_folder(folder, providers)
+    checked = check_providers(providers)
+    device = TorchDevice(device_name(checked))
+    engine, report = open_folder(folder, checked, device, torch.get_num_threads())
     config, generation_config = load_settings(folder)
-    model_class = BudgetedModel.for_type(config.model_type)
-    return model_class(engine, manifest.report, config, generation_config, manifest.dtype)
+    return BudgetedModel.for_type(config.model_type)(engine, report, config, generation_config)

@@ -1,7 +1,5 @@
 """Why something was refused. Every other complaint about bad input is a plain ``ValueError``."""
 
-from __future__ import annotations
-
 import importlib
 from types import ModuleType
 

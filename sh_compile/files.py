@@ -1,12 +1,10 @@
-"""Atomic writes, and the version header that every stored format carries."""
-
-from __future__ import annotations
+"""Atomic writes, and JSON files."""
 
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -72,24 +70,3 @@ def parse_json(path: PathLike) -> Any:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise ValueError(f"{path} is truncated or not JSON: {error}") from error
-
-
-def read_json(path: PathLike, kind: str, version: int) -> dict[str, Any]:
-    """Read a JSON file of one of our formats."""
-    content = parse_json(path)
-    check_format(path, content, kind, version)
-    return dict(content)
-
-
-def check_format(path: PathLike, header: object, kind: str, version: int) -> None:
-    """Raise unless ``header`` announces format ``kind``, in ``version`` or an earlier one."""
-    if not isinstance(header, Mapping) or header.get("format") != kind:
-        raise ValueError(f"{path} is not a file of the format {kind}")
-    found = str(header.get("format_version"))
-    if not found.isdecimal() or int(found) < 1:
-        raise ValueError(f"{path} has no valid format_version")
-    if int(found) > version:
-        raise ValueError(
-            f"{path} has the newer format version {found}; this release reads up to {version}. "
-            "Upgrade sh_compile."
-        )

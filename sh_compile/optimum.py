@@ -13,15 +13,13 @@ import torch
 from .api import export_onnx, load_onnx, transform
 from .errors import import_extra
 from .files import PathLike, atomic_folder
-from .hf import loading
+from .integrations import loading
+from .layout.formats.manifest import MANIFEST, Manifest, check_replaceable
 
 import_extra("optimum.modeling_base", "optimum")
 import_extra("onnxruntime", "onnx")
 
 from optimum.modeling_base import OptimizedModel  # noqa: E402
-
-from .backends.onnx.folder import check_replaceable  # noqa: E402
-from .backends.onnx.manifest import NAME, Manifest  # noqa: E402
 
 __all__ = ["ShCompileModelForCausalLM"]
 
@@ -78,7 +76,7 @@ class ShCompileModelForCausalLM(OptimizedModel):
     def _save_pretrained(self, save_directory: PathLike) -> None:
         check_replaceable(save_directory)
         with atomic_folder(save_directory) as scratch:
-            for name in (NAME, *Manifest.read(self._folder).files):
+            for name in (MANIFEST, *Manifest.read(self._folder).files):
                 (scratch / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(self._folder / name, scratch / name)
             loading.save_settings(scratch, self.model.generation_config)

@@ -1,7 +1,5 @@
 """What the compiler found in a model, and what the cache will cost."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -56,15 +54,6 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
-
-    @classmethod
-    def from_dict(cls, data: dict[str, Any]) -> Report:
-        sites = tuple(
-            SiteReport(**{**site, "slots": tuple(site["slots"]), "notes": tuple(site["notes"])})
-            for site in data["sites"]
-        )
-        limit = data["limit"] and Limit(**data["limit"])
-        return cls(**{**data, "sites": sites, "limit": limit, "notes": tuple(data["notes"])})
 
     def __str__(self) -> str:
         rows = [["site", "module", "heads", "kv heads", "mask", "slots", ""]]

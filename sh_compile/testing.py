@@ -1,15 +1,19 @@
 """Checks for users to run on their own models."""
 
-from __future__ import annotations
+import difflib
+from pathlib import Path
 
 from torch import Tensor, nn
 
-from . import parity, passes
-from .generation import check_tokens
-from .hf.adapt import as_decoder
-from .hf.model import BudgetedModel
+from . import verify
+from .files import PathLike, atomic_file
+from .frontend.hf.adapt import as_decoder
+from .integrations.inputs import check_tokens
+from .integrations.model import BudgetedModel
+from .passes import show_graph, watch_passes
+from .verify import TOLERANCES, logit_error
 
-__all__ = ["assert_parity"]
+__all__ = ["assert_parity", "assert_snapshot", "watch_passes"]
 
 
 def assert_parity(
@@ -25,19 +29,39 @@ def assert_parity(
     They go through a padded batch, chunked prefill and decode. Returns the largest error as a share
     of the logit scale, and raises ``AssertionError`` above ``tolerance`` (1e-4 for float32).
     """
-    engine = lm._engine
+    engine = lm.engine
     if input_ids is None:
-        input_ids = parity.random_tokens(engine, parity.exact_length(engine, 256))
-    tokens, _ = check_tokens(input_ids, None, engine.vocab_size)
-    if (exact := parity.exact_length(engine, tokens.shape[1])) < tokens.shape[1]:
+        input_ids = verify.random_tokens(engine, verify.exact_length(engine, 256))
+    tokens, _ = check_tokens(input_ids, None, engine.bounds.vocab_size)
+    if (exact := verify.exact_length(engine, tokens.shape[1])) < tokens.shape[1]:
         raise ValueError(
             f"input_ids has {tokens.shape[1]} tokens, but lm is exact only up to {exact}"
         )
-    pairs = parity.paired_logits(engine, as_decoder(model), tokens)
-    error = max(passes.logit_error(ours, expected, lm.dtype) for ours, expected in pairs)
-    tolerance = passes.TOLERANCES[lm.dtype] if tolerance is None else tolerance
+    pairs = verify.paired_logits(engine, as_decoder(model), tokens)
+    error = max(logit_error(ours, expected, lm.dtype) for ours, expected in pairs)
+    tolerance = TOLERANCES[lm.dtype] if tolerance is None else tolerance
     if not error <= tolerance:
         raise AssertionError(
             f"logits differ by {error:.2g} of their scale (allowed: {tolerance:g})"
         )
     return error
+
+
+def assert_snapshot(graph: BudgetedModel | str, path: PathLike, *, renew: bool = False) -> None:
+    """Check that the graph of a transformed model, or any text, is what the file ``path`` holds.
+
+    Raises ``AssertionError`` with a diff if not. ``renew`` writes the file instead.
+    """
+    if isinstance(graph, BudgetedModel) and graph.graph_module is not None:
+        graph = show_graph(graph.graph_module)
+    if not isinstance(graph, str):
+        raise ValueError("assert_snapshot takes the result of sh_compile.transform(model), or text")
+    if renew:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(path) as scratch:
+            scratch.write_text(f"{graph}\n", encoding="utf-8")
+    if not Path(path).is_file():
+        raise AssertionError(f"there is no snapshot {path}: write it with renew=True")
+    kept, now = (text.strip().splitlines() for text in (Path(path).read_text("utf-8-sig"), graph))
+    if diff := "\n".join(difflib.unified_diff(kept, now, str(path), "now", n=1, lineterm="")):
+        raise AssertionError(f"the graph has changed; if it should have, give renew=True\n{diff}")

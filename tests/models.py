@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from sh_compile.compiler import Settings, analyse
-
+from sh_compile.integrations.model import BudgetedModel
 from . import plain, zoo
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -30,7 +30,9 @@ def program(name, dtype=torch.float32):
 
 def transformed(name, budget=24, dtype=torch.float32, backend="eager", **settings):
     """What ``transform(original(name), ...)`` returns."""
-    return program(name, dtype).build(Settings.checked(budget, backend=backend, **settings))
+    return BudgetedModel.build(
+        program(name, dtype), Settings.checked(budget, backend=backend, **settings)
+    )
 
 
 def pretrained(name, attention=None):

@@ -169,6 +169,35 @@ class Decoder(nn.Module):
         return self.head(self.after(self.blocks(self.before(x))))
 
 
+class Experts(nn.Module):
+    """Each token goes to one of three, whose weights are gathered as transformers does it."""
+
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(WIDTH, 3)
+        self.weights = nn.Parameter(torch.randn(3, WIDTH, WIDTH) / 4)
+
+    def forward(self, x):
+        rows = x.flatten(0, 1)
+        chosen = self.weights[self.router(rows).argmax(-1)]
+        return x + torch.bmm(rows[:, None], chosen).view_as(x)
+
+
+class Latent(nn.Module):
+    """Keys and values that are expanded from one small vector."""
+
+    def __init__(self):
+        super().__init__()
+        self.q, self.out = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.down, self.up = nn.Linear(WIDTH, 6), nn.Linear(6, 2 * WIDTH, bias=False)
+
+    def forward(self, x):
+        k, v = heads(self.up(self.down(x))).split(HEAD, -1)
+        return self.out(
+            merged(F.scaled_dot_product_attention(heads(self.q(x)), k, v, is_causal=True))
+        )
+
+
 def nano(**options):
     return Decoder(Tril, **options)
 

@@ -26,7 +26,6 @@ import transformers
 
 import sh_compile
 from sh_compile.files import atomic_file, write_json
-
 from .promises import MAX_KL, assert_works, mean_kl
 from .zoo import ZOO, build
 

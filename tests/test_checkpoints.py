@@ -9,7 +9,6 @@ from transformers import AutoTokenizer
 
 import sh_compile
 from sh_compile.testing import assert_parity
-
 from . import zoo
 from .models import CHECKPOINTS, SMOL, pretrained
 from .promises import MAX_KL, mean_kl, random_ids

@@ -14,10 +14,10 @@ import torch
 
 import sh_compile
 from sh_compile import Plan
-
 from . import models
 
 ROOT = Path(__file__).parents[1]
+PLUGIN = Path("cli/optimum_plugin/register_sh_compile.py")  # installed into optimum
 PROMPT = "The ferry crossed the river six times a day, and it had done so for years. " * 2
 
 
@@ -25,7 +25,7 @@ PROMPT = "The ferry crossed the river six times a day, and it had done so for ye
 def example(capsys, monkeypatch):
     def run(name, *arguments):
         monkeypatch.chdir(ROOT)
-        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        monkeypatch.setattr(sys, "argv", [str(name), *map(str, arguments)])
         return runpy.run_path(str(ROOT / "examples" / name)), capsys.readouterr().out
 
     return run
@@ -47,6 +47,17 @@ def test_quickstart(example, folder_model):
 def test_own_policy(example):
     names, _ = example("own_policy.py")
     assert set(range(192, 200)) < set(names["cache"].positions(0)[0, 0].tolist())
+
+
+def test_graph_tests(example, tmp_path):
+    shutil.copy(ROOT / "examples" / "graph_tests.py", script := tmp_path / "graph_tests.py")
+    with pytest.raises(AssertionError, match="no snapshot"):
+        example(script)
+    example(script, "--renew")
+    assert "causal=True, window=16" in example(script)[1]
+    script.write_text(script.read_text().replace("WINDOW = 16", "WINDOW = 17"))
+    with pytest.raises(AssertionError, match="the graph has changed"):
+        example(script)
 
 
 def test_harness(example, folder_model, monkeypatch, tmp_path):
@@ -89,7 +100,9 @@ def test_installed_outside_the_checkout(source, folder_model, tmp_path):
         package = f"git+{copy.as_uri()}"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, package)
     shutil.rmtree(copy)
-    assert (target / "sh_compile" / "passes" / "pipeline.py").exists()
+    for folder, home in (("sh_compile", "sh_compile"), ("passes", "sh_compile/passes")):
+        files = {p.relative_to(ROOT / folder) for p in (ROOT / folder).rglob("*.py")}
+        assert [f for f in files if not (target / home / f).exists()] in ([], [PLUGIN])
     assert not (target / "passes").exists()
 
     # Without site (-S), the dependencies are found, but not the checkout's editable install.

@@ -12,7 +12,6 @@ from torch import nn
 import sh_compile
 from sh_compile import UnsupportedModelError
 from sh_compile.testing import assert_parity
-
 from . import plain
 from .plain import Attention, Decoder, masked, scored, windowed
 from .promises import assert_close, assert_works, random_ids

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 import sh_compile
-from sh_compile import passes
 from sh_compile.ops.attention import BUDGETED_ATTENTION
 from sh_compile.ops.slots import write_slots
-
+from sh_compile.passes.ir.graphs import find
 from . import zoo
 from .models import original, transformed
 from .promises import MAX_KL, assert_close, assert_works, mean_kl, random_ids
@@ -45,7 +44,7 @@ def test_works(name, tmp_path):
 
 def test_shared_keys_are_written_once():
     graph = transformed("gemma3n_text").graph_module
-    assert len(passes.find(graph, write_slots)) < 2 * len(passes.find(graph, BUDGETED_ATTENTION))
+    assert len(find(graph, write_slots)) < 2 * len(find(graph, BUDGETED_ATTENTION))
 
 
 def test_latent_attention_costs_no_more_than_in_transformers():
@@ -55,7 +54,7 @@ def test_latent_attention_costs_no_more_than_in_transformers():
     theirs = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
     positions = 100 * 4 * len(cache.layers)
     assert lm.new_cache().nbytes - positions <= theirs
-    assert lm._engine.layout.full_cache_bytes(100) <= theirs
+    assert lm.engine.layout.full_cache_bytes(100) <= theirs
 
 
 def test_no_saving_is_claimed_where_all_layers_slide():

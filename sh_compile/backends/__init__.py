@@ -1,1 +1,1 @@
-"""The two ways to run a rewritten graph: torch.compile, and ONNX Runtime."""
+"""The ways to run a rewritten graph. Each has a ``runtime.engine.Runner``."""

@@ -1,7 +1,5 @@
 """The ``sh-compile`` command."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """The command line's arguments."""
 
-from __future__ import annotations
-
 import re
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
@@ -41,9 +39,8 @@ def several(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
 def add_model(parser: ArgumentParser, exported: bool = False) -> None:
     also = ", or an exported folder" if exported else ""
     parser.add_argument("model", metavar="MODEL", help=f"a hub id or a model's folder{also}")
-    parser.add_argument(
-        "--dtype", choices=("float32", "float16", "bfloat16"), help="default: float32"
-    )
+    parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"),
+                        help="default: float32")  # fmt: skip
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda, cuda:1, ...")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own code")
     parser.add_argument("--chunk", type=at_least(1), help="slots freed at a time")
@@ -58,6 +55,13 @@ def add_cache(parser: ArgumentParser) -> None:
     parser.add_argument("--budget", type=budget, help=BUDGET)
     add_policy(parser)
     parser.add_argument("--kv-bits", type=bits, help="store keys and values in 8 or 4 bits")
+
+
+def add_passages(parser: ArgumentParser, budget: str) -> None:
+    parser.add_argument("--text", required=True, metavar="FILE")
+    length = f"of a passage (default: 5 times {budget})"
+    parser.add_argument("--length", type=at_least(4), help=length)
+    parser.add_argument("--passages", type=at_least(1), default=6, help="default: 6")
 
 
 def add_export(parser: ArgumentParser) -> None:
@@ -81,12 +85,10 @@ def build_parser() -> ArgumentParser:
     add_cache(p)
     prompt = p.add_mutually_exclusive_group()
     prompt.add_argument("--prompt")
-    prompt.add_argument(
-        "--prompt-file", metavar="FILE", help="UTF-8 or UTF-16; - is standard input"
-    )
-    p.add_argument(
-        "--chat", action="store_true", help="use the chat template; a line of input is a turn"
-    )
+    prompt.add_argument("--prompt-file", metavar="FILE",
+                        help="UTF-8 or UTF-16; - is standard input")  # fmt: skip
+    p.add_argument("--chat", action="store_true",
+                   help="use the chat template; a line of input is a turn")  # fmt: skip
     p.add_argument("--max-new-tokens", type=at_least(1), default=128, help="default: 128")
     p.add_argument("--temperature", type=float, help="0 is greedy (default: the model's setting)")
     p.add_argument("--top-p", type=float)
@@ -111,31 +113,23 @@ def build_parser() -> ArgumentParser:
 
     p = command("eval", "measure what eviction costs on your text")
     add_model(p, exported=True)
-    p.add_argument("--text", required=True, metavar="FILE")
+    add_passages(p, "the first budget")
     for name, convert in (("budget", budget), ("policy", str), ("kv-bits", bits)):
         plural = {"budget": "budgets", "policy": "policies", "kv-bits": "bits"}[name]
         p.add_argument(f"--{name}", f"--{plural}", type=several(convert), nargs="+",
                        action="extend", help="one or more, as for generate")  # fmt: skip
-    p.add_argument(
-        "--length", type=at_least(4), help="of a passage (default: 5 times the first budget)"
-    )
-    p.add_argument("--passages", type=at_least(1), default=6, help="default: 6")
-    p.add_argument(
-        "--facts", type=at_least(0), default=12, help="to plant, two a passage (default: 12)"
-    )
+    p.add_argument("--facts", type=at_least(0), default=12,
+                   help="to plant, two a passage (default: 12)")  # fmt: skip
     p.add_argument("--reference", metavar="MODEL", help="the original of an exported folder")
-    p.add_argument(
-        "--json", nargs="?", const="-", metavar="FILE", help="write JSON (default: print it)"
-    )
+    p.add_argument("--json", nargs="?", const="-", metavar="FILE",
+                   help="write JSON (default: print it)")  # fmt: skip
     p.add_argument("--plot", nargs="?", const="quality.png", metavar="FILE",
                    help="draw quality against bytes (default: quality.png)")  # fmt: skip
 
     p = command("calibrate", "spread a mean budget over layers and heads")
     add_model(p)
     add_policy(p)
-    p.add_argument("--text", required=True, metavar="FILE")
+    add_passages(p, "the budget")
     p.add_argument("--budget", type=at_least(1), help="the mean number of slots for each KV head")
-    p.add_argument("--length", type=at_least(4), help="of a passage (default: 5 times the budget)")
-    p.add_argument("--passages", type=at_least(1), default=6, help="default: 6")
     p.add_argument("-o", "--output", default="plan.json", metavar="FILE", help="default: plan.json")
     return parser

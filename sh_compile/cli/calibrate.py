@@ -1,14 +1,12 @@
 """``sh-compile calibrate``: write a budget plan."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from dataclasses import replace
 
-from ..cache.budget import default_budget
 from ..evaluation.calibration import calibrate_program
 from ..evaluation.quality import cut_passages
 from ..files import check_writable
+from ..layout.budget import default_budget
 from . import models
 from .display import say, stage
 from .text import read_text
@@ -18,8 +16,8 @@ def run(args: Namespace) -> None:
     settings, text = models.settings_of(args), read_text(args.text)
     check_writable(args.output)
     program = models.load_program(args)
-    mean = args.budget or default_budget(program.model.context_length)
-    length = models.passage_length(args, mean, program.longest)
+    mean = args.budget or default_budget(program.bounds.context_length)
+    length = models.passage_length(args, mean, program.bounds.longest)
     tokenizer = models.load_tokenizer(args)
     passages = cut_passages(tokenizer, text, length, args.passages, shorten=not args.length)
     with stage(f"Calibrating on {len(passages)} passages of {passages.shape[1]} tokens") as advance:

@@ -1,7 +1,5 @@
 """Messages and progress, on standard error. Nothing that is printed is read as markup."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """``sh-compile eval``: quality against bytes, over budgets, policies and bits."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import math
@@ -9,12 +7,14 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from ..capture import Decoder
 from ..evaluation import plots
 from ..evaluation.facts import plant
 from ..evaluation.quality import Candidate, Result, cut_passages, evaluate
 from ..files import check_writable, write_json
-from ..hf.adapt import as_decoder
+from ..frontend.decoder import Decoder
+from ..frontend.hf.adapt import as_decoder
+from ..integrations.model import BudgetedModel
+from ..layout.formats.manifest import Manifest
 from ..report import format_bytes, format_table
 from ..testing import assert_parity
 from . import models
@@ -30,15 +30,12 @@ def run(args: Namespace) -> None:
         check_writable(path)
     original, candidates = _exported(args) if models.is_exported(args.model) else _transformed(args)
 
-    first, tokenizer = candidates[0].lm, models.load_tokenizer(args)
-    bounds = first.report.context_length, getattr(first.report.limit, "tokens", None)
-    length = models.passage_length(args, first._engine.layout.mean_budget, *bounds)
+    first, tokenizer = candidates[0].lm.engine, models.load_tokenizer(args)
+    length = models.passage_length(args, first.layout.mean_budget, first.bounds.longest)
     passages = cut_passages(tokenizer, text, length, args.passages, shorten=not args.length)
     length, wanted = passages.shape[1], math.ceil(args.facts / 2)
-    hosts = itertools.islice(
-        itertools.cycle(cut_passages(tokenizer, text, length, wanted or 1)), wanted
-    )
-    quizzes = [plant(passage, tokenizer, seed) for seed, passage in enumerate(hosts)]
+    hosts = cut_passages(tokenizer, text, length, wanted or 1)
+    quizzes = [plant(hosts[seed % len(hosts)], tokenizer, seed) for seed in range(wanted)]
     with stage(f"Measuring {len(candidates)} settings") as advance:
         results = evaluate(original, candidates, passages, quizzes, advance)
 
@@ -65,18 +62,16 @@ def _transformed(args: Namespace) -> tuple[Decoder, list[Candidate]]:
     program, candidates = models.load_program(args), []
     with stage("Inserting the caches and verifying") as advance:
         for (budget, policy, _), setting in zip(grid, settings, strict=True):
-            lm = program.build(setting)
-            name = budget or round(lm._engine.layout.mean_budget)
+            lm = BudgetedModel.build(program, setting)
+            name = budget or round(lm.engine.layout.mean_budget)
             name = ":".join(map(str, name)) if isinstance(name, list) else str(name)
             candidates.append(Candidate(name, policy or "merge", lm))
             advance(len(candidates), len(grid))
-    return program.model.original, candidates
+    return program.original, candidates
 
 
 def _exported(args: Namespace) -> tuple[Decoder, list[Candidate]]:
     lm = models.load_exported(args)
-    from ..backends.onnx.manifest import Manifest
-
     if not (source := args.reference or Manifest.read(args.model).source):
         raise ValueError(f"{args.model} does not name its original model: give --reference")
     model = models.load_model(args, source)
@@ -84,7 +79,7 @@ def _exported(args: Namespace) -> tuple[Decoder, list[Candidate]]:
         assert_parity(model, lm, tolerance=0.5 if lm.report.kv_bits else None)
     except (AssertionError, IndexError, RuntimeError) as error:
         raise ValueError(f"{source} is not the original of {args.model}: {error}") from error
-    budget = str(round(lm._engine.layout.mean_budget))
+    budget = str(round(lm.engine.layout.mean_budget))
     return as_decoder(model), [Candidate(budget, lm.report.policy, lm)]
 
 

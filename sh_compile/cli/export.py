@@ -1,13 +1,12 @@
 """``sh-compile export``: write a folder of standard ONNX."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from pathlib import Path
 
 from ..api import export_onnx
 from ..errors import import_extra
-from ..hf.loading import find_tokenizer
+from ..integrations.loading import find_tokenizer
+from ..layout.formats.manifest import check_replaceable
 from ..report import format_bytes
 from . import models
 from .display import say, stage
@@ -16,8 +15,6 @@ from .display import say, stage
 def run(args: Namespace) -> None:
     settings = models.settings_of(args, backend="eager")
     import_extra("onnxruntime", "onnx")
-    from ..backends.onnx.folder import check_replaceable
-
     check_replaceable(args.output)
     lm = models.load_transformed(args, settings)
     if (tokenizer := find_tokenizer(args.model, args.trust_remote_code)) is None:

@@ -1,7 +1,5 @@
 """``sh-compile generate``: stream a continuation, or hold a conversation."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import sys
@@ -12,9 +10,9 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from ..cache.state import Cache
-from ..hf.model import BudgetedModel
+from ..integrations.model import BudgetedModel
 from ..report import describe_saving, format_bytes
+from ..runtime import Cache
 from . import models, parallel
 from .display import is_speaker, say, stage
 from .text import read_text
@@ -34,12 +32,12 @@ def run(args: Namespace) -> None:
         lm, tokenizer = _load(args), models.load_tokenizer(args)
         if args.seed is not None:
             torch.manual_seed(args.seed)
-        session = Session(lm, tokenizer, args)
+        conversation = Conversation(lm, tokenizer, args)
         if args.chat:
-            _chat(session, prompt)
+            _chat(conversation, prompt)
         else:
-            session.reply(tokenizer.encode(prompt, verbose=False))
-        say(summary(lm, session.cache))
+            conversation.reply(tokenizer.encode(prompt, verbose=False))
+        say(summary(lm, conversation.cache))
 
 
 def _load(args: Namespace) -> BudgetedModel:
@@ -49,7 +47,7 @@ def _load(args: Namespace) -> BudgetedModel:
     return load(args, models.settings_of(args))
 
 
-class Session:
+class Conversation:
     """A cache, and the tokens that have gone through it."""
 
     def __init__(self, lm: BudgetedModel, tokenizer: Any, args: Namespace) -> None:
@@ -69,21 +67,19 @@ class Session:
         tokens, start = torch.tensor([history], dtype=torch.int64), self.cache.seen[0]
         with contextlib.ExitStack() as waiting:
             compiles = "" if self.history or self.lm.graph_module is None else "Compiling, and "
-            advance = waiting.enter_context(
-                stage(f"{compiles}reading {len(history) - start} tokens".capitalize())
-            )
+            title = f"{compiles}reading {len(history) - start} tokens".capitalize()
+            advance = waiting.enter_context(stage(title))
 
-            def on_step(cache: Cache) -> None:
-                advance(cache.seen[0] - start, len(history) - start)
-                if cache.seen[0] > len(history):  # decoding has been compiled too
+            def on_step() -> None:
+                advance(self.cache.seen[0] - start, len(history) - start)
+                if self.cache.seen[0] > len(history):  # decoding has been compiled too
                     waiting.close()
 
-            self.lm._engine.on_step = on_step
-            streamer = _Streamer(self.tokenizer, waiting)
-            self.history = self.lm.generate(
-                tokens, attention_mask=torch.ones_like(tokens), cache=self.cache, streamer=streamer,
-                num_beams=1, **self.options,
-            )[0].tolist()  # fmt: skip
+            with self.cache.after_each_step(on_step):
+                self.history = self.lm.generate(
+                    tokens, attention_mask=torch.ones_like(tokens), cache=self.cache, num_beams=1,
+                    streamer=_Streamer(self.tokenizer, waiting), **self.options,
+                )[0].tolist()  # fmt: skip
         return self.tokenizer.decode(self.history[len(history) :], skip_special_tokens=True)
 
     def extended(self, text: str) -> list[int]:
@@ -91,9 +87,8 @@ class Session:
         past = self.tokenizer.decode(self.history, clean_up_tokenization_spaces=False)
         if not text.startswith(past):  # the template has rewritten an earlier turn
             self.history, self.cache, past = [], self.lm.new_cache(), ""
-        return self.history + self.tokenizer.encode(
-            text[len(past) :], add_special_tokens=False, verbose=False
-        )
+        new = self.tokenizer.encode(text[len(past) :], add_special_tokens=False, verbose=False)
+        return self.history + new
 
 
 class _Streamer(TextStreamer):
@@ -107,19 +102,19 @@ class _Streamer(TextStreamer):
             if sys.stdout.isatty():  # a model must not be able to drive the terminal
                 text = CONTROLS.sub("\ufffd", text)
             encoding = sys.stdout.encoding or "utf-8"
-            print(
-                text.encode(encoding, "replace").decode(encoding), end="\n" * stream_end, flush=True
-            )
+            printable = text.encode(encoding, "replace").decode(encoding)
+            print(printable, end="\n" * stream_end, flush=True)
 
 
-def _chat(session: Session, first: str | None) -> None:
-    tokenizer, messages = session.tokenizer, []
+def _chat(conversation: Conversation, first: str | None) -> None:
+    tokenizer, messages = conversation.tokenizer, []
     if not tokenizer.chat_template:
         raise ValueError("--chat needs a chat template, and this model's tokenizer has none")
     for turn in _turns(first):
         messages.append({"role": "user", "content": turn})
         text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        messages.append({"role": "assistant", "content": session.reply(session.extended(text))})
+        reply = conversation.reply(conversation.extended(text))
+        messages.append({"role": "assistant", "content": reply})
 
 
 def _turns(first: str | None) -> Iterator[str]:
@@ -135,7 +130,7 @@ def _turns(first: str | None) -> Iterator[str]:
 
 
 def summary(lm: BudgetedModel, cache: Cache) -> str:
-    seen, layout = cache.seen[0], lm._engine.layout
+    seen, layout = cache.seen[0], lm.engine.layout
     held = [(cache.positions(site)[0] >= 0).sum(1) for site in range(len(layout.sites))]
     kept, full = round(float(torch.cat(held).float().mean())), layout.full_cache_bytes(seen)
     return (

@@ -1,16 +1,14 @@
 """``sh-compile inspect``: the report, the graphs, and what is kept of a text."""
 
-from __future__ import annotations
-
 import json
 import math
 from argparse import Namespace
 from dataclasses import asdict
 
-from ..capture import capture
 from ..evaluation import plots, retention
 from ..evaluation.quality import cut_passages
 from ..files import check_writable
+from ..integrations.model import BudgetedModel
 from ..passes import show_graph
 from ..report import format_table
 from . import models
@@ -27,15 +25,14 @@ def run(args: Namespace) -> None:
         check_writable(args.plot)
     text = args.text and read_text(args.text)
     program = models.load_program(args)
-    lm = program.build(settings)
+    lm = BudgetedModel.build(program, settings)
     content, sections = lm.report.to_dict(), [str(lm.report)]
 
     if text:
-        length = models.passage_length(args, lm._engine.layout.mean_budget, program.longest)
-        tokens = cut_passages(
-            models.load_tokenizer(args), text, length, 1, shorten=not args.length
-        )[0]
-        lm._engine.check_length(len(tokens))
+        length = models.passage_length(args, lm.engine.layout.mean_budget, program.bounds.longest)
+        tokenizer = models.load_tokenizer(args)
+        (tokens,) = cut_passages(tokenizer, text, length, 1, shorten=not args.length)
+        lm.engine.check_length(len(tokens))
         with stage(f"Reading {len(tokens)} tokens"):
             layers = retention.persistence(program, tokens)
             if args.plot:
@@ -50,14 +47,9 @@ def run(args: Namespace) -> None:
         if args.plot:
             say(f"Wrote {args.plot}")
 
-    for when in ("before", "after"):
+    assert lm.graph_module is not None
+    for when, graph in (("before", program.model.graph), ("after", lm.graph_module)):
         if args.graph in (when, "both"):
-            assert lm.graph_module is not None
-            graph = (
-                lm.graph_module
-                if when == "after"
-                else capture(program.model.decoder, lm.report.model)
-            )
             content[f"graph_{when}"] = show_graph(graph)
             sections.append(f"# The graph {when} rewriting\n{content[f'graph_{when}']}")
     print(json.dumps(content, indent=1) if args.json else "\n\n".join(sections))

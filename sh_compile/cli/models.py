@@ -1,7 +1,5 @@
 """From the arguments that all commands share to a model."""
 
-from __future__ import annotations
-
 import os
 import sys
 from argparse import Namespace
@@ -12,8 +10,8 @@ import transformers
 
 from ..api import load_onnx
 from ..compiler import Program, Settings, analyse
-from ..hf import loading
-from ..hf.model import BudgetedModel
+from ..integrations import loading
+from ..integrations.model import BudgetedModel
 from .display import say, stage
 
 SETTINGS = ("budget", "policy", "kv_bits", "backend", "chunk")
@@ -63,8 +61,7 @@ def load_transformed(args: Namespace, settings: Settings) -> BudgetedModel:
     """The model is ours alone, so its weights are repacked, and the originals freed on return."""
     program = load_program(args)
     with stage("Inserting the cache and verifying"):
-        program.repack()
-        return program.build(settings)
+        return BudgetedModel.build(program.repacked(), settings)
 
 
 def load_exported(args: Namespace) -> BudgetedModel:
@@ -82,6 +79,6 @@ def load_exported(args: Namespace) -> BudgetedModel:
         return load_onnx(args.model, [cuda] if kind == "cuda" else None)
 
 
-def passage_length(args: Namespace, budget: float, *bounds: int | None) -> int:
+def passage_length(args: Namespace, budget: float, longest: int | None) -> int:
     """``--length``, or else five budgets, if the model allows so many."""
-    return args.length or min(n for n in (round(5 * budget), *bounds) if n)
+    return args.length or min(filter(None, [round(5 * budget), longest]))

@@ -1,7 +1,5 @@
 """``--tensor-parallel``: one process of those that torchrun has started."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from argparse import Namespace
@@ -13,8 +11,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..compiler import Settings, analyse
-from ..hf.loading import load_meta_model
-from ..hf.model import BudgetedModel
+from ..integrations.loading import load_meta_model
+from ..integrations.model import BudgetedModel
 from . import models
 from .display import say, stage
 
@@ -42,9 +40,7 @@ def load_sharded(args: Namespace, settings: Settings) -> BudgetedModel:
     mesh = DeviceMesh.from_group(dist.group.WORLD, models.device_of(args).type)
     model = load_meta_model(args.model, models.dtype_of(args), args.trust_remote_code)
     with stage(f"Capturing the graph, and reading a share of {args.model} on each rank"):
-        program = analyse(model, mesh)
-        program.repack()
-        lm = program.build(settings)
+        lm = BudgetedModel.build(analyse(model, mesh).repacked(), settings)
     for note in lm.report.notes:
         say(note)
     return lm

@@ -5,8 +5,6 @@ in its output, projected on the gradient of the log-likelihood of labels sampled
 squared, estimates the KL divergence that it causes. Slots then go where they save the most.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -14,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import passes
-from ..backends.compiled import TorchRunner
-from ..cache.budget import Plan, smallest_share
-from ..cache.weights import Weights
+from ..backends.torch.runner import TorchRunner
 from ..compiler import Program, Settings, analyse
 from ..errors import check_count
-from ..generation import Engine, check_tokens
+from ..integrations.inputs import check_tokens
+from ..layout.budget import Plan, smallest_share
+from ..passes import pipeline
 from ..policies import Policy
+from ..runtime import Bounds, Engine, Weights
 from .recording import Recording, record
 
 RUNGS = 7  # budgets at which each head is measured
@@ -57,9 +55,8 @@ def calibrate_program(
     assert isinstance(mean, int)
     chunk = settings.chunk or policy.default_chunk(mean)
     passages = _passages(program, token_ids, mean)
-    shares = list(
-        range(smallest_share(mean, chunk, policy), min(passages.shape[1], 5 * mean), chunk)
-    )
+    least, most = smallest_share(mean, chunk, policy), min(passages.shape[1], 5 * mean)
+    shares = list(range(least, most, chunk))
     picks = np.geomspace(1, len(shares), RUNGS).round().astype(int) - 1
     rungs = sorted({shares[i] for i in picks})
 
@@ -67,9 +64,8 @@ def calibrate_program(
     heads = [store.heads for store in program.needs.stores]
     costs = torch.zeros(sum(heads), len(rungs), dtype=torch.float64)
     for number, passage in enumerate(passages):
-        recordings, gradients = _sensitivities(
-            program, _with_echoes(passage, generator), mean, generator
-        )
+        echoing = _with_echoes(passage, generator)
+        recordings, gradients = _sensitivities(program, echoing, mean, generator)
         for rung, slots in enumerate(rungs):
             costs[:, rung] += _costs(program, recordings, gradients, slots, chunk, policy)
             if progress is not None:
@@ -84,8 +80,8 @@ def calibrate_program(
 
 def _passages(program: Program, token_ids: Tensor, mean: int) -> Tensor:
     token_ids = token_ids[None] if token_ids.ndim == 1 else token_ids
-    tokens, _ = check_tokens(token_ids, None, program.step.meta["vocab_size"])
-    length = min(tokens.shape[1], program.longest or tokens.shape[1])
+    tokens, _ = check_tokens(token_ids, None, program.bounds.vocab_size)
+    length = min(tokens.shape[1], program.bounds.longest or tokens.shape[1])
     if len(tokens) == 1:
         length = min(length, 5 * mean)
         count = min(PASSAGES, tokens.shape[1] // length)
@@ -133,11 +129,12 @@ def _costs(
     policy: Policy,
 ) -> Tensor:
     """For each KV head of each store, the cost of giving it so many slots."""
-    needs, length = replace(program.needs, carried=()), len(gradients[0])
+    needs, length = replace(program.needs, recurrent=()), len(gradients[0])
     layout = needs.lay_out([[slots] * store.heads for store in needs.stores], chunk, policy, None)
-    graph = passes.isolate_sites(program.step, [r.inputs for r in recordings])
-    runner = TorchRunner(passes.add_cache(graph, layout, policy), layout, policy, "eager")
-    engine, rows = Engine(runner, layout, Weights(), length), torch.arange(length)[None]
+    graph = pipeline.replay_sites(program.step, [r.inputs for r in recordings])
+    runner = TorchRunner(pipeline.add_cache(graph, layout, policy), layout, policy, "eager")
+    engine = Engine(runner, layout, Weights.known_as("recordings"), Bounds(length))
+    rows = torch.arange(length)[None]
     outputs = engine.feed(engine.new_cache(1), rows, rows >= 0, keep=0)[0]
 
     costs = [torch.zeros(store.heads, dtype=torch.float64) for store in needs.stores]

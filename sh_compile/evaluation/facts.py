@@ -1,7 +1,5 @@
 """Facts planted early in a passage and asked for at its end. Perplexity hides their loss."""
 
-from __future__ import annotations
-
 import random
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """The pictures: quality against bytes, and what each layer keeps."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -53,19 +51,15 @@ def plot_quality(results: Sequence[Result], title: str, path: PathLike) -> None:
             values = [getattr(point, metric) for point in points]
             sizes = [100 * point.cache_bytes / full.cache_bytes for point in points]
             errors = [value.error or 0 for value in values]
-            axes.errorbar(
-                sizes, [v.mean for v in values], errors, marker="o", capsize=2, label=name
-            )
+            means = [value.mean for value in values]
+            axes.errorbar(sizes, means, errors, marker="o", capsize=2, label=name)
         axes.set(xscale="log", xlabel="cache bytes, % of the full cache", ylabel=label)
-        axes.xaxis.set_major_locator(
-            import_extra("matplotlib.ticker", "plot").LogLocator(subs=(1, 2, 5))
-        )
+        axes.xaxis.get_major_locator().set_params(subs=(1, 2, 5))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
         axes.grid(alpha=0.25)
-    figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
-    )
+    legend = axes.get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=4, frameon=False)
     _save(figure, path)
 
 
@@ -78,14 +72,8 @@ def plot_retention(kept: Tensor, layers: Sequence[Persistence], title: str, path
 
     grid = top.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).flatten()
     for site, axes in enumerate(grid[:sites]):
-        image = axes.imshow(
-            kept[site].numpy(),
-            "Blues",
-            vmin=0,
-            vmax=1,
-            aspect="auto",
-            extent=(0, tokens, tokens, 0),
-        )
+        shown, extent = kept[site].numpy(), (0, tokens, tokens, 0)
+        image = axes.imshow(shown, "Blues", vmin=0, vmax=1, aspect="auto", extent=extent)
         axes.set_title(f"site {site}", fontsize=9)
     for axes in grid[sites:]:
         axes.set_axis_off()
@@ -95,9 +83,8 @@ def plot_retention(kept: Tensor, layers: Sequence[Persistence], title: str, path
 
     axes = bottom.subplots()
     axes.plot([layer.ratio for layer in layers], marker="o", label="persistence ratio")
-    axes.plot(
-        [layer.pivotal for layer in layers], marker=".", label="share of tokens that are pivotal"
-    )
+    shares = [layer.pivotal for layer in layers]
+    axes.plot(shares, marker=".", label="share of tokens that are pivotal")
     axes.set(xlabel="site", ylim=(0, 1.05))
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.legend(loc="lower left", frameon=False)

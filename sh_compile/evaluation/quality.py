@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..capture import Decoder, device_of
-from ..hf.model import BudgetedModel
+from ..frontend.decoder import Decoder, device_of
+from ..integrations.model import BudgetedModel
 from .facts import Quiz
 
 BATCH_TOKENS = 4096  # in the passages that are run together
@@ -59,7 +59,7 @@ class Candidate:
     @property
     def start(self) -> int:
         """The first position that is scored: the mean budget."""
-        return round(self.lm._engine.layout.mean_budget)
+        return round(self.lm.engine.layout.mean_budget)
 
 
 def cut_passages(
@@ -70,13 +70,9 @@ def cut_passages(
     With ``shorten``, a text that is too short for one gives a shorter passage.
     """
     # What the tokenizer puts before every text goes before every passage.
-    opening = (
-        tokenizer.encode("a")[:1] if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else []
-    )
-    tokens, own = (
-        tokenizer.encode(text, add_special_tokens=False, verbose=False),
-        length - len(opening),
-    )
+    opening = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+    tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    own = length - len(opening)
     own = min(own, len(tokens)) if shorten else own
     if len(tokens) < own:
         raise ValueError(f"the text has {len(tokens)} tokens, but a passage needs {own}")
@@ -95,7 +91,7 @@ def evaluate(
     """The full cache's result, then each candidate's. Errors are over passages, and over facts."""
     length, device = passages.shape[1], device_of(original)
     for candidate in candidates:
-        candidate.lm._engine.check_length(length)
+        candidate.lm.engine.check_length(length)
         if candidate.start >= length - 1:
             raise ValueError(
                 f"passages of {length} tokens fit in the budget {candidate.budget}, so there is "
@@ -121,7 +117,7 @@ def evaluate(
                 c.recalled += quiz.recalled(logits)
         progress(len(passages) + first + len(some), total)
 
-    full_bytes = candidates[0].lm._engine.layout.full_cache_bytes(length)
+    full_bytes = candidates[0].lm.engine.layout.full_cache_bytes(length)
     one, zero = Estimate(1.0, None), Estimate(0.0, None)
     results = [Result("full", "", None, full_bytes, one, zero, one, _share(recalled))]
     for c in candidates:

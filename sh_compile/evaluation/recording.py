@@ -1,7 +1,5 @@
 """Run a whole sequence with nothing evicted, and keep what each attention site saw."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +7,10 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
-from .. import passes
 from ..compiler import Program
 from ..ops import experts
 from ..ops.attention import attention
+from ..passes import whole_sequence
 
 
 @dataclass
@@ -46,5 +44,5 @@ class _Recorder(fx.Interpreter):
 def record(program: Program, tokens: Tensor, pick: Tensor) -> tuple[Tensor, list[Recording]]:
     """The logits at ``pick`` for ``tokens`` [T], and a recording of each site."""
     recorder = _Recorder(program.step)
-    logits, _ = recorder.run(*passes.whole_sequence(program.step, tokens, pick))
+    logits, _ = recorder.run(*whole_sequence(program.step, tokens, pick))
     return logits, recorder.recordings

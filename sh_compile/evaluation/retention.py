@@ -1,14 +1,12 @@
 """Which tokens each layer keeps over time, and whether attention persists as the paper claims."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ..compiler import Program
-from ..hf.model import BudgetedModel
+from ..integrations.model import BudgetedModel
 from ..ops.attention import whole_scores
 from .recording import record
 
@@ -20,9 +18,7 @@ class Persistence:
     """A token is *pivotal* for a half of the text if one of its queries rates it above 1/t."""
 
     ratio: float  # of the first half's tokens pivotal for the second, the share pivotal for both
-    pivotal: (
-        float  # the share of the first half's tokens pivotal for it; near 1, `ratio` says little
-    )
+    pivotal: float  # the share of them pivotal for the first; near 1, `ratio` says little
 
 
 @torch.no_grad()
@@ -32,9 +28,8 @@ def kept_over_time(lm: BudgetedModel, tokens: Tensor) -> Tensor:
     for part in tokens.tensor_split(min(SNAPSHOTS, len(tokens))):
         lm(part[None], cache=cache, logits_to_keep=1)
         held = [cache.positions(site)[0].cpu() for site in sites]
-        snapshots.append(
-            torch.stack([h[h >= 0].bincount(minlength=len(tokens)) / len(h) for h in held])
-        )
+        shares = [h[h >= 0].bincount(minlength=len(tokens)) / len(h) for h in held]
+        snapshots.append(torch.stack(shares))
     return torch.stack(snapshots, 1)
 
 

@@ -3,15 +3,13 @@
 Shapes: N tokens in all, B rows, T tokens a row, H key-value heads, G query heads to each, S slots.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import quantize
+from . import as_node, quantize
 from .formula import evaluate, parse
 from .products import by_group
 from .residuals import corrections
@@ -92,7 +90,14 @@ def attend(
     bits: int | None,
     normalizer: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The body of ``budgeted_attention``, in plain ATen. Both back ends lower the node to it."""
+    """Attend from a step's queries to the slots of a cache: ``budgeted_attention``, in plain ATen.
+
+    ``query`` is [N, H * G, D] at ``query_positions`` [B, T]. ``keys`` and ``values`` are runs of
+    slots [B, H, S_i, W], read as if joined; with ``bits`` they are codes and have scales, and
+    perhaps ``residuals``. ``key_positions`` and ``bias`` are [B, H, S], and ``mask`` comes from
+    ``slot_mask``. Returns the output [N, H * G, Dv], the probabilities [B, H, G, T, S] and, with
+    ``normalizer``, the scores' log-sum-exp [N, H * G].
+    """
     rows, tokens = query_positions.shape
     heads, dtype = keys[0].shape[1], precise(query.dtype)
     group = query.shape[1] // heads
@@ -133,65 +138,4 @@ def attend(
     return by_token(output), p, query.new_empty(0, dtype=dtype)
 
 
-@torch.library.custom_op("sh_compile::budgeted_attention", mutates_args=())
-def budgeted_attention(
-    query: Tensor,
-    query_positions: Tensor,
-    keys: Sequence[Tensor],
-    values: Sequence[Tensor],
-    key_scales: Sequence[Tensor],
-    value_scales: Sequence[Tensor],
-    residuals: Tensor | None,
-    key_positions: Tensor,
-    mask: Tensor,
-    bias: Tensor | None,
-    tables: Sequence[Tensor],
-    score: str,
-    scale: float,
-    bits: int | None,
-    normalizer: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Attend from a step's queries to the slots of a cache.
-
-    ``query`` is [N, H * G, D] at ``query_positions`` [B, T]. ``keys`` and ``values`` are runs of
-    slots [B, H, S_i, W], read as if joined; with ``bits`` they are codes and have scales, and
-    perhaps ``residuals``. ``key_positions`` and ``bias`` are [B, H, S], and ``mask`` comes from
-    ``slot_mask``. Returns the output [N, H * G, Dv], the probabilities [B, H, G, T, S] and, with
-    ``normalizer``, the scores' log-sum-exp [N, H * G].
-    """
-    slots = (keys, values, key_scales, value_scales, residuals, key_positions, mask, bias)
-    form = (score, scale, bits, normalizer)
-    output, probabilities, lse = attend(query, query_positions, *slots, tables, *form)
-    return output.contiguous(), probabilities.contiguous(), lse.contiguous()
-
-
-@budgeted_attention.register_fake
-def _(
-    query: Tensor,
-    query_positions: Tensor,
-    keys: Sequence[Tensor],
-    values: Sequence[Tensor],
-    key_scales: Sequence[Tensor],
-    value_scales: Sequence[Tensor],
-    residuals: Tensor | None,
-    key_positions: Tensor,
-    mask: Tensor,
-    bias: Tensor | None,
-    tables: Sequence[Tensor],
-    score: str,
-    scale: float,
-    bits: int | None,
-    normalizer: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    rows, tokens = query_positions.shape
-    heads, dtype = keys[0].shape[1], precise(query.dtype)
-    width = values[0].shape[-1] * (1 if bits is None else 8 // bits)
-    scores = (rows, heads, query.shape[1] // heads, tokens, key_positions.shape[-1])
-    return (
-        query.new_empty((*query.shape[:2], width), dtype=dtype),
-        query.new_empty(scores, dtype=dtype),
-        query.new_empty(query.shape[:2] if normalizer else (0,), dtype=dtype),
-    )
-
-
-BUDGETED_ATTENTION = torch.ops.sh_compile.budgeted_attention.default
+BUDGETED_ATTENTION = as_node("budgeted_attention", attend)

@@ -37,7 +37,7 @@ class PerHead:
 
 
 @dataclass(frozen=True)
-class Call:
+class Apply:
     """``op`` is a pointwise torch function, a cast (``int``, ``float``, ``bool``) or ``table``."""
 
     op: str
@@ -47,7 +47,7 @@ class Call:
         return f"{self.op}({', '.join(map(repr, self.args))})"
 
 
-Formula = Number | Variable | PerHead | Call
+Formula = Number | Variable | PerHead | Apply
 
 SCORE, QUERY, KEY, LENGTH = map(Variable, ("score", "query", "key", "length"))
 
@@ -58,7 +58,7 @@ def parse(text: str) -> Formula:
 
     def convert(node: ast.expr) -> Formula:
         if isinstance(node, ast.Call):
-            return Call(ast.unparse(node.func), tuple(map(convert, node.args)))
+            return Apply(ast.unparse(node.func), tuple(map(convert, node.args)))
         if isinstance(node, ast.List):
             return PerHead(tuple(map(number, node.elts)))
         if isinstance(node, ast.Name) and node.id not in ("inf", "nan"):
@@ -74,15 +74,15 @@ def parse(text: str) -> Formula:
 
 def walk(formula: Formula) -> Iterator[Formula]:
     yield formula
-    if isinstance(formula, Call):
+    if isinstance(formula, Apply):
         for arg in formula.args:
             yield from walk(arg)
 
 
 def rewrite(formula: Formula, rule: Callable[[Formula], Formula]) -> Formula:
     """Apply ``rule`` to every part, from the leaves up."""
-    if isinstance(formula, Call):
-        formula = Call(formula.op, tuple(rewrite(arg, rule) for arg in formula.args))
+    if isinstance(formula, Apply):
+        formula = Apply(formula.op, tuple(rewrite(arg, rule) for arg in formula.args))
     return rule(formula)
 
 
@@ -108,7 +108,7 @@ def evaluate(
     if isinstance(formula, PerHead):
         dtype = dtypes[_kind(formula.values[0])]
         return torch.tensor(formula.values, dtype=dtype, device=score.device).reshape(head_shape)
-    if not isinstance(formula, Call):
+    if not isinstance(formula, Apply):
         return torch.tensor(formula, dtype=dtypes[_kind(formula)], device=score.device)
     if formula.op == "table":
         number, *index = formula.args

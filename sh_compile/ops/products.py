@@ -1,12 +1,12 @@
 """Matrix products, in the arrangements that are fast for the shapes of decoding."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from . import as_node
 
 BY_GROUP = "bhgti,bhio->bhgto"
 
@@ -25,17 +25,16 @@ def by_group(x: Tensor, matrices: Tensor) -> Tensor:
 
 def linear_by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """``linear``, by the library that on some processors is faster than torch's BLAS."""
-    y = _onednn_linear(x, weight)
+    y = ONEDNN_LINEAR(x, weight)
     return y if bias is None else y + bias
 
 
-@torch.library.custom_op("sh_compile::onednn_linear", mutates_args=())
 def _onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Hidden from Inductor, which would want the weight to be a constant."""
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
 
 
-_onednn_linear.register_fake(lambda x, weight: x.new_empty((*x.shape[:-1], len(weight))))
+# Hidden from Inductor, which would want the weight to be a constant.
+ONEDNN_LINEAR = as_node("onednn_linear", _onednn_linear, fake=torch.nn.functional.linear)
 
 
 def linear_in_slabs(x: Tensor, weight: Tensor, bias: Tensor | None, slabs: int) -> Tensor:

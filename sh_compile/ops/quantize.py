@@ -5,13 +5,12 @@ then rounded to evenly spaced levels around zero with one float16 scale. The rot
 orthogonal, so dot products, distances and means can all be taken on the rotated vectors.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from . import as_node
 from .products import by_group
 
 SCALE_DTYPE = torch.float16
@@ -27,10 +26,6 @@ def rotation(width: int) -> Tensor:
 
 def rotate(vectors: Tensor, matrix: Tensor) -> Tensor:
     return vectors.to(matrix.dtype) @ matrix
-
-
-def packed_width(width: int, bits: int) -> int:
-    return width * bits // 8
 
 
 def encode(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
@@ -95,15 +90,14 @@ def mix(weights: Tensor, codes: Tensor, scale: Tensor, bits: int) -> Tensor:
 def _levels(codes: Tensor, dtype: torch.dtype) -> Tensor:
     """Inductor's code for this cast on a CPU takes several times as long as ATen's."""
     by_aten = codes.is_cpu and torch.compiler.is_dynamo_compiling()
-    return _cast_by_aten(codes, dtype) if by_aten else codes.to(dtype)
+    return CAST_BY_ATEN(codes, dtype) if by_aten else codes.to(dtype)
 
 
-@torch.library.custom_op("sh_compile::cast_by_aten", mutates_args=())
-def _cast_by_aten(codes: Tensor, dtype: torch.dtype) -> Tensor:
+def _cast(codes: Tensor, dtype: torch.dtype) -> Tensor:
     return codes.to(dtype)
 
 
-_cast_by_aten.register_fake(lambda codes, dtype: codes.to(dtype))
+CAST_BY_ATEN = as_node("cast_by_aten", _cast)
 
 
 def _nibbles(levels: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,25 +1,21 @@
 """Layers that carry a state of their own from token to token: convolution, Mamba, DeltaNet."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from . import as_node
 
-@torch.library.custom_op("sh_compile::recurrence", mutates_args=())
-def recurrence(x: Tensor, cell: int, width: int, dtype: torch.dtype) -> Tensor:
+
+def _recurrence(x: Tensor, cell: int, width: int, dtype: torch.dtype) -> Tensor:
     """Stands for a layer [1, T, W] -> [1, T, width] that was captured apart, for one token."""
-    raise RuntimeError("a recurrent layer cannot run until carry_recurrences has given it state")
+    raise RuntimeError("a recurrent layer cannot run until a pass has given it state")
 
 
-@recurrence.register_fake
-def _(x: Tensor, cell: int, width: int, dtype: torch.dtype) -> Tensor:
-    return x.new_empty((*x.shape[:2], width), dtype=dtype)
-
-
-RECURRENCE = torch.ops.sh_compile.recurrence.default
+RECURRENCE = as_node(
+    "recurrence", _recurrence, lambda x, _, w, dtype: x.new_empty(*x.shape[:2], w, dtype=dtype)
+)
 
 
 class Scan(nn.Module):
@@ -43,7 +39,5 @@ class Scan(nn.Module):
                 torch.where(real[:, t].reshape(-1, *[1] * (old.ndim - 1)), new.to(old.dtype), old)
                 for old, new in zip(state, results[-len(state) :], strict=True)
             ]
-        return [
-            *(torch.stack(each, 1).flatten(0, 1) for each in zip(*outputs, strict=True)),
-            *state,
-        ]
+        joined = [torch.stack(each, 1).flatten(0, 1) for each in zip(*outputs, strict=True)]
+        return [*joined, *state]

@@ -5,17 +5,13 @@ So their rounding errors are kept for a while, and added back to the scores. Eac
 of its own newest ``RECENT`` keys, however the tokens are split into steps.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
+from ..layout import RECENT
 from . import quantize
 from .products import by_group
 from .slots import as_slots
-
-RECENT = 16
-DTYPE = torch.float16
 
 
 def extend_residuals(
@@ -23,7 +19,7 @@ def extend_residuals(
 ) -> Tensor:
     """``kept`` [B, H, RECENT, D], followed by the errors of a step's ``keys`` [N, H, D]."""
     errors = keys - quantize.decode(codes, scales, 4, keys.dtype)
-    return torch.cat([kept, as_slots(errors.to(DTYPE), real)], 2)
+    return torch.cat([kept, as_slots(errors.to(kept.dtype), real)], 2)
 
 
 def newest_residuals(residuals: Tensor, count: Tensor) -> Tensor:

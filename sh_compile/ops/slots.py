@@ -1,13 +1,13 @@
 """Where a step's tokens stand, and how they are written into a cache's slots.
 
-A step takes ``tokens`` [B, T]. Row b has ``seen[b]`` tokens behind it, and its first ``count[b]``
-columns are real; the rest are padding, which must change nothing.
+``layout/signature.py`` explains ``tokens`` [B, T], and ``seen``, ``start`` and ``count`` [B].
 """
-
-from __future__ import annotations
 
 import torch
 from torch import Tensor
+
+from ..runtime import schedule
+from . import as_node
 
 
 def real_tokens(tokens: Tensor, count: Tensor) -> Tensor:
@@ -15,24 +15,23 @@ def real_tokens(tokens: Tensor, count: Tensor) -> Tensor:
     return torch.arange(tokens.shape[1], device=tokens.device) < count[:, None]
 
 
-def token_positions(real: Tensor, seen: Tensor) -> Tensor:
+def token_positions(real: Tensor, start: Tensor) -> Tensor:
     """[B, T]. Padding stands at 0, which every position table has."""
-    return torch.where(real, seen[:, None] + torch.arange(real.shape[1], device=real.device), 0)
+    return torch.where(real, start[:, None] + torch.arange(real.shape[1], device=real.device), 0)
 
 
 def _next_slot(seen: Tensor, slots: int, chunk: int) -> Tensor:
     """A step is shown fewer slots than the budget only while all its tokens fit into them."""
-    reused = (seen - slots).abs() % chunk - chunk + slots
-    return torch.where(seen < slots, seen, reused.clamp_min(0))
+    return schedule.next_slot(seen, slots, chunk).clamp_min(0)
 
 
-def gapless_positions(seen: Tensor, state: Tensor, chunk: int) -> Tensor:
+def gapless_positions(seen: Tensor, start: Tensor, state: Tensor, chunk: int) -> Tensor:
     """[B, 1, S]: the slots' positions if only the oldest tokens had been evicted.
 
     Slots are in order of age, so a causal mask comes out as it would from the true positions. But
     it is the same for all heads and layers, and is computed once.
     """
-    skipped = seen - _next_slot(seen, state.shape[2], chunk)
+    skipped = start - _next_slot(seen, state.shape[2], chunk)
     return (skipped[:, None] + torch.arange(state.shape[2], device=seen.device))[:, None]
 
 
@@ -74,7 +73,9 @@ def write_slots_(state: Tensor, index: Tensor, new: Tensor) -> None:
     state.index_put_(index.unbind(-1), new)
 
 
-def ring_positions(real: Tensor, seen: Tensor, count: Tensor, state: Tensor, size: int) -> Tensor:
+def ring_positions(
+    real: Tensor, seen: Tensor, start: Tensor, count: Tensor, state: Tensor, size: int
+) -> Tensor:
     """The positions in a ring after a step, then those of the entries it displaced: [B, 1, S + T].
 
     The step's earlier queries may still see what its later tokens overwrote.
@@ -83,7 +84,8 @@ def ring_positions(real: Tensor, seen: Tensor, count: Tensor, state: Tensor, siz
     slot = torch.arange(state.shape[2], device=real.device)
     held = torch.where(slot < end, end - 1 - (end - 1 - slot).abs() % size, end)
     displaced = token_positions(real, seen) - size
-    return torch.cat([held, torch.where(displaced >= 0, displaced, end)], 1)[:, None].int()
+    numbers = torch.cat([held, torch.where(displaced >= 0, displaced, end)], 1)
+    return (numbers + (start - seen)[:, None])[:, None].int()
 
 
 def running_sum(x: Tensor, total: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,3 +95,6 @@ def running_sum(x: Tensor, total: Tensor, real: Tensor) -> tuple[Tensor, Tensor]
     terms = torch.where(real[..., None], each, 0)
     sums = torch.where(real[..., None], total[:, None] + terms.cumsum(1), each)  # padding is first
     return sums.reshape(rows * tokens, x.shape[1]), total + terms.sum(1)
+
+
+SCATTER_SLOTS = as_node("scatter_slots", write_slots)  # for an exporter to see whole

@@ -1,19 +1,12 @@
 """Eviction policies. A policy scores slots; shared code tallies the votes and evicts."""
 
-from __future__ import annotations
-
-from .base import Policy, Queries, Slots, Update
+from .base import BIAS, Policy, Queries, Slots, Update
 from .dropping import H2O, Scissorhands, Window
 from .merge import Merge
 
-__all__ = ["H2O", "Merge", "Policy", "Queries", "Scissorhands", "Slots", "Update", "Window"]
+__all__ = ["BIAS", "H2O", "Merge", "Policy", "Queries", "Scissorhands", "Slots", "Update", "Window"]
 
-BUILT_IN: dict[str, Policy] = {
-    "merge": Merge(),
-    "scissorhands": Scissorhands(),
-    "h2o": H2O(),
-    "window": Window(),
-}
+BUILT_IN = {"merge": Merge(), "scissorhands": Scissorhands(), "h2o": H2O(), "window": Window()}
 
 
 def resolve_policy(policy: str | Policy) -> Policy:

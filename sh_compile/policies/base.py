@@ -1,13 +1,15 @@
 """What a policy is given, and what it must answer."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
+
+from ..layout import Role
+
+BIAS = Role.BIAS  # equal to "bias"
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Slots:
     tally: Tensor  # [H, S, C], the sum of the votes for each slot
     notes: dict[str, Tensor]  # [H, S] each, named by Policy.notes
     expired: Tensor | None  # [H, S], true where a sliding window has passed the slot for good
-    seen: Tensor  # [1], the number of tokens so far
+    seen: Tensor  # [1], the position of the next token
     chunk: int
     fresh: int  # the last `fresh` slots were written since the previous eviction
 
@@ -61,7 +63,7 @@ class Policy(ABC):
     """Each query multiplies the tally by this before it votes."""
 
     notes: ClassVar[tuple[str, ...]] = ()
-    """Further numbers kept for each slot, from zero. One named ``"bias"`` is added to scores."""
+    """Further numbers kept for each slot, from zero. ``BIAS``, if listed, is added to scores."""
 
     @abstractmethod
     def importance(self, slots: Slots) -> Tensor:

@@ -1,7 +1,5 @@
 """The policies that only drop tokens."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The default policy: decayed attention, weighted by novelty, and merging in place of dropping."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .base import Policy, Slots, Update, newest, take
+from .base import BIAS, Policy, Slots, Update, newest, take
 
 SINKS = 4
 FAR = 1e30  # the distance to a slot that is out of the question
@@ -25,7 +23,7 @@ class Merge(Policy):
     """
 
     decay: ClassVar[float] = 2 ** (-1 / 64)
-    notes: ClassVar[tuple[str, ...]] = ("bias", "novelty")
+    notes: ClassVar[tuple[str, ...]] = (BIAS, "novelty")
 
     def smallest_budget(self, chunk: int) -> int:
         return chunk + SINKS + 9
@@ -58,7 +56,7 @@ class Merge(Policy):
         voters = self._voters(slots)
         attention = slots.tally[..., 0] / voters
         weight = attention + 1e-12  # so that slots which drew nothing at all are simply averaged
-        count = slots.notes["bias"].exp()
+        count = slots.notes[BIAS].exp()
         together = (into[:, :, None] == into[:, None, :]).type_as(weight)  # [H, n, n]
 
         def pooled(x: Tensor, by: Tensor | None = None) -> Tensor:
@@ -75,7 +73,7 @@ class Merge(Policy):
             keys=pooled(slots.keys, weight) / total,
             values=pooled(slots.values, weight) / total,
             tally=sums[..., 1:2] * take(voters[..., None], into),
-            notes={"bias": sums[..., 2].log()},
+            notes={BIAS: sums[..., 2].log()},
         )
 
     def _neighbours(self, slots: Slots, dropped: Tensor) -> Tensor:
@@ -85,9 +83,8 @@ class Merge(Policy):
         if slots.expired is not None:
             closed = closed | slots.expired
         # The slight tilt decides between equal keys, for the newer one.
-        tilt = (
-            1 - 1e-6 * torch.arange(slots.budget, device=keys.device).type_as(keys) / slots.budget
-        )
+        order = torch.arange(slots.budget, device=keys.device).type_as(keys)
+        tilt = 1 - 1e-6 * order / slots.budget
         norms = torch.where(closed, FAR, norms * tilt).scatter(1, dropped, FAR)
         gap, nearest = _gaps(take(keys, dropped), keys, norms).min(-1)
         found = gap < FAR / 2

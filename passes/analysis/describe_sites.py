@@ -1,0 +1,50 @@
+"""Say, for the report, what was found at each site."""
+
+from torch import fx
+
+from sh_compile.layout import Layout
+from sh_compile.ops.attention import attention
+from sh_compile.ops.formula import KEY, QUERY, SCORE, Apply, parse, walk
+from sh_compile.report import SiteReport
+from ..ir import graphs
+from ..ir.nodes import SiteForm, site_form, sizes, source
+
+
+def describe_sites(gm: fx.GraphModule, layout: Layout) -> tuple[SiteReport, ...]:
+    reports = []
+    for number, site in enumerate(graphs.find(gm, attention)):
+        index = layout.sites[number]
+        store, groups = layout.stores[index], layout.groups_of(index)
+        first = layout.sites.index(index)
+        notes = {
+            f"reads the slots of site {first}": first < number,
+            "stores the latent": not store.value_width,
+            "exact at any length": all(group.ring for group in groups),
+            "sinks": any(user.args[1] == 1 for user in site.users),
+        }
+        reports.append(
+            SiteReport(
+                module=graphs.module_path(site),
+                heads=sizes(source(site))[1].fixed,
+                kv_heads=store.heads,
+                mask=_mask_kind(site_form(site)),
+                slots=tuple(layout.slots[index]),
+                notes=tuple(note for note, applies in notes.items() if applies),
+            )
+        )
+    return tuple(reports)
+
+
+def _mask_kind(form: SiteForm) -> str:
+    kinds = [f"chunked {form.span}"] if form.span else []
+    if form.window not in (None, form.span):
+        kinds.append(f"window {form.window}")
+    kinds = kinds or ["causal"]
+    parts = list(walk(parse(form.score)))
+    if any(isinstance(part, Apply) and part.op == "tanh" for part in parts):
+        kinds.append("soft cap")
+    elif parts != [SCORE] and QUERY not in parts and KEY not in parts:
+        kinds.append("score function")
+    if QUERY in parts or KEY in parts:
+        kinds.append("position bias")
+    return ", ".join(kinds)

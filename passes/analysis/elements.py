@@ -1,0 +1,260 @@
+"""One element of a tensor in the graph, as a formula of its index.
+
+Asked for ``mask[0, 0, query, key]``, this follows the index back through views and pointwise
+operations to ``arange`` and constants, and returns ``le(key, query)``. It replays what the model
+does and runs nothing, so the formula holds at every position and not just at those tried.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from sh_compile.ops.formula import LENGTH, Apply, Formula, Number, Variable, walk
+from ..ir import graphs, nodes
+from ..ir.graphs import refusal
+from ..ir.nodes import Size, arguments, dtype, is_tensor, op, permutation, sizes, source
+from .algebra import affine, as_tensor, call, is_known, known
+
+Index = tuple[Formula, ...]
+Leaf = Callable[[Node, Index], Formula | None]
+
+ANYWHERE = Variable("anywhere")  # an index that is summed over
+SYNONYMS = {
+    "__and__": "bitwise_and", "__or__": "bitwise_or", "multiply": "mul", "true_divide": "div",
+    "min": "minimum", "max": "maximum", "clamp_min": "maximum", "clamp_max": "minimum",
+}  # fmt: skip
+
+
+def broadcast(index: Index, node: Node) -> Index:
+    """The index into an operand that was broadcast to the shape that ``index`` addresses."""
+    shape = sizes(node)
+    trailing = index[len(index) - len(shape) :]
+    return tuple(0 if size == Size(0, 1) else i for i, size in zip(trailing, shape, strict=True))
+
+
+def ravel(index: Sequence[Formula], shape: Sequence[int]) -> Formula:
+    flat: Formula = 0
+    for i, size in zip(index, shape, strict=True):
+        flat = call("add", call("mul", flat, size), i) if size > 1 else flat
+    return flat
+
+
+def unravel(flat: Formula, shape: Sequence[int]) -> list[Formula]:
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    return [
+        call("remainder", call("floor_divide", flat, stride), size) if size > 1 else 0
+        for stride, size in zip(strides, shape, strict=True)
+    ]
+
+
+class Elements:
+    """Reads elements of one graph. ``leaf`` may answer for a node before the rules here do."""
+
+    def __init__(self, gm: fx.GraphModule, from_tokens: set[Node], varying: set[Node], leaf: Leaf):
+        self.gm, self.from_tokens, self.varying, self.leaf = gm, from_tokens, varying, leaf
+        self.tables: list[Tensor] = []
+        self.at = functools.cache(self._at)
+
+    def _at(self, node: Node, index: Index) -> Formula:
+        if node not in self.varying:
+            return self._lookup(graphs.compute(self.gm, node), index)
+        if (found := self.leaf(node, index)) is not None:
+            return found
+        if nodes.is_pointwise(node):
+            return self._pointwise(node, index)
+        if rule := getattr(self, f"_{op(node)}_at", None):
+            return rule(node, arguments(node), index)
+        if node in self.from_tokens:
+            raise refusal(node, "an attention mask or bias depends on the tokens themselves")
+        raise refusal(node, "an attention mask or bias cannot be replayed position by position")
+
+    def _lookup(self, value: Tensor, index: Index) -> Formula:
+        if all(map(is_known, index)):
+            return known(value[tuple(map(as_tensor, index))])
+        value = value[tuple(i if isinstance(i, int) else slice(None) for i in index)]
+        self.tables.append(value)
+        return call("table", len(self.tables) - 1, *(i for i in index if not isinstance(i, int)))
+
+    def _operand(self, arg: Any, index: Index) -> Formula:
+        if is_tensor(arg):
+            return self.at(arg, broadcast(index, arg))
+        if isinstance(arg, Node):
+            value = arg.meta["val"]
+            return value if isinstance(value, Number) else _from_sympy(arg, value.node.expr)
+        return arg
+
+    def _pointwise(self, node: Node, index: Index) -> Formula:
+        name, named = SYNONYMS.get(op(node), op(node)), arguments(node)
+        if name == "_to_copy":
+            return _cast(self._operand(node.args[0], index), source(node), node)
+        alpha, rounding = named.pop("alpha", 1), named.pop("rounding_mode", None)
+        args = [self._operand(arg, index) for arg in named.values()]
+        if name in ("add", "sub", "rsub", "mul", "div"):  # or `x * 1.0` would lose its promotion
+            pairs = zip(args, named.values(), strict=True)
+            args = [_cast(arg, x, node) if is_tensor(x) else arg for arg, x in pairs]
+        if name == "masked_fill":
+            return call("where", args[1], args[2], args[0])
+        if name == "clamp":
+            x = args[0] if args[1] is None else call("maximum", args[0], args[1])
+            return x if args[2] is None else call("minimum", x, args[2])
+        if name == "rsub":
+            name, args = "sub", args[::-1]
+        if name in ("add", "sub"):
+            args[1] = call("mul", args[1], alpha)
+        if rounding == "floor":
+            name = "floor_divide"
+        elif rounding:
+            return _cast(call("trunc", call("div", *args)), node, node, force=True)
+        if name in ("logical_and", "logical_or"):
+            name, args = name.replace("logical", "bitwise"), [call("bool", a) for a in args]
+        if not hasattr(torch, name) or any(a is None or isinstance(a, str) for a in args):
+            raise refusal(node, "this operation on attention scores cannot be replayed")
+        return call(name, *args)
+
+    def _full_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        return _cast(self._operand(named["fill_value"], index), node, node, force=True)
+
+    def _scalar_tensor_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        return self._operand(named["s"], index)
+
+    def _arange_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        start = self._operand(named.get("start", 0), index)
+        value = call("add", call("mul", index[0], named.get("step", 1)), start)
+        return call("float", value) if dtype(node).is_floating_point else value
+
+    def _expand_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        return self._operand(named["self"], index)
+
+    def _repeat_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        x = source(node)
+        inner = list(broadcast(index, x))
+        for dim, (size, times) in enumerate(
+            zip(sizes(x), named["repeats"][-len(inner) :], strict=True)
+        ):
+            if times != 1 and size.per_token:
+                raise refusal(node, "an attention mask is repeated along time")
+            if times != 1:
+                inner[dim] = call("remainder", inner[dim], size.fixed)
+        return self.at(x, tuple(inner))
+
+    def _reshape_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        # Time dimensions stay whole, so each run of fixed dimensions between them regroups alone.
+        x, inner = source(node), []
+        runs, inner_runs = _runs(sizes(node), index), _runs(sizes(x), [0] * len(sizes(x)))
+        if [(math.prod(r[0]), r[2]) for r in runs] != [(math.prod(r[0]), r[2]) for r in inner_runs]:
+            raise refusal(node, "attention scores are reshaped across a time dimension")
+        for (shape, indices, _, at_time), (inner_shape, *_) in zip(runs, inner_runs, strict=True):
+            inner += [*unravel(ravel(indices, shape), inner_shape), at_time]
+        return self.at(x, tuple(inner[:-1]))
+
+    _unsqueeze_at = _squeeze_at = _reshape_at
+
+    def _permute_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        order = permutation(node)
+        return self.at(source(node), tuple(index[order.index(dim)] for dim in range(len(index))))
+
+    _transpose_at = _t_at = _permute_at
+
+    def _offset(self, x: Node, dim: int, offset: Any) -> Formula:
+        """An index into a dimension of ``x``, which counts from the end if it is negative."""
+        example = offset.meta["val"].node.hint if isinstance(offset, Node) else offset
+        size = x.meta["val"].shape[dim]
+        size = size if isinstance(size, int) else _from_sympy(x, size.node.expr)
+        return call("add", self._operand(offset, ()), size if example < 0 else 0)
+
+    def _slice_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        x, dim, inner = source(node), named["dim"], list(index)
+        start = self._offset(x, dim, named["start"] or 0)
+        inner[dim] = call("add", call("mul", index[dim], named["step"]), start)
+        return self.at(x, broadcast(tuple(inner), x))
+
+    def _select_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        x, dim = source(node), named["dim"] % (len(index) + 1)
+        return self.at(x, (*index[:dim], self._offset(x, dim, named["index"]), *index[dim:]))
+
+    def _tril_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        above = call("sub", index[-1], index[-2])
+        diagonal = self._operand(named["diagonal"], index)
+        kept = call("le" if op(node) == "tril" else "ge", above, diagonal)
+        return call("where", kept, self.at(source(node), index), _cast(0, node, node, force=True))
+
+    _triu_at = _tril_at
+
+    def _cumsum_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        inner = list(index)
+        inner[named["dim"]] = ANYWHERE
+        term = self.at(source(node), tuple(inner))
+        if ANYWHERE in walk(term):
+            raise refusal(node, "an attention mask or bias sums something that varies")
+        return call("mul", call("add", index[named["dim"]], 1), _cast(term, source(node), node))
+
+    def _sum_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        """Only a count of nothing, such as that of the padding before the first token."""
+        dims, rank = named.get("dim") or [], len(sizes(source(node)))
+        if len(dims) == 1:
+            dim = dims[0] % rank
+            term = self.at(source(node), (*index[:dim], ANYWHERE, *index[dim + named["keepdim"] :]))
+            if isinstance(term, Apply) and term.op == "eq":
+                gap = affine(call("sub", *term.args)) or {}
+                term = not (set(gap) == {ANYWHERE, None} and min(gap.values()) > 0)
+            if term == 0:
+                return 0
+        raise refusal(node, "an attention mask or bias depends on a sum over positions")
+
+    def _index_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        x = source(node)
+        pickers = [*named["indices"], *[None] * (len(sizes(x)) - len(named["indices"]))]
+        picked = [dim for dim, picker in enumerate(pickers) if picker is not None]
+        rank = len(index) - (len(pickers) - len(picked))
+        start = picked[0] if picked[-1] - picked[0] + 1 == len(picked) else 0
+        shared, rest = index[start : start + rank], iter(index[:start] + index[start + rank :])
+        inner = (next(rest) if p is None else self._operand(p, shared) for p in pickers)
+        return self.at(x, tuple(inner))
+
+    def _embedding_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        return self.at(named["weight"], (self.at(named["indices"], index[:-1]), index[-1]))
+
+
+def _runs(
+    shape: list[Size], index: Sequence[Formula]
+) -> list[tuple[list[int], list[Formula], Size | None, Formula]]:
+    """Fixed sizes and their indices, up to each time dimension's size and index, or the end."""
+    runs: list[tuple[list[int], list[Formula], Size | None, Formula]] = []
+    fixed: list[int] = []
+    indices: list[Formula] = []
+    for size, i in zip(shape, index, strict=True):
+        if size.per_token:
+            runs.append((fixed, indices, size, i))
+            fixed, indices = [], []
+        else:
+            fixed.append(size.fixed)
+            indices.append(i)
+    return [*runs, (fixed, indices, None, 0)]
+
+
+def _kind(node: Node) -> str:
+    kind = dtype(node)
+    return "bool" if kind == torch.bool else "float" if kind.is_floating_point else "int"
+
+
+def _cast(value: Formula, old: Node, new: Node, force: bool = False) -> Formula:
+    # Casts between floating types are dropped: scores are always computed in 32 bits or more.
+    return call(_kind(new), value) if force or _kind(old) != _kind(new) else value
+
+
+def _from_sympy(node: Node, expr: sympy.Expr) -> Formula:
+    if expr.is_number:
+        return int(expr) if expr.is_integer else float(expr)
+    if expr.is_Symbol:
+        return LENGTH
+    names = {"Add": "add", "Mul": "mul", "Max": "maximum", "Min": "minimum"}
+    if (name := names.get(type(expr).__name__)) is None:
+        raise refusal(node, f"attention scores depend on the length of the sequence, as {expr}")
+    terms = [_from_sympy(node, term) for term in expr.args]
+    return functools.reduce(functools.partial(call, name), terms)

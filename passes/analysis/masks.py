@@ -1,0 +1,129 @@
+"""Proofs about the keys that a score formula hides.
+
+A proof simplifies the formula on an assumption about the distance ``query - key``, and sees whether
+the score vanishes. No position is tried, so a window of 4096 cannot pass for a causal mask.
+"""
+
+import bisect
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sh_compile.ops.formula import KEY, QUERY, SCORE, Apply, Formula, Number, rewrite, walk
+from .algebra import affine, call, known
+
+FAR = 2**31  # further than any two positions are apart
+VANISHING = -1e4  # the mildest number that models add to hide a score
+
+
+class MaskProver:
+    def __init__(self, formula: Formula, tables: Sequence[Tensor]) -> None:
+        self.formula = formula
+        self.diagonals = functools.cache(lambda number: _diagonals(tables[number]))
+
+    def hides(self, near: int, far: int) -> bool:
+        """Whether the score is shown to vanish wherever ``near <= query - key <= far``."""
+        return _hidden(self.assume(near, far))
+
+    def find_window(self) -> int:
+        """The least distance from which on all keys are hidden, or ``FAR``."""
+        return 1 + bisect.bisect_left(range(1, FAR), True, key=lambda d: self.hides(d, FAR))
+
+    def find_span(self) -> int | None:
+        """The length of the aligned runs within which alone positions see each other."""
+        spans = {span for part in walk(self.formula) if (span := _span(part))}
+        return next((s for s in spans if _hidden(self.assume(0, FAR, s, same_span=False))), None)
+
+    def assume(
+        self, near: int, far: int, span: int | None = None, same_span: bool = True
+    ) -> Formula:
+        """The formula, given that ``near <= query - key <= far``."""
+
+        def rule(part: Formula) -> Formula:
+            if not isinstance(part, Apply):
+                return part
+            if (size := _span(part)) and (size == span or near >= size):
+                return (same_span and size == span) == (part.op == "eq")
+            if part.op == "table":
+                return self._table(part, near, far)
+            if part.op in ("lt", "le", "gt", "ge", "eq", "ne"):
+                return _compare(part, near, far)
+            if part.op == "abs" and (ends := _ends(part.args[0], near, far)):
+                if min(ends) >= 0 or max(ends) <= 0:
+                    return part.args[0] if min(ends) >= 0 else call("neg", part.args[0])
+            return call(part.op, *part.args)
+
+        return rewrite(self.formula, rule)
+
+    def _table(self, part: Apply, near: int, far: int) -> Formula:
+        """A table of (query, key) is finite, so each of its diagonals is checked in full."""
+        number, *index = part.args
+        if index not in ([QUERY, KEY], [KEY, QUERY]):
+            return part
+        if index[0] == KEY:
+            near, far = -far, -near
+        first, bounds = self.diagonals(number)
+        start, end = (min(max(d - first, 0), len(bounds) - 1) for d in (near, far))
+        values = bounds[start : end + 1]
+        return known(values) if bool((values == values[0, 0]).all()) else part
+
+
+def _hidden(formula: Formula) -> bool:
+    return _offset(formula) <= VANISHING * 0.99  # 16 bits round it
+
+
+def _offset(formula: Formula) -> float:
+    """The number that a formula adds to the score, as a mask does; the greater of two choices."""
+    if not isinstance(formula, Apply):
+        return formula if isinstance(formula, Number) else 0
+    terms, last = affine(formula) or {}, formula.args[-1]
+    if SCORE not in terms and terms.keys() & {QUERY, KEY} and terms.get(None, 0) > -1e8:
+        return 0  # `key - 20000` is a position, and hides nothing
+    if formula.op in ("add", "float"):
+        return sum(map(_offset, formula.args))
+    if formula.op in ("where", "maximum"):
+        return max(map(_offset, formula.args[-2:]))
+    if formula.op == "sub":
+        return _offset(formula.args[0]) - (last if isinstance(last, Number) else 0)
+    if formula.op in ("mul", "div") and isinstance(last, Number) and last > 0:
+        return _offset(formula.args[0]) * (last if formula.op == "mul" else 1 / last)
+    return 0
+
+
+def _diagonals(table: Tensor) -> tuple[int, Tensor]:
+    """The least ``row - column``, and from there on each diagonal's least and greatest value."""
+    rows, columns = table.shape
+    bounds = [torch.stack(table.diagonal(-d).aminmax()) for d in range(1 - columns, rows)]
+    return 1 - columns, torch.stack(bounds).cpu()
+
+
+def _ends(formula: Formula, near: int, far: int) -> tuple[float, float] | None:
+    """The values at both ends, of a formula that is affine in the distance."""
+    terms = affine(formula)
+    if terms is None or not set(terms) <= {QUERY, KEY, None}:
+        return None
+    slope, offset = terms.get(QUERY, 0), terms.get(None, 0)
+    return (slope * near + offset, slope * far + offset) if slope == -terms.get(KEY, 0) else None
+
+
+def _compare(part: Apply, near: int, far: int) -> Formula:
+    if ends := _ends(call("sub", *part.args), near, far):
+        first, last = (call(part.op, end, 0) for end in ends)
+        crosses = part.op in ("eq", "ne") and min(ends) < 0 < max(ends)
+        if first == last and not crosses:
+            return first
+    return call(part.op, *part.args)
+
+
+def _span(part: Formula) -> int | None:
+    """``n``, if this compares ``query // n`` with ``key // n``."""
+    if not isinstance(part, Apply) or part.op not in ("eq", "ne"):
+        return None
+    a, b = part.args
+    if not (isinstance(a, Apply) and isinstance(b, Apply) and a.op == b.op == "floor_divide"):
+        return None
+    size = a.args[1]
+    aligned = {a.args[0], b.args[0]} == {QUERY, KEY} and size == b.args[1]
+    return size if aligned and isinstance(size, int) and size > 0 else None

@@ -1,0 +1,77 @@
+"""Products of tokens with a weight. After ``unify_projections`` they have two forms:
+
+linear(x, W, bias)                W is [outputs, inputs], or t(W) of one stored the other way
+expert_linear(x, W, experts)      W is [experts, inputs, outputs]
+"""
+
+import re
+from dataclasses import dataclass
+
+from torch import Tensor, fx
+from torch.fx import Node
+
+from ..ir import facts, graphs
+from ..ir.nodes import arguments, is_tensor, op, sizes, source, time_dims
+
+
+@dataclass(frozen=True)
+class Projection:
+    node: Node
+    x: Node
+    weight: Node
+    bias: Node | None
+    inputs: int  # the weight's dimensions
+    outputs: int
+
+    @property
+    def transposed(self) -> bool:
+        return op(self.weight) == "t"
+
+    @property
+    def matrix(self) -> Tensor | None:
+        """A view [outputs, inputs] of the weight, if that is stored and not computed."""
+        stored = source(self.weight) if self.transposed else self.weight
+        if op(stored) != "get_attr" or op(self.node) != "linear":
+            return None
+        weight = graphs.attribute(graphs.owner(stored), stored).detach()
+        return weight.T if self.transposed else weight
+
+    @property
+    def owns_weight(self) -> bool:
+        """Whether nothing else reads it, so that a copy in another form can take its place."""
+        chain = [self.weight, source(self.weight)] if self.transposed else [self.weight]
+        return all(len(node.users) == 1 for node in chain)
+
+
+def as_projection(node: Node) -> Projection | None:
+    if op(node) == "expert_linear":
+        return Projection(node, source(node), source(node, 1), None, inputs=1, outputs=2)
+    if op(node) != "linear":
+        return None
+    x, weight, bias = arguments(node).values()
+    return Projection(node, x, weight, bias, 1, 0) if weighs_tokens(x, weight) else None
+
+
+def weighs_tokens(x: Node, weight: Node) -> bool:
+    """Whether ``x`` has a vector for each token and the weight is one matrix for all.
+
+    Shapes are unknown only in what later passes have made of such operands.
+    """
+    if is_tensor(x) and (not time_dims(x) or sizes(x)[-1].per_token):
+        return False
+    return not is_tensor(weight) or (len(sizes(weight)) == 2 and not time_dims(weight))
+
+
+def find_projections(gm: fx.GraphModule) -> list[Projection]:
+    return list(filter(None, map(as_projection, gm.graph.nodes)))
+
+
+def projection_weights(gm: fx.GraphModule) -> list[Tensor]:
+    return [matrix for p in find_projections(gm) if (matrix := p.matrix) is not None]
+
+
+def whole_projections(gm: fx.GraphModule) -> list[str]:
+    """The modules whose projections were not sharded, with layer numbers as ``*``."""
+    split = sharding.split_modules if (sharding := facts(gm).sharding) else ()
+    paths = (graphs.module_path(projection.node) for projection in find_projections(gm))
+    return list(dict.fromkeys(re.sub(r"\.\d+\b", ".*", p) for p in paths if p not in split))

@@ -1,0 +1,240 @@
+"""Finding attention by dataflow: SDPA, or a product with a softmax over a product.
+
+The matcher starts at ``probabilities @ values`` and asks for one element of the probabilities.
+Whatever views and pointwise stages lie on the way back to ``queries @ keys`` become the site's
+score formula, so scaling, soft caps, biases and masks need no patterns of their own.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from sh_compile.ops.formula import KEY, QUERY, SCORE, Formula, Variable
+from ..ir import graphs
+from ..ir.graphs import refusal
+from ..ir.nodes import TOKENS, arguments, dtype, named_dims, op, sizes, source, time_dims
+from .algebra import affine, as_tensor, call, known
+from .elements import Elements, Index, broadcast, ravel, unravel
+
+PROBABILITY = Variable("probability")
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor with a time dimension, a width, and heads in all its other dimensions."""
+
+    node: Node
+    time: int
+    width: int
+    heads: tuple[int, ...]  # for each head of the site, which of this tensor's heads it uses
+
+    @property
+    def order(self) -> list[int]:
+        """The permutation to [time, heads..., width]."""
+        rest = [d for d in range(len(sizes(self.node))) if d not in (self.time, self.width)]
+        return [self.time, *rest, self.width]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What goes into a site's softmax."""
+
+    query: Operand
+    key: Operand
+    formula: Formula
+    sinks: Sequence[Operand] = ()  # extra columns
+    normalizers: Sequence[Node] = ()  # log-sum-exps of the scores
+
+
+@dataclass(frozen=True)
+class Site:
+    output: Operand
+    value: Operand
+    scores: Scores
+    tables: Sequence[Tensor]  # that the formula reads
+
+
+@dataclass(frozen=True)
+class Product:
+    """A matrix product in Einstein's notation."""
+
+    operands: tuple[tuple[Node, str], tuple[Node, str]]
+    result: str
+
+    @property
+    def summed(self) -> list[str]:
+        return [c for c in self.operands[0][1] if c not in self.result]
+
+
+def as_product(node: Node) -> Product | None:
+    if op(node) in ("matmul", "bmm", "mm"):
+        equation, a, b = "...ik,...kj->...ij", source(node), source(node, 1)
+    elif op(node) == "einsum" and len(arguments(node)["tensors"]) == 2:
+        equation, (a, b) = arguments(node)["equation"].replace(" ", ""), arguments(node)["tensors"]
+    else:
+        return None
+    terms = equation.replace("->", ",").split(",")
+    if len(terms) != 3 or min(len(sizes(a)), len(sizes(b))) < 2:
+        return None
+    left, right, result = (
+        term.replace("...", "9876543210"[10 - (len(sizes(n)) - len(term) + 3) :])
+        for term, n in zip(terms, (a, b, node), strict=True)
+    )
+    return Product(((a, left), (b, right)), result)
+
+
+def find_sites(gm: fx.GraphModule) -> list[Site]:
+    tokens = graphs.placeholder(gm, "tokens")
+    from_tokens = graphs.descendants(gm, [tokens])
+    varying = graphs.descendants(gm, [tokens], sizes=True)
+    sites, weights = [], {n for n in from_tokens if len(time_dims(n)) == 2}
+    for node in gm.graph.nodes:
+        if op(node) == "scaled_dot_product_attention" and time_dims(source(node, 1)):
+            sites.append(_Matcher(gm, from_tokens, varying, node, -2, -1).match_sdpa())
+        elif (product := as_product(node)) and weights & set(node.all_input_nodes):
+            time, width = _time_and_width(node, product)
+            sites.append(_Matcher(gm, from_tokens, varying, node, time, width).match(product))
+    return sites
+
+
+def _weights_and_values(product: Product) -> list[tuple[Node, str]]:
+    return sorted(product.operands, key=lambda operand: -len(time_dims(operand[0])))
+
+
+def _time_and_width(node: Node, product: Product) -> tuple[int, int]:
+    """The dimensions of the result of ``weights @ values``."""
+    (weights, w), (_, v) = _weights_and_values(product)
+    widths = [c for c in v if c not in w]
+    times = [w[d] for d in time_dims(weights) if w[d] in product.result]
+    if len(widths) != 1 or len(times) != 1 or len(product.summed) != 1:
+        raise refusal(node, "this mixes positions, but not as attention weighs its values")
+    return product.result.index(times[0]), product.result.index(widths[0])
+
+
+class _Matcher:
+    """Matches one site."""
+
+    def __init__(
+        self, gm: fx.GraphModule, from_tokens: set[Node], varying: set[Node], output: Node,
+        time: int, width: int,
+    ) -> None:  # fmt: skip
+        self.elements = Elements(gm, from_tokens, varying, self._leaf)
+        shape = sizes(output)
+        self.node, self.time, self.width = output, time % len(shape), width % len(shape)
+        # The site's heads are numbered as in its output.
+        heads = {d: size.fixed for d, size in enumerate(shape) if d not in (self.time, self.width)}
+        self.heads = math.prod(heads.values())
+        numbers = unravel(known(torch.arange(self.heads)), list(heads.values()))
+        index: dict[int, Formula] = {self.time: QUERY, self.width: 0}
+        index |= zip(heads, numbers, strict=True)
+        self.index: Index = tuple(index[d] for d in range(len(shape)))
+        # What has been met on the way back from the output, in this order:
+        self.in_softmax = False
+        self.query_and_key: tuple[Operand, Operand] | None = None
+        self.scores: Scores | None = None
+
+    def _operand(self, node: Node, index: Sequence[Formula], time: int, width: int) -> Operand:
+        shape = sizes(node)
+        time, width = time % len(shape), width % len(shape)
+        if time_dims(node) != [time] or shape[time] != TOKENS:
+            raise refusal(node, "attention needs exactly one query, key and value for each token")
+        rest = [d for d in range(len(shape)) if d not in (time, width)]
+        flat = ravel([index[d] for d in rest], [shape[d].fixed for d in rest])
+        return Operand(node, time, width, tuple(as_tensor(flat).expand(self.heads).tolist()))
+
+    def match_sdpa(self) -> Site:
+        node, index, named = self.node, self.index, arguments(self.node)
+        if named["dropout_p"]:
+            raise refusal(node, "attention uses dropout even in evaluation mode")
+
+        def operand(x: Node) -> Operand:
+            inner = list(broadcast(index, x))
+            if named.get("enable_gqa"):
+                group = sizes(node)[-3].fixed // sizes(x)[-3].fixed
+                inner[-3] = call("floor_divide", index[-3], group)
+            return self._operand(x, inner, -2, -1)
+
+        output, value = operand(node), operand(named["value"])
+        query, key = operand(named["query"]), operand(named["key"])
+        scale = named["scale"]
+        if isinstance(scale, Node):
+            raise refusal(node, "the scale of the scores depends on the length of the sequence")
+        scale = sizes(named["query"])[-1].fixed ** -0.5 if scale is None else scale
+        score = call("mul", SCORE, scale)
+        if named["is_causal"]:
+            score = call("where", call("le", KEY, QUERY), score, -math.inf)
+        if (mask := named["attn_mask"]) is not None:
+            entry = self.elements.at(mask, broadcast((*index[:-1], KEY), mask))
+            if dtype(mask) == torch.bool:
+                score = call("where", entry, score, -math.inf)
+            else:
+                score = call("add", score, entry)
+        return Site(output, value, Scores(query, key, score), self.elements.tables)
+
+    def match(self, product: Product) -> Site:
+        (weights, w), (values, v) = _weights_and_values(product)
+        summed, width = product.summed[0], product.result[self.width]
+        by_letter = dict(zip(product.result, self.index, strict=True)) | {summed: KEY}
+        output = self._operand(self.node, self.index, self.time, self.width)
+        value_index = broadcast(tuple(by_letter[c] for c in v), values)
+        value = self._operand(values, value_index, v.index(summed), v.index(width))
+        weight = self.elements.at(weights, broadcast(tuple(by_letter[c] for c in w), weights))
+        if weight != PROBABILITY or self.scores is None:
+            raise refusal(self.node, "the attention weights are changed after the softmax")
+        return Site(output, value, self.scores, self.elements.tables)
+
+    def _leaf(self, node: Node, index: Index) -> Formula | None:
+        if len(time_dims(node)) != 2 or node not in self.elements.from_tokens:
+            return None
+        if op(node) == "softmax":
+            return self._softmax(node, index)
+        if product := as_product(node):
+            return self._scores(node, product, index)
+        return None
+
+    def _softmax(self, node: Node, index: Index) -> Formula:
+        if self.in_softmax:
+            raise refusal(node, "several softmaxes are combined before they weigh the values")
+        self.in_softmax, dim, scores = True, arguments(node)["dim"], source(node)
+        pieces = [scores]
+        if op(scores) == "cat" and arguments(scores)["dim"] % len(index) == dim:
+            pieces = list(arguments(scores)["tensors"])
+            scores = max(pieces, key=lambda piece: sizes(piece)[dim])
+        offset = sum(sizes(piece)[dim].fixed for piece in pieces[: pieces.index(scores)])
+        if affine(call("sub", index[dim], offset)) != {KEY: 1} or QUERY not in index:
+            raise refusal(node, "the softmax is not taken over the keys of each query")
+        index = (*index[:dim], KEY, *index[dim + 1 :])
+        time = index.index(QUERY)
+        sinks = [self._operand(p, index, time, dim) for p in pieces if p is not scores]
+        formula = self.elements.at(scores, index)
+        if self.query_and_key is None:
+            raise refusal(node, "the attention scores are not a product of queries and keys")
+        numbered = [i for d, i in enumerate(index) if d not in (time, dim)]
+        shape = [s.fixed for d, s in enumerate(sizes(scores)) if d not in (time, dim)]
+        normalizers = []
+        if ravel(numbered, shape) == known(torch.arange(self.heads)) and time == dim - 1:
+            sums = (user for user in scores.users if op(user) == "logsumexp")
+            normalizers = [user for user in sums if named_dims(user) == [dim]]
+        self.scores = Scores(*self.query_and_key, formula, sinks, normalizers)
+        return PROBABILITY
+
+    def _scores(self, node: Node, product: Product, index: Index) -> Formula:
+        if not self.in_softmax:
+            raise refusal(node, "this attention has no softmax, so no key can be told unimportant")
+        if self.query_and_key is not None or len(product.summed) != 1:
+            raise refusal(node, "the attention scores are more than one product of two vectors")
+        by_letter = dict(zip(product.result, index, strict=True)) | {product.summed[0]: 0}
+        found = {}
+        for x, letters in product.operands:
+            inner = broadcast(tuple(by_letter[c] for c in letters), x)
+            for role in {QUERY, KEY}.intersection(inner):
+                width = letters.index(product.summed[0])
+                found[role] = self._operand(x, inner, inner.index(role), width)
+        if len(found) != 2:
+            raise refusal(node, "the attention scores are shifted along time")
+        self.query_and_key = found[QUERY], found[KEY]
+        return SCORE

@@ -1,0 +1,1 @@
+"""From a step graph to one with a cache of fixed size."""

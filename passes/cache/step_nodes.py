@@ -1,0 +1,59 @@
+"""The nodes that all sites of a step share: its inputs, and what is worked out from them once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from sh_compile.layout import Layout, StateTensor
+from sh_compile.ops import quantize
+from sh_compile.ops.attention import precise
+from ..ir import Emitter, Origin, steps
+from ..ir.nodes import aten, dtype, sizes
+
+
+class StepNodes:
+    def __init__(self, gm: fx.GraphModule, layout: Layout) -> None:
+        self.gm, self.layout, self.inputs = gm, layout, steps.inputs(gm)
+        self.real, self.positions = steps.real_and_positions(gm)
+        self._placeholders = {n.target: n for n in gm.graph.find_nodes(op="placeholder")}
+        self._body = self.positions.next
+        self._made: dict[object, Node] = {}
+
+    def state(self, tensor: StateTensor) -> Node:
+        return self._placeholders[tensor.name]
+
+    def once(self, target: Callable[..., Any], *args: Any, key: object = None) -> Node:
+        """A call that many sites need, at the top of the graph. Equal keys give the same node."""
+        return self._at_top((target, key or args), lambda emit: emit(target, *args))
+
+    def constant(self, name: str, values: Sequence[int]) -> Node:
+        return self._at_top((name, *values), lambda emit: emit.constant(name, torch.tensor(values)))
+
+    def per_budget(
+        self, emit: Emitter, target: Callable[..., Any], *args: Any, key: object = None
+    ) -> Node:
+        """Made once, unless there are many budgets, for each of which it would be compiled."""
+        return emit(target, *args) if self.layout.budgets[1:] else self.once(target, *args, key=key)
+
+    def select_heads(self, emit: Emitter, x: Node, heads: Sequence[int]) -> Node:
+        """The heads are named by data, so that groups of equal size run the same code."""
+        return emit(aten.index_select.default, x, 1, self.constant("heads", heads))
+
+    def rotate(self, emit: Emitter, x: Node, like: Node) -> Node:
+        """Into or out of the basis in which a quantised cache is stored."""
+        if self.layout.kv_bits is None:
+            return x
+        width, kind = sizes(like)[2].fixed, precise(dtype(like))
+        matrix = self._at_top(
+            (width, kind), lambda e: e.constant("rotation", quantize.rotation(width).to(kind))
+        )
+        return emit(quantize.rotate, x, matrix)
+
+    def _at_top(self, key: object, make: Callable[[Emitter], Node]) -> Node:
+        if key not in self._made:
+            with self.gm.graph.inserting_before(self._body):
+                self._made[key] = make(Emitter(self.gm, Origin()))
+        return self._made[key]

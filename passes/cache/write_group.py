@@ -1,0 +1,56 @@
+"""For ``insert_cache``: writing a step's keys and values into the slots of one group."""
+
+import operator
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from sh_compile.layout import SCALES, Group, Layout, Role
+from sh_compile.ops import quantize, residuals, slots
+from ..ir import Emitter, steps
+from .step_nodes import StepNodes
+
+
+@dataclass(frozen=True)
+class Written:
+    """What the sites that read a group attend to."""
+
+    runs: dict[Role, list[Node]]  # of slots; a ring's second run is what the step displaced
+    positions: Node
+    residuals: Node | None
+
+
+def write_group(emit: Emitter, step: StepNodes, group: Group, new: dict[Role, Node]) -> Written:
+    """``new`` has the keys and values, [tokens, the group's heads, width]."""
+    given, keys = step.inputs, step.state(group[Role.KEYS])
+    chunk = group.slots if group.ring else step.layout.chunk
+    alike = group.slots, chunk, len(group.heads)
+    index = step.per_budget(emit, slots.slot_index, step.real, given.seen, keys, chunk, key=alike)
+    contents, errors, runs = _encode(emit, step.layout, group, new), None, {}
+    if group.residuals is not None:
+        state = step.state(group.residuals)
+        rounded = new[Role.KEYS], contents[Role.KEYS], contents[Role.KEY_SCALES]
+        errors = emit(residuals.extend_residuals, state, *rounded, step.real)
+        steps.update(step.gm, state, emit(residuals.newest_residuals, errors, given.count))
+    for role, x in contents.items():
+        state = step.state(group[role])
+        old = emit(slots.read_slots, state, index)
+        written = emit(slots.write_slots, state, index, emit(slots.entries, x, old, step.real))
+        steps.update(step.gm, state, written)
+        runs[role] = [written, emit(slots.as_slots, old, step.real)] if group.ring else [written]
+    if not group.ring:
+        return Written(runs, step.state(group[Role.POSITIONS]), errors)
+    ring = step.real, given.seen, given.start, given.count, keys, group.slots
+    return Written(runs, step.once(slots.ring_positions, *ring, key=group.slots), errors)
+
+
+def _encode(emit: Emitter, layout: Layout, group: Group, new: dict[Role, Node]) -> dict[Role, Node]:
+    """What to write into each tensor. Keys and values of one width are encoded in one go."""
+    if layout.kv_bits is None:
+        return new
+    store, contents = layout.stores[group.store], {}
+    for roles in [list(new)] if store.key_width == store.value_width else [[r] for r in new]:
+        encoded = emit(quantize.encode_together, [new[role] for role in roles], layout.kv_bits)
+        for number, role in enumerate([*roles, *(SCALES[role] for role in roles)]):
+            contents[role] = emit(operator.getitem, encoded, number)
+    return contents

@@ -1,0 +1,92 @@
+"""Adding nodes to a graph."""
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx import Node
+
+from sh_compile.layout import Group
+from .graphs import find
+from .meta import Origin, facts, origin, set_origin
+from .nodes import TOKENS, Size, aten, dtype, is_tensor, sizes, time_dims
+
+
+class Emitter:
+    """Adds nodes, and works out their shapes if those of their arguments are known."""
+
+    def __init__(self, gm: fx.GraphModule, origin: Origin) -> None:
+        self.gm, self.origin, self.fake_mode = gm, origin, facts(gm).fake_mode
+
+    def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        node = self.gm.graph.call_function(target, args, kwargs)
+        set_origin(node, self.origin)
+        if all("val" in n.meta for n in node.all_input_nodes) and self.fake_mode:
+            # Without the Python dispatcher, some kernels would fix the number of tokens.
+            with self.fake_mode, torch.no_grad(), enable_python_dispatcher():
+                args, kwargs = fx.map_arg((args, kwargs), lambda n: n.meta["val"])
+                node.meta["val"] = target(*args, **kwargs)
+        return node
+
+    def shaped(self, val: Any, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        """Add a node whose result is known to look like ``val``."""
+        node = self.gm.graph.call_function(target, args, kwargs)
+        set_origin(node, self.origin)
+        node.meta["val"] = val
+        return node
+
+    def constant(self, name: str, value: Tensor) -> Node:
+        name = next(f"{name}_{i}" for i in range(2**31) if not hasattr(self.gm, f"{name}_{i}"))
+        self.gm.register_buffer(name, value.to(facts(self.gm).device))
+        node = self.gm.graph.get_attr(name)
+        value, mode = getattr(self.gm, name), self.fake_mode
+        node.meta["val"] = mode.from_tensor(value, static_shapes=True) if mode else value.to("meta")
+        return node
+
+    def size(self, size: Size) -> Node | int:
+        if not size.per_token:
+            return size.fixed
+        node = find(self.gm, aten.sym_size.int)[0]
+        node = node if size.per_token == 1 else self(operator.mul, node, size.per_token)
+        return self(operator.add, node, size.fixed) if size.fixed else node
+
+    def reshape(self, node: Node, shape: Iterable[Size | int]) -> Node:
+        wanted = [Size(0, s) if isinstance(s, int) else s for s in shape]
+        if wanted == sizes(node):
+            return node
+        return self(aten.reshape.default, node, [self.size(s) for s in wanted])
+
+    def cast(self, node: Node, kind: torch.dtype) -> Node:
+        is_already = is_tensor(node) and dtype(node) == kind
+        return node if is_already else self(aten._to_copy.default, node, dtype=kind)
+
+    def permute(self, node: Node, order: list[int]) -> Node:
+        return node if order == sorted(order) else self(aten.permute.default, node, order)
+
+    def time_first(self, node: Node, shape: Sequence[int]) -> Node:
+        """A tensor with a vector for each token, as [tokens, *shape]."""
+        (time,), rank = time_dims(node), len(sizes(node))
+        if math.prod(size.fixed for size in sizes(node)[:time]) > 1:
+            node = self.permute(node, [time, *(d for d in range(rank) if d != time)])
+        return self.reshape(node, [TOKENS, *shape])
+
+    def select(self, node: Node, dim: int, index: list[int]) -> Node:
+        """``index_select``, as a slice where one will do."""
+        if index != list(range(index[0], index[0] + len(index))):
+            chosen = self.constant("index", torch.tensor(index))
+            return self(aten.index_select.default, node, dim, chosen)
+        if is_tensor(node) and sizes(node)[dim] == Size(0, len(index)):
+            return node
+        return self(aten.slice.Tensor, node, dim, index[0], index[-1] + 1)
+
+
+@contextmanager
+def before(gm: fx.GraphModule, node: Node, group: Group | None = None) -> Iterator[Emitter]:
+    """Add nodes before ``node``, as a part of its module."""
+    with gm.graph.inserting_before(node):
+        yield Emitter(gm, Origin(origin(node).module, group))

@@ -1,0 +1,112 @@
+"""Searching, running and copying a graph."""
+
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from sh_compile.errors import UnsupportedModelError
+from .meta import facts, origin, set_facts
+from .nodes import is_size, op
+
+Vertex = TypeVar("Vertex")
+
+
+def placeholder(gm: fx.GraphModule, name: str) -> Node:
+    return next(n for n in gm.graph.find_nodes(op="placeholder") if n.target == name)
+
+
+def find(gm: fx.GraphModule, target: Callable[..., Any]) -> list[Node]:
+    return list(gm.graph.find_nodes(op="call_function", target=target))
+
+
+def substitute(node: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Compute a node's value by another call."""
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(target, args, kwargs)
+    node.replace_all_uses_with(new, propagate_meta=True)
+    node.graph.erase_node(node)
+
+
+def descendants(gm: fx.GraphModule, roots: Iterable[Node], *, sizes: bool = False) -> set[Node]:
+    """The roots and whatever is computed from their values, or with ``sizes`` their shapes too."""
+    found = set(roots)
+    for node in gm.graph.nodes:
+        if (sizes or not is_size(node)) and not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def reachable(
+    roots: Iterable[Vertex], neighbours: Callable[[Vertex], Iterable[Vertex]]
+) -> set[Vertex]:
+    """The roots, their neighbours, and so on."""
+    found, todo = set(), list(roots)
+    while todo:
+        if (vertex := todo.pop()) not in found:
+            found.add(vertex)
+            todo += neighbours(vertex)
+    return found
+
+
+def ancestors(nodes: Iterable[Node]) -> list[Node]:
+    """The nodes and all that they are computed from, in graph order."""
+    return sorted(reachable(nodes, lambda node: node.all_input_nodes))
+
+
+def owner(node: Node) -> fx.GraphModule:
+    gm = node.graph.owning_module
+    assert gm is not None
+    return gm
+
+
+def attribute(gm: fx.GraphModule, node: Node) -> Any:
+    return operator.attrgetter(str(node.target))(gm)
+
+
+@torch.no_grad()
+def compute(gm: fx.GraphModule, node: Node, tokens: Tensor | None = None) -> Any:
+    """Run just the part of the graph that a node needs."""
+    values: dict[Node, Any] = {}
+    for n in ancestors([node]):
+        if n.op == "call_function":
+            args, kwargs = fx.map_arg((n.args, n.kwargs), values.__getitem__)
+            values[n] = n.target(*args, **kwargs)  # type: ignore[operator]
+        else:
+            values[n] = attribute(gm, n) if n.op == "get_attr" else tokens
+    return values[node]
+
+
+def module_path(node: Node) -> str:
+    """The innermost module of the user's model that made a node."""
+    return origin(node).module or facts(owner(node)).model
+
+
+def refusal(node: Node, reason: str) -> UnsupportedModelError:
+    name = str(node.target) if str(node.target).startswith("aten.") else op(node)
+    return UnsupportedModelError(module_path(node), name, reason)
+
+
+def add_input(gm: fx.GraphModule, name: str) -> Node:
+    with gm.graph.inserting_before(next(n for n in gm.graph.nodes if n.op != "placeholder")):
+        return gm.graph.placeholder(name)
+
+
+def finish(gm: fx.GraphModule) -> fx.GraphModule:
+    gm.graph.eliminate_dead_code(is_impure_node=lambda n: n.op in ("placeholder", "output"))
+    gm.graph.lint()
+    gm.recompile()
+    return gm
+
+
+def clone(gm: fx.GraphModule) -> fx.GraphModule:
+    """A graph that can be rewritten without changing this one. The weights are shared."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(gm.graph, {}))
+    copy = fx.GraphModule(gm, graph)
+    set_facts(copy, replace(facts(gm)))
+    return copy

@@ -1,0 +1,68 @@
+"""All that capture and the passes tell each other, beside the graph itself.
+
+The one other entry of ``meta`` is torch's own ``"val"``, a fake tensor like the node's result.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+from torch._subclasses import FakeTensorMode
+from torch.fx import Node
+
+from sh_compile.layout import Group, StateTensor
+from sh_compile.report import Limit
+
+
+@dataclass(frozen=True)
+class Sharding:
+    kv_heads: tuple[tuple[int, ...] | None, ...]  # this rank's of each site; None if it has all
+    split_modules: frozenset[str]
+
+
+@dataclass
+class Facts:
+    """About a whole graph. Each field is immutable, so that a copy of the graph may share it."""
+
+    # From capture:
+    model: str  # its name, for messages
+    device: torch.device
+    fake_mode: FakeTensorMode | None  # works out shapes, until nodes have sizes that it lacks
+    limit: Limit | None = None  # the passes that find a table's end lower it
+    doubtful_lengths: tuple[int, ...] = ()  # short ones, for which the trace may not hold
+    # From bound_positions:
+    vocab_size: int = 0
+    # From shard_blocks:
+    sharding: Sharding | None = None
+    # From the passes that make a step:
+    recurrent: tuple[StateTensor, ...] = ()
+
+    def limit_length(self, tokens: int, reason: str) -> None:
+        """Note that the graph is the model only for sequences up to this length."""
+        if self.limit is None or tokens <= self.limit.tokens:
+            self.limit = Limit(tokens, reason)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Whose work a node is."""
+
+    module: str = ""  # the innermost one of the user's model
+    group: Group | None = None  # if it works on one group of heads
+    joins_groups: bool = False  # if it puts the results of several groups together
+
+
+def facts(gm: fx.GraphModule) -> Facts:
+    return gm.meta[Facts.__name__]
+
+
+def set_facts(gm: fx.GraphModule, found: Facts) -> None:
+    gm.meta[Facts.__name__] = found
+
+
+def origin(node: Node) -> Origin:
+    return node.meta.get(Origin.__name__, Origin())
+
+
+def set_origin(node: Node, found: Origin) -> None:
+    node.meta[Origin.__name__] = found

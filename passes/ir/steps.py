@@ -1,0 +1,92 @@
+"""The inputs and results of a step graph, which ``sh_compile.layout.signature`` declares."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from sh_compile.layout import Layout, Role, StateTensor, StepInputs, dtype_name
+from sh_compile.ops import slots
+from . import graphs
+from .meta import facts
+from .nodes import source
+
+
+def begin(gm: fx.GraphModule) -> None:
+    """Give a graph from tokens to logits the signature of a step without state."""
+    for name in StepInputs._fields[1:]:
+        graphs.add_input(gm, name)
+    set_results(gm, source(gm.graph.output_node()), {})
+
+
+def inputs(gm: fx.GraphModule) -> StepInputs[Node]:
+    return StepInputs(*(graphs.placeholder(gm, name) for name in StepInputs._fields))
+
+
+def results(gm: fx.GraphModule) -> tuple[Node, dict[str, Node]]:
+    """The logits, and the new value of each state tensor."""
+    returned: Any = gm.graph.output_node().args[0]
+    return returned[0], dict(returned[1])
+
+
+def set_results(gm: fx.GraphModule, logits: Node, updates: dict[str, Node]) -> None:
+    gm.graph.output_node().args = ((logits, updates),)
+
+
+def update(gm: fx.GraphModule, state: Node, value: Node) -> None:
+    logits, updates = results(gm)
+    set_results(gm, logits, updates | {str(state.target): value})
+
+
+def carry(gm: fx.GraphModule, field: str, shape: tuple[int, ...], dtype: torch.dtype) -> Node:
+    """Add an input for state that starts at zero and has no slots."""
+    owner = f"c{len(facts(gm).recurrent)}"
+    tensor = StateTensor(owner, field, Role.RECURRENT, shape, dtype_name(dtype))
+    facts(gm).recurrent += (tensor,)
+    return graphs.add_input(gm, tensor.name)
+
+
+def add_state(gm: fx.GraphModule, state: Sequence[StateTensor]) -> None:
+    """Make these the inputs after a step's own, in this order."""
+    last, present = inputs(gm)[-1], {n.target: n for n in gm.graph.find_nodes(op="placeholder")}
+    for t in reversed(state):
+        last.append(present.get(t.name) or graphs.add_input(gm, t.name))
+
+
+def real_and_positions(gm: fx.GraphModule) -> tuple[Node, Node]:
+    """The nodes of ``real_tokens`` and ``token_positions``, which come first in the graph."""
+
+    def place(last: Node, target: Callable[..., Tensor], *args: Node) -> Node:
+        node = (graphs.find(gm, target) or [gm.graph.call_function(target, args)])[0]
+        if last.next is not node:
+            last.append(node)
+        return node
+
+    given, last = inputs(gm), max(gm.graph.find_nodes(op="placeholder"))
+    real = place(last, slots.real_tokens, given.tokens, given.count)
+    return real, place(real, slots.token_positions, real, given.start)
+
+
+def first_step(
+    tokens: Tensor, pick: Tensor, state: Iterable[StateTensor], slots: int = 0
+) -> list[Tensor]:
+    """The inputs on which new rows take in all of ``tokens`` [B, T], and are shown ``slots``."""
+    (rows, count), zeros = tokens.shape, tokens.new_zeros
+    given = StepInputs(tokens, zeros(rows), zeros(rows), zeros(rows) + count, pick.to(tokens))
+    empty = (zeros(rows, *t.narrowed(slots), dtype=getattr(torch, t.dtype)) for t in state)
+    return [*given, *empty]
+
+
+def whole_sequence(gm: fx.GraphModule, tokens: Tensor, pick: Tensor) -> list[Tensor]:
+    """For a step graph without a cache, and ``tokens`` [T]."""
+    return first_step(tokens[None].to(facts(gm).device), pick, facts(gm).recurrent)
+
+
+def example_step(
+    layout: Layout, device: torch.device | str, rows: int, tokens: int, slots: int
+) -> list[Tensor]:
+    """For one with a cache, and up to so many tokens and slots."""
+    ids = torch.zeros(rows, min(tokens, layout.longest_step), dtype=torch.int64, device=device)
+    return first_step(ids, torch.arange(ids.numel()), layout.tensors, slots)

@@ -1,0 +1,1 @@
+"""From the graph with a cache to what one back end runs best."""

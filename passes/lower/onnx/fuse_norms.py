@@ -1,0 +1,49 @@
+"""Recognise RMS normalisation, which a back end without a compiler can then run as one kernel.
+
+weight * (x * rsqrt(mean(x ** 2, -1) + eps))     ->     rms_norm(x, weight, eps)
+"""
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from ...ir import before, graphs
+from ...ir.nodes import arguments, aten, dtype, is_tensor, op, sizes, source
+
+
+def fuse_norms(gm: fx.GraphModule) -> fx.GraphModule:
+    for node in graphs.find(gm, aten.mul.Tensor):
+        for x, factor in (node.args[:2], node.args[1::-1]):
+            if is_tensor(x) and isinstance(x, Node) and (eps := _epsilon(factor, x)) is not None:
+                last, weight = _with_weight(node)
+                with before(gm, last) as emit:
+                    norm = (aten.rms_norm.default, x, [sizes(x)[-1].fixed], weight, eps)
+                    last.replace_all_uses_with(emit.shaped(last.meta["val"], *norm))
+    return graphs.finish(gm)
+
+
+def _epsilon(factor: object, x: Node) -> float | None:
+    """``eps``, if ``factor`` is ``rsqrt(mean(x ** 2, -1) + eps)`` in float32."""
+    if not isinstance(factor, Node) or dtype(x) != torch.float32:
+        return None
+    if op(factor) != "rsqrt" and (op(factor), factor.args[1:]) != ("pow", (-0.5,)):
+        return None
+    total = source(factor)
+    if op(total) != "add" or op(total.args[0]) != "mean":
+        return None
+    named, eps = arguments(source(total)), total.args[1]
+    squares = named["self"]
+    forms = (("pow", (x, 2)), ("square", (x,)), ("mul", (x, x)))
+    last = named.get("dim") in ([-1], [len(sizes(x)) - 1]) and named["keepdim"]
+    is_norm = last and (op(squares), squares.args) in forms
+    return eps if is_norm and isinstance(eps, float) else None
+
+
+def _with_weight(norm: Node) -> tuple[Node, Node | None]:
+    """The product of the norm with a weight for each channel, and that weight, if there is one."""
+    if len(norm.users) == 1 and op(user := next(iter(norm.users))) == "mul":
+        for weight in user.all_input_nodes:
+            per_channel = is_tensor(weight) and sizes(weight) == sizes(norm)[-1:]
+            if per_channel and dtype(weight) == dtype(norm):
+                return user, weight
+    return norm, None

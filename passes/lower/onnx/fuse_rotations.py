@@ -1,0 +1,58 @@
+"""Make one kernel of the slicing, negating and joining with which RoPE turns its pairs.
+
+    cat([-x[..., d:], x[..., :d]], -1)              ->     x @ P
+    stack([-x[..., 1::2], x[..., ::2]], -1)                (x @ P).unflatten(-1, [d, 2])
+
+Each column of P has one entry, 1 or -1, so the product rounds nothing.
+"""
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from ...ir import before, graphs
+from ...ir.nodes import arguments, aten, dtype, is_tensor, op, result_number, sizes, source
+
+WIDEST = 256  # the product's cost grows with the square of the width
+
+
+def fuse_rotations(gm: fx.GraphModule) -> fx.GraphModule:
+    for node in graphs.find(gm, aten.cat.default) + graphs.find(gm, aten.stack.default):
+        parts = arguments(node)["tensors"]
+        if "neg" not in map(op, parts):  # others may hold infinities, and 0 * inf is NaN
+            continue
+        found = [selection for part in parts if (selection := _selection(part)) is not None]
+        if len(found) < len(parts) or len({x for x, _ in found}) > 1 or not _is_along_width(node):
+            continue
+        x, columns = found[0][0], [matrix for _, matrix in found]
+        matrix = torch.cat(columns, 1) if op(node) == "cat" else torch.stack(columns, 2)
+        with before(gm, node) as emit:
+            turn = emit.constant("turn", matrix.flatten(1))
+            val = node.meta["val"].flatten(len(sizes(x)) - 1)
+            new = emit.shaped(val, aten.matmul.default, x, turn)
+            if op(node) == "stack":
+                new = emit.shaped(node.meta["val"], aten.unflatten.int, new, -1, matrix.shape[1:])
+        node.replace_all_uses_with(new)
+    return graphs.finish(gm)
+
+
+def _selection(node: Node) -> tuple[Node, Tensor] | None:
+    """``x`` and ``P``, if the node is ``x @ P`` because it is a slice of ``x`` or its negative."""
+    if op(node) == "neg":
+        found = _selection(source(node))
+        return found and (found[0], -found[1])
+    cut = source(node) if op(node) == "getitem" else node
+    if op(cut) not in ("slice", "split", "split_with_sizes") or len(cut.all_input_nodes) > 1:
+        return None
+    if not is_tensor(x := source(cut)) or not _is_along_width(cut, x):
+        return None
+    width = sizes(x)[-1]
+    if width.per_token or width.fixed > WIDEST or not dtype(x).is_floating_point:
+        return None
+    named = arguments(cut) | {"self": torch.eye(width.fixed, dtype=dtype(x)), "dim": 1}
+    columns = cut.target(*named.values())  # type: ignore[operator]
+    return x, columns if cut is node else columns[result_number(node)]
+
+
+def _is_along_width(node: Node, like: Node | None = None) -> bool:
+    return is_tensor(like := like or node) and arguments(node)["dim"] in (-1, len(sizes(like)) - 1)

@@ -1,0 +1,110 @@
+"""Cut a step graph into blocks, so that the layers of a model are compiled once and not each.
+
+    embed; qkv; attend; mlp; qkv; attend; mlp; head
+    ->  block_0(...); block_1(...); block_2(...); block_1(...); block_3(...)
+
+The cuts fall around the work on each group of heads. Weights become arguments, so two blocks are
+the same if their code and their fixed sizes are. Scans stay outside the blocks, and so does the
+joining of groups' heads, which under a plan differs from layer to layer.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from sh_compile.layout import Layout
+from ...ir import facts, origin, steps
+from ...ir.nodes import op
+
+Shape = tuple[int | None, ...]  # None where the size differs from step to step
+Compiler = Callable[[fx.GraphModule, Sequence[Shape]], Callable[..., Any]]
+
+
+class Traced(NamedTuple):
+    tensors: dict[Node, tuple[Shape, torch.dtype]]
+    sizes: set[Node]  # the nodes that are Python numbers
+
+
+def trace_shapes(gm: fx.GraphModule, examples: Sequence[Sequence[Tensor]]) -> Traced:
+    """Run the graph on inputs of different sizes, to see which of its sizes are fixed."""
+    traced = Traced({}, set())
+
+    class Recorder(fx.Interpreter):
+        def run_node(self, node: Node) -> Any:
+            value = super().run_node(node)
+            if isinstance(value, Tensor):
+                earlier = traced.tensors[node][0] if node in traced.tensors else value.shape
+                pairs = zip(earlier, value.shape, strict=True)
+                traced.tensors[node] = tuple(a if a == b else None for a, b in pairs), value.dtype
+            elif isinstance(value, int | float):
+                traced.sizes.add(node)
+            return value
+
+    for inputs in examples:
+        Recorder(gm).run(*inputs)
+    return traced
+
+
+def split_blocks(gm: fx.GraphModule, layout: Layout, compile_block: Compiler) -> fx.GraphModule:
+    """``compile_block`` is called once for each distinct block."""
+    examples = [steps.example_step(layout, facts(gm).device, n, n, n + 2) for n in (2, 3)]
+    traced = trace_shapes(gm, examples)
+    graph, outer, compiled = fx.Graph(), dict[Node, Node](), dict[object, Callable[..., Any]]()
+
+    def outside(node: Node) -> Node:
+        if node not in outer:
+            outer[node] = graph.node_copy(node, outside)
+        return outer[node]
+
+    for node in gm.graph.find_nodes(op="placeholder"):
+        outside(node)
+    calls = (n for n in gm.graph.nodes if n.op in ("call_function", "call_module"))
+    work = [n for n in calls if n not in traced.sizes]
+    for label, run in itertools.groupby(work, _label):
+        nodes = list(run)
+        if label == "uncompiled":
+            for node in nodes:
+                outside(node)
+            continue
+        block, inputs, outputs = _extract(nodes, traced.sizes)
+        key = block.code, *(traced.tensors[n] for n in inputs)
+        if key not in compiled:
+            compiled[key] = compile_block(block, [traced.tensors[n][0] for n in inputs])
+        results = graph.call_function(compiled[key], tuple(map(outside, inputs)))
+        for i, node in enumerate(outputs):
+            outer[node] = graph.call_function(operator.getitem, (results, i))
+    outside(gm.graph.output_node())
+    return fx.GraphModule(gm, graph)
+
+
+def _label(node: Node) -> object:
+    scan = op(node.args[0] if op(node) == "getitem" else node) == "call_module"
+    return "uncompiled" if scan or origin(node).joins_groups else origin(node).group
+
+
+def _extract(nodes: list[Node], sizes: set[Node]) -> tuple[fx.GraphModule, list[Node], list[Node]]:
+    graph, inner, inputs = fx.Graph(), dict[Node, Node](), list[Node]()
+
+    def inside(node: Node) -> Node:
+        if node not in inner and node in sizes:  # recomputed, or it would be taken for a constant
+            inner[node] = copy(node)
+        elif node not in inner:
+            with graph.inserting_after(inner[inputs[-1]]) if inputs else graph.inserting_before():
+                inner[node] = graph.placeholder(f"input_{len(inputs)}")
+            inputs.append(node)
+        return inner[node]
+
+    def copy(node: Node) -> Node:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), inside)
+        return graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
+
+    for node in nodes:
+        inner[node] = copy(node)
+    outputs = [n for n in nodes if not set(n.users) <= set(nodes)]
+    graph.output(tuple(inner[n] for n in outputs))
+    return fx.GraphModule({}, graph), inputs, outputs

@@ -1,0 +1,1 @@
+"""From an understood graph to one rank's part of it."""

@@ -1,0 +1,1 @@
+"""From the graph of one whole sequence to that of one step over a batch."""

@@ -1,0 +1,49 @@
+"""Once nothing more goes into the state, go on only with the tokens whose logits are asked for.
+
+head(mlp(x + attention(...)))     ->     head(mlp(x[pick] + attention(...)[pick]))
+"""
+
+from torch import fx
+from torch.fx import Node
+
+from sh_compile.ops import slots
+from sh_compile.ops.attention import attention
+from ..ir import before, graphs, steps
+from ..ir.nodes import TOKENS, aten, is_size, is_tensor, sizes, time_dims
+
+
+def pick_logits(gm: fx.GraphModule) -> fx.GraphModule:
+    pick, tail = steps.inputs(gm).pick, _tail(gm)
+    inputs = _inputs(tail) or [steps.results(gm)[0]]
+    tail = tail or [gm.graph.output_node()]
+    (length,) = graphs.find(gm, aten.sym_size.int)
+    with before(gm, tail[0]) as emit:
+        new = {length: emit(aten.sym_size.int, pick, 0)}
+        for node in filter(time_dims, inputs):
+            new[node] = emit(aten.index_select.default, node, time_dims(node)[0], pick)
+        for node in graphs.ancestors(filter(is_size, inputs)):
+            if is_size(node) and node not in new:
+                new[node] = gm.graph.node_copy(node, new.__getitem__)
+    for user in tail:
+        for old in new.keys() & set(user.all_input_nodes):
+            user.replace_input_with(old, new[old])
+    return graphs.finish(gm)
+
+
+def _tail(gm: fx.GraphModule) -> list[Node]:
+    """The longest run of last nodes that has no state, and whose inputs can be picked from."""
+    nodes = list(gm.graph.nodes)[:-1]
+    stateful = (attention, slots.running_sum)
+    last = max(i for i, n in enumerate(nodes) if n.op == "call_module" or n.target in stateful)
+    tails = (nodes[start:] for start in range(last + 1, len(nodes) + 1))
+    return next(tail for tail in tails if all(map(_can_be_picked, _inputs(tail))))
+
+
+def _inputs(nodes: list[Node]) -> list[Node]:
+    return sorted({x for node in nodes for x in node.all_input_nodes} - set(nodes))
+
+
+def _can_be_picked(node: Node) -> bool:
+    if is_size(node) or node.op == "get_attr":
+        return True
+    return is_tensor(node) and [s for s in sizes(node) if s.per_token] in ([], [TOKENS])

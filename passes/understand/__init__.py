@@ -1,0 +1,1 @@
+"""From a captured graph to one whose attention is in one form, and which is proved local."""

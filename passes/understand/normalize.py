@@ -1,0 +1,206 @@
+"""Spell each thing in one way, so that later passes have fewer forms to know.
+
+x.contiguous().view(s)                      x.reshape(s)
+ones_like(tokens)                     ->    full([1, T], 1)
+e = exp(s - s.amax(-1)); e / e.sum(-1)      softmax(s, -1)
+baddbmm(bias, q, k, alpha=a)                bmm(q, k) * a + bias
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+
+import sympy
+import torch
+from torch import fx
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from ..ir import Emitter, before, facts, graphs, nodes
+from ..ir.nodes import arguments, aten, dtype, measure, named_dims, op, sizes, source, time_dims
+
+FILLS = {"ones": 1, "zeros": 0, "empty": 0, "full": None}
+
+
+def normalize(gm: fx.GraphModule) -> fx.GraphModule:
+    _refuse_clipped_sizes(graphs.finish(gm))
+    first = next(iter(gm.graph.nodes))
+    with before(gm, next(n for n in gm.graph.nodes if n.op != "placeholder")) as emit:
+        length = emit(aten.sym_size.int, first, time_dims(first)[0])
+    for node in list(gm.graph.nodes):
+        if node.op != "call_function" or node is length:
+            continue
+        with before(gm, node) as emit:
+            if (simpler := _simplify(emit, node)) is not None:
+                _replace(node, simpler)
+    return graphs.finish(gm)
+
+
+def _refuse_clipped_sizes(gm: fx.GraphModule) -> None:
+    """The passes take every size to grow evenly, and ``min(T, 50)`` only seems to."""
+    longest = limit.tokens if (limit := facts(gm).limit) else 2**31
+    for node in gm.graph.nodes:
+        for val in tree_leaves(node.meta.get("val")):
+            for size in getattr(val, "shape", ()):
+                if isinstance(size, torch.SymInt) and _is_clipped(size.node.expr, longest):
+                    raise graphs.refusal(node, "it cuts longer sequences short")
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_clipped(expr: sympy.Expr, longest: int) -> bool:
+    """Whether a size grows at first, but has stopped for good before the longest sequence."""
+    first, second, late, far = (
+        expr.subs(dict.fromkeys(expr.free_symbols, tokens))
+        for tokens in (nodes.EXAMPLE_LENGTH, nodes.EXAMPLE_LENGTH + 1, longest - 1, 2**32)
+    )
+    return first != second and late == far
+
+
+def _replace(node: Node, new: Node | int) -> None:
+    for user in list(node.users):
+        given = user.args, user.kwargs
+        user.args, user.kwargs = fx.map_arg(given, lambda n: new if n is node else n)
+    node.graph.erase_node(node)
+
+
+def _simplify(emit: Emitter, node: Node) -> Node | int | None:
+    name = op(node)
+    if name == "sym_size" and _is_linear(node.meta["val"]):
+        # Sizes refer to the tokens alone, so they keep no tensor alive.
+        return emit.size(measure(node.meta["val"]))
+    if name.removeprefix("new_").removesuffix("_like") in FILLS:
+        return _fill(emit, node)
+    rule = RULES.get(name)
+    return None if rule is None else rule(emit, node)
+
+
+def _is_linear(size: int | torch.SymInt) -> bool:
+    if isinstance(size, int) or size.node.expr.is_number:
+        return True
+    return bool(size.node.expr.is_polynomial()) and sympy.total_degree(size.node.expr) <= 1
+
+
+def _fill(emit: Emitter, node: Node) -> Node:
+    value = FILLS[op(node).removeprefix("new_").removesuffix("_like")]
+    value = arguments(node)["fill_value"] if value is None else value
+    val, shape = node.meta["val"], [emit.size(size) for size in sizes(node)]
+    return emit.shaped(val, aten.full.default, shape, value, dtype=val.dtype, device=val.device)
+
+
+def _identity(emit: Emitter, node: Node) -> Node:
+    return source(node)
+
+
+def _dropout(emit: Emitter, node: Node) -> Node | None:
+    named = arguments(node)
+    return None if named["train"] and named["p"] else source(node)
+
+
+def _cast(emit: Emitter, node: Node) -> Node:
+    val, x = node.meta["val"], source(node)
+    if val.device != x.meta["val"].device:
+        return emit.shaped(val, aten._to_copy.default, x, dtype=val.dtype, device=val.device)
+    return emit.cast(x, val.dtype)
+
+
+def _view(emit: Emitter, node: Node) -> Node | None:
+    if not isinstance(node.args[1], list | tuple):  # reinterprets the bytes
+        return None
+    # Unlike view, reshape does not care how rewriting has changed the strides.
+    return emit.shaped(node.meta["val"], aten.reshape.default, *node.args)
+
+
+def _squeeze(emit: Emitter, node: Node) -> Node | None:
+    """In a step of one token, it could take the time dimension too."""
+    takes_time = set(named_dims(node)) & set(time_dims(source(node)))
+    return emit.reshape(source(node), sizes(node)) if takes_time else None
+
+
+def _slice(emit: Emitter, node: Node) -> Node | None:
+    named = arguments(node)
+    start, end, whole = named["start"], named["end"], sizes(source(node))[named["dim"]]
+    if start not in (None, 0) or named["step"] != 1:
+        return None
+    if nodes.is_size(end):
+        return source(node) if measure(end.meta["val"]) == whole else None
+    # x[:100] is no identity along time, though it looks like one at the example's length.
+    reaches = end is None or end >= (sys.maxsize if whole.per_token else whole.fixed)
+    return source(node) if reaches else None
+
+
+def _concat(emit: Emitter, node: Node) -> Node:
+    return emit.shaped(node.meta["val"], aten.cat.default, *node.args, **node.kwargs)
+
+
+def _copy(emit: Emitter, node: Node) -> Node:
+    """``destination.copy_(x)`` needs only the destination's shape and type."""
+    x = emit.cast(source(node, 1), dtype(node))
+    if sizes(x) != sizes(node):
+        x = emit(aten.expand.default, x, [emit.size(size) for size in sizes(node)])
+    return x
+
+
+def _baddbmm(emit: Emitter, node: Node) -> Node:
+    named = arguments(node)
+    product = emit(aten.bmm.default, named["batch1"], named["batch2"])
+    product = emit(aten.mul.Tensor, product, named["alpha"])
+    if named["beta"] == 0:
+        return product
+    return emit(aten.add.Tensor, product, emit(aten.mul.Tensor, named["self"], named["beta"]))
+
+
+def _reduction(node: object, names: tuple[str, ...], of: object) -> int | None:
+    """The dimension, if ``node`` is such a reduction of ``of`` that keeps its one dimension."""
+    if op(node) == "getitem" and isinstance(node, Node) and node.args[1] == 0:
+        node = source(node)
+    if not isinstance(node, Node) or op(node) not in names or node.args[0] is not of:
+        return None
+    dims = named_dims(node)
+    return dims[0] if len(dims) == 1 and arguments(node).get("keepdim") else None
+
+
+def _softmax_of(emit: Emitter, like: Node, x: Node, dim: int) -> Node:
+    dim %= len(sizes(x))
+    if op(x) == "sub" and _reduction(x.args[1], ("max", "amax"), x.args[0]) == dim:
+        x = source(x)  # a shift that softmax ignores
+    cast = [] if dtype(x) == dtype(like) else [dtype(like)]
+    return emit.shaped(like.meta["val"], aten.softmax.int, x, dim, *cast)
+
+
+def _softmax(emit: Emitter, node: Node) -> Node:
+    return _softmax_of(emit, node, source(node), arguments(node)["dim"])
+
+
+def _div(emit: Emitter, node: Node) -> Node | None:
+    top, bottom = node.args[:2]
+    if op(top) == "exp" and (dim := _reduction(bottom, ("sum",), top)) is not None:
+        return _softmax_of(emit, node, source(source(node)), dim)
+    return None
+
+
+def _exp(emit: Emitter, node: Node) -> Node | None:
+    x = source(node)
+    if op(x) == "log_softmax":
+        return _softmax_of(emit, node, source(x), arguments(x)["dim"])
+    if op(x) == "sub" and nodes.is_tensor(x.args[0]):
+        dim = _reduction(x.args[1], ("logsumexp",), x.args[0])
+        return None if dim is None else _softmax_of(emit, node, source(x), dim)
+    return None
+
+
+RULES: dict[str, Callable[[Emitter, Node], Node | None]] = {
+    **dict.fromkeys(
+        ("clone", "alias", "detach", "detach_", "contiguous", "lift_fresh_copy"), _identity
+    ),
+    **dict.fromkeys(("_to_copy", "to", "type_as"), _cast),
+    **dict.fromkeys(("view", "_unsafe_view"), _view),
+    **dict.fromkeys(("softmax", "_softmax", "_safe_softmax"), _softmax),
+    **dict.fromkeys(("concat", "concatenate"), _concat),
+    "dropout": _dropout,
+    "slice": _slice,
+    "squeeze": _squeeze,
+    "copy": _copy,
+    "baddbmm": _baddbmm,
+    "div": _div,
+    "exp": _exp,
+}

@@ -1,0 +1,1 @@
+"""Passes that store weights in another form, and therefore copy them."""

@@ -1,0 +1,40 @@
+"""Make one projection of those that read the same input. This copies their weights.
+
+linear(x, Wq); linear(x, Wk); linear(x, Wv)     ->     split(linear(x, cat(Wq, Wk, Wv)))
+"""
+
+import operator
+
+import torch
+from torch import fx
+
+from ..analysis.projections import Projection, find_projections
+from ..ir import before, graphs
+from ..ir.nodes import aten, is_tensor, op, source
+
+
+def join_projections(gm: fx.GraphModule) -> fx.GraphModule:
+    siblings: dict[object, list[Projection]] = {}
+    for p in find_projections(gm):
+        owns_bias = p.bias is None or (op(p.bias) == "get_attr" and len(p.bias.users) == 1)
+        if p.matrix is not None and p.owns_weight and owns_bias and is_tensor(p.node):
+            siblings.setdefault((p.x, p.bias is None), []).append(p)
+    for alike in siblings.values():
+        if len(alike) > 1:
+            _join(gm, alike)
+    return graphs.finish(gm)
+
+
+def _join(gm: fx.GraphModule, parts: list[Projection]) -> None:
+    weights = [matrix for p in parts if (matrix := p.matrix) is not None]
+    biases = [graphs.attribute(gm, p.bias).detach() for p in parts if p.bias is not None]
+    widths, vals = list(map(len, weights)), [p.node.meta["val"] for p in parts]
+    with before(gm, parts[0].node) as emit:
+        joined = [emit.constant("joined_weight", torch.cat(weights))]
+        joined += [emit.constant("joined_bias", torch.cat(biases))] if biases else []
+        # An earlier join may have replaced the input, so it is read anew.
+        x, like = source(parts[0].node), vals[0].new_empty((*vals[0].shape[:-1], sum(widths)))
+        whole = emit.shaped(like, aten.linear.default, x, *joined)
+        split = emit.shaped(vals, aten.split_with_sizes.default, whole, widths, -1)
+        for number, p in enumerate(parts):
+            p.node.replace_all_uses_with(emit.shaped(vals[number], operator.getitem, split, number))

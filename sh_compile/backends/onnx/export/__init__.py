@@ -1,0 +1,1 @@
+"""From a rewritten graph to a verified folder of standard ONNX."""

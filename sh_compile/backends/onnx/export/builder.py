@@ -1,0 +1,119 @@
+"""Builds an ONNX graph, in which nothing is computed twice and sizes are symbols."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+import sympy
+import torch
+from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
+from torch import Tensor
+
+OPSET, IR_VERSION = 18, 8
+
+Size = int | torch.SymInt
+
+
+def expression(size: Size) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="sh_compile")
+        self._made: dict[object, Any] = {}
+        self._symbols: dict[sympy.Expr, tuple[ir.Value, int]] = {}
+
+    def add_input(self, name: str, like: Tensor, dims: Sequence[int | str]) -> ir.Value:
+        value = ir.val(name, from_torch_dtype(like.dtype), ir.Shape(dims))
+        self.graph.inputs.append(value)
+        for dim, size in enumerate(like.shape):
+            self._symbols.setdefault(expression(size), (value, dim))
+        return value
+
+    def add_output(
+        self, name: str, value: ir.Value, like: Tensor, dims: Sequence[int | str]
+    ) -> None:
+        if value.producer() is None or value.is_graph_output():
+            value = self.op("Identity", value)
+        value.name, value.shape = name, ir.Shape(dims)
+        value.dtype = from_torch_dtype(like.dtype)
+        self.graph.outputs.append(value)
+
+    def model(self) -> ir.Model:
+        return ir.Model(self.graph, ir_version=IR_VERSION, producer_name="sh_compile")
+
+    def note_shape(self, value: ir.Value, shape: Sequence[Size]) -> ir.Value:
+        """For the peepholes. Equal sizes get equal names, and an input's keep their own."""
+        if value.shape is None:
+            value.shape = ir.Shape(list(map(self._dim, map(expression, shape))))
+        return value
+
+    def op(self, kind: str, *inputs: ir.Value | None, outputs: int = 1, **attributes: Any) -> Any:
+        key = kind, inputs, repr(attributes)
+        if key not in self._made:
+            name = f"{kind}_{len(self._made)}"
+            node = ir.node(kind, inputs, attributes, num_outputs=outputs, name=name)
+            for number, value in enumerate(node.outputs):
+                value.name = f"{name}_{number}"
+            self.graph.append(node)
+            self._made[key] = node.outputs[0] if outputs == 1 else list(node.outputs)
+        return self._made[key]
+
+    def weight(self, tensor: Tensor, name: str | None = None) -> ir.Value:
+        """An initializer. Tied weights share their memory, and so become one."""
+        small = tensor.numel() <= 64 and name is None
+        contents = repr(tensor.tolist()) if small else (tensor.data_ptr(), tensor.stride())
+        if (key := (contents, tensor.shape, tensor.dtype)) not in self._made:
+            name = name or f"constant_{len(self._made)}"
+            value = ir.val(name, const_value=TorchTensor(tensor.detach(), name=name))
+            value.dtype, value.shape = from_torch_dtype(tensor.dtype), ir.Shape(tensor.shape)
+            self.graph.register_initializer(value)
+            self._made[key] = value
+        return self._made[key]
+
+    def constant(self, values: Any, dtype: torch.dtype = torch.int64) -> ir.Value:
+        if isinstance(values, torch.SymInt):
+            return self.cast(self.op("Squeeze", self.sizes([values])), dtype)
+        exact = torch.float64 if dtype.is_floating_point else None
+        return self.weight(torch.tensor(values, dtype=exact).to(dtype))
+
+    def cast(self, value: ir.Value, dtype: torch.dtype) -> ir.Value:
+        wanted = from_torch_dtype(dtype)
+        if value.dtype != wanted:
+            value = self.op("Cast", value, to=int(wanted))
+            value.dtype = wanted
+        return value
+
+    def sizes(self, sizes: Sequence[Size]) -> ir.Value:
+        """An int64 vector, read from the inputs' shapes where it has to be."""
+        exprs = list(map(expression, sizes))
+        if all(expr.is_number for expr in exprs):
+            return self.constant(list(map(int, exprs)))
+        parts = list(map(self._size, exprs))
+        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
+
+    def reshape(self, value: ir.Value, shape: Sequence[Size]) -> ir.Value:
+        empty, sizes = 0 in map(expression, shape), shape
+        if not empty and sum(not expression(size).is_number for size in shape) == 1:
+            sizes = [size if expression(size).is_number else -1 for size in shape]
+        reshaped = self.op("Reshape", value, self.sizes(sizes), allowzero=int(empty))
+        return self.note_shape(reshaped, shape)
+
+    def _dim(self, expr: sympy.Expr) -> int | str:
+        if expr.is_number:
+            return int(expr)
+        value, dim = self._symbols.get(expr, (None, 0))
+        return str(value.shape[dim] if value and value.shape else expr)
+
+    def _size(self, expr: sympy.Expr) -> ir.Value:
+        if expr.is_number:
+            return self.constant([int(expr)])
+        if expr.is_Symbol:
+            value, dim = self._symbols[expr]
+            return self.op("Shape", value, start=dim, end=dim + 1)
+        kind = {"FloorDiv": "Div", "CleanDiv": "Div"}.get(type(expr).__name__, type(expr).__name__)
+        if kind not in ("Add", "Mul", "Div", "Max", "Min"):
+            raise NotImplementedError(f"the size {expr}")
+        return functools.reduce(functools.partial(self.op, kind), map(self._size, expr.args))

@@ -1,0 +1,63 @@
+"""The step graph and the eviction graphs, from torch to standard ONNX."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import onnx_ir as ir
+from torch import fx
+
+from ....errors import UnsupportedModelError, first_line
+from ....layout import INPUT_DIMS, LOGITS, Group, Layout, StepInputs, output_name, state_dims
+from ....passes import facts, pipeline
+from ....policies import Policy
+from ....policies.eviction import Eviction
+from .recorder import Recorder, UntranslatableError
+
+
+def longest_step(gm: fx.GraphModule, layout: Layout) -> int:
+    """A scan would need a Loop, which CUDA graphs cannot hold, so it takes a token at a time."""
+    return 1 if gm.graph.find_nodes(op="call_module") else layout.longest_step
+
+
+def convert_step(gm: fx.GraphModule, layout: Layout) -> ir.Model:
+    gm = pipeline.lower_for_onnx(gm)
+    recorder = Recorder(gm.state_dict(keep_vars=True), facts(gm).device)
+    dims = INPUT_DIMS if longest_step(gm, layout) > 1 else INPUT_DIMS._replace(tokens=("batch", 1))
+    # The format has no input `start`: its rows begin at position 0.
+    ports = {name: shape for name, shape in dims._asdict().items() if name != "start"}
+    given = {name: recorder.add_input(name, shape, "int64") for name, shape in ports.items()}
+    state = {t.name: t for t in layout.tensors}
+    tensors = [recorder.add_input(n, state_dims(t), t.dtype) for n, t in state.items()]
+    inputs = StepInputs(**given, start=given["seen"])
+    with _refusing(facts(gm).model):
+        logits, updates = recorder.run(gm.forward, *inputs, *tensors)
+    recorder.add_output(LOGITS, logits, [*dims.pick, int(logits.shape[1])])
+    for name, new in updates.items():
+        recorder.add_output(output_name(name), new, state_dims(state[name]))
+    model = recorder.finish()
+    for value in list(model.graph.inputs):
+        if value.name in state and not value.uses():  # such as notes that only eviction reads
+            model.graph.inputs.remove(value)
+    return model
+
+
+def convert_eviction(eviction: Eviction, group: Group, policy: Policy) -> ir.Model:
+    recorder = Recorder({})
+    seen = recorder.add_input("seen", [1], "int64")
+    tensors = [recorder.add_input(t.field, t.shape, t.dtype) for t in group.tensors]
+    with _refusing(policy.describe()):
+        results = recorder.run(functools.partial(eviction, policy), seen, *tensors)
+    for t, new in zip(group.tensors, results, strict=True):
+        recorder.add_output(output_name(t.field), new, t.shape)
+    return recorder.finish()
+
+
+@contextlib.contextmanager
+def _refusing(owner: str) -> Iterator[None]:
+    try:
+        yield
+    except UntranslatableError as error:
+        raise UnsupportedModelError(owner, str(error), "it has no form in standard ONNX") from error
+    except Exception as error:
+        raise UnsupportedModelError(owner, "export to ONNX", first_line(error)) from error

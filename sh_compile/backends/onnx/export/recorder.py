@@ -1,0 +1,105 @@
+"""Runs a function on fake tensors, and writes down each ATen operation as ONNX.
+
+An operation without a rule is decomposed by torch until there is one. ``torch.onnx.export`` would
+cover more operations, but takes several times as long, and cannot be told to keep to the operators
+that the CUDA provider runs or to leave a state's scatter bare.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._dynamo.source import ConstantSource
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from ....passes import pipeline
+from .builder import Builder
+from .rules import RULES, Translator
+
+Dims = Sequence[int | str]
+
+
+class UntranslatableError(Exception):
+    """An operation, named by the message, has no form in standard ONNX."""
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, weights: Mapping[str, Tensor], device: torch.device | str = "cpu") -> None:
+        super().__init__()
+        self.builder, self.device = Builder(), device
+        self.fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+        self.names = {id(weight): name for name, weight in weights.items()}
+        self.values: dict[int, tuple[Tensor, ir.Value]] = {}  # holds the tensor, to hold its id
+        self.symbols: dict[str, torch.SymInt] = {}
+        self.translator = Translator(self.builder, self.value)
+
+    def add_input(self, name: str, dims: Dims, dtype: str) -> Tensor:
+        shape = [self._symbol(dim) if isinstance(dim, str) else dim for dim in dims]
+        with self.fake_mode:
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+        self.values[id(tensor)] = tensor, self.builder.add_input(name, tensor, dims)
+        return tensor
+
+    def run(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
+        # In inference mode, operations such as matmul reach us before torch takes them apart.
+        with torch.inference_mode(), self.fake_mode, self:
+            results = function(*inputs)
+        assert self.fake_mode.shape_env is not None
+        others = {size.node._expr: 3 * size.node.hint + 2 for size in self.symbols.values()}
+        for guard in self.fake_mode.shape_env.guards:
+            if not guard.expr.subs(others):
+                raise RuntimeError(f"the graph would hold only for some sizes: {guard.sloc}")
+        return results
+
+    def add_output(self, name: str, tensor: Tensor, dims: Dims) -> None:
+        self.builder.add_output(name, self.value(tensor), tensor, dims)
+
+    def finish(self) -> ir.Model:
+        return pipeline.tidy_onnx(self.builder.model())
+
+    def value(self, tensor: Tensor) -> ir.Value:
+        if isinstance(tensor, FakeTensor):
+            return self.values[id(tensor)][1]
+        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        return self.builder.weight(real, self.names.get(id(tensor)))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim" or func.__name__.startswith(("sym_", "is_", "_assert")):
+            return func(*args, **kwargs)
+        if func is torch.ops.aten.polar.default:  # its fake kernel would fix the sizes
+            with self:
+                parts = torch.stack([args[1].cos(), args[1].sin()], -1)
+                return torch.view_as_complex(args[0][..., None] * parts)
+        if (rule := RULES.get(func.overloadpacket.__name__)) is not None:
+            result = func(*args, **kwargs)
+            named = {a.name: a.default_value for a in func._schema.arguments}
+            named |= dict(zip(named, args, strict=False)) | kwargs
+            with _disable_current_modes():
+                values = rule(self.translator, result, *named.values())
+            if values is not NotImplemented:
+                for tensor, value in zip(tree_leaves(result), tree_leaves(values), strict=True):
+                    self.values[id(tensor)] = tensor, self.translator.typed(value, tensor)
+                return result
+        with self:
+            result = func.decompose(*args, **kwargs)
+            decomposes = func in decomposition_table and not func._schema.is_mutable
+            if result is NotImplemented and decomposes:
+                result = decomposition_table[func](*args, **kwargs)
+        if result is NotImplemented:
+            raise UntranslatableError(str(func))
+        return result
+
+    def _symbol(self, name: str) -> torch.SymInt:
+        if name not in self.symbols:
+            env, hint = self.fake_mode.shape_env, 3 + 2 * len(self.symbols)
+            assert env is not None
+            symbol = env.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC)
+            self.symbols[name] = env.create_symintnode(symbol, hint=hint)  # type: ignore[assignment]
+        return self.symbols[name]

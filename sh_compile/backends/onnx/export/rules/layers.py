@@ -1,0 +1,76 @@
+"""Rules for products, norms and convolutions."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .....ops.products import BY_GROUP
+from .translator import RULES, Translator, rule
+
+RULES["matmul"] = RULES["bmm"] = RULES["mm"] = lambda t, out, a, b: t("MatMul", a, b)
+
+
+@rule("baddbmm")
+def _(t: Translator, out: Tensor, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Any:
+    return t("Add", t("MatMul", a, b), bias) if beta == alpha == 1 else NotImplemented
+
+
+@rule("einsum")
+def _(t: Translator, out: Tensor, equation: str, operands: Sequence[Tensor], _: Any) -> Any:
+    if equation != BY_GROUP:
+        return NotImplemented
+    x, matrices = operands
+    rows, heads, group, tokens, width = x.shape
+    if group > 4:
+        stacked = t.builder.reshape(t.of(x), [rows, heads, group * tokens, width])
+        return t.shaped(t("MatMul", stacked, matrices), out)
+    # ONNX Runtime streams a matrix past one row but copies it for several, so broadcast a few.
+    return t("MatMul", x, t("Unsqueeze", matrices, t.sizes([2])))
+
+
+@rule("linear")
+def _(t: Translator, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    # Gemm reads a weight as it is stored. MatMul would need a transposed copy of a tied one.
+    rows = t.builder.reshape(t.of(x), [math.prod(x.shape[:-1]), x.shape[-1]])
+    product = t("Gemm", rows, weight, *([] if bias is None else [bias]), transB=1)
+    return product if x.ndim == 2 else t.shaped(product, out)
+
+
+@rule("addmm")
+def _(t: Translator, out: Tensor, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Any:
+    return t("Gemm", a, b, bias, alpha=float(alpha), beta=float(beta))
+
+
+def _gain(t: Translator, x: Tensor, shape: Sequence[int], weight: Tensor | None) -> Any:
+    return t.of(torch.ones(shape, dtype=x.dtype) if weight is None else weight, x.dtype)
+
+
+@rule("layer_norm")
+def _(
+    t: Translator, out: Tensor, x: Tensor, shape: Any, weight: Any, bias: Any, eps: float, _: Any
+) -> Any:
+    terms = [_gain(t, x, shape, weight), *([] if bias is None else [t.of(bias, x.dtype)])]
+    return t("LayerNormalization", x, *terms, axis=-len(shape), epsilon=eps)
+
+
+@rule("rms_norm")
+def _(t: Translator, out: Tensor, x: Tensor, shape: Any, weight: Any, eps: float | None) -> Any:
+    """Spelled as ONNX Runtime's fusion expects."""
+    n = functools.partial(t.of, dtype=torch.float32)
+    mean = t("ReduceMean", t("Pow", n(x), n(2)), t.sizes(range(-len(shape), 0)))
+    root = t("Sqrt", t("Add", mean, n(torch.finfo(torch.float32).eps if eps is None else eps)))
+    return t("Mul", t.of(t("Div", n(x), root), out.dtype), _gain(t, x, shape, weight))
+
+
+@rule("conv1d")
+def _(t: Translator, out: Tensor, x: Tensor, weight: Tensor, bias: Any, *how: Any) -> Any:
+    strides, pads, dilations, groups = how
+    if isinstance(pads, str):
+        return NotImplemented
+    inputs = [x, weight, *([] if bias is None else [bias])]
+    named = {"strides": strides, "pads": [*pads, *pads], "dilations": dilations, "group": groups}
+    return t("Conv", *inputs, **named)

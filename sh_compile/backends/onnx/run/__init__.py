@@ -1,0 +1,1 @@
+"""Runs an exported folder in ONNX Runtime. No torch."""

@@ -1,0 +1,137 @@
+"""Runs an exported folder in ONNX Runtime, on state that stays where it is."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+from ....files import PathLike
+from ....layout import LOGITS, StepInputs, dtype_name, output_name
+from ....layout.formats.manifest import Manifest
+from ....report import Report
+from ....runtime import Array, BindingMemo, Bounds, Device, Engine, Job, State, Weights
+from .sessions import CUDA_GRAPH, Provider, bind, open_session
+
+
+def open_folder(
+    folder: PathLike, providers: list[Provider], device: Device, threads: int
+) -> tuple[Engine, Report]:
+    manifest = Manifest.read(folder)
+    manifest.check_files(folder)
+    layout, report = manifest.layout.load(), manifest.report.load()
+    runner = OnnxRunner(Path(folder), manifest, providers, device, threads)
+    bounds = Bounds(report.vocab_size, report.limit, report.context_length)
+    return Engine(runner, layout, Weights.known_as(manifest.model), bounds), report
+
+
+class OnnxRunner:
+    def __init__(
+        self, folder: Path, manifest: Manifest, providers: list[Provider], device: Device,
+        threads: int,
+    ) -> None:  # fmt: skip
+        self.device, self.threads = device, threads
+        self.graph, self.longest_step = manifest.step, manifest.step.max_tokens
+        self.session = open_session(folder / manifest.step.file, providers, threads)
+        self.captures = str(providers[0][1].get(CUDA_GRAPH, 0)).lower() in ("1", "true")
+        self.graph_ids = itertools.count()
+        self.bindings = BindingMemo[_StepBinding]()
+
+        # Eviction runs on another row each time, so it cannot be a CUDA graph.
+        plain = [(n, {k: v for k, v in o.items() if k != CUDA_GRAPH}) for n, o in providers]
+        opened = functools.cache(lambda file: open_session(folder / file, plain, 1))
+        self.evictions = {
+            (entry.group, first): opened(entry.first if first else entry.later)
+            for entry in manifest.evictions
+            for first in (True, False)
+        }
+
+    def step(self, inputs: StepInputs[np.ndarray], state: State) -> Array:
+        if (inputs.start != inputs.seen).any():
+            raise ValueError("in an exported folder, every row starts at position 0")
+        binding = self.bindings.get(inputs, state, lambda: _StepBinding(self, inputs, state))
+        return binding.run(inputs, state)
+
+    def running(self) -> AbstractContextManager[object]:
+        """The host's other threads would go on spinning while ONNX Runtime works."""
+        return self.device.one_thread()
+
+    def evict(self, jobs: Sequence[Job]) -> None:
+        # One eviction is too small to share among threads, so each takes whole ones from a queue.
+        workers = min(self.threads, len(jobs)) if self.device.name == "cpu" else 1
+        with ThreadPoolExecutor(workers) as pool:
+            list(pool.map(self._evict, [iter(jobs)] * workers))
+
+    def _evict(self, jobs: Iterable[Job]) -> None:
+        binding = None
+        with self.device.one_thread():
+            for job in jobs:
+                session = self.evictions[job.group, job.first]
+                if binding is None or binding.session is not session:
+                    binding = _EvictionBinding(session, job, self.device)
+                binding.run(job)
+
+
+class _EvictionBinding:
+    """The buffers for the results of one kind of eviction, which jobs of that kind share."""
+
+    def __init__(self, session: ort.InferenceSession, like: Job, device: Device) -> None:
+        self.session, self.binding, self.device = session, session.io_binding(), device
+        self.inputs = [port.name for port in session.get_inputs()]  # the position, then the state
+        self.results = [device.empty(x.shape, dtype_name(x.dtype)) for x in like.arrays]
+        for port, result in zip(session.get_outputs(), self.results, strict=True):
+            bind(self.binding.bind_output, port.name, result, device)
+
+    def run(self, job: Job) -> None:
+        position = self.device.array(np.array([job.position], np.int64))
+        for name, array in zip(self.inputs, [position, *job.arrays], strict=True):
+            bind(self.binding.bind_input, name, array, self.device)
+        self.device.wait()  # ONNX Runtime works on a stream of its own
+        self.session.run_with_iobinding(self.binding)
+        for array, result in zip(job.arrays, self.results, strict=True):
+            array[...] = result
+
+
+class _StepBinding:
+    """The buffers of a step with given shapes and state. Decode uses one for many steps."""
+
+    def __init__(self, runner: OnnxRunner, inputs: StepInputs[np.ndarray], state: State) -> None:
+        graph, device = runner.graph, runner.device
+        self.session, self.device = runner.session, device
+        self.binding, self.options = self.session.io_binding(), None
+        self.inputs = StepInputs(*(device.array(np.zeros_like(x)) for x in inputs))
+        logits = graph.outputs[0]
+        self.logits = device.empty((len(inputs.pick), int(logits.shape[1])), logits.dtype)
+        written = {port.name for port in graph.outputs}
+        apart = (n for n in state if output_name(n) in written and n not in graph.in_place)
+        self.apart = {name: device.array(state[name]) for name in apart}
+        buffers = self.inputs._asdict() | state | {LOGITS: self.logits}
+        buffers |= {output_name(name): x for name, x in (state | self.apart).items()}
+        for port in graph.inputs:
+            bind(self.binding.bind_input, port.name, buffers[port.name], device)
+        for port in graph.outputs:
+            bind(self.binding.bind_output, port.name, buffers[port.name], device)
+
+        if runner.captures:
+            decodes = inputs.tokens.shape[1] == 1
+            graph_id = next(runner.graph_ids) if decodes else -1
+            self.options = ort.RunOptions()
+            self.options.add_run_config_entry("gpu_graph_id", str(graph_id))
+            if decodes:  # capturing runs the step several times, so do it on padding alone
+                self._run()
+
+    def run(self, inputs: StepInputs[np.ndarray], state: State) -> Array:
+        for buffer, x in zip(self.inputs, inputs, strict=True):
+            buffer[...] = self.device.array(x)
+        self._run()
+        for name, new in self.apart.items():
+            state[name][...] = new
+        return self.logits
+
+    def _run(self) -> None:
+        self.device.wait()
+        self.session.run_with_iobinding(self.binding, self.options)

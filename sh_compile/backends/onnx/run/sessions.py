@@ -1,0 +1,59 @@
+"""Providers, and sessions with our options."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from ....errors import first_line
+from ....layout import dtype_name
+from ....runtime import Array, Device
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+CUDA_GRAPH = "enable_cuda_graph"  # an option of that provider
+
+Provider = tuple[str, dict[str, Any]]
+
+
+def check_providers(providers: Sequence[Any] | None) -> list[Provider]:
+    listed = [providers] if isinstance(providers, str) else providers or [CPU]
+    pairs = [(p, {}) if isinstance(p, str) else (p[0], dict(p[1])) for p in listed]
+    for name, _ in pairs:
+        if name not in (available := ort.get_available_providers()):
+            hint = "; the 'onnx-gpu' extra has it" if name == CUDA else ""
+            raise ValueError(f"the provider {name} is not available, only {available}{hint}")
+    return pairs
+
+
+def device_name(providers: list[Provider]) -> str:
+    """Where the state must be."""
+    name, options = providers[0]
+    return f"cuda:{options.get('device_id', 0)}" if name == CUDA else "cpu"
+
+
+def open_session(path: Path, providers: list[Provider], threads: int) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    options.intra_op_num_threads = threads
+    # In the order of the file. The default puts off all tallies, and holds every layer's scores.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    options.enable_mem_pattern = False  # a pattern would be kept for every shape of step
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # leave eviction the cores
+    options.add_session_config_entry("session.disable_quant_qdq", "1")  # it would quantise again
+    try:
+        session = ort.InferenceSession(path, options, providers=providers, enable_fallback=False)
+    except Exception as error:
+        raise ValueError(f"ONNX Runtime cannot load {path}: {first_line(error)}") from error
+    for name, _ in providers:
+        if name not in session.get_providers():
+            raise ValueError(f"the provider {name} could not start; ONNX Runtime's log says why")
+    return session
+
+
+def bind(method: Callable[..., None], name: str, array: Array, device: Device) -> None:
+    """``method`` is a binding's ``bind_input`` or ``bind_output``."""
+    kind, _, index = device.name.partition(":")
+    dtype = np.dtype(dtype_name(array.dtype))
+    method(name, kind, int(index or 0), dtype, list(array.shape), device.address(array))

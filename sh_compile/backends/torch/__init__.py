@@ -1,0 +1,1 @@
+"""The torch back end: the step graph, block by block through ``torch.compile``."""

@@ -1,0 +1,92 @@
+"""One block of a graph under ``torch.compile``.
+
+Dynamo checks hundreds of guards at each call. In decode the weights have flushed them from the
+processor's caches, and they are a large part of the step. But a block depends on its tensors alone,
+so inputs that are laid out like some that passed may go straight to the compiled code.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from ...passes import Shape
+
+INDUCTOR = {
+    "size_asserts": False,  # the guards have checked the sizes already
+    "emulate_precision_casts": True,  # or a step would use other numbers than it stores
+}
+
+
+class GuardedCall(NamedTuple):
+    """What Dynamo did once its guards had passed."""
+
+    code: Callable[..., Any]
+    arguments: Sequence[Any]
+    results: Sequence[Any]
+
+
+class CompiledBlock:
+    def __init__(
+        self, block: fx.GraphModule, shapes: Sequence[Shape], backend: str, recurs: bool
+    ) -> None:
+        """``recurs`` says that the same few sizes come again and again, as not in prefill."""
+        self.shapes, self.backend, self.recurs = shapes, backend, recurs
+        self.guarded = torch.compile(block.forward, backend=self._compile, fullgraph=True)
+        self.shortcuts: dict[object, Callable[[Sequence[Tensor]], Any]] = {}
+        self.fresh, self.latest = True, threading.local()
+
+    def run_block(self, *inputs: Tensor) -> Any:
+        layouts = [(type(x), x.shape, x.stride(), x.storage_offset()) for x in inputs]
+        key = torch.get_num_threads(), *layouts
+        if (shortcut := self.shortcuts.get(key)) is not None:
+            return shortcut(inputs)
+        if self.fresh:
+            inputs = tuple(map(_mark_dynamic, inputs, self.shapes))
+        outputs, self.fresh = self.guarded(*inputs), False
+        call = vars(self.latest).pop("call", None)
+        if self.recurs and call and (shortcut := _shortcut(inputs, call, outputs)):
+            self.shortcuts[key] = shortcut
+        return outputs
+
+    def _compile(self, gm: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+        options = {"config_patches": INDUCTOR} if self.backend == "inductor" else {}
+        code = torch._dynamo.lookup_backend(self.backend)(gm, examples, **options)
+
+        def watched(*arguments: Any) -> Any:
+            self.latest.call = call = GuardedCall(code, arguments, code(*arguments))
+            return call.results
+
+        return watched
+
+
+def _shortcut(
+    inputs: Sequence[Tensor], call: GuardedCall, outputs: Sequence[Tensor]
+) -> Callable[[Sequence[Tensor]], Any] | None:
+    """The same call on other inputs, if it is plain which tensor went where."""
+    given, made = ({id(x): i for i, x in enumerate(xs)} for xs in (inputs, call.results))
+    if (
+        len(given) < len(inputs)
+        or any(type(x) not in (Tensor, nn.Parameter) for x in inputs)  # may hide settings
+        or any(id(x) not in given and not isinstance(x, int) for x in call.arguments)
+        or any(id(x) not in made for x in outputs)
+    ):
+        return None
+    sizes = {i: x for i, x in enumerate(call.arguments) if isinstance(x, int)}
+    sources = [given.get(id(x), -1) for x in call.arguments]
+    code, wanted = call.code, [made[id(x)] for x in outputs]
+
+    def run(inputs: Sequence[Tensor]) -> Any:
+        results = code(*[sizes[i] if j < 0 else inputs[j] for i, j in enumerate(sources)])
+        return [results[i] for i in wanted]
+
+    return run
+
+
+def _mark_dynamic(tensor: Tensor, shape: Shape) -> Tensor:
+    for dim, size in enumerate(shape):
+        if size is None and tensor.shape[dim] > 1:
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+    return tensor

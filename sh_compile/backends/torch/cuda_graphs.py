@@ -1,0 +1,30 @@
+"""Decode steps as CUDA graphs."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+class CapturedStep:
+    """One step, for fixed shapes and fixed addresses of the state."""
+
+    def __init__(
+        self, step: Callable[..., Tensor], inputs: Sequence[Tensor], state: Sequence[Tensor]
+    ) -> None:
+        device = state[0].device
+        # All zeros is a step of padding alone, which leaves the state as it is.
+        self.inputs = [torch.zeros_like(x, device=device) for x in inputs]
+        self.graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+        side.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.device(device):
+            with torch.cuda.stream(side):  # compiling and autotuning must not be captured
+                step(*self.inputs, *state)
+            with torch.cuda.graph(self.graph, stream=side, capture_error_mode="thread_local"):
+                self.logits = step(*self.inputs, *state)
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Tensor:
+        for buffer, x in zip(self.inputs, inputs, strict=True):
+            buffer.copy_(x, non_blocking=True)
+        self.graph.replay()
+        return self.logits

@@ -1,0 +1,63 @@
+"""State in torch tensors, on any of torch's devices."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from threadpoolctl import ThreadpoolController
+from torch import Tensor
+
+from ...runtime import Array, Device
+
+
+class TorchDevice(Device):
+    library = "torch"
+
+    def __init__(self, device: torch.device | str) -> None:
+        self.name, self.type = str(device), torch.device(device).type
+        if self.type == "cuda" and not torch.cuda.is_available():
+            raise ValueError(f"{device} needs a GPU that torch can use, to hold the cache")
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.name)
+
+    def view(self, memory: Tensor, shape: Sequence[int]) -> Tensor:
+        # Not a view to autograd: a compiler that sees a base tensor would update all of that.
+        strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        return memory.new_empty(0).set_(memory.untyped_storage(), 0, shape, strides)
+
+    def array(self, values: Array) -> Tensor:
+        return torch.as_tensor(values).to(self.name, copy=True)
+
+    def save(self, arrays: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+        whole = {  # safetensors takes only tensors that fill their storage
+            name: x if x.nbytes == x.untyped_storage().nbytes() else x.clone()
+            for name, x in arrays.items()
+        }
+        safetensors.torch.save_file(whole, path, metadata)
+
+    def address(self, array: Tensor) -> int:
+        return array.data_ptr()
+
+    def wait(self) -> None:
+        if self.type == "cuda":
+            torch.cuda.current_stream(self.name).synchronize()
+
+    @contextmanager
+    def plain_mode(self) -> Iterator[None]:
+        # State made in inference mode could only ever be used there.
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.type, enabled=False):
+            yield
+
+    def one_thread(self) -> AbstractContextManager[object]:
+        torch.get_num_threads()  # makes torch set up this thread now, and not undo the limit later
+        return _openmp().limit(limits=1)
+
+
+@functools.cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")

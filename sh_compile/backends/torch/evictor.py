@@ -1,0 +1,74 @@
+"""Runs the eviction graphs of the torch back end."""
+
+import functools
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from ...layout import Layout
+from ...policies import Policy
+from ...policies.eviction import Eviction, eviction_kinds
+from ...runtime import Job
+from .blocks import CompiledBlock
+from .device import TorchDevice
+
+# On a CPU, compiling an eviction halves its time, but takes as long as thousands of them. That pays
+# for a kind that has this many slots in a sequence, which the many kinds of a plan seldom have.
+SLOTS_TO_COMPILE = 50_000
+
+
+class Evictor:
+    def __init__(self, layout: Layout, policy: Policy, backend: str, device: TorchDevice) -> None:
+        self.policy, self.backend, self.device = policy, backend, device.name
+        self.kinds = eviction_kinds(layout)
+        self.slots_at_once = 16_000 if device.type == "cpu" else 200_000
+        self.lock = threading.Lock()
+        self.compiled: dict[Eviction, Callable[..., list[Tensor]]] = {}
+        slots = Counter[Eviction]()
+        if backend != "eager" and device.type == "cpu":
+            for kind in (kind for kind in self.kinds.values() if not kind.first):
+                slots[kind] += kind.heads * kind.slots
+        self.worth_compiling = {kind for kind, total in slots.items() if total >= SLOTS_TO_COMPILE}
+
+    def __call__(self, jobs: Sequence[Job]) -> None:
+        kinds: dict[Eviction, list[Job]] = {}
+        for job in jobs:
+            kinds.setdefault(self.kinds[job.group, job.first], []).append(job)
+        for eviction, alike in kinds.items():
+            run = self._one_by_one if eviction in self.worth_compiling else self._in_batches
+            run(eviction, alike)
+
+    def _one_by_one(self, eviction: Eviction, jobs: Sequence[Job]) -> None:
+        inputs = [(torch.tensor([job.position]), *job.arrays) for job in jobs]
+        evict = self._compile(eviction, inputs[0])
+        for position, *tensors in inputs:
+            torch._foreach_copy_(tensors, evict(position, *tensors))
+
+    def _compile(self, eviction: Eviction, inputs: Sequence[Tensor]) -> Callable[..., list[Tensor]]:
+        with self.lock:
+            if eviction not in self.compiled:
+                evict = functools.partial(eviction, self.policy)
+                trace = make_fx(
+                    lambda *x: evict(*x), tracing_mode="fake", _allow_non_fake_inputs=True
+                )
+                shapes = [tuple(x.shape) for x in inputs]
+                block = CompiledBlock(trace(*inputs), shapes, self.backend, recurs=True)
+                self.compiled[eviction] = block.run_block
+            return self.compiled[eviction]
+
+    def _in_batches(self, eviction: Eviction, jobs: Sequence[Job]) -> None:
+        """Uncompiled, one eviction is too small to keep a device busy."""
+        most = max(self.slots_at_once // (eviction.heads * eviction.slots), 1)
+        for batch in (jobs[start : start + most] for start in range(0, len(jobs), most)):
+            position = torch.tensor([[job.position] for job in batch])
+            position = position.to(self.device, non_blocking=True)
+            fields = list(zip(*(job.arrays for job in batch), strict=True))
+            evict = torch.vmap(functools.partial(eviction, self.policy))
+            for tensors, new in zip(
+                fields, evict(position, *map(torch.stack, fields)), strict=True
+            ):
+                torch._foreach_copy_(tensors, new.unbind())

@@ -1,0 +1,51 @@
+"""Choose how to multiply by the weights, by timing it on the machine at hand."""
+
+import itertools
+import time
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ...ops.products import Arrangement, linear_by_onednn, linear_in_slabs
+
+MANY_ROWS = 128  # from here on arithmetic and not memory sets the pace, and more change little
+SAMPLE_BYTES = 2**27  # more than a processor's caches hold, as a model's weights are
+# A close race goes to the earlier arrangement, so that processes agree and share compiled code.
+MARGIN_FOR_FEW, MARGIN_FOR_MANY = 1.15, 1.05  # the pace of memory varies more
+PLAIN = Arrangement(nn.functional.linear)
+
+
+def choose_arrangement(weights: Sequence[Tensor], rows: int) -> Arrangement | None:
+    """The fastest for so many rows, or None if the graph is best left as it is."""
+    totals = list(itertools.accumulate(weight.nbytes for weight in weights))
+    if not weights or not weights[0].is_cpu or totals[-1] < SAMPLE_BYTES / 8:
+        return None
+    few = rows < MANY_ROWS
+    enough, margin = (SAMPLE_BYTES, MARGIN_FOR_FEW) if few else (SAMPLE_BYTES / 8, MARGIN_FOR_MANY)
+    sample = weights[: 1 + sum(total < enough for total in totals)]
+    inputs = [weight.new_ones(rows, weight.shape[1]) for weight in sample]
+
+    def seconds(way: Arrangement) -> float:
+        start = time.perf_counter()
+        for x, weight in zip(inputs, sample, strict=True):
+            way.function(x, weight, None, *way.settings)
+        return time.perf_counter() - start
+
+    ways = [PLAIN]
+    if few:
+        slabs = dict.fromkeys([torch.get_num_threads(), 1])
+        ways += [Arrangement(linear_in_slabs, (count,)) for count in slabs]
+    if torch.backends.mkldnn.is_available() and all(map(_suits_onednn, weights)):
+        # A prompt also has few rows of logits, and there it may be far ahead. So it wins a tie.
+        ways.insert(len(ways) if few else 0, Arrangement(linear_by_onednn))
+    rounds = [list(map(seconds, ways)) for _ in range(5)]
+    best = list(map(min, zip(*rounds, strict=True)))
+    way = next(way for way, taken in zip(ways, best, strict=True) if taken <= margin * min(best))
+    return None if way is PLAIN else way
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    plain = type(weight) in (Tensor, nn.Parameter)
+    dense = weight.is_contiguous() or weight.T.is_contiguous()
+    return plain and dense and weight.dtype == torch.float32

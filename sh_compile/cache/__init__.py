@@ -1,1 +1,0 @@
-"""Fixed-shape state: how it is laid out, held, evicted and stored."""

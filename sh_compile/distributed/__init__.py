@@ -1,0 +1,1 @@
+"""Tensor parallelism: the ranks, and each one's share of a model."""

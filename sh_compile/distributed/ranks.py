@@ -1,0 +1,30 @@
+"""The processes over which a model is sharded."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..runtime import hash_tokens
+
+
+class Ranks:
+    def __init__(self, mesh: DeviceMesh) -> None:
+        if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
+            raise ValueError(f"mesh must be a DeviceMesh with one dimension, not {mesh!r}")
+        self.group, self.number, self.size = mesh.get_group(), mesh.get_local_rank(), mesh.size()
+        self.device = torch.empty(0, device=mesh.device_type).device
+
+    def share_random_state(self) -> None:
+        """Give all ranks the first one's generator. With equal logits, they then sample alike."""
+        generator = torch if self.device.type == "cpu" else torch.get_device_module(self.device)
+        state = generator.get_rng_state().to(self.device)
+        dist.broadcast(state, dist.get_global_rank(self.group, 0), self.group)
+        generator.set_rng_state(state.cpu())
+
+    def agree(self, tokens: Tensor) -> bool:
+        """Whether all ranks hold the same tokens."""
+        mine = hash_tokens(tokens.cpu().numpy())
+        extremes = torch.tensor([mine, -mine], device=self.device)
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
+        return int(extremes.sum()) == 0

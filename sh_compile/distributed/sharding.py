@@ -1,0 +1,60 @@
+"""One rank's share of a model: its part of the graph, of the weights and of the cache."""
+
+from dataclasses import dataclass
+
+from torch import fx
+
+from ..frontend.weights import identify
+from ..layout import Layout, Needs
+from ..passes import Rank, Reader, facts, find_needs, pipeline, whole_projections
+from ..policies import Policy
+from ..report import format_bytes
+from ..runtime import Weights
+from .ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Share:
+    ranks: Ranks
+    everyone: Needs  # of the model before it was split
+    heads: tuple[tuple[int, ...], ...]  # for each site, the KV heads that this rank has
+    notes: tuple[str, ...]
+
+    def of(self, whole: Layout, needs: Needs, policy: Policy) -> Layout:
+        """This rank's heads of a layout that was made for the whole model."""
+        budgets = {
+            mine: [whole.slots[store][head] for head in heads]
+            for mine, store, heads in zip(needs.sites, whole.sites, self.heads, strict=True)
+        }
+        return needs.lay_out(list(budgets.values()), whole.chunk, policy, whole.kv_bits)
+
+
+def shard(
+    whole: fx.GraphModule, cells: list[fx.GraphModule], ranks: Ranks, read: Reader
+) -> tuple[fx.GraphModule, list[fx.GraphModule], Weights, Share]:
+    """This rank's graph and recurrent cells, and the weights that it has read for them."""
+    everyone = find_needs(whole)
+    whole = pipeline.shard(whole, Rank(ranks.number, ranks.size, ranks.group.group_name), read)
+    cells = [pipeline.shard_cell(cell, read) for cell in cells]
+    held = [x for gm in (whole, *cells) for x in gm.state_dict().values()]
+
+    sharding = facts(whole).sharding
+    assert sharding is not None
+    heads = tuple(
+        own or tuple(range(everyone.stores[store].heads))
+        for own, store in zip(sharding.kv_heads, everyone.sites, strict=True)
+    )
+    split, nbytes = sum(map(bool, sharding.kv_heads)), {x.data_ptr(): x.nbytes for x in held}
+    notes = [
+        f"rank {ranks.number} of {ranks.size} holds {format_bytes(sum(nbytes.values()))} of "
+        f"weights; {split} of {len(heads)} attention sites are split by KV head"
+    ]
+    if split < len(heads):
+        notes.append(
+            "the other sites and their caches are replicated: the ranks do not divide their KV "
+            "heads, or their heads do not reach one output projection"
+        )
+    if replicated := whole_projections(whole) + [facts(cell).model for cell in cells]:
+        notes.append(f"replicated: embeddings, norms, {', '.join(replicated)}")
+    weights = identify([x for x in held if x.is_floating_point() and x.ndim > 1])
+    return whole, cells, weights, Share(ranks, everyone, heads, tuple(notes))

@@ -1,0 +1,1 @@
+"""From a module or a checkpoint to a graph. ``model.capture_model`` is the way in."""

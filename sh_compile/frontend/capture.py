@@ -1,0 +1,154 @@
+"""Capture a model's cache-free forward pass over one sequence, as a functional ATen graph."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils._pytree import tree_map
+
+from ..errors import UnsupportedModelError, first_line
+from ..passes import EXAMPLE_LENGTH, Facts, Origin, facts, set_facts, set_origin
+from ..report import Limit
+from .decoder import Decoder, device_of, quietly
+from .lengths import traced_lengths
+
+VIEW_OR_COPY = ("to", "type_as", "reshape", "contiguous", "dropout", "detach_")
+
+
+def capture(decoder: Decoder, name: str, limits: Sequence[Limit] = ()) -> fx.GraphModule:
+    """``forward(tokens [1, T]) -> logits``. Its facts say for which lengths the graph holds."""
+    for module in decoder.modules():
+        if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder):
+            _read_mask_as_given(module)
+    example = torch.arange(EXAMPLE_LENGTH, device=device_of(decoder))[None] % 2
+    program = _export(decoder, (example,), ({1: Dim.DYNAMIC},), name)
+    gm = _to_graph_module(program, name)
+    (tokens,) = gm.graph.find_nodes(op="placeholder")
+    tokens.target = tokens.name = "tokens"
+    output = gm.graph.output_node()
+    output.args = (output.args[0][0],)  # type: ignore[index]
+    gm.recompile()
+    traced, facts(gm).doubtful_lengths = traced_lengths(program, tokens.meta["val"].shape[1])
+    facts(gm).limit = min(filter(None, [traced, *limits]), key=lambda x: x.tokens, default=None)
+    return gm
+
+
+def capture_cell(cell: nn.Module, example: tuple[Any, ...], name: str) -> fx.GraphModule:
+    """``forward(x [B, 1, W], *state) -> (y, *new state)``, for any number of rows."""
+    shapes = tree_map(lambda _: {0: Dim.DYNAMIC}, example)
+    return _to_graph_module(_export(cell, example, shapes, name), name)
+
+
+def _export(module: nn.Module, args: tuple[Any, ...], shapes: Any, name: str) -> ExportedProgram:
+    try:
+        with quietly(), _no_fast_path(), torch.inference_mode(False), torch.no_grad():
+            program = torch.export.export(module, args, dynamic_shapes=shapes)
+            # Functionalising takes twice as long as the export, and most models do not need it.
+            return program if _is_functional(program) else program.run_decompositions({})
+    except UnsupportedModelError:
+        raise
+    except Exception as error:
+        reason = first_line(error)
+        if "specialized it to be a constant" in str(error):
+            reason = "it loops over the tokens or fixes their number"
+        elif "data-dependent" in str(error):
+            reason = "its Python code branches or loops on the values in a tensor"
+        raise UnsupportedModelError(
+            _culprit(error, module) or name, "torch.export", reason
+        ) from error
+
+
+def _is_functional(program: ExportedProgram) -> bool:
+    """Whether it changes no tensor, and has only operations that ``normalize`` expects."""
+
+    def is_plain(target: Any) -> bool:
+        if not isinstance(target, torch._ops.OpOverload):
+            return not isinstance(target, torch._ops.HigherOrderOperator)
+        if target.overloadpacket.__name__ in VIEW_OR_COPY:
+            return True
+        aliases = any(a.alias_info for a in target._schema.arguments)
+        aliases |= torch.Tag.maybe_aliasing_or_mutating in target.tags
+        return not target._schema.is_mutable and not (aliases and target._can_decompose())
+
+    plain_weights = all(type(w) in (Tensor, nn.Parameter) for w in program.state_dict.values())
+    return plain_weights and all(is_plain(node.target) for node in program.graph.nodes)
+
+
+def _to_graph_module(program: ExportedProgram, name: str) -> fx.GraphModule:
+    """The program's graph, with weights as attributes that share the model's memory."""
+    for spec in program.graph_signature.output_specs:
+        if spec.kind != OutputKind.USER_OUTPUT:
+            target = str(spec.target).removeprefix("model.")
+            raise UnsupportedModelError(target, "copy_", "the forward pass changes this tensor")
+    stored = {**program.state_dict, **program.constants}
+    specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
+    graph, attributes, new = fx.Graph(), {}, dict[fx.Node, Any]()
+    for node in sorted(program.graph.nodes, key=lambda n: not _is_input(n, specs)):
+        if node.op == "placeholder" and not _is_input(node, specs):
+            target = str(specs[node.name].target)
+            path = target.removeprefix("model.")
+            attributes[path] = stored[target]
+            new[node] = graph.get_attr(path)
+        elif str(node.target).startswith(("aten._assert", "aten.sym_constrain")):
+            continue
+        else:
+            new[node] = graph.node_copy(node, new.__getitem__)
+        stack = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+        module = stack[-1].removeprefix("model").removeprefix(".") if stack else ""
+        new[node].meta = {"val": node.meta.get("val")}
+        set_origin(new[node], Origin(module))
+        _check_static(new[node], module or name)
+    gm = fx.GraphModule(attributes, graph)
+    first = next(iter(graph.nodes)).meta["val"]
+    set_facts(gm, Facts(name, first.device, first.fake_mode))
+    return gm
+
+
+def _is_input(node: fx.Node, specs: dict[str, Any]) -> bool:
+    return node.op == "placeholder" and specs[node.name].kind == InputKind.USER_INPUT
+
+
+def _check_static(node: fx.Node, module: str) -> None:
+    if node.op == "get_attr" and node.meta["val"] is None:
+        raise UnsupportedModelError(module, str(node.target), "it has control flow in its graph")
+    if torch.fx.experimental.symbolic_shapes.has_free_unbacked_symbols(node.meta["val"]):
+        raise UnsupportedModelError(module, str(node.target), "a size depends on the tokens")
+
+
+def _culprit(error: BaseException, root: nn.Module) -> str | None:
+    """The innermost module that was running when the error was raised."""
+    paths = {id(module): path for path, module in root.named_modules()}
+    found, trace = None, error.__traceback__
+    while trace is not None:
+        found = paths.get(id(trace.tb_frame.f_locals.get("self")), found)
+        trace = trace.tb_next
+    return found and found.removeprefix("model").removeprefix(".")
+
+
+def _read_mask_as_given(module: nn.Module) -> None:
+    """Without a hint, torch's stacks compare the mask with a causal one, which cannot be traced."""
+    forward = module.forward
+    hint = "is_causal" if isinstance(module, nn.TransformerEncoder) else "tgt_is_causal"
+
+    def hinted(*args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(forward).bind(*args, **kwargs)
+        bound.arguments[hint] = bool(bound.arguments.get(hint))
+        return forward(*bound.args, **bound.kwargs)
+
+    module.forward = hinted
+
+
+@contextlib.contextmanager
+def _no_fast_path() -> Iterator[None]:
+    """torch's fused transformer layers would hide their attention in one opaque operation."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)

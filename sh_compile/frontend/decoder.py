@@ -1,0 +1,83 @@
+"""Any model as a function from token ids to logits, on a copy that we may change."""
+
+import contextlib
+import copy
+import inspect
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UnsupportedModelError
+
+SMALL_BUFFER = 2**14  # elements; larger ones are weights or tables, which no forward pass changes
+
+CallModel = Callable[[nn.Module, Tensor], Any]
+
+
+def shadow(model: nn.Module) -> nn.Module:
+    """A copy in evaluation mode that shares the weights, and that we may change as we like."""
+    memo: dict[int, Any] = {}
+    modules = list(model.modules())
+    for module in modules:
+        memo[id(module)] = object.__new__(type(module))
+        own = [*module._parameters.values(), *vars(module).values()]
+        large = [b for b in module._buffers.values() if b is not None and b.numel() > SMALL_BUFFER]
+        memo |= {id(x): x for x in own + large if isinstance(x, Tensor)}
+    for module in modules:
+        for name, value in vars(module).items():
+            with contextlib.suppress(Exception):  # what cannot be copied, such as a lock, is shared
+                value = copy.deepcopy(value, memo)
+            vars(memo[id(module)])[name] = value
+        memo[id(module)].training = False  # not eval(), which may merge adapters into the weights
+    return memo[id(model)]
+
+
+def call_plain(model: nn.Module, tokens: Tensor) -> Any:
+    mask = inspect.signature(model.forward).parameters.get("attention_mask")
+    if mask is not None and mask.default is mask.empty:
+        return model(tokens, attention_mask=torch.ones_like(tokens))
+    return model(tokens)
+
+
+class Decoder(nn.Module):
+    """Any model, as a function from token ids to logits."""
+
+    def __init__(self, model: nn.Module, call: CallModel = call_plain) -> None:
+        super().__init__()
+        self.model, self.call = model, call
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        output = self.call(self.model, tokens)
+        if isinstance(output, dict) or hasattr(output, "logits"):
+            output = output.get("logits") if isinstance(output, dict) else output.logits
+        elif isinstance(output, tuple | list) and output:
+            output = output[0]
+        if not isinstance(output, Tensor) or not output.is_floating_point():
+            raise UnsupportedModelError(
+                type(self.model).__name__,
+                "forward",
+                "it returns no logits: give a decoder with its language-model head, not an encoder",
+            )
+        return output
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((x.device for x in (*model.parameters(), *model.buffers())), torch.device("cpu"))
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Silence what tracing says about its own internals. A failure is raised, not logged."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        # A failed export prints the whole graph that it had traced so far.
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(previous)

@@ -1,0 +1,1 @@
+"""What capture must know of transformers."""

@@ -1,0 +1,133 @@
+"""Make a model ready for capture. All changes are made to a shadow, never to the user's model."""
+
+import copy
+import inspect
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from ...errors import UnsupportedModelError
+from ...report import Limit
+from ..decoder import Decoder, call_plain, shadow
+from .recurrent import Cell, replace_recurrent_layers
+
+LENGTH_SETTINGS = (
+    "max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions",
+    "block_size", "context_length",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a model says of itself."""
+
+    name: str
+    context_length: int | None
+    config: PreTrainedConfig
+    generation_config: GenerationConfig
+
+
+class Adapted(NamedTuple):
+    decoder: Decoder
+    cells: dict[str, Cell]  # the recurrent layers, which the decoder now lacks
+    limits: list[Limit]  # up to which it is the model
+
+
+def as_decoder(model: nn.Module) -> Decoder:
+    """A shadow of the model that computes just what the model does."""
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    return Decoder(shadow(model), call_plain if _pretrained(model) is None else _call)
+
+
+def describe(model: nn.Module) -> Description:
+    if (inner := _pretrained(model)) is None:
+        configs = PreTrainedConfig(), GenerationConfig()
+        return Description(type(model).__name__, _context_length(model), *configs)
+    settings = getattr(inner, "generation_config", None) or GenerationConfig()
+    config = copy.deepcopy(inner.config)
+    return Description(type(inner).__name__, _context_length(inner), config, settings)
+
+
+def adapt(model: nn.Module, description: Description) -> Adapted:
+    decoder, name = as_decoder(model), description.name
+    _check_placement(decoder.model, name)
+    if description.config.is_encoder_decoder:
+        raise UnsupportedModelError(name, "forward", "it is an encoder-decoder, not a decoder")
+    for module in decoder.modules():
+        _choose_traceable_kernels(module)
+    limits = [limit for path, m in decoder.model.named_modules() for limit in _pin_rope(path, m)]
+    cells = {} if _pretrained(decoder.model) is None else replace_recurrent_layers(decoder.model)
+    return Adapted(decoder, cells, limits)
+
+
+def _pretrained(model: nn.Module) -> PreTrainedModel | None:
+    """The transformers model, if ``model`` is one or is PEFT's wrapper of one."""
+    if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
+        model = model.get_base_model()  # type: ignore[operator]
+    return model if isinstance(model, PreTrainedModel) else None
+
+
+def _call(model: nn.Module, tokens: Tensor) -> Any:
+    # Without a mask, transformers looks for packed sequences, which mixes positions.
+    wanted = {"attention_mask": torch.ones_like(tokens), "use_cache": False, "return_dict": True}
+    accepted = inspect.signature(model.forward).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
+    return model(tokens, **{k: v for k, v in wanted.items() if takes_any or k in accepted})
+
+
+def _check_placement(model: nn.Module, name: str) -> None:
+    devices = {str(p.device) for p in model.parameters()}
+    hooks = (getattr(module, "_hf_hook", None) for module in model.modules())
+    offloaded = any(getattr(hook, "offload", False) for hook in hooks)
+    if len(devices) > 1 or offloaded or any(hasattr(p, "device_mesh") for p in model.parameters()):
+        raise UnsupportedModelError(
+            name,
+            "device_map",
+            "its weights are spread over devices or offloaded. Load it onto one device, or shard "
+            "it with transform(model, mesh=mesh) or --tensor-parallel",
+        )
+
+
+def _choose_traceable_kernels(module: nn.Module) -> None:
+    config = getattr(module, "config", None)
+    if isinstance(config, PreTrainedConfig):
+        if config._attn_implementation not in (None, "eager", "sdpa"):
+            config._attn_implementation_internal = "eager"
+        # The others sort the tokens by expert. route_experts takes care of this one's gather.
+        config._experts_implementation_internal = "batched_mm"
+
+
+def _pin_rope(path: str, module: nn.Module) -> list[Limit]:
+    """Dynamic RoPE and LongRoPE change every position's rotation once a sequence is long enough.
+
+    Keys in a cache cannot follow that. Keep the short frequencies, and stop where they end.
+    """
+    kinds = getattr(module, "rope_type", None)
+    limits = []
+    for layer, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
+        if not isinstance(kind, str) or not ("dynamic" in kind or kind == "longrope"):
+            continue
+        rope: Any = module
+        settings = rope.config.rope_parameters[layer] if layer else rope.config.rope_parameters
+        what, tokens = "dynamic RoPE", getattr(rope, "original_max_seq_len", 0)
+        if kind == "longrope":
+            what, tokens = "LongRoPE", settings["original_max_position_embeddings"]
+        limits.append(Limit(tokens, f"the {what} of {path} changes its frequencies there"))
+        prefix = f"{layer}_" if layer else ""
+        # An earlier long sequence may have left the long frequencies behind.
+        setattr(rope, f"{prefix}inv_freq", getattr(rope, f"{prefix}original_inv_freq").clone())
+        rope.rope_type = {**rope.rope_type, layer: "default"} if layer else "default"
+    return limits
+
+
+def _context_length(model: nn.Module) -> int | None:
+    config = getattr(model, "config", None)
+    if isinstance(config, PreTrainedConfig):
+        config = config.get_text_config(decoder=True)
+    found = (getattr(holder, name, None) for holder in (config, model) for name in LENGTH_SETTINGS)
+    return next((n for n in found if isinstance(n, int) and n > 0), None)

@@ -1,0 +1,52 @@
+"""A model's weights: their fingerprint, and whether they have changed."""
+
+import functools
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ..runtime import Weights
+
+
+def watch(tensors: Iterable[Tensor]) -> Callable[[], int]:
+    """A count of the changes in place to some tensors, which does not keep them alive."""
+    watched = [(weakref.ref(x), x._version) for x in tensors if not x.is_inference()]
+
+    def changes() -> int:
+        alive = ((reference(), then) for reference, then in watched)
+        return sum(x._version - then for x, then in alive if x is not None)
+
+    return changes
+
+
+def identify(weights: Sequence[Tensor], buffers: Sequence[Tensor] = ()) -> Weights:
+    changes = watch(weights)
+    after_changes = functools.cache(lambda _: _fingerprint(weights, buffers))
+    return Weights(lambda: after_changes(changes()), changes)
+
+
+def _fingerprint(weights: Sequence[Tensor], buffers: Sequence[Tensor]) -> str:
+    """From every byte of the weights, whatever their names and order, and the buffers' values.
+
+    Saved caches and export folders hold it, so it must stay the same from release to release.
+    """
+    # Buffers such as RoPE's are computed, and their last bits differ among machines.
+    rounded = [x.to(torch.bfloat16) for x in buffers if x.is_floating_point()]
+    sums = {_checksum(part) for x in (*weights, *rounded) for part in _plain_parts(x)}
+    return f"{zlib.crc32(str(sorted(sums)).encode()):08x}"
+
+
+def _plain_parts(x: Tensor) -> Iterator[Tensor]:
+    """A quantised weight is a subclass that wraps several tensors."""
+    if hasattr(x, "__tensor_flatten__"):
+        for name in x.__tensor_flatten__()[0]:
+            yield from _plain_parts(getattr(x, name))
+    else:
+        yield x
+
+
+def _checksum(x: Tensor) -> int:
+    return zlib.crc32(x.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)

@@ -1,0 +1,1 @@
+"""A rewritten model as transformers sees it: ``forward``, ``generate`` and loading by name."""

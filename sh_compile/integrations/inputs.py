@@ -1,0 +1,31 @@
+"""Token ids and masks as users give them."""
+
+import torch
+from torch import Tensor
+
+
+def check_tokens(tokens: object, mask: object, vocab_size: int) -> tuple[Tensor, Tensor]:
+    """Token ids [B, T] and a mask [B, T or more], checked, as int64 and bool on the CPU."""
+    if not isinstance(tokens, Tensor) or tokens.ndim != 2:
+        found = list(tokens.shape) if isinstance(tokens, Tensor) else type(tokens).__name__
+        raise ValueError(f"input_ids must be a tensor of shape [batch, tokens], not {found}")
+    if not tokens.numel():
+        raise ValueError("the prompt is empty: input_ids needs at least one token")
+    if tokens.is_floating_point() or tokens.dtype == torch.bool:
+        raise ValueError(f"input_ids must hold integers, not {tokens.dtype}")
+    tokens = tokens.cpu().long()
+    if mask is None:
+        mask = torch.ones_like(tokens, dtype=torch.bool)
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or len(mask) != len(tokens):
+        raise ValueError(f"attention_mask must be a tensor of shape {list(tokens.shape)}")
+    if mask.shape[1] < tokens.shape[1]:
+        raise ValueError(f"attention_mask is shorter than input_ids, {list(tokens.shape)}")
+    if mask.dtype != torch.bool and ((mask != 0) & (mask != 1)).any():
+        raise ValueError("attention_mask must hold only zeros and ones")
+    mask = mask.cpu().bool()
+    real = tokens.numpy()[mask.numpy()[:, -tokens.shape[1] :]]
+    if len(outside := real[(real < 0) | (real >= vocab_size)]):
+        raise ValueError(
+            f"token id {int(outside[0])} is outside the vocabulary (0 to {vocab_size - 1})"
+        )
+    return tokens, mask

@@ -1,0 +1,97 @@
+"""Models, tokenizers and settings, from the hub or a folder."""
+
+import contextlib
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from ..errors import first_line
+from ..files import PathLike, parse_json
+from ..frontend.hf.checkpoint import without_weights
+
+
+def cannot_load(name: str, error: Exception) -> ValueError:
+    if "trust_remote_code" in str(error):
+        cause = "it runs code of its own; pass --trust-remote-code if you trust that code"
+    elif not os.path.isdir(name) and isinstance(error, OSError) and "safetensors" not in str(error):
+        cause = f"it is neither a folder nor a model that the hub serves ({first_line(error)})"
+    else:
+        cause = first_line(error)
+    return ValueError(f"cannot load the model {name}: {cause}")
+
+
+def load_model(name: str, dtype: torch.dtype, trust_remote_code: bool = False) -> PreTrainedModel:
+    try:
+        model, info = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            use_safetensors=True,  # the other formats are pickles
+            output_loading_info=True,
+        )
+    except Exception as error:
+        raise cannot_load(name, error) from error
+    if missing := sorted(info["missing_keys"]):  # transformers would fill them with noise
+        raise ValueError(f"cannot load the model {name}: its checkpoint lacks {missing[0]}")
+    return model
+
+
+def load_meta_model(
+    name: str, dtype: torch.dtype, trust_remote_code: bool = False
+) -> PreTrainedModel:
+    """A model without its weights, from which ``transform(mesh=...)`` reads each rank's share."""
+    trust = {"trust_remote_code": trust_remote_code}
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, **trust)
+        build = functools.partial(AutoModelForCausalLM.from_config, config, dtype=dtype, **trust)
+        model = without_weights(build)
+    except Exception as error:
+        raise cannot_load(name, error) from error
+    with contextlib.suppress(OSError):  # not every model has one
+        model.generation_config = GenerationConfig.from_pretrained(name)
+    return model
+
+
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:
+        raise ValueError(f"cannot load the tokenizer of {name}: {first_line(error)}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # made up from the config alone
+        raise ValueError(f"cannot load the tokenizer of {name}: it has no tokenizer files")
+    return tokenizer
+
+
+def find_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+    """The tokenizer that goes with a model, or None for a model that came from nowhere."""
+    try:
+        return load_tokenizer(name, trust_remote_code) if name else None
+    except ValueError:
+        return None
+
+
+def save_settings(folder: Path, generation_config: GenerationConfig, *others: Any) -> None:
+    # Not save_pretrained, which refuses settings that generate itself only warns about.
+    generation_config.to_json_file(folder / "generation_config.json")
+    for other in others:
+        other.save_pretrained(folder)
+
+
+def load_settings(folder: PathLike) -> tuple[PreTrainedConfig, GenerationConfig]:
+    """What ``save_settings`` wrote. No code that the config names is run."""
+    path, known, config = (
+        Path(folder, "config.json"),
+        transformers.CONFIG_MAPPING,
+        PreTrainedConfig(),
+    )
+    if (kind := parse_json(path).get("model_type")) in known:
+        config = known[kind].from_json_file(path)
+    config.name_or_path = str(folder)
+    return config, GenerationConfig.from_pretrained(folder)

@@ -1,0 +1,177 @@
+"""The object that users get: an engine, dressed as a transformers model."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import ModelOutput
+
+from ..compiler import Compiled, Program, Settings
+from ..errors import check_count
+from ..files import PathLike
+from ..report import Report
+from ..runtime import Cache, Engine
+from .generate import BudgetedGenerationMixin, one_cache, refuse_keywords
+from .inputs import check_tokens
+
+
+@dataclass
+class Output(ModelOutput):
+    logits: Tensor | None = None
+    cache: Cache | None = None
+
+    @property
+    def past_key_values(self) -> Cache | None:
+        return self.cache
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__("cache" if key == "past_key_values" else key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return super().get("cache" if key == "past_key_values" else key, default)
+
+
+class _NoGradient(torch.autograd.Function):
+    """Makes a backward pass through the logits an error, where it would silently skip them."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, weight: Tensor) -> Tensor:
+        context.mark_dirty(logits)
+        return logits
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "gradients are not supported: a fixed-budget cache is overwritten as it goes. "
+            "Train the original model."
+        )
+
+
+class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
+    """A decoder with a fixed-budget cache, from ``transform`` or ``load_onnx``."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        report: Report,
+        config: PreTrainedConfig,
+        generation_config: GenerationConfig,
+        compiled: Compiled | None = None,
+    ) -> None:
+        """An exported folder has an engine and a report, but nothing else of what was compiled."""
+        super().__init__(PreTrainedConfig())  # the model's own may ask for kernels that we lack
+        self.config, self.name_or_path = copy.deepcopy(config), config.name_or_path
+        self.generation_config = copy.deepcopy(generation_config)
+        self.generation_config.use_cache = True
+        self.generation_config.cache_implementation = None
+        self.engine, self.report, self.compiled = engine, report, compiled
+        self.graph_module = compiled.graph if compiled else None
+        self.ranks = compiled.ranks if compiled else None
+        self.eval()
+
+    @staticmethod
+    @functools.cache
+    def for_type(model_type: str) -> type[BudgetedModel]:
+        """A subclass named like the original, as ``pipeline`` knows its models only by name."""
+        name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, BudgetedModel.__name__)
+        members = {"__qualname__": "BudgetedModel", "__module__": __name__}
+        return type(name, (BudgetedModel,), members)
+
+    @staticmethod
+    def build(program: Program, settings: Settings) -> BudgetedModel:
+        compiled, about = program.build(settings), program.model.description
+        return BudgetedModel.for_type(about.config.model_type)(
+            compiled.engine, compiled.report, about.config, about.generation_config, compiled
+        )
+
+    @classmethod
+    def can_generate(cls) -> bool:
+        return True
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.engine.device.name)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.engine.layout.dtype)
+
+    def new_cache(self, batch_size: int = 1) -> Cache:
+        """An empty cache for so many sequences."""
+        check_count("batch_size", batch_size)
+        return self.engine.new_cache(batch_size)
+
+    def load_cache(self, path: PathLike) -> Cache:
+        """Read what ``cache.save`` wrote for the same model and settings."""
+        return self.engine.load_cache(path)
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        cache: Cache | None = None,
+        logits_to_keep: int = 0,
+        *,
+        past_key_values: Cache | None = None,
+        use_cache: bool | None = None,
+        return_dict: bool | None = None,
+        **unknown: Any,
+    ) -> Output | tuple[Any, ...]:
+        """Add tokens to ``cache``, or to a new one, and return their logits and the cache.
+
+        ``attention_mask`` covers the new tokens, or the whole history as in transformers. Padding
+        gets logits of zero. ``logits_to_keep=n`` keeps each row's last n real tokens.
+        """
+        refuse_keywords(unknown)
+        check_count("logits_to_keep", logits_to_keep, least=0)
+        engine, cache = self.engine, one_cache(cache, past_key_values)
+        tokens, mask = check_tokens(input_ids, attention_mask, engine.bounds.vocab_size)
+        earlier, mask = mask.split([mask.shape[1] - tokens.shape[1], tokens.shape[1]], 1)
+        if cache is not None and use_cache is False:
+            raise ValueError("use_cache=False contradicts the cache that was given")
+        if cache is None and not mask.any(1).all():
+            raise ValueError("the prompt is empty: attention_mask hides every token of a row")
+        rows = len(tokens)
+        cache = engine.new_cache(rows) if cache is None else engine.check_cache(cache, rows)
+        if earlier.numel() and earlier.sum(1).tolist() != cache.seen:
+            raise ValueError(
+                f"attention_mask counts {earlier.sum(1).tolist()} earlier tokens, but the cache "
+                f"has seen {cache.seen}"
+            )
+        logits = engine.feed(cache, tokens, mask, logits_to_keep)
+        trained = (p for p in self.parameters() if p.requires_grad)
+        if torch.is_grad_enabled() and (weight := next(trained, None)) is not None:
+            logits = _NoGradient.apply(logits, weight)
+        output = Output(logits, None if use_cache is False else cache)
+        return output.to_tuple() if return_dict is False else output
+
+    def train(self, mode: bool = True) -> BudgetedModel:
+        if mode:
+            raise ValueError(
+                "training is not supported, as there are no gradients: train the original"
+            )
+        return super().train(False)
+
+    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> BudgetedModel:
+        """``to``, ``cuda``, ``half`` and so on end here. They would change the user's weights."""
+        probe = convert(torch.empty(0, device=self.device, dtype=self.dtype))
+        if (probe.device, probe.dtype) != (self.device, self.dtype):
+            raise ValueError(
+                f".to() cannot move a transformed model from {self.dtype} on {self.device} to "
+                f"{probe.dtype} on {probe.device}: move the original, and then transform it"
+            )
+        return self
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("save_pretrained is not supported: save the original, or use export_onnx")
+
+    def __repr__(self) -> str:
+        return f"BudgetedModel({self.report.model}, {self.report.policy}, {self.device})"

@@ -1,0 +1,46 @@
+"""The files that users keep: a schema for each, apart from the classes that work on them.
+
+A released schema is a promise. A new field needs a default, and any other change a new version.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from ...files import PathLike
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Format(Schema):
+    """The schema of a whole file."""
+
+    NAME: ClassVar[str]
+    VERSION: ClassVar[int]
+    FAULT: ClassVar[str] = "is damaged"
+
+    def dump(self) -> dict[str, Any]:
+        return {"format": self.NAME, "format_version": self.VERSION} | self.model_dump(mode="json")
+
+    @classmethod
+    def parse(cls, content: object, path: PathLike) -> Self:
+        """Takes this version and all earlier ones. ``path`` is for messages."""
+        if not isinstance(content, Mapping) or content.get("format") != cls.NAME:
+            raise ValueError(f"{path} is not a file of the format {cls.NAME}")
+        version = str(content.get("format_version"))
+        if not version.isdecimal() or int(version) < 1:
+            raise ValueError(f"{path} has no valid format_version")
+        if int(version) > cls.VERSION:
+            raise ValueError(
+                f"{path} has the newer format version {version}; this release reads up to "
+                f"{cls.VERSION}. Upgrade sh_compile."
+            )
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"]))
+            raise ValueError(f"{path} {cls.FAULT}: {place}: {first['msg']}") from error

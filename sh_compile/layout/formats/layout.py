@@ -1,0 +1,94 @@
+"""A layout as saved caches and manifests hold it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from ..state import Group, Layout, Role, StateTensor, Store
+from . import Schema
+
+# The files have no roles. A tensor is named OWNER_FIELD, and any other field is a note.
+SLOT_ROLES = {
+    "keys": Role.KEYS, "key_scales": Role.KEY_SCALES, "values": Role.VALUES,
+    "value_scales": Role.VALUE_SCALES, "positions": Role.POSITIONS, "tally": Role.TALLY,
+    "bias": Role.BIAS,
+}  # fmt: skip
+
+
+class StoredTensor(Schema):
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    initial: Literal["zeros", "slot"]
+
+    @classmethod
+    def of(cls, t: StateTensor) -> StoredTensor:
+        initial: Any = "slot" if t.role is Role.POSITIONS else "zeros"
+        return cls(name=t.name, shape=t.shape, dtype=t.dtype, initial=initial)
+
+    def load(self, roles: Mapping[str, Role], otherwise: Role) -> StateTensor:
+        owner, _, field = self.name.partition("_")
+        return StateTensor(owner, field, roles.get(field, otherwise), self.shape, self.dtype)
+
+
+class StoredStore(Schema):
+    heads: int
+    key_width: int
+    value_width: int
+    dtype: str
+    window: int | None
+    span: int | None
+    token_bytes: int
+
+
+class StoredGroup(Schema):
+    store: int
+    heads: tuple[int, ...]
+    slots: int
+    ring: bool
+    tensors: tuple[StoredTensor, ...]
+
+
+class StoredLayout(Schema):
+    sites: tuple[int, ...]
+    stores: tuple[StoredStore, ...]
+    groups: tuple[StoredGroup, ...]
+    carried: tuple[StoredTensor, ...]
+    chunk: int
+    policy: str
+    kv_bits: int | None
+
+    @classmethod
+    def of(cls, layout: Layout) -> StoredLayout:
+        stores = tuple(
+            StoredStore(heads=s.heads, key_width=s.key_width, value_width=s.value_width,
+                        dtype=s.dtype, window=s.window, span=s.span, token_bytes=s.token_bytes)
+            for s in layout.stores
+        )  # fmt: skip
+        groups = tuple(
+            StoredGroup(store=g.store, heads=g.heads, slots=g.slots, ring=g.ring,
+                        tensors=tuple(map(StoredTensor.of, g.tensors)))
+            for g in layout.groups
+        )  # fmt: skip
+        carried = tuple(StoredTensor.of(t) for t in layout.tensors if not t.has_slots)
+        return cls(
+            sites=layout.sites, stores=stores, groups=groups, carried=carried,
+            chunk=layout.chunk, policy=layout.policy, kv_bits=layout.kv_bits,
+        )  # fmt: skip
+
+    def load(self) -> Layout:
+        carried = [t.load({"residuals": Role.RESIDUALS}, Role.RECURRENT) for t in self.carried]
+        residuals = {t.owner: t for t in carried if t.role is Role.RESIDUALS}
+        recurrent = tuple(t for t in carried if t.role is Role.RECURRENT)
+        stores = tuple(
+            Store(s.heads, s.key_width, s.value_width, s.dtype, s.window, s.span, s.token_bytes)
+            for s in self.stores
+        )
+        groups = []
+        for number, g in enumerate(self.groups):
+            tensors = tuple(t.load(SLOT_ROLES, Role.NOTE) for t in g.tensors)
+            own = residuals.get(f"g{number}")
+            groups.append(Group(g.store, g.heads, g.slots, g.ring, tensors, own))
+        settings = self.chunk, self.policy, self.kv_bits
+        return Layout(self.sites, stores, tuple(groups), recurrent, *settings)

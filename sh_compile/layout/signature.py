@@ -1,0 +1,40 @@
+"""The signature of a step graph, for the passes that build it and the back ends that call it.
+
+    forward(*StepInputs, *layout.tensors) -> (logits [picks, vocabulary], {name: new state})
+
+A step takes some tokens of each row of a batch. A row's first ``count`` columns are real; the rest
+are padding, which must change nothing.
+"""
+
+from typing import Generic, NamedTuple, TypeVar
+
+from .state import StateTensor
+
+T = TypeVar("T")
+Dims = tuple[int | str, ...]  # a size that differs from step to step has a name
+
+
+class StepInputs(NamedTuple, Generic[T]):
+    """All are int64."""
+
+    tokens: T
+    seen: T  # the tokens that each row has taken in, which decides its slots and evictions
+    start: T  # the position of each row's first token, which is what the model and masks see
+    count: T  # type: ignore[assignment]  # the real tokens of each row; may be 0
+    pick: T  # `row * tokens + column` of each token whose logits are wanted
+
+
+INPUT_DIMS = StepInputs[Dims](("batch", "tokens"), ("batch",), ("batch",), ("batch",), ("picks",))
+LOGITS = "logits"
+
+
+def state_dims(tensor: StateTensor) -> Dims:
+    """While sequences are short, a step is shown fewer slots than the budget."""
+    if not tensor.has_slots:
+        return "batch", *tensor.shape
+    heads, slots, *rest = tensor.shape
+    return "batch", heads, f"slots_{slots}", *rest
+
+
+def output_name(state: str) -> str:
+    return f"new_{state}"

@@ -1,0 +1,169 @@
+"""The shape of a model's state.
+
+A *site* is one attention in the graph. A *store* is the keys and values that one or more sites
+read. A *group* is those heads of a store that have the same budget; it owns tensors
+[batch, heads, slots, ...], so heads with small budgets really are small.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+
+import numpy as np
+
+
+def dtype_name(dtype: object) -> str:
+    """Of a torch or numpy type."""
+    return str(dtype).removeprefix("torch.")
+
+
+def item_size(dtype: str) -> int:
+    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+
+
+class Role(StrEnum):
+    """What a state tensor is for."""
+
+    # A group's tensors, with an entry for each slot:
+    KEYS = "keys"
+    KEY_SCALES = "key_scales"
+    VALUES = "values"
+    VALUE_SCALES = "value_scales"
+    POSITIONS = "positions"
+    TALLY = "tally"
+    BIAS = "bias"  # kept by the policy, and added to the slot's scores
+    NOTE = "note"  # kept by the policy for itself
+    # State without slots:
+    RESIDUALS = "residuals"  # what 4-bit rounding took from a group's newest keys
+    RECURRENT = "recurrent"  # of a recurrent layer or a running sum
+
+
+SCALES = {Role.KEYS: Role.KEY_SCALES, Role.VALUES: Role.VALUE_SCALES}  # in a quantised cache
+
+
+@dataclass(frozen=True)
+class Store:
+    heads: int
+    key_width: int
+    value_width: int  # 0 if the keys serve as values too, as in latent attention
+    dtype: str
+    window: int | None  # no reader sees a key this far back, or further
+    span: int | None  # no reader sees a key outside its own aligned run of this many positions
+    token_bytes: int  # what a token costs in a full cache
+
+
+@dataclass(frozen=True)
+class StateTensor:
+    owner: str  # "g3" for group 3, or "c0" for the first recurrent state
+    field: str  # tells it from the owner's other tensors
+    role: Role
+    shape: tuple[int, ...]  # of one row; (heads, slots, ...) if it has slots
+    dtype: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.owner}_{self.field}"
+
+    @property
+    def has_slots(self) -> bool:
+        return self.role not in (Role.RESIDUALS, Role.RECURRENT)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * item_size(self.dtype)
+
+    def narrowed(self, slots: int) -> tuple[int, ...]:
+        """The shape of one row, with at most so many slots."""
+        if not self.has_slots:
+            return self.shape
+        return self.shape[0], min(slots, self.shape[1]), *self.shape[2:]
+
+
+@dataclass(frozen=True)
+class Group:
+    store: int
+    heads: tuple[int, ...]
+    slots: int
+    ring: bool  # a sliding window that fits: the oldest slot is overwritten, and nothing is lost
+    tensors: tuple[StateTensor, ...]  # those with slots
+    residuals: StateTensor | None
+
+    def __contains__(self, role: Role) -> bool:
+        return any(t.role is role for t in self.tensors)
+
+    def __getitem__(self, role: Role) -> StateTensor:
+        return {t.role: t for t in self.tensors}[role]
+
+
+@dataclass(frozen=True)
+class Layout:
+    sites: tuple[int, ...]  # the store that each site reads
+    stores: tuple[Store, ...]
+    groups: tuple[Group, ...]
+    recurrent: tuple[StateTensor, ...]  # the state that the model would have with a full cache too
+    chunk: int
+    policy: str
+    kv_bits: int | None
+
+    @cached_property
+    def tensors(self) -> list[StateTensor]:
+        """All state, in the order in which a step graph takes it."""
+        residuals = [group.residuals for group in self.groups if group.residuals]
+        return [*(t for group in self.groups for t in group.tensors), *self.recurrent, *residuals]
+
+    @property
+    def nbytes(self) -> int:
+        """Of one sequence."""
+        return sum(t.nbytes for t in self.tensors)
+
+    @property
+    def dtype(self) -> str:
+        """The model's type: the narrowest in which it makes keys."""
+        return min((store.dtype for store in self.stores), key=item_size)
+
+    @cached_property
+    def budgets(self) -> list[int]:
+        """The distinct budgets of the groups that evict, in ascending order."""
+        return sorted({group.slots for group in self.groups if not group.ring})
+
+    @property
+    def mean_budget(self) -> float:
+        """Over the heads that evict, or over the rings if none does."""
+        groups = [group for group in self.groups if not group.ring] or self.groups
+        return statistics.fmean(group.slots for group in groups for _ in group.heads)
+
+    @property
+    def slots(self) -> list[list[int]]:
+        """For each store, the slots of each head."""
+        of = {(g.store, head): g.slots for g in self.groups for head in g.heads}
+        return [[of[i, head] for head in range(s.heads)] for i, s in enumerate(self.stores)]
+
+    @cached_property
+    def longest_step(self) -> int:
+        return min([self.chunk, *(group.slots for group in self.groups)])
+
+    def groups_of(self, store: int) -> list[Group]:
+        return [group for group in self.groups if group.store == store]
+
+    def full_cache_bytes(self, tokens: int) -> int:
+        """What one sequence of this length would hold without a budget."""
+        attention = sum(s.token_bytes * min(tokens, s.window or tokens) for s in self.stores)
+        return attention + sum(t.nbytes for t in self.recurrent)
+
+    def mismatch(self, ours: Layout, same_weights: bool) -> str | None:
+        """Why state with this layout is of no use to a model with ``ours``, if it is not."""
+        if not same_weights or (self.stores, self.recurrent) != (ours.stores, ours.recurrent):
+            return "another model"
+        for what, a, b in (
+            ("policy", self.policy, ours.policy),
+            ("budget", self.budgets, ours.budgets),
+            ("chunk", self.chunk, ours.chunk),
+            ("kv_bits", self.kv_bits, ours.kv_bits),
+        ):
+            if a != b:
+                return f"another {what}: {a}, not {b}"
+        return None if self == ours else "another budget plan"

@@ -1,0 +1,115 @@
+"""Freeing slots: the second graph, which has no weights and runs only on rows that are due."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..layout import SCALES, Layout, Role, Store
+from ..ops import quantize
+from ..ops.attention import precise, visible
+from ..policies.base import Policy, Slots, Update, take
+
+
+@dataclass(frozen=True)
+class Eviction:
+    """Frees the last ``chunk`` slots of one row of a group. Equal groups get equal evictions."""
+
+    store: Store
+    fields: tuple[str, ...]  # of the group's tensors: their roles, and the names of notes
+    heads: int
+    slots: int
+    chunk: int
+    kv_bits: int | None
+    first: bool  # at a row's first eviction, all slots are fresh
+
+    def __call__(self, policy: Policy, position: Tensor, *tensors: Tensor) -> list[Tensor]:
+        """The next ``position`` [1] and one row's tensors, [heads, slots, ...] -> new tensors."""
+        state = dict(zip(self.fields, tensors, strict=True))
+        slots = self._decode(policy, position, state)
+        slots = replace(slots, notes=slots.notes | policy.survey(slots))
+        state |= slots.notes
+
+        importance = policy.importance(slots)
+        if importance.shape != slots.positions.shape:
+            raise ValueError(
+                f"{policy.describe()}.importance must return the shape [heads, slots] = "
+                f"{list(slots.positions.shape)}, not {list(importance.shape)}"
+            )
+        importance = importance.to(slots.keys.dtype)
+        if slots.expired is not None:
+            importance = torch.where(slots.expired, -math.inf, importance)
+        # Stable, because slots are in order of age and ties must fall alike on every back end.
+        dropped = importance.argsort(dim=1, stable=True)[:, : self.chunk]
+
+        # Each slot of the result is looked up among the old slots, a cleared one, and the updated
+        # ones. So codes that no merge touches are copied, and never rounded a second time.
+        parts = {name: [x, x.new_zeros(x.shape[0], 1, *x.shape[2:])] for name, x in state.items()}
+        numbers = functools.partial(torch.arange, device=dropped.device)
+        sources = numbers(self.slots).expand(self.heads, -1)
+        if (update := policy.absorb(slots, dropped)) is not None:
+            for name, new in self._encode(update, state).items():
+                parts[name].append(new)
+            updated = (self.slots + 1 + numbers(self.chunk)).expand(self.heads, -1)
+            sources = sources.scatter(1, update.slots, updated)
+        sources = _without(sources, dropped, filler=self.slots)
+        state = {name: take(torch.cat(pieces, 1), sources) for name, pieces in parts.items()}
+        coming = (position + numbers(self.chunk)).int().expand(self.heads, -1)
+        state[Role.POSITIONS] = torch.cat([state[Role.POSITIONS][:, : -self.chunk], coming], 1)
+        if Role.TALLY in state:
+            state[Role.TALLY] = policy.next_tally(state[Role.TALLY])
+        return list(state.values())
+
+    def _decode(self, policy: Policy, position: Tensor, state: dict[str, Tensor]) -> Slots:
+        dtype = precise(getattr(torch, self.store.dtype))
+
+        def vectors(role: Role) -> Tensor:
+            if self.kv_bits is None:
+                return state[role].to(dtype)
+            return quantize.decode(state[role], state[SCALES[role]], self.kv_bits, dtype)
+
+        keys, positions = vectors(Role.KEYS), state[Role.POSITIONS].long()
+        window, span = self.store.window, self.store.span
+        return Slots(
+            keys=keys,
+            values=vectors(Role.VALUES) if Role.VALUES in state else keys,
+            positions=positions,
+            tally=state.get(Role.TALLY, keys[..., :0]),
+            notes={name: state[name] for name in policy.notes},
+            expired=None if window is None else ~visible(position, positions, window, span),
+            seen=position,
+            chunk=self.chunk,
+            fresh=self.slots if self.first else self.chunk,
+        )
+
+    def _encode(self, update: Update, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        new = {Role.TALLY: update.tally, **update.notes}
+        for role, vectors in ((Role.KEYS, update.keys), (Role.VALUES, update.values)):
+            if self.kv_bits is None:
+                new[role] = vectors
+            else:
+                new[role], new[SCALES[role]] = quantize.encode(vectors, self.kv_bits)
+        unchanged = {n: take(x, update.slots) for n, x in state.items() if n not in new}
+        return unchanged | {n: new[n].to(x.dtype) for n, x in state.items() if n in new}
+
+
+def eviction_kinds(layout: Layout) -> dict[tuple[int, bool], Eviction]:
+    """For the number of each group that evicts, and whether it is a row's first time."""
+    return {
+        (number, first): Eviction(
+            layout.stores[group.store], tuple(t.field for t in group.tensors), len(group.heads),
+            group.slots, layout.chunk, layout.kv_bits, first,
+        )
+        for number, group in enumerate(layout.groups)
+        for first in (True, False)
+        if not group.ring
+    }  # fmt: skip
+
+
+def _without(x: Tensor, dropped: Tensor, filler: int) -> Tensor:
+    """``x`` [H, S] without the entries at ``dropped`` [H, n], and with n fillers at its end."""
+    places = torch.ones_like(x).scatter(1, dropped, 0).cumsum(1) - 1
+    places, x = places.scatter(1, dropped, x.shape[1] - 1), x.scatter(1, dropped, filler)
+    return torch.full_like(x, filler).scatter(1, places, x)

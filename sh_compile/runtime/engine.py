@@ -1,0 +1,165 @@
+"""The loop that feeds tokens to a back end: the same for prefill and decode, torch and ONNX."""
+
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..files import PathLike
+from ..layout import Layout, StepInputs, dtype_name
+from ..report import Limit
+from . import schedule
+from .backend import Array, Job, Runner
+from .cache import Cache, Row, Weights
+
+
+class Bounds(NamedTuple):
+    """What a model can take."""
+
+    vocab_size: int
+    limit: Limit | None = None
+    context_length: int | None = None  # past it we warn, once
+
+    @property
+    def longest(self) -> int | None:
+        """The length up to which the model is trained and the graph holds, if there is one."""
+        lengths = self.context_length, self.limit.tokens if self.limit else None
+        return min(filter(None, lengths), default=None)
+
+
+class Engine:
+    def __init__(
+        self, runner: Runner, layout: Layout, weights: Weights, bounds: Bounds,
+        unsharded: Layout | None = None,
+    ) -> None:  # fmt: skip
+        """All ranks must take the same steps, so those are cut by the ``unsharded`` layout."""
+        self.runner, self.layout, self.weights, self.bounds = runner, layout, weights, bounds
+        self.device, self.budgets = runner.device, (unsharded or layout).budgets
+        self.longest_step = min(runner.longest_step, (unsharded or layout).longest_step)
+        self._warned = False
+
+    def new_cache(self, rows: int) -> Cache:
+        return Cache(self.layout, self.weights, self.device, rows)
+
+    def load_cache(self, path: PathLike) -> Cache:
+        return Cache.load(path, self.layout, self.weights, self.device)
+
+    def check_cache(self, cache: object, rows: int | None = None) -> Cache:
+        if not isinstance(cache, Cache):
+            raise ValueError(
+                f"cache must come from lm.new_cache(), not be a {type(cache).__name__}"
+            )
+        cache.check_fits(self.layout, self.weights, self.device)
+        if rows not in (None, cache.batch_size):
+            raise ValueError(f"the cache has {cache.batch_size} rows, but input_ids has {rows}")
+        return cache
+
+    def check_length(self, tokens: int) -> None:
+        if (limit := self.bounds.limit) is not None and tokens > limit.tokens:
+            raise ValueError(
+                f"the sequence would reach {tokens} tokens, but this model's position limit is "
+                f"{limit.tokens}: {limit.reason}"
+            )
+
+    def room(self, row: Row) -> int:
+        """How many tokens a row's next step may take."""
+        rooms = (schedule.room(row.seen, budget, self.layout.chunk) for budget in self.budgets)
+        return min([self.longest_step, *rooms])
+
+    def feed(self, cache: Cache, tokens: ArrayLike, mask: ArrayLike, keep: int) -> Array:
+        """Add checked tokens [B, T] to a cache, and return their logits, with zeros for padding.
+
+        With ``keep``, only those of each row's last so many real tokens.
+        """
+        if self.weights.missed_changes():
+            raise ValueError(
+                "the model has changed in a weight or buffer that transform had to copy: "
+                "transform it again"
+            )
+        tokens, mask = np.asarray(tokens), np.asarray(mask)
+        real = [ids[shown] for ids, shown in zip(tokens, mask, strict=True)]
+        longest = max(row.position + len(ids) for row, ids in zip(cache.rows, real, strict=True))
+        self.check_length(longest)
+        self._warn_past_context(longest)
+
+        with cache.updating(), self.runner.running():
+            if tokens.shape[1] == 1 and mask.all():  # decode, with less work for the host
+                logits = self._step(cache, real, np.arange(len(real)), np.zeros(len(real), int), 1)
+                return self.device.array(logits[:, None])
+            # For each real token, the column that its logits go to; negative if there is none.
+            width = min(keep, tokens.shape[1]) or tokens.shape[1]
+            if keep:
+                columns = [np.arange(width - len(ids), width) for ids in real]
+            else:
+                columns = list(map(np.flatnonzero, mask))
+            # A lone last token of a prompt is padded, so that it needs no graph of its own.
+            narrowest = min(2, tokens.shape[1], self.longest_step)
+            return self._prefill(cache, real, columns, width, narrowest)
+
+    def _prefill(
+        self, cache: Cache, tokens: list[np.ndarray], columns: list[np.ndarray], width: int,
+        narrowest: int,
+    ) -> Array:  # fmt: skip
+        """Take as many of each row's tokens as there is room for, until none is left."""
+        logits = None
+        while logits is None or any(map(len, tokens)):
+            rooms = list(map(self.room, cache.rows))
+            (taken, tokens), (places, columns) = _split(tokens, rooms), _split(columns, rooms)
+            targets = _padded(places, narrowest, filler=-1)
+            rows, offsets = np.nonzero(targets >= 0)
+            picked = self._step(cache, taken, rows, offsets, narrowest)
+            if logits is None:
+                shape = cache.batch_size, width, picked.shape[1]
+                logits = self.device.empty(shape, dtype_name(picked.dtype))
+                logits[...] = 0
+            logits[rows, targets[rows, offsets]] = picked[: len(rows)]
+        return logits
+
+    def _step(
+        self, cache: Cache, tokens: list[np.ndarray], rows: np.ndarray, offsets: np.ndarray,
+        narrowest: int,
+    ) -> Array:  # fmt: skip
+        """Evict where it is due, and write the tokens. Logits are for ``tokens[rows][offsets]``."""
+        count, padded = np.array(list(map(len, tokens))), _padded(tokens, narrowest, filler=0)
+        if jobs := [job for row in np.flatnonzero(count) for job in self._due(cache, int(row))]:
+            self.runner.evict(jobs)
+        seen, start = np.array(cache.seen), np.array([row.position for row in cache.rows])
+        cache.reserve(max(int((seen + count).max()), padded.shape[1]))
+        # Picks are padded too, again for fewer graphs.
+        fewest = 2 if padded.shape[1] > 1 else len(tokens)
+        pick = _padded([rows * padded.shape[1] + offsets], fewest, filler=0)[0]
+        logits = self.runner.step(StepInputs(padded, seen, start, count, pick), cache.state)
+        cache.advance(tokens)
+        return logits
+
+    def _due(self, cache: Cache, number: int) -> Iterator[Job]:
+        row, layout = cache.rows[number], self.layout
+        due = {slots for slots in layout.budgets if schedule.is_due(row.seen, slots, layout.chunk)}
+        for index, group in enumerate(layout.groups if due else ()):
+            if group.slots in due and not group.ring:
+                arrays = [cache.state[t.name][number] for t in group.tensors]
+                yield Job(index, row.seen == group.slots, row.position, arrays)
+
+    def _warn_past_context(self, tokens: int) -> None:
+        trained = self.bounds.context_length
+        if trained is not None and tokens > trained and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"the sequence is longer than the {trained} positions that the model was trained "
+                "for; quality may fall",
+                stacklevel=2,
+            )
+
+
+def _split(rows: list[np.ndarray], at: list[int]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    pairs = list(zip(rows, at, strict=True))
+    return [row[:n] for row, n in pairs], [row[n:] for row, n in pairs]
+
+
+def _padded(rows: list[np.ndarray], least: int, filler: int) -> np.ndarray:
+    result = np.full((len(rows), max(least, *map(len, rows))), filler, np.int64)
+    for padded, row in zip(result, rows, strict=True):
+        padded[: len(row)] = row
+    return result

@@ -1,0 +1,72 @@
+"""The choice of a product, on a clock that only the products move."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from sh_compile.backends.torch import tuning
+from sh_compile.ops.products import Arrangement
+
+WEIGHTS = [torch.zeros(64, 32)] * 40  # 8 KiB each
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """Returns the name and settings of the winner, given how long each way takes."""
+    clock, calls = SimpleNamespace(now=0.0), Counter()
+    clock.perf_counter = lambda: clock.now
+    monkeypatch.setattr(tuning, "time", clock)
+    monkeypatch.setattr(tuning, "SAMPLE_BYTES", 2**17)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+
+    def choose(rows, weights=WEIGHTS, stall=None, **seconds):
+        def way(name):
+            def product(x, weight, bias, *settings):
+                assert x.shape == (rows, weight.shape[1])
+                calls[own := name + "".join(map(str, settings))] += 1
+                clock.now += seconds.get(own, 1) + 1000 * (own == stall and calls[own] == 1)
+
+            product.__name__ = name
+            return product
+
+        calls.clear()
+        monkeypatch.setattr(tuning, "PLAIN", Arrangement(way("plain")))
+        monkeypatch.setattr(tuning, "linear_in_slabs", way("slabs"))
+        monkeypatch.setattr(tuning, "linear_by_onednn", way("onednn"))
+        chosen = tuning.choose_arrangement(weights, rows)
+        return chosen and (chosen.function.__name__, *chosen.settings)
+
+    choose.calls = calls
+    return choose
+
+
+def test_the_fastest_wins(choose):
+    assert choose(4, plain=0.5) is None
+    assert choose(4, slabs2=0.5) == ("slabs", 2)
+    assert choose(4, slabs1=0.5) == ("slabs", 1)
+    assert choose(4, onednn=0.5) == ("onednn",)
+    assert choose(128, plain=0.5, slabs2=0.1) is None  # slabs are only for a few rows
+
+
+def test_a_close_race_always_goes_the_same_way(choose):
+    assert choose(4, slabs2=0.9) is None
+    assert choose(128, plain=0.97) == ("onednn",)
+    assert choose(128, plain=0.9) is None
+
+
+def test_one_stall_does_not_decide(choose):
+    assert choose(4, slabs1=0.5, stall="slabs1") == ("slabs", 1)
+
+
+def test_only_a_sample_is_timed_and_nothing_for_a_small_model(choose):
+    choose(4)
+    assert choose.calls["plain"] == 5 * 16
+    assert choose(4, WEIGHTS[:1], onednn=0.1) is None and not choose.calls
+
+
+@pytest.mark.parametrize("odd", [torch.zeros(64, 32).half(), torch.zeros(64, 64)[:, ::2]])
+def test_onednn_is_left_out_if_it_cannot_take_every_weight(choose, odd):
+    assert choose(4, [*WEIGHTS, odd], onednn=0.1) is None

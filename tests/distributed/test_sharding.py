@@ -1,0 +1,153 @@
+"""Two gloo ranks on loopback."""
+
+import os
+import re
+import subprocess
+import sys
+import traceback
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from torch.distributed.device_mesh import init_device_mesh
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import sh_compile
+from sh_compile import Plan
+from sh_compile.cli import main
+from sh_compile.passes.ir.graphs import find
+from sh_compile.passes.shard.shard_blocks import ALL_REDUCE
+from .. import models, zoo
+from ..promises import assert_close, random_ids
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+NAMES = ["llama mixtral", pytest.param("qwen3 gpt2 gemma2", marks=pytest.mark.slow)]
+
+
+def both(model, mesh, budget=24, **settings):
+    settings = {"backend": "eager", **settings}
+    return [sh_compile.transform(model, budget, mesh=m, **settings) for m in (mesh, None)]
+
+
+def assert_same_logits(sharded, single):
+    tokens, mask = random_ids(2, 100), torch.arange(100) >= torch.tensor([[0], [37]])
+    assert_close(sharded(tokens, mask).logits, single(tokens, mask).logits, 1e-5)
+
+
+def layer_bytes(lm):
+    """Of the weights, less the embeddings and the head."""
+    named = lm.graph_module.state_dict()
+    ends = {w.data_ptr() for name, w in named.items() if re.search("embed|wte|wpe|lm_head", name)}
+    weights = {w.data_ptr(): w for w in named.values()}.values()
+    return sum(w.nbytes for w in weights if w.is_floating_point() and w.data_ptr() not in ends)
+
+
+def check_halves_from_checkpoints(mesh, folder):
+    checkpoints = sorted((folder / "checkpoints").iterdir())
+    assert checkpoints
+    for checkpoint in checkpoints:
+        config = AutoConfig.from_pretrained(checkpoint)
+        with torch.device("meta"):
+            empty = AutoModelForCausalLM.from_config(config, dtype=torch.float64)
+        sharded = sh_compile.transform(empty, 24, backend="eager", mesh=mesh)
+        model = AutoModelForCausalLM.from_pretrained(
+            checkpoint, dtype=torch.float64, experts_implementation="eager"
+        )
+        single = sh_compile.transform(model, 24, backend="eager")
+        assert_same_logits(sharded, single)
+        assert 2 * sharded.new_cache().nbytes == single.new_cache().nbytes
+        assert layer_bytes(sharded) <= 0.55 * layer_bytes(single)
+        assert len(find(sharded.graph_module, ALL_REDUCE)) == 2 * 2
+        assert all(weight.is_meta for weight in empty.parameters())
+
+
+def check_plans_sampling_and_replicas(mesh, folder):
+    plan = Plan([[20, 31], [33, 24]], 4)  # each rank is due at other steps than its neighbour
+    sharded, single = both(models.original("rotary", torch.float64), mesh, plan, kv_bits=8)
+    assert_same_logits(sharded, single)
+
+    torch.manual_seed(dist.get_rank())
+    sampled = sharded.generate(random_ids(2, 30), max_new_tokens=20, do_sample=True)
+    torch.manual_seed(0)
+    assert torch.equal(
+        sampled, single.generate(random_ids(2, 30), max_new_tokens=20, do_sample=True)
+    )
+    with pytest.raises(ValueError, match="different prompts"):
+        sharded.generate(random_ids(1, 5, seed=dist.get_rank()), max_new_tokens=2)
+    with pytest.raises(ValueError, match="cannot be exported"):
+        sh_compile.export_onnx(sharded, folder / "export")
+
+    sharded, single = both(models.original("gpt_bigcode", torch.float64), mesh)
+    assert_same_logits(sharded, single)
+    assert sharded.new_cache().nbytes == single.new_cache().nbytes
+    assert "0 of 2 attention sites" in str(sharded.report) and "replicated" in str(sharded.report)
+
+
+def check_that_a_death_is_an_error(mesh, folder):
+    lm = sh_compile.transform(models.original("nano"), 24, backend="eager", mesh=mesh)
+    cache = lm(random_ids(1, 30)).cache
+    if dist.get_rank() == 1:
+        (folder / "check_that_a_death_is_an_error-1").write_text("")
+        os._exit(0)
+    with pytest.raises(RuntimeError, match=r"Connection|Read error"):  # and not the time-out
+        lm(random_ids(1, 30), cache=cache)
+
+
+CHECKS = [check_halves_from_checkpoints, check_plans_sampling_and_replicas]
+CHECKS += [check_that_a_death_is_an_error]
+
+
+def rank_main(rank, folder):
+    os.environ |= LOOPBACK
+    store = f"file://{folder}/store"
+    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
+    mesh = init_device_mesh("cpu", (2,))
+    for check in CHECKS:
+        outcome = folder / f"{check.__name__}-{rank}"
+        try:
+            with torch.no_grad():
+                check(mesh, folder)
+        except BaseException:  # pytest's own failures are no Exception
+            outcome.write_text(traceback.format_exc())
+            return  # the ranks are out of step now
+        outcome.write_text("")
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def outcomes(request, tmp_path_factory):
+    """Starting ranks is slow, so one pair runs all the checks."""
+    folder = tmp_path_factory.mktemp("ranks")
+    for name in request.param.split():
+        zoo.build(name).save_pretrained(folder / "checkpoints" / name, max_shard_size="40KB")
+    mp.spawn(rank_main, (folder,), nprocs=2)
+    return folder
+
+
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+def test_on_two_ranks(check, outcomes):
+    files = [outcomes / f"{check.__name__}-{rank}" for rank in range(2)]
+    failures = [f.read_text() if f.exists() else "an earlier check has failed" for f in files]
+    assert not any(failures), "\n".join(failures)
+
+
+def test_a_model_without_weights_needs_a_mesh():
+    with pytest.raises(sh_compile.UnsupportedModelError, match="meta device"):
+        sh_compile.transform(zoo.build("llama").to("meta"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "backend"), [(None, "eager"), (models.GPT2, "inductor")])
+def test_torchrun_prints_the_text_of_one_process_once(name, backend, folder_model, capsys):
+    prompt = "The ferry crossed the river six times a day, and it had done so for years. " * 3
+    arguments = ["generate", name or str(folder_model), "--budget", "32", "--max-new-tokens", "20"]
+    assert main([*arguments, "--prompt", prompt, "--backend", "eager"]) == 0
+    launcher = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    launcher += ["--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "sh_compile"]
+    more = ["--tensor-parallel", "--prompt-file", "-", "--backend", backend]
+    result = subprocess.run(
+        [sys.executable, *launcher, *arguments, *more],
+        input=prompt, capture_output=True, text=True, env=os.environ | LOOPBACK, timeout=600,
+    )  # fmt: skip
+    assert (result.returncode, result.stdout) == (0, capsys.readouterr().out), result.stderr

@@ -1,0 +1,70 @@
+"""The measures, against sums worked out directly."""
+
+import math
+import statistics
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sh_compile.evaluation import retention
+from sh_compile.evaluation.facts import plant
+from sh_compile.evaluation.quality import Candidate, cut_passages, evaluate
+from ..models import byte_tokenizer, original, program, transformed
+from ..promises import mean_kl, random_ids
+
+
+def test_quality_is_measured_past_the_budget():
+    lm, passages = transformed("rotary"), random_ids(3, 100)
+    _, result = evaluate(program("rotary").original, [Candidate("24", "merge", lm)], passages)
+    ours, theirs = lm(passages).logits[:, 24:-1], original("rotary")(passages)[:, 24:-1]
+    losses = [F.cross_entropy(x.mT, passages[:, 25:]) for x in (ours, theirs)]
+    kls = list(map(mean_kl, ours, theirs))
+    agreement = float((ours.argmax(2) == theirs.argmax(2)).double().mean())
+    assert result.perplexity_ratio.mean == pytest.approx(math.exp(losses[0] - losses[1]), rel=1e-4)
+    assert result.kl.mean == pytest.approx(statistics.fmean(kls), rel=1e-3)
+    assert result.kl.error == pytest.approx(statistics.stdev(kls) / 3**0.5, rel=1e-2)
+    assert result.top1.mean == pytest.approx(agreement)
+    assert result.cache_bytes == lm.new_cache().nbytes
+
+
+@given(st.integers(0, 1000))
+def test_a_fact_stands_early_and_counts_only_if_recalled_whole(seed):
+    tokenizer = byte_tokenizer()
+    quiz = plant(torch.tensor(tokenizer.encode("x" * 600)), tokenizer, seed)
+    answers = [tokenizer.decode(quiz.tokens[span]) for span in quiz.answers]
+    assert len(quiz.tokens) == 600 and sorted(a.strip().isdigit() for a in answers) == [False, True]
+    assert all(answer in tokenizer.decode(quiz.tokens[:380]) for answer in answers)
+
+    oracle = F.one_hot(quiz.tokens.roll(-1), 257).float()
+    assert quiz.recalled(oracle[-quiz.tail :]) == [True, True]
+    oracle[quiz.answers[1].stop - 2] = 0
+    assert quiz.recalled(oracle[-quiz.tail :]) == [True, False]
+
+
+def test_passages_do_not_overlap():
+    tokenizer = byte_tokenizer()
+    passages = cut_passages(tokenizer, "abcdefghij", 3, 5)
+    assert tokenizer.batch_decode(passages) == ["abc", "def", "hij"]
+    with pytest.raises(ValueError, match="has 10 tokens, but a passage needs 11"):
+        cut_passages(tokenizer, "abcdefghij", 11, 1)
+
+
+def test_the_persistence_ratio_is_the_papers():
+    model, tokens = original("rotary"), random_ids(40)
+    q, k, _ = model.blocks[0].mixer.project(model.blocks[0].norm(model.embed(tokens[None])))
+    both = late = 0
+    for head in range(4):
+        pivotal = [set(), set()]
+        for t in range(40):
+            p = (k[0, head // 2, : t + 1] @ q[0, head, t] / 8**0.5).softmax(0)
+            pivotal[t >= 20] |= {j for j in range(min(t + 1, 20)) if p[j] > 1 / (t + 1)}
+        both, late = both + len(pivotal[0] & pivotal[1]), late + len(pivotal[1])
+    assert retention.persistence(program("rotary"), tokens)[0].ratio == pytest.approx(both / late)
+
+
+def test_kept_over_time_shows_the_sinks_and_the_window():
+    kept = retention.kept_over_time(transformed("rotary", policy="window"), random_ids(60))
+    assert kept[1, -1].nonzero().flatten().tolist() == [0, 1, 2, 3, *range(40, 60)]

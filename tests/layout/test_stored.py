@@ -1,0 +1,60 @@
+"""Files that released versions wrote must open in every later one. Never rewrite them."""
+
+import functools
+import json
+import operator
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+
+import sh_compile
+from sh_compile import Plan
+from .. import plain
+from ..promises import MAX_KL, mean_kl
+
+VERSIONS = sorted((Path(__file__).parents[1] / "stored").iterdir())
+
+
+@pytest.mark.parametrize("back_end", ["torch", "onnx"])
+@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+def test_a_stored_plan_export_and_cache_go_on_as_they_did(folder, back_end):
+    if back_end == "onnx":
+        lm = sh_compile.load_onnx(folder / "export")
+    else:
+        model = plain.rotary(layers=1)
+        safetensors.torch.load_model(model, folder / "weights.safetensors")
+        lm = sh_compile.transform(model, folder / "plan.json", kv_bits=4, backend="eager")
+    then = safetensors.torch.load_file(folder / "continuation.safetensors")
+    logits = lm(then["tokens"], cache=lm.load_cache(folder / "cache.safetensors")).logits
+    assert mean_kl(logits, then["logits"]) <= MAX_KL
+
+
+def test_this_release_writes_the_headers_that_the_first_wrote(tmp_path):
+    folder, model = VERSIONS[0], plain.rotary(layers=1)
+    safetensors.torch.load_model(model, folder / "weights.safetensors")
+    lm = sh_compile.transform(model, folder / "plan.json", kv_bits=4, backend="eager")
+    Plan.load(folder / "plan.json").save(tmp_path / "plan.json")
+    lm.load_cache(folder / "cache.safetensors").save(tmp_path / "cache.safetensors")
+    sh_compile.export_onnx(lm, tmp_path / "export")
+
+    def headers(folder):
+        manifest = json.loads((folder / "export" / "manifest.json").read_text())
+        manifest["files"] = list(manifest["files"])  # their sizes are the exporter's business
+        manifest["step"]["outputs"].sort(key=lambda port: port["name"])
+        with safetensors.safe_open(folder / "cache.safetensors", "pt") as cache:
+            return manifest, cache.metadata(), (folder / "plan.json").read_text()
+
+    assert headers(tmp_path) == headers(folder)
+
+
+@pytest.mark.parametrize("place", ["step.max_tokens", "layout.stores.0.heads", "report.vocab_size"])
+def test_a_field_that_is_missing_is_named(place, tmp_path):
+    folder = shutil.copytree(VERSIONS[0] / "export", tmp_path / "export")
+    *path, last = (int(key) if key.isdigit() else key for key in place.split("."))
+    manifest = json.loads((folder / "manifest.json").read_text())
+    del functools.reduce(operator.getitem, path, manifest)[last]
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(ValueError, match=f"manifest.json is damaged: {place}"):
+        sh_compile.load_onnx(folder)

@@ -1,0 +1,96 @@
+"""The passes for one back end."""
+
+import pytest
+import torch
+
+from sh_compile.layout import budget as budgets
+from sh_compile.ops.attention import BUDGETED_ATTENTION, attend
+from sh_compile.ops.products import Arrangement, linear_by_onednn, linear_in_slabs
+from sh_compile.passes import pipeline
+from sh_compile.passes.ir import origin
+from sh_compile.passes.ir.graphs import clone, find
+from sh_compile.passes.ir.steps import example_step
+from sh_compile.passes.lower.lower_nodes import LOWERINGS, Lowering
+from sh_compile.passes.lower.torch.split_blocks import trace_shapes
+from sh_compile.policies import resolve_policy
+from ..models import program
+from ..promises import random_ids
+from .checks import after, check, count, one_layer, with_addmm, with_cache
+
+
+def test_lower_nodes_and_update_in_place():
+    gm = pipeline.update_in_place(pipeline.lower_nodes(with_cache("rotary"), "torch"))
+    lines = "write_slots_(g0_keys", "attend(", "tally_votes(g0_tally", "copy_(g0_tally"
+    check(gm, *lines, absent=["budgeted_attention", "track_importance", "write_slots("])
+
+
+@pytest.mark.parametrize(("dim", "fused"), [(-1, 1), (0, 0)])
+def test_fuse_norms(dim, fused):
+    model = one_layer(before=lambda x: x * (x.pow(2).mean(dim, True) + 1e-6).rsqrt())
+    assert count(after([pipeline.understand, pipeline.fuse_norms], model), "rms_norm") == fused
+
+
+@pytest.mark.parametrize(
+    "way", [*(Arrangement(linear_in_slabs, (n,)) for n in (1, 2, 7)), Arrangement(linear_by_onednn)]
+)
+@pytest.mark.parametrize("make", [one_layer, with_addmm])
+def test_arrange_products(way, make):
+    gm = after([pipeline.understand, lambda gm: pipeline.arrange_products(gm, way)], make())
+    check(gm, f"{way.function.__name__}(", absent=["= linear(", "= addmm("])
+
+
+def ready_for_onnx(name, rewrites):
+    """A step graph after some passes, which must keep its logits and its new state."""
+    found, policy = program(name), resolve_policy("merge")
+    layout = budgets.lay_out(found.needs, 24, None, policy, None)
+    before = pipeline.lower_nodes(pipeline.add_cache(found.step, layout, policy), "torch")
+    gm = clone(before)
+    for rewrite in rewrites:
+        gm = rewrite(gm)
+    inputs = example_step(layout, torch.device("cpu"), 3, 4, 5)
+    inputs[0] = random_ids(3, 4)
+    torch.testing.assert_close(gm(*inputs), before(*inputs))
+    return gm, trace_shapes(gm, [inputs]).tensors
+
+
+@pytest.mark.parametrize("name", ["llama", "gptj"])  # halves, and interleaved pairs
+def test_fuse_rotations(name):
+    gm, _ = ready_for_onnx(name, [pipeline.fuse_rotations])
+    check(gm, "matmul(", "turn_0", "turn_1", "attend(", absent=["neg("])
+
+
+@pytest.mark.parametrize(
+    "shuffle",
+    [
+        lambda x: torch.cat([-x[..., 8:], x.sin()[..., :8]], -1),  # of two tensors
+        lambda x: torch.cat([-x[..., 8:].sin(), x[..., :8]], -1),
+        lambda x: torch.cat([x[..., 8:], x[..., :8]], -1),
+        lambda x: torch.cat([-(y := x.unflatten(2, (2, -1)))[:, :, 1:], y[:, :, :1]], 2).flatten(2),
+    ],
+)
+def test_fuse_rotations_leaves_other_joins(shuffle):
+    gm = after([pipeline.normalize, pipeline.fuse_rotations], one_layer(before=shuffle))
+    check(gm, "cat(", absent=["turn_"])
+
+
+@pytest.mark.parametrize("name", ["llama", "nano"])
+def test_put_tokens_first(name):
+    gm, traced = ready_for_onnx(
+        name, [pipeline.fuse_norms, pipeline.fuse_rotations, pipeline.put_tokens_first]
+    )
+    shapes = {traced[n][0][:-1] for n in find(gm, torch.ops.aten.linear.default)}
+    assert shapes == {(12,)}
+
+
+def test_a_lowering_gets_the_nodes_that_it_suits_and_the_next_one_the_rest(monkeypatch):
+    def kernel(**operands):
+        return attend(**operands)
+
+    def is_first(site):
+        return origin(site).group.store == 0
+
+    table = Lowering(BUDGETED_ATTENTION, kernel, ("torch",), is_first), *LOWERINGS
+    monkeypatch.setattr("sh_compile.passes.lower.lower_nodes.LOWERINGS", table)
+    in_torch, in_onnx = (pipeline.lower_nodes(with_cache("rotary"), b) for b in ("torch", "onnx"))
+    assert (count(in_torch, "kernel"), count(in_torch, "attend")) == (1, 1)
+    assert (count(in_onnx, "kernel"), count(in_onnx, "attend")) == (0, 2)

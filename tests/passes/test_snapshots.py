@@ -1,0 +1,117 @@
+"""Whole rewritten graphs, and what each pass changes, as text. ``make snapshots`` renews them.
+
+They are of our own modules, whose graphs do not change with transformers.
+"""
+
+import functools
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import sh_compile
+from sh_compile import Plan
+from sh_compile.compiler import analyse
+from sh_compile.ops.products import Arrangement, linear_in_slabs
+from sh_compile.passes import pipeline
+from sh_compile.passes.ir.show import watch_passes
+from sh_compile.passes.shard.cut_weights import read_from_memory
+from sh_compile.passes.shard.shard_blocks import Rank
+from sh_compile.testing import assert_snapshot
+from .. import plain
+from ..hybrid import Hybrid
+from .checks import one_layer, with_addmm
+
+FOLDER = Path(__file__).with_name("snapshots")
+CASES = {
+    "learned_positions": (lambda: plain.nano(layers=1), {}),
+    "rope_grouped_queries": (lambda: plain.rotary(layers=1), {"policy": "scissorhands"}),
+    "plan_4_bits": (lambda: plain.rotary(layers=1), {"budget": Plan([[20, 28]], 4), "kv_bits": 4}),
+    "ring": (lambda: plain.Decoder(plain.windowed(8), layers=1), {}),
+    "two_layers": (plain.Decoder, {}),
+    "hybrid": (Hybrid, {}),
+    "experts": (lambda: one_layer(after=plain.Experts()), {}),
+}
+
+
+def transform(model, **settings):
+    return sh_compile.transform(model, **{"budget": 24, "backend": "eager", **settings})
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_snapshot(name, request):
+    build, settings = CASES[name]
+    lm = transform(build(), **settings)
+    assert_snapshot(lm, FOLDER / f"{name}.txt", renew=request.config.getoption("--renew"))
+
+
+def like_a_llama(x):
+    x = x * (x.pow(2).mean(-1, True) + 1e-6).rsqrt()
+    return x + torch.cat([-x[..., 16:], x[..., :16]], -1)
+
+
+def uncompiled(block, shapes):
+    def run_block(*inputs):
+        return block(*inputs)
+
+    return run_block
+
+
+def for_torch():
+    lm = transform(plain.Decoder(learned=False))
+    slabs, layout = Arrangement(linear_in_slabs, (2,)), lm.engine.layout
+    pipeline.compile_blocks(lm.engine.runner.graph, slabs, layout, uncompiled)
+
+
+def for_ranks():
+    pipeline.shard(analyse(one_layer()).whole, Rank(1, 2, "group"), read_from_memory)
+
+
+def for_calibration():
+    recordings = [[torch.zeros(5, plain.HEADS, plain.HEAD)] * 3]
+    pipeline.replay_sites(analyse(one_layer()).step, recordings)
+
+
+# Something to compile, and the passes whose work it shows.
+SHOWN = {
+    "normalize match_attention lift_masks verify_locality bound_positions lift_positions "
+    "pick_logits insert_cache track_importance lower_nodes update_in_place": (
+        lambda: transform(plain.nano(layers=1))
+    ),
+    "route_experts widen_logits absorb_latents": lambda: transform(
+        one_layer(plain.Latent, before=plain.Experts(), after=lambda x: x[:, -1])
+    ),
+    "scan_recurrent_layers": lambda: transform(Hybrid()),
+    "unify_projections transpose_weights": lambda: transform(with_addmm(), repack=True),
+    "join_projections fuse_norms fuse_rotations put_tokens_first": lambda: pipeline.lower_for_onnx(
+        transform(plain.rotary(layers=1, before=like_a_llama)).graph_module
+    ),
+    "arrange_products split_blocks": for_torch,
+    "shard_blocks cut_weights": for_ranks,
+    "isolate_sites": for_calibration,
+}
+PASSES = {name: compile_it for names, compile_it in SHOWN.items() for name in names.split()}
+
+
+@functools.cache
+def changes(compile_it):
+    with watch_passes() as found:
+        compile_it()
+    return found
+
+
+@pytest.mark.parametrize("name", PASSES)
+def test_before_and_after(name, request):
+    change = changes(PASSES[name])[name]
+    if name in ("verify_locality", "bound_positions"):
+        assert change.before == change.after
+    else:
+        assert change.diff
+        path, renew = FOLDER / "passes" / f"{name}.diff", request.config.getoption("--renew")
+        assert_snapshot(change.diff, path, renew=renew)
+
+
+def test_every_pass_is_shown():
+    assert set(re.findall(r"\brun\((\w+)", inspect.getsource(pipeline))) == set(PASSES)
