@@ -58,7 +58,7 @@ class Bytes:
 
 @dataclass(frozen=True)
 class Ramp:
-    """The paper's allocation: from half the mean in the first layer to 1.5 times in the last."""
+    """More for later layers, as the paper advises: from half the mean to 1.5 times as much."""
 
     mean: int
 
