@@ -115,9 +115,8 @@ class Program:
         shared = set() if self.is_repacked else {x.data_ptr() for x in graph.state_dict().values()}
         own = (*self.source.parameters(), *self.source.buffers())
         copied = watch(x for x in own if x.data_ptr() not in shared)
-        weights = replace(self.weights, missed_changes=copied)
         runner = TorchRunner(graph, layout, policy, backend)
-        return graph, Engine(runner, layout, weights, bounds, unsharded)
+        return graph, Engine(runner, layout, self.weights, bounds, unsharded, copied)
 
     def _report(self, layout: Layout) -> Report:
         compared_at = self.bounds.longest or round(5 * layout.mean_budget)

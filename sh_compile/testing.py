@@ -11,7 +11,6 @@ from .frontend.hf.adapt import as_decoder
 from .integrations.inputs import check_tokens
 from .integrations.model import BudgetedModel
 from .passes import show_graph, watch_passes
-from .verify import TOLERANCES, logit_error
 
 __all__ = ["assert_parity", "assert_snapshot", "watch_passes"]
 
@@ -38,8 +37,8 @@ def assert_parity(
             f"input_ids has {tokens.shape[1]} tokens, but lm is exact only up to {exact}"
         )
     pairs = verify.paired_logits(engine, as_decoder(model), tokens)
-    error = max(logit_error(ours, expected, lm.dtype) for ours, expected in pairs)
-    tolerance = TOLERANCES[lm.dtype] if tolerance is None else tolerance
+    error = max(verify.logit_error(ours, expected, lm.dtype) for ours, expected in pairs)
+    tolerance = verify.TOLERANCES[lm.dtype] if tolerance is None else tolerance
     if not error <= tolerance:
         raise AssertionError(
             f"logits differ by {error:.2g} of their scale (allowed: {tolerance:g})"

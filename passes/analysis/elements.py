@@ -134,9 +134,8 @@ class Elements:
     def _repeat_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
         x = source(node)
         inner = list(broadcast(index, x))
-        for dim, (size, times) in enumerate(
-            zip(sizes(x), named["repeats"][-len(inner) :], strict=True)
-        ):
+        repeats = named["repeats"][-len(inner) :]
+        for dim, (size, times) in enumerate(zip(sizes(x), repeats, strict=True)):
             if times != 1 and size.per_token:
                 raise refusal(node, "an attention mask is repeated along time")
             if times != 1:

@@ -22,7 +22,7 @@ from .step_nodes import StepNodes
 
 
 def track_importance(gm: fx.GraphModule, layout: Layout, policy: Policy) -> fx.GraphModule:
-    step, chunk = StepNodes(gm, layout), layout.chunk
+    step, chunk, decay = StepNodes(gm, layout), layout.chunk, float(policy.decay)
 
     # What the graph calls of the policy. `row` is a row's `seen` and `start`, and the budget.
     def queries(positions: Tensor, seen: Tensor, start: Tensor, budget: Tensor) -> Queries:
@@ -39,8 +39,8 @@ def track_importance(gm: fx.GraphModule, layout: Layout, policy: Policy) -> fx.G
     for group, sites in _readers(gm).items():
         tally = state = step.state(group[Role.TALLY])
         dtype = getattr(torch, group[Role.TALLY].dtype)
-        plain = step.once(weigh_queries, step.real, policy.decay, len(sites), dtype)
-        fade = step.once(fading, step.real, policy.decay, dtype) if policy.decay != 1 else None
+        plain = step.once(weigh_queries, step.real, decay, len(sites), dtype)
+        fade = step.once(fading, step.real, decay, dtype) if decay != 1 else None
         # The budget is data, so that groups run the same code whatever their budgets.
         row = step.inputs.seen, step.inputs.start, step.constant("budget", [group.slots])
         for site in sites:

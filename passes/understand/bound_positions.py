@@ -18,9 +18,8 @@ def bound_positions(gm: fx.GraphModule) -> fx.GraphModule:
     vocabularies = [rows for _, index, rows in lookups if _unviewed(index) is tokens]
     facts(gm).vocab_size = min(vocabularies, default=sizes(source(gm.graph.output_node()))[1].fixed)
 
-    def limit(node: Node, tokens: int) -> None:
-        module = graphs.module_path(node)
-        facts(gm).limit_length(tokens, f"the position table of {module} ends there")
+    def limit(node: Node, end: int) -> None:
+        facts(gm).limit_length(end, f"the position table of {graphs.module_path(node)} ends there")
 
     for node in gm.graph.nodes:
         if op(node) == "slice" and counts_positions(node):

@@ -59,21 +59,17 @@ def _drop_length(node: Node, formula: Formula, tables: Sequence[Tensor]) -> Form
         return call("add", *(_drop_length(node, term, tables) for term in formula.args))
     if isinstance(formula, Apply) and formula.op == "table" and isinstance(formula.args[0], int):
         *others, last = formula.args[1:]
-        table = tables[formula.args[0]].double()
+        table = tables[formula.args[0]]
+        noise = 8 * torch.finfo(table.dtype).eps if table.is_floating_point() else 0.0
         shift = last.args[1] if isinstance(last, Apply) and last.op == "add" else None
         if (
             last == Apply("add", (KEY, shift))  # type: ignore[arg-type]
             and not {QUERY, KEY, SCORE} & set(walk(shift))  # type: ignore[arg-type]
             and not any(LENGTH in walk(index) for index in others)
-            and table.diff(n=2).abs().max()
-            <= 8 * _epsilon(tables[formula.args[0]]) * table.abs().max()
+            and table.double().diff(n=2).abs().max() <= noise * table.double().abs().max()
         ):
             return rewrite(formula, lambda f: call("add", QUERY, 1) if f == LENGTH else f)
     raise refusal(node, "its attention scores depend on the length of the whole sequence")
-
-
-def _epsilon(table: Tensor) -> float:
-    return torch.finfo(table.dtype).eps if table.is_floating_point() else 0.0
 
 
 def _peel_scale(formula: Formula) -> tuple[Formula, float]:

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from ..ir import Emitter, before, facts, graphs, nodes
 from ..ir.nodes import arguments, aten, dtype, measure, named_dims, op, sizes, source, time_dims
 
+COPIES = ("clone", "alias", "detach", "detach_", "contiguous", "lift_fresh_copy")
 FILLS = {"ones": 1, "zeros": 0, "empty": 0, "full": None}
 
 
@@ -85,10 +86,6 @@ def _fill(emit: Emitter, node: Node) -> Node:
     value = arguments(node)["fill_value"] if value is None else value
     val, shape = node.meta["val"], [emit.size(size) for size in sizes(node)]
     return emit.shaped(val, aten.full.default, shape, value, dtype=val.dtype, device=val.device)
-
-
-def _identity(emit: Emitter, node: Node) -> Node:
-    return source(node)
 
 
 def _dropout(emit: Emitter, node: Node) -> Node | None:
@@ -189,9 +186,7 @@ def _exp(emit: Emitter, node: Node) -> Node | None:
 
 
 RULES: dict[str, Callable[[Emitter, Node], Node | None]] = {
-    **dict.fromkeys(
-        ("clone", "alias", "detach", "detach_", "contiguous", "lift_fresh_copy"), _identity
-    ),
+    **dict.fromkeys(COPIES, lambda emit, node: source(node)),
     **dict.fromkeys(("_to_copy", "to", "type_as"), _cast),
     **dict.fromkeys(("view", "_unsafe_view"), _view),
     **dict.fromkeys(("softmax", "_softmax", "_safe_softmax"), _softmax),

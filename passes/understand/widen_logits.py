@@ -23,9 +23,8 @@ def widen_logits(gm: fx.GraphModule) -> fx.GraphModule:
         _widen(gm, last)
     *rest, vocabulary = sizes(source(output))
     if [size for size in rest if size != Size(0, 1)] != [TOKENS] or vocabulary.per_token:
-        raise refusal(
-            source(output), "the output is not logits of shape [batch, tokens, vocabulary]"
-        )
+        reason = "the output is not logits of shape [batch, tokens, vocabulary]"
+        raise refusal(source(output), reason)
     with before(gm, output) as emit:
         output.args = (emit.reshape(source(output), [TOKENS, vocabulary]),)
     return graphs.finish(gm)

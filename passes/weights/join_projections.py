@@ -10,19 +10,24 @@ from torch import fx
 
 from ..analysis.projections import Projection, find_projections
 from ..ir import before, graphs
-from ..ir.nodes import aten, is_tensor, op, source
+from ..ir.nodes import aten, is_tensor, op, sizes, source
 
 
 def join_projections(gm: fx.GraphModule) -> fx.GraphModule:
     siblings: dict[object, list[Projection]] = {}
     for p in find_projections(gm):
-        owns_bias = p.bias is None or (op(p.bias) == "get_attr" and len(p.bias.users) == 1)
-        if p.matrix is not None and p.owns_weight and owns_bias and is_tensor(p.node):
+        if p.matrix is not None and p.owns_weight and is_tensor(p.node) and _owns_bias(p):
             siblings.setdefault((p.x, p.bias is None), []).append(p)
     for alike in siblings.values():
         if len(alike) > 1:
             _join(gm, alike)
     return graphs.finish(gm)
+
+
+def _owns_bias(p: Projection) -> bool:
+    if p.bias is None or op(p.bias) != "get_attr" or len(p.bias.users) > 1:
+        return p.bias is None
+    return graphs.attribute(graphs.owner(p.node), p.bias).shape == (sizes(p.node)[-1].fixed,)
 
 
 def _join(gm: fx.GraphModule, parts: list[Projection]) -> None:

@@ -1,6 +1,7 @@
 """Read text as people save it."""
 
 import json
+import statistics
 import sys
 from pathlib import Path
 
@@ -12,7 +13,9 @@ def read_text(path: str) -> str:
         data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
     except OSError as error:
         raise ValueError(f"cannot read {name}: {error.strerror}") from error
-    encoding = json.detect_encoding(data)  # UTF-8, 16 or 32, with a byte-order mark or without
+    # Without a byte-order mark, json judges by one Latin character. So let the characters vote.
+    votes = [json.detect_encoding(data[at : at + 4]) for at in range(0, len(data[:9999]) or 1, 2)]
+    encoding = votes[0] if votes[0] in ("utf-8-sig", "utf-16", "utf-32") else statistics.mode(votes)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

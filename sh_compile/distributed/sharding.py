@@ -40,10 +40,8 @@ def shard(
 
     sharding = facts(whole).sharding
     assert sharding is not None
-    heads = tuple(
-        own or tuple(range(everyone.stores[store].heads))
-        for own, store in zip(sharding.kv_heads, everyone.sites, strict=True)
-    )
+    whole_heads = (tuple(range(everyone.stores[store].heads)) for store in everyone.sites)
+    heads = tuple(own or every for own, every in zip(sharding.kv_heads, whole_heads, strict=True))
     split, nbytes = sum(map(bool, sharding.kv_heads)), {x.data_ptr(): x.nbytes for x in held}
     notes = [
         f"rank {ranks.number} of {ranks.size} holds {format_bytes(sum(nbytes.values()))} of "

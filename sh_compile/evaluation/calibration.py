@@ -139,9 +139,8 @@ def _costs(
 
     costs = [torch.zeros(store.heads, dtype=torch.float64) for store in needs.stores]
     by_site = outputs.split([gradient[0].numel() for gradient in gradients], 1)
-    for store, output, exact, gradient in zip(
-        needs.sites, by_site, recordings, gradients, strict=True
-    ):
+    sites = zip(needs.sites, by_site, recordings, gradients, strict=True)
+    for store, output, exact, gradient in sites:
         effect = (output - exact.output.flatten(1)) * gradient.flatten(1)
         costs[store] += effect.unflatten(1, (len(costs[store]), -1)).sum(2).square().sum(0).cpu()
     return torch.cat(costs)

@@ -130,9 +130,8 @@ def evaluate(
 def compare(actual: Tensor, expected: Tensor, targets: Tensor) -> tuple[float, ...]:
     """The mean extra loss, KL divergence and top-1 agreement of logits [positions, vocabulary]."""
     sums = torch.zeros(3, dtype=torch.float64)
-    for ours, theirs, target in zip(
-        *(x.split(BLOCK) for x in (actual, expected, targets)), strict=True
-    ):
+    blocks = (x.split(BLOCK) for x in (actual, expected, targets))
+    for ours, theirs, target in zip(*blocks, strict=True):
         q, p = ours.float().log_softmax(-1), theirs.float().log_softmax(-1)
         gap = torch.where(p.isfinite(), p - q, 0)
         loss = gap.gather(1, target[:, None].to(gap.device)).sum()

@@ -58,9 +58,8 @@ def _export(module: nn.Module, args: tuple[Any, ...], shapes: Any, name: str) ->
             reason = "it loops over the tokens or fixes their number"
         elif "data-dependent" in str(error):
             reason = "its Python code branches or loops on the values in a tensor"
-        raise UnsupportedModelError(
-            _culprit(error, module) or name, "torch.export", reason
-        ) from error
+        culprit = _culprit(error, module) or name
+        raise UnsupportedModelError(culprit, "torch.export", reason) from error
 
 
 def _is_functional(program: ExportedProgram) -> bool:

@@ -35,9 +35,8 @@ def capture_model(model: nn.Module, rank_device: torch.device | None = None) -> 
     cells = [capture_cell(cell, cell.example, path) for path, cell in adapted.cells.items()]
     graph = capture(adapted.decoder, description.name, adapted.limits)
     weights = identify(_in_use(adapted.decoder, graph, *cells), list(adapted.decoder.buffers()))
-    if checkpoint is None:
-        return Captured(description, graph, cells, weights, read_from_memory, original)
-    return Captured(description, graph, cells, weights, checkpoint.read, None)
+    read, at_hand = (read_from_memory, original) if checkpoint is None else (checkpoint.read, None)
+    return Captured(description, graph, cells, weights, read, at_hand)
 
 
 def _in_use(model: nn.Module, *graphs: fx.GraphModule) -> list[Tensor]:

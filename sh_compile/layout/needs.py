@@ -7,6 +7,7 @@ from typing import ClassVar, Protocol
 from .state import SCALES, Group, Layout, Role, StateTensor, Store, item_size
 
 RECENT = 16  # at 4 bits, a head keeps the residuals of so many keys
+SCALE_DTYPE = "float16"  # of a quantised key or value
 
 Field = tuple[str, Role, tuple[int, ...], str]  # name, role, the shape of one slot, type
 
@@ -59,7 +60,7 @@ def _keys_and_values(store: Store, kv_bits: int | None) -> list[Field]:
             raise ValueError(f"kv_bits=4 packs pairs, but this model's {role} are {width} wide")
         if width and kv_bits:
             fields += [(role, role, (width * kv_bits // 8,), "uint8")]
-            fields += [(SCALES[role], SCALES[role], (1,), "float16")]
+            fields += [(SCALES[role], SCALES[role], (1,), SCALE_DTYPE)]
         elif width:
             fields += [(role, role, (width,), store.dtype)]
     return fields

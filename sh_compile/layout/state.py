@@ -69,6 +69,10 @@ class StateTensor:
         return f"{self.owner}_{self.field}"
 
     @property
+    def key(self) -> Role | str:
+        return self.field if self.role is Role.NOTE else self.role
+
+    @property
     def has_slots(self) -> bool:
         return self.role not in (Role.RESIDUALS, Role.RECURRENT)
 

@@ -10,10 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..layout import SCALE_DTYPE
 from . import as_node
 from .products import by_group
-
-SCALE_DTYPE = torch.float16
 
 
 def rotation(width: int) -> Tensor:
@@ -44,7 +43,8 @@ def encode(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     if bits == 4:
         half = codes.shape[-1] // 2
         codes = codes[..., :half] + 16 * codes[..., half:]
-    return codes.to(torch.uint8), scale.clamp_max(torch.finfo(SCALE_DTYPE).max).to(SCALE_DTYPE)
+    stored = getattr(torch, SCALE_DTYPE)
+    return codes.to(torch.uint8), scale.clamp_max(torch.finfo(stored).max).to(stored)
 
 
 def encode_together(parts: Sequence[Tensor], bits: int) -> tuple[Tensor, ...]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..layout import SCALES, Layout, Role, Store
 from ..ops import quantize
 from ..ops.attention import precise, visible
-from ..policies.base import Policy, Slots, Update, take
+from .base import Policy, Slots, Update, take
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Eviction:
     """Frees the last ``chunk`` slots of one row of a group. Equal groups get equal evictions."""
 
     store: Store
-    fields: tuple[str, ...]  # of the group's tensors: their roles, and the names of notes
+    fields: tuple[Role | str, ...]  # of the group's tensors: the role, or a note's name
     heads: int
     slots: int
     chunk: int
@@ -97,15 +97,12 @@ class Eviction:
 
 def eviction_kinds(layout: Layout) -> dict[tuple[int, bool], Eviction]:
     """For the number of each group that evicts, and whether it is a row's first time."""
-    return {
-        (number, first): Eviction(
-            layout.stores[group.store], tuple(t.field for t in group.tensors), len(group.heads),
-            group.slots, layout.chunk, layout.kv_bits, first,
-        )
-        for number, group in enumerate(layout.groups)
-        for first in (True, False)
-        if not group.ring
-    }  # fmt: skip
+    kinds = {}
+    for number, g in enumerate(layout.groups):
+        kind = layout.stores[g.store], tuple(t.key for t in g.tensors), len(g.heads), g.slots
+        for first in () if g.ring else (True, False):
+            kinds[number, first] = Eviction(*kind, layout.chunk, layout.kv_bits, first)
+    return kinds
 
 
 def _without(x: Tensor, dropped: Tensor, filler: int) -> Tensor:

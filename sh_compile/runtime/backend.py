@@ -39,6 +39,9 @@ class Device:
         """A copy on this device, of one of its own arrays or of numpy's."""
         return values.copy()
 
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return array
+
     def save(self, arrays: dict[str, Array], path: Path, metadata: dict[str, str]) -> None:
         safetensors.numpy.save_file(arrays, path, metadata)
 

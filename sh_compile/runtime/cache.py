@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -35,13 +36,12 @@ class Weights:
     """Ties a cache, and a graph's constants, to the weights that they were made from."""
 
     fingerprint: Callable[[], str]  # may be slow, so it waits until it is needed
-    changes: Callable[[], int] = lambda: 0  # so far, to the weights that the graph reads
-    missed_changes: Callable[[], int] = lambda: 0  # to those that the graph has only a copy of
+    changes: Callable[[], int] = int  # how many there have been; by default none
 
     @classmethod
     def known_as(cls, fingerprint: str) -> Weights:
         """Weights that cannot change, and are not kept."""
-        return cls(lambda: fingerprint)
+        return cls(functools.partial(str, fingerprint))
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Cache:
             if group.ring:
                 held = end - np.minimum(seen, group.slots) + np.arange(group.slots)
             else:
-                held = np.array(self.state[group[Role.POSITIONS].name].tolist())
+                held = self.device.to_numpy(self.state[group[Role.POSITIONS].name])
             result[:, group.heads, : held.shape[2]] = np.where(held < end, held, -1)
         return self.device.array(result)
 

@@ -1,7 +1,7 @@
 """The loop that feeds tokens to a back end: the same for prefill and decode, torch and ONNX."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -32,13 +32,16 @@ class Bounds(NamedTuple):
 class Engine:
     def __init__(
         self, runner: Runner, layout: Layout, weights: Weights, bounds: Bounds,
-        unsharded: Layout | None = None,
+        unsharded: Layout | None = None, missed_changes: Callable[[], int] = int,
     ) -> None:  # fmt: skip
-        """All ranks must take the same steps, so those are cut by the ``unsharded`` layout."""
+        """All ranks must take the same steps, so those are cut by the ``unsharded`` layout.
+
+        ``missed_changes`` counts those to tensors of which the graph has only a copy.
+        """
         self.runner, self.layout, self.weights, self.bounds = runner, layout, weights, bounds
         self.device, self.budgets = runner.device, (unsharded or layout).budgets
         self.longest_step = min(runner.longest_step, (unsharded or layout).longest_step)
-        self._warned = False
+        self._missed_changes, self._warned = missed_changes, False
 
     def new_cache(self, rows: int) -> Cache:
         return Cache(self.layout, self.weights, self.device, rows)
@@ -73,7 +76,7 @@ class Engine:
 
         With ``keep``, only those of each row's last so many real tokens.
         """
-        if self.weights.missed_changes():
+        if self._missed_changes():
             raise ValueError(
                 "the model has changed in a weight or buffer that transform had to copy: "
                 "transform it again"
@@ -86,51 +89,43 @@ class Engine:
 
         with cache.updating(), self.runner.running():
             if tokens.shape[1] == 1 and mask.all():  # decode, with less work for the host
-                logits = self._step(cache, real, np.arange(len(real)), np.zeros(len(real), int), 1)
-                return self.device.array(logits[:, None])
-            # For each real token, the column that its logits go to; negative if there is none.
-            width = min(keep, tokens.shape[1]) or tokens.shape[1]
-            if keep:
-                columns = [np.arange(width - len(ids), width) for ids in real]
-            else:
-                columns = list(map(np.flatnonzero, mask))
-            # A lone last token of a prompt is padded, so that it needs no graph of its own.
-            narrowest = min(2, tokens.shape[1], self.longest_step)
-            return self._prefill(cache, real, columns, width, narrowest)
+                return self.device.array(self._step(cache, real, mask)[:, None])
+            return self._prefill(cache, real, mask, keep)
 
     def _prefill(
-        self, cache: Cache, tokens: list[np.ndarray], columns: list[np.ndarray], width: int,
-        narrowest: int,
-    ) -> Array:  # fmt: skip
-        """Take as many of each row's tokens as there is room for, until none is left."""
-        logits = None
+        self, cache: Cache, tokens: list[np.ndarray], mask: np.ndarray, keep: int
+    ) -> Array:
+        """Take as many of each row's real tokens as there is room for, until none is left."""
+        logits, width = None, min(keep, mask.shape[1]) or mask.shape[1]
+        # For each token, the column that its logits go to; negative if there is none.
+        if keep:
+            columns = [np.arange(width - len(ids), width) for ids in tokens]
+        else:
+            columns = list(map(np.flatnonzero, mask))
         while logits is None or any(map(len, tokens)):
             rooms = list(map(self.room, cache.rows))
             (taken, tokens), (places, columns) = _split(tokens, rooms), _split(columns, rooms)
-            targets = _padded(places, narrowest, filler=-1)
-            rows, offsets = np.nonzero(targets >= 0)
-            picked = self._step(cache, taken, rows, offsets, narrowest)
+            # A lone last token of a prompt is padded, so that it needs no graph of its own.
+            targets = _padded(places, min(2, mask.shape[1], self.longest_step), filler=-1)
+            picked = self._step(cache, taken, targets >= 0)
             if logits is None:
                 shape = cache.batch_size, width, picked.shape[1]
                 logits = self.device.empty(shape, dtype_name(picked.dtype))
                 logits[...] = 0
+            rows, offsets = np.nonzero(targets >= 0)
             logits[rows, targets[rows, offsets]] = picked[: len(rows)]
         return logits
 
-    def _step(
-        self, cache: Cache, tokens: list[np.ndarray], rows: np.ndarray, offsets: np.ndarray,
-        narrowest: int,
-    ) -> Array:  # fmt: skip
-        """Evict where it is due, and write the tokens. Logits are for ``tokens[rows][offsets]``."""
-        count, padded = np.array(list(map(len, tokens))), _padded(tokens, narrowest, filler=0)
+    def _step(self, cache: Cache, tokens: list[np.ndarray], wanted: np.ndarray) -> Array:
+        """Evict where it is due, write the tokens, and return the logits at ``wanted`` [B, T]."""
+        (rows, width), count = wanted.shape, np.array(list(map(len, tokens)))
         if jobs := [job for row in np.flatnonzero(count) for job in self._due(cache, int(row))]:
             self.runner.evict(jobs)
         seen, start = np.array(cache.seen), np.array([row.position for row in cache.rows])
-        cache.reserve(max(int((seen + count).max()), padded.shape[1]))
-        # Picks are padded too, again for fewer graphs.
-        fewest = 2 if padded.shape[1] > 1 else len(tokens)
-        pick = _padded([rows * padded.shape[1] + offsets], fewest, filler=0)[0]
-        logits = self.runner.step(StepInputs(padded, seen, start, count, pick), cache.state)
+        cache.reserve(max(int((seen + count).max()), width))
+        pick = _padded([np.flatnonzero(wanted)], 2 if width > 1 else rows)[0]  # for fewer graphs
+        inputs = StepInputs(_padded(tokens, width), seen, start, count, pick)
+        logits = self.runner.step(inputs, cache.state)
         cache.advance(tokens)
         return logits
 
@@ -158,7 +153,7 @@ def _split(rows: list[np.ndarray], at: list[int]) -> tuple[list[np.ndarray], lis
     return [row[:n] for row, n in pairs], [row[n:] for row, n in pairs]
 
 
-def _padded(rows: list[np.ndarray], least: int, filler: int) -> np.ndarray:
+def _padded(rows: list[np.ndarray], least: int, filler: int = 0) -> np.ndarray:
     result = np.full((len(rows), max(least, *map(len, rows))), filler, np.int64)
     for padded, row in zip(result, rows, strict=True):
         padded[: len(row)] = row

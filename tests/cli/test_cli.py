@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import sh_compile
 from sh_compile.cli import main
@@ -107,6 +109,17 @@ def test_text_is_read_as_people_save_it(name, tmp_path, monkeypatch):
     (path := tmp_path / "prompt.txt").write_bytes(ENCODED[name])
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(ENCODED[name])))
     assert read_text(str(path)) == read_text("-") == PROMPT
+
+
+@given(
+    st.text("“—Ā一😀é", max_size=3),
+    st.text(st.characters(min_codepoint=33, max_codepoint=255), min_size=7),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]),
+)
+def test_the_first_character_does_not_decide_the_encoding(tmp_path_factory, first, rest, encoding):
+    path = tmp_path_factory.mktemp("text") / "prompt.txt"
+    path.write_bytes(f"{first}{rest}.".encode(encoding))
+    assert read_text(str(path)) == f"{first}{rest}."
 
 
 def test_a_prompt_file_is_the_prompt(cli, exported, tmp_path):

@@ -1,6 +1,8 @@
 """The passes that copy weights."""
 
 import pytest
+import torch
+from torch import nn
 
 from sh_compile.passes import pipeline
 from sh_compile.passes.analysis.projections import projection_weights
@@ -40,3 +42,11 @@ def test_repack_lets_go_of_what_it_has_copied():
     held = {x.data_ptr() for x in gm.state_dict().values()}
     assert model.blocks[0].up.weight.data_ptr() in held
     assert model.blocks[0].down.weight.data_ptr() not in held
+
+
+@pytest.mark.parametrize("shape", [(1,), (1, 16)])
+def test_join_projections_leaves_a_bias_that_broadcasts(shape):
+    model = plain.rotary(layers=1)
+    for layer in (model.blocks[0].mixer.k, model.blocks[0].mixer.v):
+        layer.bias = nn.Parameter(torch.randn(shape))
+    check(after([pipeline.understand, pipeline.repack], model), "mixer.k.bias", absent=["joined"])

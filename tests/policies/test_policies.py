@@ -5,6 +5,7 @@ import functools
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 import sh_compile
 from sh_compile import Plan
-from sh_compile.policies import BIAS, Merge, Policy, Scissorhands, Slots, Window
+from sh_compile.policies import BIAS, H2O, Merge, Policy, Scissorhands, Slots, Window
 from .. import plain
 from ..models import original, transformed
 from ..promises import assert_close, random_ids
@@ -160,6 +161,14 @@ def test_merging_accounts_for_every_token():
     cache = transformed("rotary", 24)(random_ids(1, 200)).cache
     counts = cache.state["g1_bias"].exp() * (cache.positions(1) >= 0)
     assert all(math.isclose(n, 200, rel_tol=1e-4) for n in counts.sum(-1).flatten().tolist())
+
+
+@pytest.mark.parametrize("kind", [np.float64, torch.tensor])
+def test_a_decay_may_be_any_kind_of_number(kind):
+    policies = (type("Own", (H2O,), {"decay": decay})() for decay in (kind(0.5), 0.5))
+    assert torch.equal(
+        *(transformed("rotary", policy=p)(random_ids(1, 60)).logits for p in policies)
+    )
 
 
 class Lifted(Window):

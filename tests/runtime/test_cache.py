@@ -1,6 +1,7 @@
 """The cache that users hold: its size, copies, files, and what happens when a call fails."""
 
 import json
+import pickle
 
 import pytest
 import safetensors
@@ -155,3 +156,10 @@ def test_an_interrupted_cache_says_so(lm, monkeypatch, tmp_path):
 def test_a_cache_too_large_for_memory_is_refused_at_once():
     with pytest.raises(ValueError, match="lower the budget"):
         transformed("llama", 10**6).new_cache(10**5)
+
+
+def test_a_cache_of_weights_that_cannot_change_can_be_pickled():
+    lm = sh_compile.transform(zoo.build("llama"), 24, backend="eager", repack=True)
+    cache, more = lm(random_ids(1, 30)).cache, random_ids(1, 9)
+    copied = pickle.loads(pickle.dumps(cache))
+    assert torch.equal(lm(more, cache=copied).logits, lm(more, cache=cache).logits)

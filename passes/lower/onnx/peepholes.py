@@ -103,7 +103,7 @@ def _replace(old: ir.Value, new: ir.Value) -> bool:
         if new.producer() is None or new.is_graph_output():  # it has a name that must stay
             return False
         new.name, old.name = old.name, new.name
-    new.type, new.shape = old.type, old.shape
+    new.type, new.shape = new.type or old.type, old.shape or new.shape
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     return True
 

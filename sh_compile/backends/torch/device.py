@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
 from threadpoolctl import ThreadpoolController
@@ -32,6 +33,9 @@ class TorchDevice(Device):
 
     def array(self, values: Array) -> Tensor:
         return torch.as_tensor(values).to(self.name, copy=True)
+
+    def to_numpy(self, array: Tensor) -> np.ndarray:
+        return array.numpy(force=True)
 
     def save(self, arrays: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
         whole = {  # safetensors takes only tensors that fill their storage

@@ -45,12 +45,11 @@ def as_decoder(model: nn.Module) -> Decoder:
 
 
 def describe(model: nn.Module) -> Description:
-    if (inner := _pretrained(model)) is None:
-        configs = PreTrainedConfig(), GenerationConfig()
-        return Description(type(model).__name__, _context_length(model), *configs)
+    inner = _pretrained(model)
+    config = PreTrainedConfig() if inner is None else copy.deepcopy(inner.config)
     settings = getattr(inner, "generation_config", None) or GenerationConfig()
-    config = copy.deepcopy(inner.config)
-    return Description(type(inner).__name__, _context_length(inner), config, settings)
+    model = model if inner is None else inner
+    return Description(type(model).__name__, _context_length(model), config, settings)
 
 
 def adapt(model: nn.Module, description: Description) -> Adapted:
@@ -114,9 +113,10 @@ def _pin_rope(path: str, module: nn.Module) -> list[Limit]:
             continue
         rope: Any = module
         settings = rope.config.rope_parameters[layer] if layer else rope.config.rope_parameters
-        what, tokens = "dynamic RoPE", getattr(rope, "original_max_seq_len", 0)
         if kind == "longrope":
             what, tokens = "LongRoPE", settings["original_max_position_embeddings"]
+        else:
+            what, tokens = "dynamic RoPE", rope.original_max_seq_len
         limits.append(Limit(tokens, f"the {what} of {path} changes its frequencies there"))
         prefix = f"{layer}_" if layer else ""
         # An earlier long sequence may have left the long frequencies behind.

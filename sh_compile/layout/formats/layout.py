@@ -33,6 +33,8 @@ class StoredTensor(Schema):
 
 
 class StoredStore(Schema):
+    """Matched with ``Store`` by name, so a rename there is an error here, and not a new file."""
+
     heads: int
     key_width: int
     value_width: int
@@ -61,11 +63,7 @@ class StoredLayout(Schema):
 
     @classmethod
     def of(cls, layout: Layout) -> StoredLayout:
-        stores = tuple(
-            StoredStore(heads=s.heads, key_width=s.key_width, value_width=s.value_width,
-                        dtype=s.dtype, window=s.window, span=s.span, token_bytes=s.token_bytes)
-            for s in layout.stores
-        )  # fmt: skip
+        stores = tuple(StoredStore.model_validate(s, from_attributes=True) for s in layout.stores)
         groups = tuple(
             StoredGroup(store=g.store, heads=g.heads, slots=g.slots, ring=g.ring,
                         tensors=tuple(map(StoredTensor.of, g.tensors)))
@@ -81,10 +79,7 @@ class StoredLayout(Schema):
         carried = [t.load({"residuals": Role.RESIDUALS}, Role.RECURRENT) for t in self.carried]
         residuals = {t.owner: t for t in carried if t.role is Role.RESIDUALS}
         recurrent = tuple(t for t in carried if t.role is Role.RECURRENT)
-        stores = tuple(
-            Store(s.heads, s.key_width, s.value_width, s.dtype, s.window, s.span, s.token_bytes)
-            for s in self.stores
-        )
+        stores = tuple(Store(**dict(store)) for store in self.stores)
         groups = []
         for number, g in enumerate(self.groups):
             tensors = tuple(t.load(SLOT_ROLES, Role.NOTE) for t in g.tensors)

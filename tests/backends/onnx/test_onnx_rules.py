@@ -40,6 +40,11 @@ def test_an_extreme_is_the_first_among_equals(shape, levels, function, keepdim, 
     assert_same_in_onnx(lambda x: function(x, -1, keepdim), with_ties(shape, levels, seed))
 
 
+def test_a_reshape_that_does_nothing_leaves_an_input_its_type():
+    graph = assert_same_in_onnx(lambda x: [x.repeat(1, 2)], with_ties((3, 4), 9, 0))
+    assert [node.op_type for node in graph] == ["Tile"]
+
+
 def test_only_a_block_of_a_long_row_is_searched():
     graph = assert_same_in_onnx(lambda x: x.min(-1), with_ties((3, 800), 200, 0))
     assert "ReduceMin" in {node.op_type for node in graph}

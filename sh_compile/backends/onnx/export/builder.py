@@ -22,6 +22,7 @@ def expression(size: Size) -> sympy.Expr:
 class Builder:
     def __init__(self) -> None:
         self.graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="sh_compile")
+        self.model = ir.Model(self.graph, ir_version=IR_VERSION, producer_name="sh_compile")
         self._made: dict[object, Any] = {}
         self._symbols: dict[sympy.Expr, tuple[ir.Value, int]] = {}
 
@@ -40,9 +41,6 @@ class Builder:
         value.name, value.shape = name, ir.Shape(dims)
         value.dtype = from_torch_dtype(like.dtype)
         self.graph.outputs.append(value)
-
-    def model(self) -> ir.Model:
-        return ir.Model(self.graph, ir_version=IR_VERSION, producer_name="sh_compile")
 
     def note_shape(self, value: ir.Value, shape: Sequence[Size]) -> ir.Value:
         """For the peepholes. Equal sizes get equal names, and an input's keep their own."""

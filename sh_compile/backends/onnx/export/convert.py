@@ -44,10 +44,10 @@ def convert_step(gm: fx.GraphModule, layout: Layout) -> ir.Model:
 
 def convert_eviction(eviction: Eviction, group: Group, policy: Policy) -> ir.Model:
     recorder = Recorder({})
-    seen = recorder.add_input("seen", [1], "int64")
+    position = recorder.add_input("seen", [1], "int64")  # in the format, the two are the same
     tensors = [recorder.add_input(t.field, t.shape, t.dtype) for t in group.tensors]
     with _refusing(policy.describe()):
-        results = recorder.run(functools.partial(eviction, policy), seen, *tensors)
+        results = recorder.run(functools.partial(eviction, policy), position, *tensors)
     for t, new in zip(group.tensors, results, strict=True):
         recorder.add_output(output_name(t.field), new, t.shape)
     return recorder.finish()

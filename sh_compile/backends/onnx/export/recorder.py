@@ -61,7 +61,7 @@ class Recorder(TorchDispatchMode):
         self.builder.add_output(name, self.value(tensor), tensor, dims)
 
     def finish(self) -> ir.Model:
-        return pipeline.tidy_onnx(self.builder.model())
+        return pipeline.tidy_onnx(self.builder.model)
 
     def value(self, tensor: Tensor) -> ir.Value:
         if isinstance(tensor, FakeTensor):

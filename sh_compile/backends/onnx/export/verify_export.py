@@ -10,7 +10,6 @@ from ....passes import facts
 from ....policies import Policy
 from ....policies.eviction import eviction_kinds
 from ....runtime import Engine, Job
-from ....verify import verify_numerics
 from ...torch.runner import TorchRunner
 
 
@@ -23,7 +22,7 @@ def verify_export(exported: Engine, gm: fx.GraphModule, policy: Policy) -> None:
     expected = verify.stepwise_logits(eager, tokens)[0].flatten(0, 1)
     # In a quantised cache, a last-bit difference can round to the next level.
     noise = getattr(torch, layout.dtype) if layout.kv_bits is None else torch.bfloat16
-    if difference := verify_numerics(actual, expected, noise):
+    if difference := verify.verify_numerics(actual, expected, noise):
         raise UnsupportedModelError(facts(gm).model, "ONNX Runtime", difference)
 
     one_of_each_kind = {kind: key for key, kind in eviction_kinds(layout).items()}

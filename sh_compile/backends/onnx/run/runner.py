@@ -44,11 +44,8 @@ class OnnxRunner:
         # Eviction runs on another row each time, so it cannot be a CUDA graph.
         plain = [(n, {k: v for k, v in o.items() if k != CUDA_GRAPH}) for n, o in providers]
         opened = functools.cache(lambda file: open_session(folder / file, plain, 1))
-        self.evictions = {
-            (entry.group, first): opened(entry.first if first else entry.later)
-            for entry in manifest.evictions
-            for first in (True, False)
-        }
+        self.evictions = {(entry.group, True): opened(entry.first) for entry in manifest.evictions}
+        self.evictions |= {(e.group, False): opened(e.later) for e in manifest.evictions}
 
     def step(self, inputs: StepInputs[np.ndarray], state: State) -> Array:
         if (inputs.start != inputs.seen).any():
