@@ -1,0 +1,125 @@
+"""Along which dimensions of its operands an operation combines or moves elements.
+
+Any other dimension goes into the result entry by entry. A rule names operands by their arguments,
+and one that it leaves out counts as read whole, so a gap in a rule can only refuse.
+"""
+
+from collections.abc import Callable, Iterable
+
+from torch.fx import Node
+
+from sh_compile.ops.attention import attention
+from ..ir.nodes import arguments, is_pointwise, is_tensor, named_dims, op, sizes, source, time_dims
+
+Dims = Iterable[int]
+Rule = Callable[[Node], dict[str, Dims]]
+
+
+def mixed_dims(node: Node) -> list[tuple[Node, set[int]]] | None:
+    """For each tensor that the node reads. None if there is no rule for it."""
+    if is_pointwise(node) or op(node) == "getitem":
+        return []
+    if node.target is attention:
+        return [(source(node, i), {1, 2}) for i in range(3)]
+    if getattr(node.target, "namespace", None) not in ("aten", "sh_compile"):
+        return None
+    if op(node) == "einsum":
+        return _einsum(node)
+    if op(node) not in RULES:
+        return None
+    found = RULES[op(node)](node)
+    return [
+        (x, {dim % len(sizes(x)) for dim in found.get(name, range(len(sizes(x))))})
+        for name, value in arguments(node).items()
+        for x in (value if isinstance(value, list | tuple) else [value])
+        if is_tensor(x) and sizes(x)
+    ]
+
+
+def _fixed(**dims: Dims) -> Rule:
+    return lambda node: dims
+
+
+def _along_dim(**others: Dims) -> Rule:
+    return lambda node: {"self": named_dims(node), **others}
+
+
+def _einsum(node: Node) -> list[tuple[Node, set[int]]]:
+    equation, operands, _ = arguments(node).values()
+    terms, arrow, kept = equation.replace(" ", "").replace("...", ".").partition("->")
+    kept = kept if arrow else "." + "".join(c for c in terms if terms.count(c) == 1)
+    mixed = []
+    for x, term in zip(operands, terms.split(","), strict=True):
+        letters = term.replace(".", "." * (len(sizes(x)) - len(term) + 1))
+        mixed.append((x, {dim for dim, letter in enumerate(letters) if letter not in kept}))
+    return mixed
+
+
+def _by_index(node: Node) -> dict[str, Dims]:
+    """``gather`` and ``scatter`` pair up entries from the start, however the sizes differ."""
+    tensors = [x for x in node.all_input_nodes if is_tensor(x)]
+    along, index = named_dims(node), arguments(node)["index"]
+    if op(node) == "gather" and not time_dims(source(node)):  # only the index says where to read
+        return {"index": set(range(len(sizes(index)))) - set(along)}
+    is_aligned = all(time_dims(x) == time_dims(index) for x in tensors)
+    return dict.fromkeys(("self", "index", "src"), along) if is_aligned else {}
+
+
+def _indexed(node: Node) -> list[int]:
+    return [dim for dim, index in enumerate(arguments(node)["indices"]) if index is not None]
+
+
+def _attend_to_constants(node: Node) -> dict[str, Dims]:
+    """With ``is_causal``, what a query sees would depend on its place in the step."""
+    return {"query": [-2, -1] if arguments(node)["is_causal"] else [-1], "attn_mask": [-1]}
+
+
+def _norm(node: Node) -> dict[str, Dims]:
+    return {"input": range(-len(arguments(node)["normalized_shape"]), 0)}
+
+
+def _pad(node: Node) -> dict[str, Dims]:
+    return {"self": [-1 - i // 2 for i, amount in enumerate(arguments(node)["pad"]) if amount]}
+
+
+def _per_sample(node: Node) -> dict[str, Dims]:
+    return dict.fromkeys(("self", "input"), range(1, len(sizes(source(node)))))
+
+
+# Each entry of the result is made from the entry of the same place.
+REARRANGING = (
+    "expand", "permute", "transpose", "t", "unsqueeze", "squeeze", "stack", "view_as_real",
+    "view_as_complex", "one_hot",
+)  # fmt: skip
+# These act along the dimensions that their argument `dim` or `dims` names, or else along all.
+ALONG_DIM = (
+    "slice", "select", "narrow", "split", "split_with_sizes", "unbind", "chunk", "flip", "roll",
+    "sum", "mean", "prod", "var", "std", "var_mean", "amax", "amin", "max", "min", "argmax",
+    "argmin", "any", "all", "logsumexp", "linalg_vector_norm", "norm", "softmax", "log_softmax",
+    "topk", "sort", "argsort", "cumsum", "cumprod", "glu", "repeat_interleave",
+)  # fmt: skip
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(REARRANGING, _fixed(self=[], tensors=[])),
+    **dict.fromkeys(ALONG_DIM, _along_dim()),
+    **dict.fromkeys(
+        ("index_select", "slice_scatter", "select_scatter"), _along_dim(index=[], src=[])
+    ),
+    **dict.fromkeys(("gather", "scatter", "scatter_add"), _by_index),
+    **dict.fromkeys(("matmul", "bmm", "mm"), _fixed(self=[-1], other=[-2], mat2=[-2])),
+    **dict.fromkeys(("layer_norm", "native_layer_norm", "rms_norm"), _norm),
+    **dict.fromkeys(("pad", "constant_pad_nd"), _pad),
+    **dict.fromkeys(
+        ("conv1d", "convolution", "group_norm", "avg_pool1d", "max_pool1d"), _per_sample
+    ),
+    "cat": lambda node: {"tensors": named_dims(node, node)},
+    "index": lambda node: {"self": _indexed(node), "indices": []},
+    "index_put": lambda node: {"self": _indexed(node), "values": []},
+    "addmm": _fixed(self=[], mat1=[1], mat2=[0]),
+    "linear": _fixed(input=[-1], weight=[-1], bias=[]),
+    "outer": _fixed(self=[], vec2=[]),
+    "embedding": _fixed(indices=[]),
+    "isin": _fixed(elements=[]),
+    "scaled_dot_product_attention": _attend_to_constants,
+    "expert_linear": _fixed(rows=[1], experts=[]),
+    "recurrence": _fixed(x=[0, 2]),
+}
