@@ -107,6 +107,14 @@ REFUSED = {
     "length": (lambda: Decoder(before=lambda x: x / x.shape[1]), "mixes positions|length"),
     "pooled output": (lambda: Decoder(after=lambda x: x.mean(1)), "not logits"),
     "cut short": (lambda: Decoder(before=lambda x: x[:, : min(x.shape[1], 50)]), "cuts longer"),
+    "a size with a floor": (
+        lambda: Decoder(before=lambda x: x * x.new_ones(max(x.shape[1], 64)).sum() / 64),
+        "grows only late",
+    ),
+    "a size in bands": (
+        lambda: Decoder(before=lambda x: x * x.new_ones(2 + x.shape[1] // 64).sum()),
+        "grows only late",
+    ),
     "first position": (lambda: Decoder(after=lambda x: x[:, 0]), "not logits"),
     "no softmax": (lambda: Decoder(lambda: Attention(linear_attention)), "no softmax"),
     "pruned weights": (lambda: Decoder(lambda: Attention(pruned)), "after the softmax"),
@@ -196,6 +204,23 @@ def test_a_branch_on_the_length_is_right_up_to_it_and_an_error_past_it():
     for more, cache in ((tokens, None), (tokens[:, :1], out.cache)):
         with pytest.raises(ValueError, match="position limit is 100"):
             lm(more, cache=cache)
+
+
+@pytest.mark.parametrize(
+    "other_path",
+    [
+        lambda n: n // 64 == 4,
+        lambda n: 3 * n % 1000 == 501,
+        lambda n: (n - 300) * (n - 310) < 0,
+        lambda n: n // 7 == 60_001,
+        lambda n: abs(n / 12.5 - 20) < 0.5,
+    ],
+)
+def test_a_branch_that_is_taken_only_in_a_band_is_the_limit(other_path):
+    model = Decoder(
+        layers=1, learned=False, before=lambda x: 2 * x if other_path(x.shape[1]) else x
+    )
+    assert transform(model).report.limit.tokens + 1 == next(filter(other_path, range(10**6)))
 
 
 def test_a_branch_for_short_sequences_is_refused():

@@ -6,7 +6,7 @@ e = exp(s - s.amax(-1)); e / e.sum(-1)      softmax(s, -1)
 baddbmm(bias, q, k, alpha=a)                bmm(q, k) * a + bias
 """
 
-import functools
+import itertools
 import sys
 from collections.abc import Callable
 
@@ -16,6 +16,7 @@ from torch import fx
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from ..analysis.lengths import LONGEST, holds_up_to
 from ..ir import Emitter, before, facts, graphs, nodes
 from ..ir.nodes import arguments, aten, dtype, measure, named_dims, op, sizes, source, time_dims
 
@@ -24,7 +25,7 @@ FILLS = {"ones": 1, "zeros": 0, "empty": 0, "full": None}
 
 
 def normalize(gm: fx.GraphModule) -> fx.GraphModule:
-    _refuse_clipped_sizes(graphs.finish(gm))
+    _refuse_uneven_sizes(graphs.finish(gm))
     first = next(iter(gm.graph.nodes))
     with before(gm, next(n for n in gm.graph.nodes if n.op != "placeholder")) as emit:
         length = emit(aten.sym_size.int, first, time_dims(first)[0])
@@ -37,24 +38,18 @@ def normalize(gm: fx.GraphModule) -> fx.GraphModule:
     return graphs.finish(gm)
 
 
-def _refuse_clipped_sizes(gm: fx.GraphModule) -> None:
-    """The passes take every size to grow evenly, and ``min(T, 50)`` only seems to."""
-    longest = limit.tokens if (limit := facts(gm).limit) else 2**31
+def _refuse_uneven_sizes(gm: fx.GraphModule) -> None:
+    """The passes take every size to grow evenly, and ``min(T, 50)`` or ``T // 64`` only seem to."""
+    longest = limit.tokens if (limit := facts(gm).limit) else LONGEST
     for node in gm.graph.nodes:
-        for val in tree_leaves(node.meta.get("val")):
-            for size in getattr(val, "shape", ()):
-                if isinstance(size, torch.SymInt) and _is_clipped(size.node.expr, longest):
-                    raise graphs.refusal(node, "it cuts longer sequences short")
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_clipped(expr: sympy.Expr, longest: int) -> bool:
-    """Whether a size grows at first, but has stopped for good before the longest sequence."""
-    first, second, late, far = (
-        expr.subs(dict.fromkeys(expr.free_symbols, tokens))
-        for tokens in (nodes.EXAMPLE_LENGTH, nodes.EXAMPLE_LENGTH + 1, longest - 1, 2**32)
-    )
-    return first != second and late == far
+        shapes = (getattr(val, "shape", ()) for val in tree_leaves(node.meta.get("val")))
+        for size in itertools.chain(*shapes):
+            if isinstance(size, torch.SymInt) and not (expr := size.node.expr).is_polynomial():
+                line = measure(size)
+                even = sympy.Eq(expr, line.per_token * sum(expr.free_symbols) + line.fixed)
+                if holds_up_to(even, nodes.EXAMPLE_LENGTH, longest) < longest:
+                    what = "cuts longer sequences short" if line.per_token else "grows only late"
+                    raise graphs.refusal(node, f"it {what}, which a step cannot follow")
 
 
 def _replace(node: Node, new: Node | int) -> None:

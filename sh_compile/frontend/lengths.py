@@ -1,12 +1,10 @@
 """For which lengths a trace holds, from the guards that tracing has left."""
 
-import functools
-
 import sympy
 import torch
 from torch.export import ExportedProgram
 
-from ..passes import EXAMPLE_LENGTH
+from ..passes import EXAMPLE_LENGTH, LONGEST, holds_up_to
 from ..report import Limit
 
 
@@ -19,20 +17,17 @@ def traced_lengths(
     guards |= {a.expr for asserts in env.deferred_runtime_asserts.values() for a in asserts}
     guards = {guard for guard in guards if guard.free_symbols == {symbol}}
     bounds = program.range_constraints[symbol]
-    top = int(min(bounds.upper, 2**31))
-
-    @functools.cache
-    def holds(tokens: int) -> bool:
+    top = good = int(min(bounds.upper, LONGEST))
+    for guard in guards:
         # table[:T] is contiguous just when it is the whole table. That is no branch of the model's.
-        relevant = (g for g in guards if tokens < top or not isinstance(g, sympy.Ne))
-        return tokens <= top and all(g.xreplace({symbol: sympy.Integer(tokens)}) for g in relevant)
+        last = top - isinstance(guard, sympy.Ne)
+        if (end := holds_up_to(guard, EXAMPLE_LENGTH, last)) < last:
+            good = min(good, end)
 
-    named = {abs(int(n)) + d for g in guards for n in g.atoms(sympy.Integer) for d in (-1, 0, 1)}
-    suspects = sorted(n for n in {*range(64), *named, top, top + 1} if n > EXAMPLE_LENGTH)
-    good, bad = EXAMPLE_LENGTH, next(n for n in suspects if not holds(n))
-    while bad - good > 1:
-        middle = (good + bad) // 2
-        good, bad = (middle, bad) if holds(middle) else (good, middle)
+    def is_doubtful(tokens: int) -> bool:
+        at = {symbol: sympy.Integer(tokens)}
+        return tokens < bounds.lower or not all(guard.xreplace(at) for guard in guards)
+
     reason = "the model's code takes another path for longer sequences"
-    doubtful = [n for n in range(1, EXAMPLE_LENGTH) if n < bounds.lower or not holds(n)]
-    return Limit(good, reason) if good < 2**31 else None, tuple(doubtful)
+    limit = Limit(good, reason) if good < LONGEST else None
+    return limit, tuple(filter(is_doubtful, range(1, EXAMPLE_LENGTH)))
