@@ -157,13 +157,20 @@ LATE = {
     "undefined for future keys": scored(lambda s, d: s - torch.log(1 + 0.01 * d)),
     "truth values as numbers": scored(lambda s, d: s + 2 * ((d > 40) * 1.0 + (d > 60) * 1.0)),
     "a rounded quotient": lambda: Attention(in_blocks),
+    "a bias in bfloat16": scored(lambda s, d: s + 0.4 * (d + 200).bfloat16().float()),
+    "arithmetic in float16": scored(lambda s, d: s + 0.4 * (d.half() + 2000 - 2000)),
+    "distances in 8 bits": scored(lambda s, d: s + 0.02 * d.to(torch.int8)),
+    "a product in 32 bits": scored(lambda s, d: s + (d.int() * 2**25 < 0) * 2.0),
+    "a mask in 32 bits": masked(lambda d: d.int() >= 0),
 }
 
 
 @pytest.mark.parametrize("name", LATE)
-def test_a_formula_is_right_past_the_verifiers_horizon(name):
+def test_a_formula_is_right_past_the_verifiers_horizon(name, tmp_path):
     model, tokens = Decoder(LATE[name], layers=1), random_ids(1, 200)
-    assert_close(transform(model, 256)(tokens).logits, model(tokens))
+    sh_compile.export_onnx(lm := transform(model, 256), tmp_path)
+    for either in (lm, sh_compile.load_onnx(tmp_path)):
+        assert_close(either(tokens).logits, model(tokens))
 
 
 class Relative(Attention):

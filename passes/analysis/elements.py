@@ -15,7 +15,18 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from sh_compile.ops.formula import LENGTH, Apply, Formula, Number, Variable, walk
+from sh_compile.layout import dtype_name
+from sh_compile.ops.formula import (
+    KEY,
+    LENGTH,
+    NARROW,
+    QUERY,
+    Apply,
+    Formula,
+    Number,
+    Variable,
+    walk,
+)
 from ..ir import graphs, nodes
 from ..ir.graphs import refusal
 from ..ir.nodes import Size, arguments, dtype, is_tensor, op, permutation, sizes, source
@@ -67,9 +78,10 @@ class Elements:
         if (found := self.leaf(node, index)) is not None:
             return found
         if nodes.is_pointwise(node):
-            return self._pointwise(node, index)
+            return _narrowed(self._pointwise(node, index), node)
         if rule := getattr(self, f"_{op(node)}_at", None):
-            return rule(node, arguments(node), index)
+            found = rule(node, arguments(node), index)
+            return _narrowed(found, node) if op(node) in ("arange", "cumsum") else found
         if node in self.from_tokens:
             raise refusal(node, "an attention mask or bias depends on the tokens themselves")
         raise refusal(node, "an attention mask or bias cannot be replayed position by position")
@@ -243,8 +255,22 @@ def _kind(node: Node) -> str:
 
 
 def _cast(value: Formula, old: Node, new: Node, force: bool = False) -> Formula:
-    # Casts between floating types are dropped: scores are always computed in 32 bits or more.
-    return call(_kind(new), value) if force or _kind(old) != _kind(new) else value
+    value = call(_kind(new), value) if force or _kind(old) != _kind(new) else value
+    return value if dtype(old) == dtype(new) else _narrowed(value, new)
+
+
+def _narrowed(value: Formula, node: Node) -> Formula:
+    """Round or wrap what comes from positions as the node's type does, which shows only late.
+
+    Scores themselves are computed in 32 bits or more.
+    """
+    name, variables = dtype_name(dtype(node)), {x for x in walk(value) if isinstance(x, Variable)}
+    if name not in NARROW or not variables or not variables <= {QUERY, KEY}:
+        return value
+    terms = affine(value)
+    if name == "int32" and terms and all(abs(terms.get(x, 0)) <= 1 for x in (QUERY, KEY)):
+        return value  # a position or a distance fits, and the prover can read it bare
+    return value if isinstance(value, Apply) and value.op == name else Apply(name, (value,))
 
 
 def _from_sympy(node: Node, expr: sympy.Expr) -> Formula:

@@ -81,7 +81,7 @@ def _offset(formula: Formula) -> float:
     terms, last = affine(formula) or {}, formula.args[-1]
     if SCORE not in terms and terms.keys() & {QUERY, KEY} and terms.get(None, 0) > -1e8:
         return 0  # `key - 20000` is a position, and hides nothing
-    if formula.op in ("add", "float"):
+    if formula.op in ("add", "float", "bfloat16", "float16"):
         return sum(map(_offset, formula.args))
     if formula.op in ("where", "maximum"):
         return max(map(_offset, formula.args[-2:]))

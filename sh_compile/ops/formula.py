@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 Number = bool | int | float
+NARROW = ("bfloat16", "float16", "int32", "int16", "int8", "uint8")  # casts that round or wrap
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class PerHead:
 
 @dataclass(frozen=True)
 class Apply:
-    """``op`` is a pointwise torch function, a cast (``int``, ``float``, ``bool``) or ``table``."""
+    """``op`` is a pointwise function, ``table``, or a cast: int, float, bool or in ``NARROW``."""
 
     op: str
     args: tuple[Formula, ...]
@@ -117,6 +118,9 @@ def evaluate(
     args = [evaluate(arg, variables, tables, head_shape) for arg in formula.args]
     if formula.op in dtypes:
         return args[0].to(dtypes[formula.op])
+    if formula.op in NARROW:
+        narrow = getattr(torch, formula.op)
+        return args[0].to(narrow).to(score.dtype if narrow.is_floating_point else torch.int64)
     return getattr(torch, formula.op)(*args)
 
 

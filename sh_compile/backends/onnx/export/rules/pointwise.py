@@ -88,6 +88,7 @@ def _(t: Translator, out: Tensor, a: Any, b: Any, rounding: str | None = None) -
 
 RULES["floor_divide"] = lambda t, out, a, b: RULES["div"](t, out, a, b, "floor")
 RULES["rsqrt"] = lambda t, out, x: t("Reciprocal", t("Sqrt", t.of(x, out.dtype)))
+RULES["trunc"] = lambda t, out, x: t("Mul", t("Sign", x), t("Floor", t("Abs", x)))
 RULES["silu"] = lambda t, out, x: t("Mul", x, t("Sigmoid", x))
 RULES["log1p"] = lambda t, out, x: t("Log", t("Add", x, t.of(1, out.dtype)))
 RULES["expm1"] = lambda t, out, x: t("Sub", t("Exp", x), t.of(1, out.dtype))
