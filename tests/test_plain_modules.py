@@ -203,6 +203,28 @@ def test_the_limit_is_found(build, limit):
     assert_parity(model, lm)
 
 
+@pytest.mark.parametrize(
+    ("visible", "limit"),
+    [
+        (lambda query, key: (query - key < 100) & (key < 40), 139),
+        (lambda query, key: (query - key < 9) & (query != 77), 77),
+        (lambda query, key: (key % 50 == 2) | (query < 20), plain.POSITIONS),
+        (lambda query, key: (key < query) | (query == 0), plain.POSITIONS),
+    ],
+)
+def test_the_limit_is_the_first_query_that_sees_no_key(visible, limit):
+    def attend(q, k, v):
+        at = torch.arange(q.shape[2])
+        return F.scaled_dot_product_attention(
+            q, k, v, (at <= at[:, None]) & visible(at[:, None], at)
+        )
+
+    model, tokens = Decoder(lambda: Attention(attend), layers=1), random_ids(1, limit)
+    lm = transform(model, 512)
+    assert lm.report.limit.tokens == limit
+    assert_close(lm(tokens).logits, model(tokens))
+
+
 def test_a_branch_on_the_length_is_right_up_to_it_and_an_error_past_it():
     model, tokens = Decoder(before=lambda x: 2 * x if x.shape[1] > 100 else x), random_ids(1, 400)
     lm = transform(model, 512)

@@ -11,16 +11,28 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sh_compile.ops.formula import KEY, QUERY, SCORE, Apply, Formula, Number, rewrite, walk
+from sh_compile.ops.formula import (
+    KEY,
+    QUERY,
+    SCORE,
+    Apply,
+    Formula,
+    Number,
+    PerHead,
+    evaluate,
+    rewrite,
+    walk,
+)
 from .algebra import affine, call, known
 
 FAR = 2**31  # further than any two positions are apart
 VANISHING = -1e4  # the mildest number that models add to hide a score
+WHOLE_ROWS = 1024  # that are searched for a key, at most
 
 
 class MaskProver:
     def __init__(self, formula: Formula, tables: Sequence[Tensor]) -> None:
-        self.formula = formula
+        self.formula, self.tables = formula, tables
         self.diagonals = functools.cache(lambda number: _diagonals(tables[number]))
 
     def hides(self, near: int, far: int) -> bool:
@@ -30,6 +42,16 @@ class MaskProver:
     def find_window(self) -> int:
         """The least distance from which on all keys are hidden, or ``FAR``."""
         return 1 + bisect.bisect_left(range(1, FAR), True, key=lambda d: self.hides(d, FAR))
+
+    def shows_own_key(self, span: int | None) -> bool:
+        """Whether no mask is left for a query's own key, so that no row can be empty."""
+        for part in walk(self.assume(0, 0, span)):
+            if isinstance(part, Apply) and part.op == "table" and isinstance(part.args[0], int):
+                part = float(self.tables[part.args[0]].double().abs().max())
+            numbers = part.values if isinstance(part, PerHead) else [part]
+            if any(isinstance(x, Number) and abs(x) >= -VANISHING * 0.99 for x in numbers):
+                return False
+        return True
 
     def find_span(self) -> int | None:
         """The length of the aligned runs within which alone positions see each other."""
@@ -68,6 +90,23 @@ class MaskProver:
         start, end = (min(max(d - first, 0), len(bounds) - 1) for d in (near, far))
         values = bounds[start : end + 1]
         return known(values) if bool((values == values[0, 0]).all()) else part
+
+
+def first_empty_row(formula: Formula, tables: Sequence[Tensor], queries: int) -> int:
+    """The first of so many queries that may see no key in some head, or else their number."""
+    device = tables[0].device if tables else None
+
+    def sees_none(query: Tensor, keys: Tensor) -> Tensor:  # [Q, 1] and [Q, K] -> [Q]
+        variables = {"score": torch.zeros((), device=device), "query": query, "key": keys}
+        scores = evaluate(formula, variables, tables, (-1, 1, 1)) + 0 * keys[None]
+        return ~(scores > VANISHING * 0.99).any(2).all(0)
+
+    at = torch.arange(queries, device=device)[:, None]
+    likely = torch.cat([at, (at - 1).clamp_min(0), 0 * at], 1)
+    for tried, query in enumerate(at[sees_none(at, likely), 0].tolist()):
+        if tried == WHOLE_ROWS or sees_none(at[query, None], at[: query + 1].T):
+            return query
+    return queries
 
 
 def _hidden(formula: Formula) -> bool:

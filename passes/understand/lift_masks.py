@@ -18,11 +18,11 @@ from sh_compile.ops import formula as formulas
 from sh_compile.ops.attention import attention
 from sh_compile.ops.formula import KEY, LENGTH, QUERY, SCORE, Apply, Formula, Number, rewrite, walk
 from ..analysis.algebra import call
-from ..analysis.masks import FAR, MaskProver
-from ..analysis.positions import table_ends
+from ..analysis.masks import FAR, MaskProver, first_empty_row
+from ..analysis.positions import PROBED, table_ends
 from ..ir import facts, graphs
 from ..ir.graphs import refusal
-from ..ir.nodes import SiteForm, site_form
+from ..ir.nodes import EXAMPLE_LENGTH, SiteForm, site_form
 
 
 def lift_masks(gm: fx.GraphModule) -> fx.GraphModule:
@@ -41,11 +41,28 @@ def lift_masks(gm: fx.GraphModule) -> fx.GraphModule:
         window = prover.find_window()
         score = prover.assume(0, window - 1, span, same_span=True)
         score = _drop_length(node, score, tables)
+        if not prover.shows_own_key(span):
+            ending_at_query = rewrite(
+                formula, lambda f: call("add", QUERY, 1) if f == LENGTH else f
+            )
+            _limit_to_rows_with_a_key(gm, node, ending_at_query, tables)
         score, scale = _peel_scale(score)
         score, used = _renumber_tables(score)
         kept, bounded = [form.tables[i] for i in used], window if window < FAR else None
         node.kwargs = SiteForm(repr(score), kept, scale, True, bounded, span)._asdict()
     return graphs.finish(gm)
+
+
+def _limit_to_rows_with_a_key(
+    gm: fx.GraphModule, node: Node, formula: Formula, tables: Sequence[Tensor]
+) -> None:
+    """For a query that sees none, a model gives zeros, NaN or even a mean over the future."""
+    longest = limit.tokens if (limit := facts(gm).limit) else FAR
+    if (tokens := first_empty_row(formula, tables, min(longest, PROBED))) < EXAMPLE_LENGTH:
+        raise refusal(node, "its mask hides every key from some query")
+    if tokens < longest:
+        module = graphs.module_path(node)
+        facts(gm).limit_length(tokens, f"the mask of {module} may leave a query no key from there")
 
 
 def _drop_length(node: Node, formula: Formula, tables: Sequence[Tensor]) -> Formula:
