@@ -24,9 +24,25 @@ def verify_rewriting(engine: Engine, original: Decoder, found: Facts) -> None:
         pairs = list(paired_logits(engine, original, tokens, found.doubtful_lengths))
     except (IndexError, RuntimeError) as error:
         raise UnsupportedModelError(found.model, "forward", first_line(error)) from error
+    dtype = getattr(torch, engine.layout.dtype)
     for pair in pairs:
-        if difference := verify_numerics(*pair, getattr(torch, engine.layout.dtype)):
+        if difference := verify_numerics(*pair, dtype):
             raise UnsupportedModelError(found.model, "forward", difference)
+    alone = pairs[0][1]
+    together = _among_others(original, tokens, alone)
+    if together is not None and verify_numerics(together, alone, dtype):
+        reason = "a row's logits depend on the other rows of its batch, or on their number"
+        raise UnsupportedModelError(found.model, "forward", reason)
+
+
+@torch.no_grad()
+def _among_others(original: Decoder, tokens: Tensor, alone: Tensor) -> Tensor | None:
+    """The first row's logits in a batch, which a capture of one row says nothing about."""
+    with contextlib.suppress(Exception), quietly():  # a model may take only one row
+        logits = original(tokens.to(device_of(original)))
+        if len(logits) == len(tokens):
+            return logits[0].reshape(alone.shape)
+    return None
 
 
 def exact_length(engine: Engine, most: int) -> int:

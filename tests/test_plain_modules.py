@@ -105,6 +105,12 @@ REFUSED = {
     "flip": (lambda: Decoder(before=lambda x: x.flip(1)), "mixes positions"),
     "pooling": (lambda: Decoder(before=lambda x: x - x.mean(1, True)), "mixes positions"),
     "length": (lambda: Decoder(before=lambda x: x / x.shape[1]), "mixes positions|length"),
+    "mean over the batch": (lambda: Decoder(before=lambda x: x + x.mean(0, True)), "other rows"),
+    "size of the batch": (lambda: Decoder(before=lambda x: x / len(x)), "other rows"),
+    "branch on the batch": (
+        lambda: Decoder(before=lambda x: -x if len(x) > 1 else x),
+        "other rows",
+    ),
     "pooled output": (lambda: Decoder(after=lambda x: x.mean(1)), "not logits"),
     "cut short": (lambda: Decoder(before=lambda x: x[:, : min(x.shape[1], 50)]), "cuts longer"),
     "a size with a floor": (
