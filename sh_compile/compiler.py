@@ -18,7 +18,7 @@ from .distributed.sharding import Share, shard
 from .errors import check_count
 from .frontend.decoder import Decoder
 from .frontend.model import Captured, capture_model
-from .frontend.weights import watch
+from .frontend.weights import watch_missed
 from .layout import Layout, Needs
 from .layout import budget as budgets
 from .passes import describe_sites, facts, find_needs, pipeline, whole_sequence
@@ -114,9 +114,9 @@ class Program:
         graph = pipeline.add_cache(self.step, layout, policy)
         shared = set() if self.is_repacked else {x.data_ptr() for x in graph.state_dict().values()}
         own = (*self.source.parameters(), *self.source.buffers())
-        copied = watch(x for x in own if x.data_ptr() not in shared)
+        missed = watch_missed(self.source, (x for x in own if x.data_ptr() not in shared))
         runner = TorchRunner(graph, layout, policy, backend)
-        return graph, Engine(runner, layout, self.weights, bounds, unsharded, copied)
+        return graph, Engine(runner, layout, self.weights, bounds, unsharded, missed)
 
     def _report(self, layout: Layout) -> Report:
         compared_at = self.bounds.longest or round(5 * layout.mean_budget)

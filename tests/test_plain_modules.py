@@ -1,7 +1,9 @@
 """Modules without cache code: each is rewritten rightly, or refused."""
 
 import copy
+import gc
 import math
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -298,6 +300,30 @@ def test_a_change_to_the_model_is_followed_or_refused():
     model.blocks[0].mixer.table *= 2
     with pytest.raises(ValueError, match="transform it again"):
         lm(tokens)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.load_state_dict(plain.rotary(layers=1).state_dict(), assign=True),
+        lambda model: setattr(model.head, "bias", None),
+        lambda model: setattr(model, "head", nn.Linear(plain.WIDTH, plain.VOCAB)),
+    ],
+)
+def test_a_weight_or_layer_that_is_replaced_is_noticed(change):
+    lm = transform(model := plain.rotary(layers=1))
+    change(model)
+    with pytest.raises(ValueError, match=r"has been replaced.*transform it again"):
+        lm(random_ids(1, 5))
+
+
+def test_the_model_may_be_deleted():
+    lm, tokens = transform(model := plain.rotary(layers=1), repack=True), random_ids(1, 5)
+    expected, gone = model(tokens), weakref.ref(model.blocks[0].mixer.q.weight)
+    del model
+    gc.collect()
+    assert gone() is None
+    assert_close(lm(tokens).logits, expected)
 
 
 def test_padding_has_a_position_where_positions_are_a_running_sum():

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..runtime import Weights
 
@@ -18,6 +18,23 @@ def watch(tensors: Iterable[Tensor]) -> Callable[[], int]:
     def changes() -> int:
         alive = ((reference(), then) for reference, then in watched)
         return sum(x._version - then for x, then in alive if x is not None)
+
+    return changes
+
+
+def watch_missed(model: nn.Module, copied: Iterable[Tensor]) -> Callable[[], int]:
+    """Counts what a graph misses: changes to what it has copied, and parts that are replaced."""
+    in_place, places = watch(copied), []
+    for module in model.modules():
+        held = {**module._parameters, **module._modules}
+        places += [
+            (weakref.ref(module), n, weakref.ref(x)) for n, x in held.items() if x is not None
+        ]
+
+    def changes() -> int:
+        alive = ((m, name, x()) for module, name, x in places if (m := module()) is not None)
+        now = (m._parameters.get(name, m._modules.get(name)) is not x for m, name, x in alive)
+        return in_place() + sum(now)
 
     return changes
 

@@ -36,7 +36,7 @@ class Engine:
     ) -> None:  # fmt: skip
         """All ranks must take the same steps, so those are cut by the ``unsharded`` layout.
 
-        ``missed_changes`` counts those to tensors of which the graph has only a copy.
+        ``missed_changes`` counts the changes to the model that the graph does not follow.
         """
         self.runner, self.layout, self.weights, self.bounds = runner, layout, weights, bounds
         self.device, self.budgets = runner.device, (unsharded or layout).budgets
@@ -78,8 +78,8 @@ class Engine:
         """
         if self._missed_changes():
             raise ValueError(
-                "the model has changed in a weight or buffer that transform had to copy: "
-                "transform it again"
+                "a weight or layer of the model has been replaced, or something that transform "
+                "had to copy has changed: transform it again"
             )
         tokens, mask = np.asarray(tokens), np.asarray(mask)
         real = [ids[shown] for ids, shown in zip(tokens, mask, strict=True)]
