@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from .backends.torch.device import plain_mode
 from .backends.torch.runner import TorchRunner, check_backend
 from .distributed.ranks import Ranks
 from .distributed.sharding import Share, shard
@@ -26,6 +27,8 @@ from .policies import Policy, resolve_policy
 from .report import Report
 from .runtime import Bounds, Engine, Weights
 from .verify import verify_rewriting
+
+AUTOCASTING = "cpu", "cuda", "mps", "xpu"
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,7 @@ class Program:
         weights = Weights.known_as(self.weights.fingerprint())
         return replace(self, step=pipeline.repack(self.step), weights=weights, is_repacked=True)
 
+    @plain_mode(*AUTOCASTING)
     def build(self, settings: Settings) -> Compiled:
         budget, policy = settings.budget, settings.policy
         if budget is None:
@@ -139,6 +143,7 @@ class Program:
         )
 
 
+@plain_mode(*AUTOCASTING)
 def analyse(model: nn.Module, mesh: DeviceMesh | None = None) -> Program:
     ranks = None if mesh is None else Ranks(mesh)
     captured = capture_model(model, None if ranks is None else ranks.device)

@@ -27,7 +27,9 @@ def shadow(model: nn.Module) -> nn.Module:
         memo[id(module)] = object.__new__(type(module))
         own = [*module._parameters.values(), *vars(module).values()]
         large = [b for b in module._buffers.values() if b is not None and b.numel() > SMALL_BUFFER]
-        memo |= {id(x): x for x in own + large if isinstance(x, Tensor)}
+        memo |= {
+            id(x): _shared(x) for x in own + large if isinstance(x, Tensor) and id(x) not in memo
+        }
     for module in modules:
         for name, value in vars(module).items():
             with contextlib.suppress(Exception):  # what cannot be copied, such as a lock, is shared
@@ -35,6 +37,15 @@ def shadow(model: nn.Module) -> nn.Module:
             vars(memo[id(module)])[name] = value
         memo[id(module)].training = False  # not eval(), which may merge adapters into the weights
     return memo[id(model)]
+
+
+def _shared(x: Tensor) -> Tensor:
+    """A tensor that was made in inference mode cannot be traced, but another on its memory can."""
+    if type(x) not in (Tensor, nn.Parameter) or not x.is_inference():
+        return x
+    alias = torch.empty(0, dtype=x.dtype, device=x.device)
+    alias.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+    return nn.Parameter(alias, x.requires_grad) if isinstance(x, nn.Parameter) else alias
 
 
 def call_plain(model: nn.Module, tokens: Tensor) -> Any:

@@ -89,6 +89,17 @@ def test_a_model_in_training_mode_runs_without_dropout():
     assert_parity(model.eval(), lm)
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize("name", ["gpt2", "lfm2"])
+def test_the_callers_mode_does_not_matter(name, mode):
+    with mode():
+        model = zoo.build(name)
+        inside = sh_compile.transform(model, 24, backend="eager")
+    for lm in (inside, sh_compile.transform(model, 24, backend="eager")):
+        assert_parity(original(name), lm)
+        assert {p.data_ptr() for p in lm.parameters()} == {p.data_ptr() for p in model.parameters()}
+
+
 def test_lora():
     import peft
 

@@ -1,5 +1,6 @@
 """State in torch tensors, on any of torch's devices."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -51,15 +52,21 @@ class TorchDevice(Device):
         if self.type == "cuda":
             torch.cuda.current_stream(self.name).synchronize()
 
-    @contextmanager
-    def plain_mode(self) -> Iterator[None]:
-        # State made in inference mode could only ever be used there.
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.type, enabled=False):
-            yield
+    def plain_mode(self) -> AbstractContextManager[object]:
+        return plain_mode(self.type)
 
     def one_thread(self) -> AbstractContextManager[object]:
         torch.get_num_threads()  # makes torch set up this thread now, and not undo the limit later
         return _openmp().limit(limits=1)
+
+
+@contextmanager
+def plain_mode(*device_types: str) -> Iterator[None]:
+    """Without autograd or autocast, and out of inference mode, whose tensors work only there."""
+    with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as modes:
+        for kind in filter(torch.is_autocast_enabled, device_types):
+            modes.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 @functools.cache
