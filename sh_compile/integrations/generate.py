@@ -115,7 +115,8 @@ class BudgetedGenerationMixin(GenerationMixin):
         engine, config = self.engine, kwargs["generation_config"]
         config.prefill_chunk_size = None  # the engine chunks by itself
         ours = ("logits_processor", "stopping_criteria", "generation_config", "synced_gpus",
-                "streamer", "attention_mask", "logits_to_keep", "use_cache", CACHE)  # fmt: skip
+                "streamer", "attention_mask", "logits_to_keep", "use_cache", "tokenizer",
+                CACHE)  # fmt: skip
         refuse_keywords({k: v for k, v in kwargs.items() if k not in ours and v is not None})
         copies = max(config.num_beams or 1, config.num_return_sequences or 1)
         given = input_ids, kwargs.get("attention_mask")

@@ -74,6 +74,16 @@ def test_under_the_budget_the_tokens_are_the_originals(model, lm, mode):
     assert torch.equal(generate(lm, tokens, **options), generate(model, tokens, **options))
 
 
+def test_stop_strings(model, lm):
+    tokenizer, tokens = models.byte_tokenizer(), random_ids(1, 5)
+    letters = tokenizer.encode("abcdefgh")
+    options = {"suppress_tokens": [i for i in range(257) if i not in letters]}
+    stop = tokenizer.decode(generate(model, tokens, **options)[0, 7:9])
+    options |= {"stop_strings": [stop], "tokenizer": tokenizer}
+    output = generate(lm, tokens, **options)
+    assert output.shape[1] <= 9 and torch.equal(output, generate(model, tokens, **options))
+
+
 def test_a_dictionary_has_the_scores_and_the_cache(model, lm):
     options = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
     ours, theirs = (generate(m, random_ids(2, 6), **options) for m in (lm, model))
