@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -70,3 +71,11 @@ def parse_json(path: PathLike) -> Any:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise ValueError(f"{path} is truncated or not JSON: {error}") from error
+
+
+def checksum(path: PathLike) -> int:
+    total = 0
+    with open(path, "rb") as file:
+        while block := file.read(2**22):
+            total = zlib.crc32(block, total)
+    return total

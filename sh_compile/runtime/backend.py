@@ -42,6 +42,9 @@ class Device:
     def to_numpy(self, array: Array) -> np.ndarray:
         return array
 
+    def bytes_of(self, array: Array) -> memoryview:
+        return array.data
+
     def save(self, arrays: dict[str, Array], path: Path, metadata: dict[str, str]) -> None:
         safetensors.numpy.save_file(arrays, path, metadata)
 

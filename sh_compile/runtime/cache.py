@@ -123,13 +123,16 @@ class Cache:
         if any(row.position != row.seen for row in self.rows):
             raise ValueError("a cache whose rows do not start at position 0 cannot be saved")
         model, hashes = self.weights.fingerprint(), [row.hash for row in self.rows]
-        metadata = CacheHeader.metadata(model, self.layout, self.seen, hashes)
+        header = CacheHeader.of(model, self.layout, self.seen, hashes)
+        metadata = header.metadata(lambda name: self.device.bytes_of(self.state[name]))
         with atomic_file(path) as scratch:
             self.device.save(self.state, scratch, metadata)
 
     @classmethod
     def load(cls, path: PathLike, layout: Layout, weights: Weights, device: Device) -> Cache:
         saved, arrays = read_cache(path, device.library)
+        if saved.checksum not in (None, saved.checksum_with(lambda n: device.bytes_of(arrays[n]))):
+            raise ValueError(f"{path} is damaged: its checksum differs")
         if reason := saved.layout.load().mismatch(layout, saved.model == weights.fingerprint()):
             raise ValueError(f"{path} was saved with {reason}")
         rows = list(map(Row, saved.seen, saved.seen, saved.hashes))

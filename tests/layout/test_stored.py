@@ -8,11 +8,15 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import sh_compile
 from sh_compile import Plan
 from .. import plain
-from ..promises import MAX_KL, mean_kl
+from ..models import transformed
+from ..promises import MAX_KL, mean_kl, random_ids
 
 VERSIONS = sorted((Path(__file__).parents[1] / "stored").iterdir())
 
@@ -44,7 +48,9 @@ def test_this_release_writes_the_headers_that_the_first_wrote(tmp_path):
         manifest["files"] = list(manifest["files"])  # their sizes are the exporter's business
         manifest["step"]["outputs"].sort(key=lambda port: port["name"])
         with safetensors.safe_open(folder / "cache.safetensors", "pt") as cache:
-            return manifest, cache.metadata(), (folder / "plan.json").read_text()
+            header = cache.metadata()
+        manifest.pop("checksums", None), header.pop("checksum", None)  # optional, and added since
+        return manifest, header, (folder / "plan.json").read_text()
 
     assert headers(tmp_path) == headers(folder)
 
@@ -57,4 +63,40 @@ def test_a_field_that_is_missing_is_named(place, tmp_path):
     del functools.reduce(operator.getitem, path, manifest)[last]
     (folder / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(ValueError, match=f"manifest.json is damaged: {place}"):
+        sh_compile.load_onnx(folder)
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    folder, lm = tmp_path_factory.mktemp("written"), transformed("rotary", kv_bits=8)
+    sh_compile.export_onnx(lm, folder / "export")
+    lm(random_ids(2, 50)).cache.save(folder / "cache")
+    return lm, folder
+
+
+def flipped(path, place, bit):
+    data = bytearray(path.read_bytes())
+    data[int(place * (len(data) - 1))] ^= 1 << bit
+    return data
+
+
+@settings(max_examples=300)
+@given(st.floats(0, 1), st.integers(0, 7))
+def test_a_flipped_bit_in_a_cache_is_refused_or_harmless(written, place, bit):
+    lm, folder = written
+    (folder / "damaged").write_bytes(flipped(folder / "cache", place, bit))
+    try:
+        loaded, whole = (lm.load_cache(folder / name) for name in ("damaged", "cache"))
+    except ValueError as error:
+        assert str(folder / "damaged") in str(error)
+    else:
+        assert loaded.rows == whole.rows
+        assert all(torch.equal(x, whole.state[name]) for name, x in loaded.state.items())
+
+
+@given(st.sampled_from(["model.onnx", "model.onnx.data", "evict_1.onnx"]), st.floats(0, 1))
+def test_a_flipped_bit_in_an_export_is_refused(written, tmp_path_factory, name, place):
+    folder = shutil.copytree(written[1] / "export", tmp_path_factory.mktemp("copy") / "export")
+    (folder / name).write_bytes(flipped(folder / name, place, 0))
+    with pytest.raises(ValueError, match=f"{name} is damaged"):
         sh_compile.load_onnx(folder)

@@ -38,6 +38,9 @@ class TorchDevice(Device):
     def to_numpy(self, array: Tensor) -> np.ndarray:
         return array.numpy(force=True)
 
+    def bytes_of(self, array: Tensor) -> memoryview:
+        return self.to_numpy(array.flatten().view(torch.uint8)).data
+
     def save(self, arrays: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
         whole = {  # safetensors takes only tensors that fill their storage
             name: x if x.nbytes == x.untyped_storage().nbytes() else x.clone()

@@ -1,8 +1,9 @@
 """``sh_compile.cache``: safetensors with each state tensor under its name, and this metadata."""
 
 import json
-from collections.abc import Mapping
-from typing import Annotated, Any
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Self
 
 import safetensors
 from pydantic import Field, Json, NonNegativeInt
@@ -12,6 +13,8 @@ from ..state import Layout, StateTensor, dtype_name
 from . import Format
 from .layout import StoredLayout
 
+Contents = Callable[[str], memoryview]  # the bytes of a tensor, by its name
+
 
 class CacheHeader(Format):
     NAME, VERSION = "sh_compile.cache", 1
@@ -20,15 +23,24 @@ class CacheHeader(Format):
     layout: Json[StoredLayout]
     seen: Json[Annotated[list[NonNegativeInt], Field(min_length=1)]]
     hashes: Json[list[int]]
+    checksum: int | None = None
 
     @classmethod
-    def metadata(
-        cls, model: str, layout: Layout, seen: list[int], hashes: list[int]
-    ) -> dict[str, str]:
-        """safetensors takes only strings."""
+    def of(cls, model: str, layout: Layout, seen: list[int], hashes: list[int]) -> Self:
         stored = StoredLayout.of(layout)
-        fields = cls.model_construct(model=model, layout=stored, seen=seen, hashes=hashes).dump()
+        return cls.model_construct(model=model, layout=stored, seen=seen, hashes=hashes)
+
+    def metadata(self, contents: Contents) -> dict[str, str]:
+        """safetensors takes only strings."""
+        fields = self.dump() | {"checksum": self.checksum_with(contents)}
         return {name: x if isinstance(x, str) else json.dumps(x) for name, x in fields.items()}
+
+    def checksum_with(self, contents: Contents) -> int:
+        """CRC-32 of the rows' counts and hashes, and then of each tensor in the layout's order."""
+        total = zlib.crc32(json.dumps([self.seen, self.hashes]).encode())
+        for t in self.layout.load().tensors:
+            total = zlib.crc32(contents(t.name), total)
+        return total
 
     def describes(self, arrays: Mapping[str, Any]) -> bool:
         def fits(t: StateTensor, array: Any) -> bool:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from ...files import PathLike, parse_json, write_json
+from pydantic import Field
+
+from ...files import PathLike, checksum, parse_json, write_json
 from ...report import Limit, Report, SiteReport
 from ..state import Layout
 from . import Format, Schema
@@ -82,6 +84,7 @@ class Manifest(Format):
     evictions: list[EvictionGraphs]
     report: StoredReport
     files: dict[str, int]  # name -> bytes
+    checksums: dict[str, int] = Field({})  # CRC-32, of the graphs and the weights
 
     @classmethod
     def read(cls, folder: PathLike) -> Manifest:
@@ -99,6 +102,7 @@ class Manifest(Format):
             model=model, source=source, dtype=layout.dtype, layout=StoredLayout.of(layout),
             step=step, evictions=evictions, report=StoredReport.model_validate(report.to_dict()),
             files={p.relative_to(folder).as_posix(): p.stat().st_size for p in paths},
+            checksums={p.name: checksum(p) for p in paths if ".onnx" in p.name},
         )  # fmt: skip
         write_json(folder / MANIFEST, manifest.dump())
 
@@ -112,6 +116,8 @@ class Manifest(Format):
                 raise ValueError(
                     f"{path} is truncated or changed: it has {found} bytes, not {size}"
                 )
+            if name in self.checksums and checksum(path) != self.checksums[name]:
+                raise ValueError(f"{path} is damaged, or from another export: its checksum differs")
             if name.endswith(".json"):
                 parse_json(path)
 
