@@ -117,11 +117,11 @@ REFUSED = {
     "cut short": (lambda: Decoder(before=lambda x: x[:, : min(x.shape[1], 50)]), "cuts longer"),
     "a size with a floor": (
         lambda: Decoder(before=lambda x: x * x.new_ones(max(x.shape[1], 64)).sum() / 64),
-        "grows only late",
+        "does not grow evenly",
     ),
     "a size in bands": (
         lambda: Decoder(before=lambda x: x * x.new_ones(2 + x.shape[1] // 64).sum()),
-        "grows only late",
+        "does not grow evenly",
     ),
     "first position": (lambda: Decoder(after=lambda x: x[:, 0]), "not logits"),
     "no softmax": (lambda: Decoder(lambda: Attention(linear_attention)), "no softmax"),

@@ -48,8 +48,9 @@ def _refuse_uneven_sizes(gm: fx.GraphModule) -> None:
                 line = measure(size)
                 even = sympy.Eq(expr, line.per_token * sum(expr.free_symbols) + line.fixed)
                 if holds_up_to(even, nodes.EXAMPLE_LENGTH, longest) < longest:
-                    what = "cuts longer sequences short" if line.per_token else "grows only late"
-                    raise graphs.refusal(node, f"it {what}, which a step cannot follow")
+                    uneven = "a size does not grow evenly with the number of tokens"
+                    cuts = line.per_token and type(expr).__name__ == "Min"
+                    raise graphs.refusal(node, "it cuts longer sequences short" if cuts else uneven)
 
 
 def _replace(node: Node, new: Node | int) -> None:
