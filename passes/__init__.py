@@ -3,10 +3,10 @@
 from . import pipeline
 from .analysis.describe_sites import describe_sites
 from .analysis.find_needs import find_needs
-from .analysis.lengths import LONGEST, holds_up_to
+from .analysis.lengths import holds_up_to
 from .analysis.projections import projection_weights, whole_projections
 from .ir.graphs import attribute, find, reachable
-from .ir.meta import Facts, Origin, facts, set_facts, set_origin
+from .ir.meta import LONGEST, Facts, Origin, facts, set_facts, set_origin
 from .ir.nodes import EXAMPLE_LENGTH
 from .ir.show import show_graph, watch_passes
 from .ir.steps import whole_sequence

@@ -264,8 +264,10 @@ def _narrowed(value: Formula, node: Node) -> Formula:
 
     Scores themselves are computed in 32 bits or more.
     """
-    name, variables = dtype_name(dtype(node)), {x for x in walk(value) if isinstance(x, Variable)}
-    if name not in NARROW or not variables or not variables <= {QUERY, KEY}:
+    if (name := dtype_name(dtype(node))) not in NARROW:
+        return value
+    variables = {x for x in walk(value) if isinstance(x, Variable)}
+    if not variables or not variables <= {QUERY, KEY}:
         return value
     terms = affine(value)
     if name == "int32" and terms and all(abs(terms.get(x, 0)) <= 1 for x in (QUERY, KEY)):

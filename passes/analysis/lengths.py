@@ -8,7 +8,6 @@ import torch
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-LONGEST = 2**31  # stands for any length
 SCANNED = 2**20  # a condition that cannot be proved is tried at every length up to this
 
 

@@ -26,7 +26,7 @@ from sh_compile.ops.formula import (
 from .algebra import affine, call, known
 
 FAR = 2**31  # further than any two positions are apart
-VANISHING = -1e4  # the mildest number that models add to hide a score
+VANISHING = -1e4 * 0.99  # the mildest number that models add to hide a score; 16 bits round it
 WHOLE_ROWS = 1024  # that are searched for a key, at most
 
 
@@ -49,7 +49,7 @@ class MaskProver:
             if isinstance(part, Apply) and part.op == "table" and isinstance(part.args[0], int):
                 part = float(self.tables[part.args[0]].double().abs().max())
             numbers = part.values if isinstance(part, PerHead) else [part]
-            if any(isinstance(x, Number) and abs(x) >= -VANISHING * 0.99 for x in numbers):
+            if any(isinstance(x, Number) and abs(x) >= -VANISHING for x in numbers):
                 return False
         return True
 
@@ -99,7 +99,7 @@ def first_empty_row(formula: Formula, tables: Sequence[Tensor], queries: int) ->
     def sees_none(query: Tensor, keys: Tensor) -> Tensor:  # [Q, 1] and [Q, K] -> [Q]
         variables = {"score": torch.zeros((), device=device), "query": query, "key": keys}
         scores = evaluate(formula, variables, tables, (-1, 1, 1)) + 0 * keys[None]
-        return ~(scores > VANISHING * 0.99).any(2).all(0)
+        return ~(scores > VANISHING).any(2).all(0)
 
     at = torch.arange(queries, device=device)[:, None]
     likely = torch.cat([at, (at - 1).clamp_min(0), 0 * at], 1)
@@ -110,7 +110,7 @@ def first_empty_row(formula: Formula, tables: Sequence[Tensor], queries: int) ->
 
 
 def _hidden(formula: Formula) -> bool:
-    return _offset(formula) <= VANISHING * 0.99  # 16 bits round it
+    return _offset(formula) <= VANISHING
 
 
 def _offset(formula: Formula) -> float:

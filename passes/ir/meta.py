@@ -13,6 +13,8 @@ from torch.fx import Node
 from sh_compile.layout import Group, StateTensor
 from sh_compile.report import Limit
 
+LONGEST = 2**31  # stands for any length
+
 
 @dataclass(frozen=True)
 class Sharding:
@@ -36,6 +38,10 @@ class Facts:
     sharding: Sharding | None = None
     # From the passes that make a step:
     recurrent: tuple[StateTensor, ...] = ()
+
+    @property
+    def longest(self) -> int:
+        return LONGEST if self.limit is None else self.limit.tokens
 
     def limit_length(self, tokens: int, reason: str) -> None:
         """Note that the graph is the model only for sequences up to this length."""

@@ -61,7 +61,7 @@ def _is_integer(node: Node) -> bool:
 
 def _first_outside(gm: fx.GraphModule, index: Node, rows: int) -> int | None:
     length = max(rows + 1, PROBED)  # an index may grow more slowly than the position
-    length = min(length, limit.tokens) if (limit := facts(gm).limit) else length
+    length = min(length, facts(gm).longest)
     outside = torch.zeros(length, dtype=torch.bool)
     for token in (0, facts(gm).vocab_size - 1):  # one may be padding, which some do not count
         values = graphs.compute(gm, index, torch.full((1, length), token, device=facts(gm).device))

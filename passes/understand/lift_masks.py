@@ -42,10 +42,7 @@ def lift_masks(gm: fx.GraphModule) -> fx.GraphModule:
         score = prover.assume(0, window - 1, span, same_span=True)
         score = _drop_length(node, score, tables)
         if not prover.shows_own_key(span):
-            ending_at_query = rewrite(
-                formula, lambda f: call("add", QUERY, 1) if f == LENGTH else f
-            )
-            _limit_to_rows_with_a_key(gm, node, ending_at_query, tables)
+            _limit_to_rows_with_a_key(gm, node, _ending_at_query(formula), tables)
         score, scale = _peel_scale(score)
         score, used = _renumber_tables(score)
         kept, bounded = [form.tables[i] for i in used], window if window < FAR else None
@@ -57,7 +54,7 @@ def _limit_to_rows_with_a_key(
     gm: fx.GraphModule, node: Node, formula: Formula, tables: Sequence[Tensor]
 ) -> None:
     """For a query that sees none, a model gives zeros, NaN or even a mean over the future."""
-    longest = limit.tokens if (limit := facts(gm).limit) else FAR
+    longest = facts(gm).longest
     if (tokens := first_empty_row(formula, tables, min(longest, PROBED))) < EXAMPLE_LENGTH:
         raise refusal(node, "its mask hides every key from some query")
     if tokens < longest:
@@ -85,8 +82,12 @@ def _drop_length(node: Node, formula: Formula, tables: Sequence[Tensor]) -> Form
             and not any(LENGTH in walk(index) for index in others)
             and table.double().diff(n=2).abs().max() <= noise * table.double().abs().max()
         ):
-            return rewrite(formula, lambda f: call("add", QUERY, 1) if f == LENGTH else f)
+            return _ending_at_query(formula)
     raise refusal(node, "its attention scores depend on the length of the whole sequence")
+
+
+def _ending_at_query(formula: Formula) -> Formula:
+    return rewrite(formula, lambda f: call("add", QUERY, 1) if f == LENGTH else f)
 
 
 def _peel_scale(formula: Formula) -> tuple[Formula, float]:

@@ -16,7 +16,7 @@ from torch import fx
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from ..analysis.lengths import LONGEST, holds_up_to
+from ..analysis.lengths import holds_up_to
 from ..ir import Emitter, before, facts, graphs, nodes
 from ..ir.nodes import arguments, aten, dtype, measure, named_dims, op, sizes, source, time_dims
 
@@ -40,7 +40,7 @@ def normalize(gm: fx.GraphModule) -> fx.GraphModule:
 
 def _refuse_uneven_sizes(gm: fx.GraphModule) -> None:
     """The passes take every size to grow evenly, and ``min(T, 50)`` or ``T // 64`` only seem to."""
-    longest = limit.tokens if (limit := facts(gm).limit) else LONGEST
+    longest = facts(gm).longest
     for node in gm.graph.nodes:
         shapes = (getattr(val, "shape", ()) for val in tree_leaves(node.meta.get("val")))
         for size in itertools.chain(*shapes):

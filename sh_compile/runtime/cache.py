@@ -131,8 +131,9 @@ class Cache:
     @classmethod
     def load(cls, path: PathLike, layout: Layout, weights: Weights, device: Device) -> Cache:
         saved, arrays = read_cache(path, device.library)
-        if saved.checksum not in (None, saved.checksum_with(lambda n: device.bytes_of(arrays[n]))):
-            raise ValueError(f"{path} is damaged: its checksum differs")
+        if saved.checksum is not None:
+            if saved.checksum != saved.checksum_with(lambda name: device.bytes_of(arrays[name])):
+                raise ValueError(f"{path} is damaged: its checksum differs")
         if reason := saved.layout.load().mismatch(layout, saved.model == weights.fingerprint()):
             raise ValueError(f"{path} was saved with {reason}")
         rows = list(map(Row, saved.seen, saved.seen, saved.hashes))
