@@ -2,6 +2,7 @@
 
 from . import pipeline
 from .analysis.describe_sites import describe_sites
+from .analysis.embeddings import sign_embeddings
 from .analysis.find_needs import find_needs
 from .analysis.lengths import holds_up_to
 from .analysis.projections import projection_weights, whole_projections

@@ -26,6 +26,7 @@ def transform(
     chunk: int | None = None,
     repack: bool = False,
     mesh: DeviceMesh | None = None,
+    recall: bool = False,
 ) -> BudgetedModel:
     """Rewrite a decoder to use a KV cache of fixed size. The model itself is not changed.
 
@@ -39,11 +40,13 @@ def transform(
         chunk: Slots freed at a time, and the most tokens in one step.
         repack: Let the speed passes make their own copies of weights.
         mesh: Shard over the ranks of this one-dimensional mesh. All must make the same calls.
+        recall: Keep the token ids, and bring evicted text back when it is needed. A text may then
+            have any length, and a cache can go back.
 
     Raises:
         UnsupportedModelError: The model cannot be rewritten wholly and correctly.
     """
-    settings = Settings.checked(budget, policy, kv_bits, backend, chunk)
+    settings = Settings.checked(budget, policy, kv_bits, backend, chunk, recall)
     program = analyse(model, mesh)
     return BudgetedModel.build(program.repacked() if repack else program, settings)
 

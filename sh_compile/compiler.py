@@ -20,12 +20,12 @@ from .errors import check_count
 from .frontend.decoder import Decoder
 from .frontend.model import Captured, capture_model
 from .frontend.weights import watch_missed
-from .layout import Layout, Needs
+from .layout import Layout, Needs, Recall
 from .layout import budget as budgets
-from .passes import describe_sites, facts, find_needs, pipeline, whole_sequence
+from .passes import describe_sites, facts, find_needs, pipeline, sign_embeddings, whole_sequence
 from .policies import Policy, resolve_policy
 from .report import Report
-from .runtime import Bounds, Engine, Weights
+from .runtime import Bounds, Engine, Lexicon, RecallEngine, Weights
 from .verify import verify_rewriting
 
 AUTOCASTING = "cpu", "cuda", "mps", "xpu"
@@ -38,6 +38,7 @@ class Settings:
     kv_bits: int | None
     backend: str
     chunk: int | None
+    recall: bool
 
     @classmethod
     def checked(
@@ -47,6 +48,7 @@ class Settings:
         kv_bits: int | None = None,
         backend: str = "inductor",
         chunk: int | None = None,
+        recall: bool = False,
     ) -> Settings:
         """Find what is wrong with the settings before time is spent on the model."""
         parsed = None if budget is None else budgets.parse_budget(budget)
@@ -57,8 +59,10 @@ class Settings:
             check_count("chunk", chunk)
         if isinstance(parsed, int):
             budgets.check_fits(parsed, chunk, policy)
+        if not isinstance(recall, bool):
+            raise ValueError(f"recall must be True or False, not {recall!r}")
         check_backend(backend)
-        return cls(parsed, policy, kv_bits, backend, chunk)
+        return cls(parsed, policy, kv_bits, backend, chunk, recall)
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,11 @@ class Program:
             budget = budgets.default_budget(self.model.description.context_length)
         needs = self.needs if self.share is None else self.share.everyone
         layout = budgets.lay_out(needs, budget, settings.chunk, policy, settings.kv_bits)
+        if settings.recall:
+            sizes = round(layout.mean_budget), layout.chunk, self.bounds.longest
+            layout = replace(
+                layout, recall=Recall.within(*sizes) if layout.budgets else Recall(1, 1)
+            )
         # Rounding would hide an error, so a quantised cache's slots are verified unquantised.
         exact = needs.lay_out(layout.slots, layout.chunk, policy, None)
         without_warning = self.bounds._replace(context_length=None)
@@ -120,13 +129,19 @@ class Program:
         own = (*self.source.parameters(), *self.source.buffers())
         missed = watch_missed(self.source, (x for x in own if x.data_ptr() not in shared))
         runner = TorchRunner(graph, layout, policy, backend)
-        return graph, Engine(runner, layout, self.weights, bounds, unsharded, missed)
+        parts = runner, layout, self.weights, bounds, unsharded, missed
+        if layout.recall is None:
+            return graph, Engine(*parts)
+        lexicon = Lexicon(sign_embeddings(self.whole), self.model.description.message_ends)
+        return graph, RecallEngine(lexicon, *parts)
 
     def _report(self, layout: Layout) -> Report:
         compared_at = self.bounds.longest or round(5 * layout.mean_budget)
         notes = [] if self.share is None else list(self.share.notes)
         if scans := len(self.step.graph.find_nodes(op="call_module")):
             notes.append(f"{scans} recurrent layers carry their own state, which is counted")
+        if layout.recall is not None:
+            notes += self._notes_on_recall(layout, layout.recall)
         return Report(
             model=self.model.description.name,
             policy=layout.policy,
@@ -141,6 +156,13 @@ class Program:
             limit=self.bounds.limit,
             notes=tuple(notes),
         )
+
+    def _notes_on_recall(self, layout: Layout, recall: Recall) -> list[str]:
+        spans = f"{recall.spans} spans of {recall.span} tokens, within the budget"
+        notes = [f"recall: {spans if layout.budgets else 'none, as every layer keeps its window'}"]
+        if self.bounds.longest is not None:
+            notes.append(f"no limit on a text: it restarts within {self.bounds.longest} positions")
+        return notes
 
 
 @plain_mode(*AUTOCASTING)

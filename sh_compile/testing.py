@@ -38,7 +38,11 @@ def assert_parity(
         )
     pairs = verify.paired_logits(engine, as_decoder(model), tokens)
     error = max(verify.logit_error(ours, expected, lm.dtype) for ours, expected in pairs)
-    tolerance = verify.TOLERANCES[lm.dtype] if tolerance is None else tolerance
+    tolerance = (
+        verify.TOLERANCES[verify.arithmetic(lm.dtype, lm.device)]
+        if tolerance is None
+        else tolerance
+    )
     if not error <= tolerance:
         raise AssertionError(
             f"logits differ by {error:.2g} of their scale (allowed: {tolerance:g})"

@@ -24,7 +24,7 @@ def verify_rewriting(engine: Engine, original: Decoder, found: Facts) -> None:
         pairs = list(paired_logits(engine, original, tokens, found.doubtful_lengths))
     except (IndexError, RuntimeError) as error:
         raise UnsupportedModelError(found.model, "forward", first_line(error)) from error
-    dtype = getattr(torch, engine.layout.dtype)
+    dtype = arithmetic(getattr(torch, engine.layout.dtype), found.device)
     for pair in pairs:
         if difference := verify_numerics(*pair, dtype):
             raise UnsupportedModelError(found.model, "forward", difference)
@@ -33,6 +33,14 @@ def verify_rewriting(engine: Engine, original: Decoder, found: Facts) -> None:
     if together is not None and verify_numerics(together, alone, dtype):
         reason = "a row's logits depend on the other rows of its batch, or on their number"
         raise UnsupportedModelError(found.model, "forward", reason)
+
+
+def arithmetic(dtype: torch.dtype, device: torch.device | str) -> torch.dtype:
+    """The type whose rounding to expect. If the user has turned TF32 on, that is float16's."""
+    tf32 = (
+        torch.device(device).type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    )
+    return torch.float16 if dtype == torch.float32 and tf32 else dtype
 
 
 @torch.no_grad()

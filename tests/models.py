@@ -51,9 +51,9 @@ def byte_tokenizer():
     )
 
 
-def save_tiny(folder, name="llama"):
+def save_tiny(folder, name="llama", **settings):
     ends = {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": 0}
-    model = zoo.build(name, vocab_size=257, **ends)
+    model = zoo.build(name, vocab_size=257, **ends, **settings)
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return model

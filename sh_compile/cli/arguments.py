@@ -51,10 +51,16 @@ def add_policy(parser: ArgumentParser) -> None:
     parser.add_argument("--policy", help="merge (default), scissorhands, h2o or window")
 
 
+def add_recall(parser: ArgumentParser) -> None:
+    parser.add_argument("--recall", action="store_true",
+                        help="read evicted text again when it is needed")  # fmt: skip
+
+
 def add_cache(parser: ArgumentParser) -> None:
     parser.add_argument("--budget", type=budget, help=BUDGET)
     add_policy(parser)
     parser.add_argument("--kv-bits", type=bits, help="store keys and values in 8 or 4 bits")
+    add_recall(parser)
 
 
 def add_passages(parser: ArgumentParser, budget: str) -> None:
@@ -83,12 +89,11 @@ def build_parser() -> ArgumentParser:
     p = command("generate", "continue a prompt, or hold a conversation")
     add_model(p, exported=True)
     add_cache(p)
-    prompt = p.add_mutually_exclusive_group()
-    prompt.add_argument("--prompt")
-    prompt.add_argument("--prompt-file", metavar="FILE",
-                        help="UTF-8 or UTF-16; - is standard input")  # fmt: skip
+    p.add_argument("--prompt", help="follows the file's text, if there is one")
+    p.add_argument("--prompt-file", metavar="FILE", help="UTF-8 or UTF-16; - is standard input")
+    p.add_argument("--system", metavar="TEXT", help="comes first, and is never evicted")
     p.add_argument("--chat", action="store_true",
-                   help="use the chat template; a line of input is a turn")  # fmt: skip
+                   help="use the chat template; a line is a turn, /retry or /edit TEXT")  # fmt: skip
     p.add_argument("--max-new-tokens", type=at_least(1), default=128, help="default: 128")
     p.add_argument("--temperature", type=float, help="0 is greedy (default: the model's setting)")
     p.add_argument("--top-p", type=float)
@@ -120,6 +125,16 @@ def build_parser() -> ArgumentParser:
                        action="extend", help="one or more, as for generate")  # fmt: skip
     p.add_argument("--facts", type=at_least(0), default=12,
                    help="to plant, two a passage (default: 12)")  # fmt: skip
+    add_recall(p)
+    p.add_argument("--tasks", type=several(str), metavar="NAMES",
+                   help="questions to ask: all, or some of facts, reworded, look-alike, chain, "
+                   "quotation, count, summary (default: facts, with --recall)")  # fmt: skip
+    p.add_argument("--squad", metavar="FILE", help="also ask a SQuAD-style file")
+    p.add_argument("--cases", type=at_least(1), default=20, help="of each task (default: 20)")
+    p.add_argument("--task-lengths", type=several(at_least(4)), metavar="TOKENS",
+                   help="of the documents to ask about (default: that of a passage)")  # fmt: skip
+    p.add_argument("--plot-recall", nargs="?", const="recall.png", metavar="FILE",
+                   help="draw recall by depth and length (default: recall.png)")  # fmt: skip
     p.add_argument("--reference", metavar="MODEL", help="the original of an exported folder")
     p.add_argument("--json", nargs="?", const="-", metavar="FILE",
                    help="write JSON (default: print it)")  # fmt: skip

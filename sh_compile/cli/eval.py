@@ -1,4 +1,4 @@
-"""``sh-compile eval``: quality against bytes, over budgets, policies and bits."""
+"""``sh-compile eval``: quality against bytes, and answers to questions."""
 
 import itertools
 import json
@@ -7,28 +7,29 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from torch import nn
+
 from ..evaluation import plots
 from ..evaluation.facts import plant
 from ..evaluation.quality import Candidate, Result, cut_passages, evaluate
 from ..files import check_writable, write_json
-from ..frontend.decoder import Decoder
 from ..frontend.hf.adapt import as_decoder
 from ..integrations.model import BudgetedModel
 from ..layout.formats.manifest import Manifest
 from ..report import format_bytes, format_table
 from ..testing import assert_parity
-from . import models
+from . import models, tasks
 from .display import say, stage
 from .text import read_text
 
 
 def run(args: Namespace) -> None:
-    text = read_text(args.text)
-    if args.plot:
-        plots.check_can_plot(args.plot)
-    for path in {args.plot, args.json} - {None, "-"}:
+    text, questions = read_text(args.text), tasks.Tasks(args)
+    for path in filter(None, [args.plot, args.plot_recall]):
+        plots.check_can_plot(path)
+    for path in {args.plot, args.plot_recall, args.json} - {None, "-"}:
         check_writable(path)
-    original, candidates = _exported(args) if models.is_exported(args.model) else _transformed(args)
+    model, candidates = _exported(args) if models.is_exported(args.model) else _transformed(args)
 
     first, tokenizer = candidates[0].lm.engine, models.load_tokenizer(args)
     length = models.passage_length(args, first.layout.mean_budget, first.bounds.longest)
@@ -36,21 +37,28 @@ def run(args: Namespace) -> None:
     length, wanted = passages.shape[1], math.ceil(args.facts / 2)
     hosts = cut_passages(tokenizer, text, length, wanted or 1)
     quizzes = [plant(hosts[seed % len(hosts)], tokenizer, seed) for seed in range(wanted)]
+    marks = questions.marks(model, candidates, tokenizer, text, length)
     with stage(f"Measuring {len(candidates)} settings") as advance:
-        results = evaluate(original, candidates, passages, quizzes, advance)
+        results = evaluate(as_decoder(model), candidates, passages, quizzes, advance)
 
     title = f"{args.model}: {len(passages)} passages of {length} tokens, {2 * len(quizzes)} facts"
     content = {"model": args.model, "length": length, "passages": len(passages)}
     content |= {"facts": 2 * len(quizzes), "results": list(map(asdict, results))}
-    print(json.dumps(content, indent=1) if args.json == "-" else f"{title}\n{table(results)}")
+    tables = f"{title}\n{table(results)}"
+    if marks:
+        content["answers"], tables = list(map(asdict, marks)), f"{tables}\n\n{tasks.table(marks)}"
+    print(json.dumps(content, indent=1) if args.json == "-" else tables)
     if args.json not in (None, "-"):
         write_json(args.json, content)
     if args.plot:
         plots.plot_quality(results, title, args.plot)
         say(f"Wrote {args.plot}")
+    if args.plot_recall:
+        plots.plot_recall(marks, args.model, args.plot_recall)
+        say(f"Wrote {args.plot_recall}")
 
 
-def _transformed(args: Namespace) -> tuple[Decoder, list[Candidate]]:
+def _transformed(args: Namespace) -> tuple[nn.Module, list[Candidate]]:
     budgets, policies, bits = (
         [value for values in given for value in values] if given else [None]
         for given in (args.budget, args.policy, args.kv_bits)
@@ -67,10 +75,10 @@ def _transformed(args: Namespace) -> tuple[Decoder, list[Candidate]]:
             name = ":".join(map(str, name)) if isinstance(name, list) else str(name)
             candidates.append(Candidate(name, policy or "merge", lm))
             advance(len(candidates), len(grid))
-    return program.original, candidates
+    return program.source, candidates
 
 
-def _exported(args: Namespace) -> tuple[Decoder, list[Candidate]]:
+def _exported(args: Namespace) -> tuple[nn.Module, list[Candidate]]:
     lm = models.load_exported(args)
     if not (source := args.reference or Manifest.read(args.model).source):
         raise ValueError(f"{args.model} does not name its original model: give --reference")
@@ -80,7 +88,7 @@ def _exported(args: Namespace) -> tuple[Decoder, list[Candidate]]:
     except (AssertionError, IndexError, RuntimeError) as error:
         raise ValueError(f"{source} is not the original of {args.model}: {error}") from error
     budget = str(round(lm.engine.layout.mean_budget))
-    return as_decoder(model), [Candidate(budget, lm.report.policy, lm)]
+    return model, [Candidate(budget, lm.report.policy, lm)]
 
 
 def table(results: Sequence[Result]) -> str:

@@ -32,7 +32,7 @@ def run(args: Namespace) -> None:
         length = models.passage_length(args, lm.engine.layout.mean_budget, program.bounds.longest)
         tokenizer = models.load_tokenizer(args)
         (tokens,) = cut_passages(tokenizer, text, length, 1, shorten=not args.length)
-        lm.engine.check_length(len(tokens))
+        lm.engine.bounds.check(len(tokens))
         with stage(f"Reading {len(tokens)} tokens"):
             layers = retention.persistence(program, tokens)
             if args.plot:

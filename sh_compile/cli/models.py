@@ -12,9 +12,10 @@ from ..api import load_onnx
 from ..compiler import Program, Settings, analyse
 from ..integrations import loading
 from ..integrations.model import BudgetedModel
+from ..layout.formats.manifest import Manifest
 from .display import say, stage
 
-SETTINGS = ("budget", "policy", "kv_bits", "backend", "chunk")
+SETTINGS = ("budget", "policy", "kv_bits", "backend", "chunk", "recall")
 
 
 def settings_of(args: Namespace, **overrides: Any) -> Settings:
@@ -65,8 +66,9 @@ def load_transformed(args: Namespace, settings: Settings) -> BudgetedModel:
 
 
 def load_exported(args: Namespace) -> BudgetedModel:
+    recalls = Manifest.read(args.model).layout.recall is not None
     for name in (*SETTINGS, "dtype", "tensor_parallel"):
-        if getattr(args, name, None) not in (None, False):
+        if getattr(args, name, None) not in (None, False) and not (name == "recall" and recalls):
             flag = name.replace("_", "-")
             raise ValueError(
                 f"--{flag} does not apply to {args.model}: an export's settings are fixed"

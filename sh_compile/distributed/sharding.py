@@ -1,6 +1,6 @@
 """One rank's share of a model: its part of the graph, of the weights and of the cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import fx
 
@@ -26,7 +26,8 @@ class Share:
             mine: [whole.slots[store][head] for head in heads]
             for mine, store, heads in zip(needs.sites, whole.sites, self.heads, strict=True)
         }
-        return needs.lay_out(list(budgets.values()), whole.chunk, policy, whole.kv_bits)
+        own = needs.lay_out(list(budgets.values()), whole.chunk, policy, whole.kv_bits)
+        return replace(own, recall=whole.recall)
 
 
 def shard(

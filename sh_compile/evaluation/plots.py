@@ -1,6 +1,7 @@
-"""The pictures: quality against bytes, and what each layer keeps."""
+"""The pictures: quality against bytes, what each layer keeps, and recall by depth."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,13 @@ from torch import Tensor
 
 from ..errors import import_extra
 from ..files import PathLike, atomic_file
+from .answers import Mark
+from .documents import TASKS
 from .quality import Result
 from .retention import Persistence
 
 FORMATS = (".png", ".svg", ".pdf")
+DEPTHS = 5  # rows in the picture of recall
 
 
 def check_can_plot(path: PathLike) -> None:
@@ -88,4 +92,28 @@ def plot_retention(kept: Tensor, layers: Sequence[Persistence], title: str, path
     axes.set(xlabel="site", ylim=(0, 1.05))
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.legend(loc="lower left", frameon=False)
+    _save(figure, path)
+
+
+def plot_recall(marks: Sequence[Mark], title: str, path: PathLike) -> None:
+    """For each system, the mean score of the tasks that have a right answer at some depth."""
+    cells: dict[tuple[str, int, int], list[float]] = {}
+    for m in marks:
+        if m.depth is not None and m.measure in TASKS:
+            cells.setdefault((m.system, int(m.depth * DEPTHS), m.length), []).append(m.value)
+    systems, lengths = list(dict.fromkeys(s for s, *_ in cells)), sorted({n for *_, n in cells})
+    figure = _figure(title, max((0.7 * len(lengths) + 1.2) * len(systems) + 1, 7), 3.4)
+    grid = figure.subplots(1, len(systems), sharey=True, squeeze=False)[0]
+    for axes, system in zip(grid, systems, strict=True):
+        scores = [
+            [statistics.fmean(cells.get((system, depth, n), [math.nan])) for n in lengths]
+            for depth in range(DEPTHS)
+        ]
+        extent = -0.5, len(lengths) - 0.5, 100, 0
+        image = axes.imshow(scores, "viridis", vmin=0, vmax=1, aspect="auto", extent=extent)
+        axes.set_xticks(range(len(lengths)), map(str, lengths))
+        axes.set_title(system, fontsize=9, parse_math=False)
+    grid[0].set_ylabel("depth, % of the document")
+    figure.supxlabel("tokens in the document", fontsize=10)
+    figure.colorbar(image, ax=grid, label="share answered")
     _save(figure, path)

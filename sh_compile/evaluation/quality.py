@@ -14,8 +14,10 @@ from torch import Tensor
 from ..frontend.decoder import Decoder, device_of
 from ..integrations.model import BudgetedModel
 from .facts import Quiz
+from .readers import BudgetedReader, opening_ids
 
 BATCH_TOKENS = 4096  # in the passages that are run together
+ID_BYTES = 4  # what recall keeps of each token
 BLOCK = 256  # positions whose distributions are compared at a time
 
 
@@ -57,6 +59,13 @@ class Candidate:
     recalled: list[bool] = field(default_factory=list)
 
     @property
+    def name(self) -> str:
+        bits = f", {self.lm.report.kv_bits}-bit" if self.lm.report.kv_bits else ""
+        return (
+            f"{self.budget} {self.policy}{bits}{', recall' if self.lm.engine.layout.recall else ''}"
+        )
+
+    @property
     def start(self) -> int:
         """The first position that is scored: the mean budget."""
         return round(self.lm.engine.layout.mean_budget)
@@ -69,8 +78,7 @@ def cut_passages(
 
     With ``shorten``, a text that is too short for one gives a shorter passage.
     """
-    # What the tokenizer puts before every text goes before every passage.
-    opening = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+    opening = opening_ids(tokenizer)
     tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     own = length - len(opening)
     own = min(own, len(tokens)) if shorten else own
@@ -91,7 +99,7 @@ def evaluate(
     """The full cache's result, then each candidate's. Errors are over passages, and over facts."""
     length, device = passages.shape[1], device_of(original)
     for candidate in candidates:
-        candidate.lm.engine.check_length(length)
+        candidate.lm.engine.bounds.check(length)  # the original's limit, which recall does not lift
         if candidate.start >= length - 1:
             raise ValueError(
                 f"passages of {length} tokens fit in the budget {candidate.budget}, so there is "
@@ -109,11 +117,11 @@ def evaluate(
     recalled: list[bool] = []
     for first in range(0, len(quizzes), rows):
         some = quizzes[first : first + rows]
-        batch, tail = torch.stack([quiz.tokens for quiz in some]), max(quiz.tail for quiz in some)
+        tail = max(quiz.tail for quiz in some)
         for quiz in some:
             recalled += quiz.recalled(original(quiz.tokens[None].to(device))[0, -tail:])
         for c in candidates:
-            for quiz, logits in zip(some, c.lm(batch, logits_to_keep=tail).logits, strict=True):
+            for quiz, logits in zip(some, _last_logits(c.lm, some, tail), strict=True):
                 c.recalled += quiz.recalled(logits)
         progress(len(passages) + first + len(some), total)
 
@@ -122,9 +130,22 @@ def evaluate(
     results = [Result("full", "", None, full_bytes, one, zero, one, _share(recalled))]
     for c in candidates:
         loss, kl, top1 = map(Estimate.of, zip(*c.samples, strict=True))
-        setting = c.budget, c.policy, c.lm.report.kv_bits, c.lm.report.cache_bytes
+        setting = (
+            c.budget,
+            c.policy,
+            c.lm.report.kv_bits,
+            c.lm.report.cache_bytes + ID_BYTES * length * bool(c.lm.engine.layout.recall),
+        )
         results.append(Result(*setting, loss.exp(), kl, top1, _share(c.recalled)))
     return results
+
+
+def _last_logits(lm: BudgetedModel, quizzes: Sequence[Quiz], tail: int) -> Sequence[Tensor]:
+    if lm.engine.layout.recall is None:
+        return lm(torch.stack([quiz.tokens for quiz in quizzes]), logits_to_keep=tail).logits
+    # Only generate recalls. The answers are its reply, with one token more for the last logits.
+    cuts = ((quiz.tokens.tolist(), quiz.answers[0].start) for quiz in quizzes)
+    return [BudgetedReader(lm, ids[:cut]).logits([], [*ids[cut:], 0]) for ids, cut in cuts]
 
 
 def compare(actual: Tensor, expected: Tensor, targets: Tensor) -> tuple[float, ...]:

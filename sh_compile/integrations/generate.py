@@ -1,7 +1,7 @@
 """Lets transformers' ``generate`` drive an engine, and stops it where it would go wrong silently.
 
 transformers passes the whole history at every step. The cache knows how many real tokens of each
-row it has seen, and their hash, so the rest can be checked and fed however it is padded.
+row it has seen, and their hash or ids, so the rest can be checked and fed however it is padded.
 """
 
 import inspect
@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList
 
 from ..distributed.ranks import Ranks
-from ..runtime import Cache, Engine, hash_tokens
-from .inputs import check_tokens
+from ..runtime import Cache, Engine, RecallEngine
+from .inputs import check_pin, check_tokens, real_rows
 
 _parameters = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 CACHE = "cache" if "cache" in _parameters else "past_key_values"
@@ -66,13 +66,18 @@ class BudgetedGenerationMixin(GenerationMixin):
     ranks: Ranks | None
 
     def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
-        """As in transformers. A ``cache`` is continued; give the whole history with it."""
+        """As in transformers. A ``cache`` is continued; give the whole history with it.
+
+        ``pin`` is the number of first tokens that stay as they are, or one number for each row.
+        """
         refuse_keywords({name: value for name, value in kwargs.items() if name in REFUSED})
         cache = one_cache(kwargs.pop("cache", None), kwargs.pop("past_key_values", None))
         if (tokens := kwargs.get("input_ids", inputs)) is not None:
             check_tokens(tokens, kwargs.get("attention_mask"), self.engine.bounds.vocab_size)
         if cache is not None:
-            kwargs[CACHE] = self.engine.check_cache(cache, None if tokens is None else len(tokens))
+            kwargs[CACHE] = self.engine.check_cache(cache)
+        if (pin := kwargs.pop("pin", None)) is not None:
+            kwargs["pins"] = check_pin(pin, 1 if tokens is None else len(tokens))
 
         def is_true_of_us(record: logging.LogRecord) -> bool:
             return "right-padding was detected" not in record.getMessage()
@@ -96,6 +101,9 @@ class BudgetedGenerationMixin(GenerationMixin):
             raise ValueError("use_cache=False is not supported: it would feed every token again")
         super()._validate_generation_mode(mode, config, *args)
 
+    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
+        super()._validate_model_kwargs({k: v for k, v in model_kwargs.items() if k != "pins"})
+
     def _prepare_cache_for_generation(self, *args: Any, **kwargs: Any) -> None:
         """Left to ``_begin``."""
 
@@ -116,7 +124,7 @@ class BudgetedGenerationMixin(GenerationMixin):
         config.prefill_chunk_size = None  # the engine chunks by itself
         ours = ("logits_processor", "stopping_criteria", "generation_config", "synced_gpus",
                 "streamer", "attention_mask", "logits_to_keep", "use_cache", "tokenizer",
-                CACHE)  # fmt: skip
+                "pins", CACHE)  # fmt: skip
         refuse_keywords({k: v for k, v in kwargs.items() if k not in ours and v is not None})
         copies = max(config.num_beams or 1, config.num_return_sequences or 1)
         given = input_ids, kwargs.get("attention_mask")
@@ -126,19 +134,36 @@ class BudgetedGenerationMixin(GenerationMixin):
             raise ValueError(
                 "generate needs the whole history, with an attention_mask of its shape"
             )
-        cache = kwargs.get(CACHE) or engine.new_cache(len(tokens))
+        prompts = real_rows(tokens, mask)
+        for row in (number for number, prompt in enumerate(prompts) if not len(prompt)):
+            raise ValueError(f"the prompt is empty: attention_mask hides every token of row {row}")
+        cache = self._cache_for(kwargs.get(CACHE), len(prompts), copies)
         if self.ranks is not None:
             if not self.ranks.agree(tokens.masked_fill(~mask, -1)):
                 raise ValueError("the ranks were given different prompts")
             self.ranks.share_random_state()
-        _check_history(cache, tokens, mask)
+        engine.check_prompts(cache, prompts)
         engine.check_length(int(mask.sum(1).max()) + config.max_length - tokens.shape[1] - 1)
-        if copies > 1:  # read each prompt once, up to its last token; a given cache stays as it is
-            cache = cache.clone() if kwargs.get(CACHE) else cache
-            early = _unseen(cache, mask) & (mask.cumsum(1) < mask.sum(1, keepdim=True))
-            engine.feed(cache, tokens, early, keep=1)
+        if (pins := kwargs.pop("pins", None)) is not None:
+            engine.pin(cache, pins)
+        for criterion in kwargs["stopping_criteria"] if isinstance(engine, RecallEngine) else ():
+            if hasattr(criterion, "max_position_embeddings"):  # it would warn of the limit
+                criterion.max_position_embeddings = None
+
+        engine.begin(cache, prompts)
+        if copies > 1:  # read each prompt once, up to its last token
+            engine.read(cache, [p[seen:-1] for p, seen in zip(prompts, cache.seen, strict=True)])
             cache = cache.select_rows([row for row in range(len(tokens)) for _ in range(copies)])
-        kwargs[CACHE] = cache
+        kwargs |= {CACHE: cache, "prompt_width": tokens.shape[1]}
+
+    def _cache_for(self, given: Cache | None, rows: int, copies: int) -> Cache:
+        """A cache that goes on in several ways is copied, and stays as it is."""
+        if given is None:
+            return self.engine.new_cache(rows)
+        if given.batch_size == 1 < rows and given.seen[0]:
+            return given.select_rows([0] * rows)
+        self.engine.check_cache(given, rows)
+        return given.clone() if copies > 1 else given
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
@@ -147,27 +172,12 @@ class BudgetedGenerationMixin(GenerationMixin):
         new = _unseen(kwargs[CACHE], mask.cpu().bool())
         if (watched := kwargs.get("watched")) is not None and watched.finished is not None:
             new &= ~watched.finished[:, None]
+        if input_ids.shape[1] > kwargs["prompt_width"]:
+            self.engine.follow(kwargs[CACHE], real_rows(input_ids[:, -1:].cpu(), new[:, -1:]))
         start = int(new.any(0).int().argmax()) if new.any() else -1
         step = {"input_ids": input_ids[:, start:], "attention_mask": new[:, start:]}
-        return step | {"cache": kwargs[CACHE], "logits_to_keep": 1}
+        return step | {"cache": kwargs[CACHE], "logits_to_keep": 1, "generating": True}
 
 
 def _unseen(cache: Cache, mask: Tensor) -> Tensor:
     return mask & (mask.cumsum(1) > torch.tensor(cache.seen)[:, None])
-
-
-def _check_history(cache: Cache, tokens: Tensor, mask: Tensor) -> None:
-    for row, known in enumerate(cache.rows):
-        history, seen = tokens[row, mask[row]], known.seen
-        if not len(history):
-            raise ValueError(f"the prompt is empty: attention_mask hides every token of row {row}")
-        if len(history) <= seen:
-            raise ValueError(
-                f"row {row} has {len(history)} tokens, and the cache has seen {seen}: give the "
-                "whole history, extended by at least one new token"
-            )
-        if hash_tokens(history[:seen].numpy()) != known.hash:
-            raise ValueError(
-                f"the history of row {row} does not extend the {seen} tokens that the cache has "
-                "seen: an edited history needs a new cache"
-            )

@@ -1,7 +1,14 @@
 """Token ids and masks as users give them."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
+
+from ..errors import check_count
+
+Pin = int | Sequence[int] | Tensor
 
 
 def check_tokens(tokens: object, mask: object, vocab_size: int) -> tuple[Tensor, Tensor]:
@@ -29,3 +36,19 @@ def check_tokens(tokens: object, mask: object, vocab_size: int) -> tuple[Tensor,
             f"token id {int(outside[0])} is outside the vocabulary (0 to {vocab_size - 1})"
         )
     return tokens, mask
+
+
+def real_rows(tokens: Tensor, mask: Tensor) -> list[np.ndarray]:
+    """Each row's ids without its padding."""
+    return [ids[shown] for ids, shown in zip(tokens.numpy(), mask.numpy(), strict=True)]
+
+
+def check_pin(pin: Pin, rows: int) -> list[int]:
+    """One number for each row."""
+    given = pin.tolist() if isinstance(pin, Tensor | np.ndarray | np.integer) else pin
+    pins = list(given) if isinstance(given, list | tuple) else [given] * rows
+    if len(pins) != rows:
+        raise ValueError(f"pin must be one number, or one for each of {rows} rows, not {len(pins)}")
+    for count in pins:
+        check_count("pin", count, least=0)
+    return pins

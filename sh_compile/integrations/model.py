@@ -18,9 +18,9 @@ from ..compiler import Compiled, Program, Settings
 from ..errors import check_count
 from ..files import PathLike
 from ..report import Report
-from ..runtime import Cache, Engine
+from ..runtime import Cache, Engine, RecallEngine
 from .generate import BudgetedGenerationMixin, one_cache, refuse_keywords
-from .inputs import check_tokens
+from .inputs import Pin, check_pin, check_tokens, real_rows
 
 
 @dataclass
@@ -104,10 +104,20 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
     def dtype(self) -> torch.dtype:
         return getattr(torch, self.engine.layout.dtype)
 
-    def new_cache(self, batch_size: int = 1) -> Cache:
-        """An empty cache for so many sequences."""
+    def new_cache(self, batch_size: int = 1, pin: Pin = 0) -> Cache:
+        """An empty cache for so many sequences. Each one's first ``pin`` tokens will stay."""
         check_count("batch_size", batch_size)
-        return self.engine.new_cache(batch_size)
+        cache = self.engine.new_cache(batch_size)
+        self.engine.pin(cache, check_pin(pin, batch_size))
+        return cache
+
+    def recall(self, cache: Cache, query_ids: Tensor, attention_mask: Tensor | None = None) -> None:
+        """Bring back the evicted text that each row's query calls for. Then feed the question."""
+        if not isinstance(self.engine, RecallEngine):
+            raise ValueError("this model keeps no token ids: transform it with recall=True")
+        tokens, mask = check_tokens(query_ids, attention_mask, self.engine.bounds.vocab_size)
+        cache = self.engine.check_cache(cache, len(tokens))
+        self.engine.recall(cache, real_rows(tokens, mask[:, -tokens.shape[1] :]))
 
     def load_cache(self, path: PathLike) -> Cache:
         """Read what ``cache.save`` wrote for the same model and settings."""
@@ -123,6 +133,7 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         past_key_values: Cache | None = None,
         use_cache: bool | None = None,
         return_dict: bool | None = None,
+        generating: bool = False,
         **unknown: Any,
     ) -> Output | tuple[Any, ...]:
         """Add tokens to ``cache``, or to a new one, and return their logits and the cache.
@@ -147,6 +158,10 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
                 f"has seen {cache.seen}"
             )
         logits = engine.feed(cache, tokens, mask, logits_to_keep)
+        if not generating:
+            _keep_last_logits(cache, logits, mask, logits_to_keep)
+        elif not mask.any(1).all():
+            _fill_in_last_logits(cache, logits)
         trained = (p for p in self.parameters() if p.requires_grad)
         if torch.is_grad_enabled() and (weight := next(trained, None)) is not None:
             logits = _NoGradient.apply(logits, weight)
@@ -175,3 +190,16 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
 
     def __repr__(self) -> str:
         return f"BudgetedModel({self.report.model}, {self.report.policy}, {self.device})"
+
+
+def _keep_last_logits(cache: Cache, logits: Tensor, mask: Tensor, kept: int) -> None:
+    """So that ``generate`` can go on from a prompt that the cache has read to its end."""
+    for row, real in enumerate(mask.numpy()):
+        if real.any():
+            cache.note(row, logits=logits[row, -1 if kept else real.nonzero()[0][-1]].clone())
+
+
+def _fill_in_last_logits(cache: Cache, logits: Tensor) -> None:
+    for number, row in enumerate(cache.rows):
+        if row.logits is not None:
+            logits[number, -1] = row.logits

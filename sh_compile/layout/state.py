@@ -15,6 +15,8 @@ from functools import cached_property
 
 import numpy as np
 
+from .holding import Recall, spare
+
 
 def dtype_name(dtype: object) -> str:
     """Of a torch or numpy type."""
@@ -112,6 +114,7 @@ class Layout:
     chunk: int
     policy: str
     kv_bits: int | None
+    recall: Recall | None = None
 
     @cached_property
     def tensors(self) -> list[StateTensor]:
@@ -150,6 +153,17 @@ class Layout:
     def longest_step(self) -> int:
         return min([self.chunk, *(group.slots for group in self.groups)])
 
+    def recalls_into(self, slots: int) -> bool:
+        """Whether evicting heads with this budget take recalled spans."""
+        return self.recall is not None and self.recall.fits(slots, self.chunk)
+
+    @property
+    def most_pinned(self) -> int | None:
+        """The tokens that a row may pin, or None if no head evicts."""
+        recalled = self.recall.slots if self.recall else 0
+        rooms = (spare(b, self.chunk) - recalled * self.recalls_into(b) for b in self.budgets)
+        return min(rooms, default=None)
+
     def groups_of(self, store: int) -> list[Group]:
         return [group for group in self.groups if group.store == store]
 
@@ -167,6 +181,7 @@ class Layout:
             ("budget", self.budgets, ours.budgets),
             ("chunk", self.chunk, ours.chunk),
             ("kv_bits", self.kv_bits, ours.kv_bits),
+            ("recall", self.recall or False, ours.recall or False),
         ):
             if a != b:
                 return f"another {what}: {a}, not {b}"

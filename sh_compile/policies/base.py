@@ -34,6 +34,7 @@ class Slots:
     seen: Tensor  # [1], the position of the next token
     chunk: int
     fresh: int  # the last `fresh` slots were written since the previous eviction
+    held: Tensor | int = 0  # [1], so many first slots are pinned or recalled, and stay as they are
 
     @property
     def budget(self) -> int:
@@ -108,6 +109,11 @@ class Policy(ABC):
 def newest(slots: Slots, count: int) -> Tensor:
     """[S], true for the ``count`` newest slots."""
     return torch.arange(slots.budget, device=slots.positions.device) >= slots.budget - count
+
+
+def held(slots: Slots) -> Tensor:
+    """[S], true for the slots that no policy can free or change."""
+    return torch.arange(slots.budget, device=slots.positions.device) < slots.held
 
 
 def take(x: Tensor, slots: Tensor) -> Tensor:

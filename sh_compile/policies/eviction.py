@@ -10,7 +10,7 @@ from torch import Tensor
 from ..layout import SCALES, Layout, Role, Store
 from ..ops import quantize
 from ..ops.attention import precise, visible
-from .base import Policy, Slots, Update, take
+from .base import Policy, Slots, Update, held, take
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,19 @@ class Eviction:
     kv_bits: int | None
     first: bool  # at a row's first eviction, all slots are fresh
 
-    def __call__(self, policy: Policy, position: Tensor, *tensors: Tensor) -> list[Tensor]:
-        """The next ``position`` [1] and one row's tensors, [heads, slots, ...] -> new tensors."""
+    def __call__(
+        self, policy: Policy, position: Tensor, holding: Tensor, *tensors: Tensor
+    ) -> list[Tensor]:
+        """One row's tensors, [heads, slots, ...] -> new ones.
+
+        ``position`` [1] is that of the next token. The first ``holding`` [1] slots stay put.
+        """
         state = dict(zip(self.fields, tensors, strict=True))
-        slots = self._decode(policy, position, state)
-        slots = replace(slots, notes=slots.notes | policy.survey(slots))
+        slots = replace(self._decode(policy, position, state), held=holding)
+        stays, notes = held(slots), policy.survey(slots)
+        if Role.BIAS in notes:
+            notes[Role.BIAS] = torch.where(stays, state[Role.BIAS], notes[Role.BIAS])
+        slots = replace(slots, notes=slots.notes | notes)
         state |= slots.notes
 
         importance = policy.importance(slots)
@@ -41,8 +49,9 @@ class Eviction:
         importance = importance.to(slots.keys.dtype)
         if slots.expired is not None:
             importance = torch.where(slots.expired, -math.inf, importance)
-        # Stable, because slots are in order of age and ties must fall alike on every back end.
-        dropped = importance.argsort(dim=1, stable=True)[:, : self.chunk]
+        most = torch.finfo(torch.float32).max  # a slot that the policy spares may still have to go
+        importance = torch.where(importance < most, importance, most)
+        dropped = _lowest(torch.where(stays, math.inf, importance), self.chunk)
 
         # Each slot of the result is looked up among the old slots, a cleared one, and the updated
         # ones. So codes that no merge touches are copied, and never rounded a second time.
@@ -53,7 +62,7 @@ class Eviction:
             for name, new in self._encode(update, state).items():
                 parts[name].append(new)
             updated = (self.slots + 1 + numbers(self.chunk)).expand(self.heads, -1)
-            sources = sources.scatter(1, update.slots, updated)
+            sources = torch.where(stays, sources, sources.scatter(1, update.slots, updated))
         sources = _without(sources, dropped, filler=self.slots)
         state = {name: take(torch.cat(pieces, 1), sources) for name, pieces in parts.items()}
         coming = (position + numbers(self.chunk)).int().expand(self.heads, -1)
@@ -103,6 +112,19 @@ def eviction_kinds(layout: Layout) -> dict[tuple[int, bool], Eviction]:
         for first in () if g.ring else (True, False):
             kinds[number, first] = Eviction(*kind, layout.chunk, layout.kv_bits, first)
     return kinds
+
+
+def _lowest(x: Tensor, count: int) -> Tensor:
+    """[H, count]: where the lowest of ``x`` [H, S] are, in order. Among equals, the first.
+
+    Only the values of a top-k are used, since ONNX Runtime's on CUDA takes ties in any order.
+    """
+    bar = x.topk(count, dim=1, largest=False).values[:, -1:]
+    below, level = (x < bar).long(), (x == bar).long()
+    chosen = below + level * (level.cumsum(1) <= count - below.sum(1, keepdim=True)).long()
+    places = torch.where(chosen > 0, chosen.cumsum(1) - 1, count)  # the others go to a spare place
+    numbers = torch.arange(x.shape[1], device=x.device).expand_as(places)
+    return torch.zeros_like(places[:, : count + 1]).scatter(1, places, numbers)[:, :count]
 
 
 def _without(x: Tensor, dropped: Tensor, filler: int) -> Tensor:

@@ -7,9 +7,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .base import BIAS, Policy, Slots, Update, newest, take
+from ..layout import SINKS
+from .base import BIAS, Policy, Slots, Update, held, newest, take
 
-SINKS = 4
 FAR = 1e30  # the distance to a slot that is out of the question
 BLOCK = 256  # keys compared with all others at a time, which keeps memory linear in the budget
 
@@ -79,7 +79,7 @@ class Merge(Policy):
     def _neighbours(self, slots: Slots, dropped: Tensor) -> Tensor:
         """The slot that each dropped one is folded into; itself if it is simply forgotten."""
         keys, norms = _centred(slots.keys)
-        closed = self._spared(slots)
+        closed = self._spared(slots) | held(slots)
         if slots.expired is not None:
             closed = closed | slots.expired
         # The slight tilt decides between equal keys, for the newer one.

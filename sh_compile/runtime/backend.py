@@ -69,6 +69,7 @@ class Job(NamedTuple):
     group: int
     first: bool  # at a row's first eviction, all slots are fresh
     position: int  # of the row's next token
+    held: int  # so many first slots must stay as they are
     arrays: Sequence[Array]
 
 
@@ -76,6 +77,7 @@ class Runner(Protocol):
     """A back end. It updates the state in place."""
 
     longest_step: int
+    holds_slots: bool  # whether its evictions heed `Job.held`
 
     @property
     def device(self) -> Device: ...

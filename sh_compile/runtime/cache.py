@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import psutil
 
 from ..files import PathLike, atomic_file
 from ..layout import Layout, Role, StateTensor
-from ..layout.formats.cache import CacheHeader, read_cache
+from ..layout.formats.cache import IDS, CacheHeader, StoredRow, read_cache
 from ..report import format_bytes
 from .backend import Array, Device, State
-
-
-def hash_tokens(tokens: np.ndarray, start: int = 0) -> int:
-    """Extend a running hash. The result does not depend on how the tokens are split."""
-    return zlib.crc32(tokens.astype(np.int64).tobytes(), start)
+from .row import NO_IDS, Row
 
 
 def slots_in_use(tokens: int) -> int:
@@ -44,19 +40,6 @@ class Weights:
         return cls(functools.partial(str, fingerprint))
 
 
-@dataclass(frozen=True)
-class Row:
-    """What the host knows of one sequence."""
-
-    seen: int = 0  # the tokens taken in, which decides slots and evictions
-    position: int = 0  # of the next token, as the model will see it
-    hash: int = 0  # of the tokens taken in
-
-    def after(self, tokens: np.ndarray) -> Row:
-        count = len(tokens)
-        return Row(self.seen + count, self.position + count, hash_tokens(tokens, self.hash))
-
-
 class Cache:
     """The state of a batch of sequences. Get one from ``lm.new_cache`` or ``lm(...).cache``.
 
@@ -68,16 +51,22 @@ class Cache:
     is_compileable = False
     is_croppable = False
 
-    def __init__(self, layout: Layout, weights: Weights, device: Device, rows: int) -> None:
+    def __init__(
+        self, layout: Layout, weights: Weights, device: Device, rows: int, longest: int = 2**31
+    ) -> None:
+        """If no row will take more than ``longest`` tokens, less memory may do."""
         _check_memory(rows * layout.nbytes, device)
         self.layout, self.weights, self.device = layout, weights, device
-        self.rows, self.state = (Row(),) * rows, State()
+        self.rows, self.state = (Row(ids=NO_IDS if layout.recall else None),) * rows, State()
+        self.rewind: Callable[[Cache, Sequence[int]], None] | None = None  # an engine's, to go back
         self._weights_version = weights.changes()
-        self._unfinished = False
+        self._unfinished, self._updater = False, 0
         self._slots_shown = 0
         self._listeners: list[Callable[[], None]] = []
         with device.plain_mode():
-            sizes = {t: [rows * math.prod(t.shape)] for t in layout.tensors}
+            sizes = {
+                t: [rows * math.prod(t.narrowed(slots_in_use(longest)))] for t in layout.tensors
+            }
             self._memory = {t.name: device.empty(size, t.dtype) for t, size in sizes.items()}
         self.reserve(1)
 
@@ -92,8 +81,15 @@ class Cache:
 
     @property
     def nbytes(self) -> int:
-        """Every byte of state: keys, values, scales, positions and scores."""
-        return sum(memory.nbytes for memory in self._memory.values())
+        """Every byte of state: keys, values, scales, positions, scores, ids and checkpoints."""
+        kept = {id(x): x for row in self.rows for x in (row.ids, row.checkpoint) if x is not None}
+        return sum(x.nbytes for x in (*self._memory.values(), *kept.values()))
+
+    @property
+    def recalled(self) -> list[list[tuple[int, int]]]:
+        """For each row, the (start, stop) in its tokens of the spans that are back, in order."""
+        length = self.layout.recall.span if self.layout.recall else 0
+        return [_joined(row.recalled, length) for row in self.rows]
 
     def positions(self, site: int) -> Array:
         """The positions that an attention site holds: [batch, kv_heads, slots], padded with -1."""
@@ -104,7 +100,7 @@ class Cache:
         groups = self.layout.groups_of(sites[site])
         shape = (self.batch_size, sum(len(g.heads) for g in groups), max(g.slots for g in groups))
         result = np.full(shape, -1, np.int64)
-        seen, end = np.array([(row.seen, row.position) for row in self.rows]).T[..., None, None]
+        seen, end = np.array([(row.taken, row.position) for row in self.rows]).T[..., None, None]
         for group in groups:
             if group.ring:
                 held = end - np.minimum(seen, group.slots) + np.arange(group.slots)
@@ -120,13 +116,16 @@ class Cache:
     def save(self, path: PathLike) -> None:
         """Write a safetensors file for ``lm.load_cache``."""
         self.check_usable()
-        if any(row.position != row.seen for row in self.rows):
+        if any(row.position != row.taken for row in self.rows):
             raise ValueError("a cache whose rows do not start at position 0 cannot be saved")
         model, hashes = self.weights.fingerprint(), [row.hash for row in self.rows]
-        header = CacheHeader.of(model, self.layout, self.seen, hashes)
-        metadata = header.metadata(lambda name: self.device.bytes_of(self.state[name]))
+        rows = [StoredRow.model_validate(row, from_attributes=True) for row in self.rows]
+        header, arrays = CacheHeader.of(model, self.layout, self.seen, hashes, rows), {**self.state}
+        if self.layout.recall:
+            arrays[IDS] = self.device.array(np.concatenate([row.text for row in self.rows]))
+        metadata = header.metadata(lambda name: self.device.bytes_of(arrays[name]))
         with atomic_file(path) as scratch:
-            self.device.save(self.state, scratch, metadata)
+            self.device.save(arrays, scratch, metadata)
 
     @classmethod
     def load(cls, path: PathLike, layout: Layout, weights: Weights, device: Device) -> Cache:
@@ -136,9 +135,14 @@ class Cache:
                 raise ValueError(f"{path} is damaged: its checksum differs")
         if reason := saved.layout.load().mismatch(layout, saved.model == weights.fingerprint()):
             raise ValueError(f"{path} was saved with {reason}")
-        rows = list(map(Row, saved.seen, saved.seen, saved.hashes))
+        rows, ends = [], np.cumsum(saved.seen)
+        for seen, end, hashed, row in zip(
+            saved.seen, ends, saved.hashes, saved.each_row, strict=True
+        ):
+            ids = device.to_numpy(arrays[IDS][end - seen : end]).copy() if layout.recall else None
+            rows.append(Row(seen, hashed, seen - row.skipped, ids=ids, **dict(row)))
         cache = cls(layout, weights, device, len(rows))
-        cache._set_rows(range(len(rows)), rows, lambda name: device.array(arrays[name]))
+        cache.set_rows(range(len(rows)), rows, lambda name: device.array(arrays[name]))
         return cache
 
     def __deepcopy__(self, memo: object) -> Cache:
@@ -158,17 +162,22 @@ class Cache:
         moved = [i for i, row in enumerate(rows) if row != i]
         self.copy_rows(moved, self, [rows[i] for i in moved])
 
-    def crop(self, *args: object, **kwargs: object) -> NoReturn:
-        raise ValueError(
-            "crop is not supported: evicted tokens cannot be brought back. "
-            "Keep a cache.clone() from the point that you want to return to."
-        )
+    def crop(self, tokens: int) -> None:
+        """Keep each row's first so many tokens, or if negative remove so many. 0 does nothing."""
+        if self.rewind is None:
+            raise ValueError(
+                "crop needs recall=True: evicted tokens cannot be brought back without their ids. "
+                "Or keep a cache.clone() from the point that you want to return to."
+            )
+        if isinstance(tokens, bool) or not isinstance(tokens, int | np.integer):
+            raise ValueError(f"crop takes a number of tokens, not {tokens!r}")
+        self.rewind(self, [min(tokens, n) if tokens > 0 else max(n + tokens, 0) for n in self.seen])
 
     # The rest is for the engine and other hosts, and is not part of the public interface.
 
     def reset_row(self, row: int, position: int = 0) -> None:
         """Forget a sequence. The row's next one starts at ``position``."""
-        self._set_rows([row], [Row(position=position)], None)
+        self.set_rows([row], [replace(self.rows[row].emptied(), position=position, pinned=0)])
 
     def move_row(self, source: int, target: int) -> None:
         """Put a sequence in another's place, and leave its own row empty."""
@@ -180,12 +189,13 @@ class Cache:
         """Make each target a copy of a row of ``other``, which may be this cache."""
         other.check_fits(self.layout, self.weights, self.device)
         rows = [other.rows[source] for source in sources]
-        self._set_rows(targets, rows, lambda name: other.state[name][list(sources)])
+        self.set_rows(targets, rows, lambda name: other.state[name][list(sources)])
 
     def select_rows(self, sources: Sequence[int]) -> Cache:
         """A new cache whose row i is a copy of ``sources[i]``."""
         selected = Cache(self.layout, self.weights, self.device, len(sources))
         selected.copy_rows(range(len(sources)), self, sources)
+        selected.rewind = self.rewind
         return selected
 
     def reserve(self, tokens: int) -> None:
@@ -202,11 +212,26 @@ class Cache:
                     self._fill(t, state[t.name], slice(None), self.rows, old)
                     self.state = state
 
-    def advance(self, tokens: Sequence[np.ndarray]) -> None:
-        """Note that a step has written these tokens of each row."""
-        self.rows = tuple(row.after(ids) for row, ids in zip(self.rows, tokens, strict=True))
+    def advance(self, rows: Iterable[Row]) -> None:
+        """Note what a step has made of the rows."""
+        self.rows = tuple(rows)
         for listener in self._listeners:
             listener()
+
+    def note(self, row: int, **fields: Any) -> None:
+        """Change what is known of a row."""
+        self.rows = (*self.rows[:row], replace(self.rows[row], **fields), *self.rows[row + 1 :])
+
+    def skip_to(self, row: int, position: int) -> None:
+        """Leave a gap before a row's next token. It has no rings, and has evicted nothing."""
+        taken = self.rows[row].taken
+        with self.updating():
+            for t in self.layout.tensors:
+                if t.role is Role.POSITIONS:
+                    self.state[t.name][row, :, taken:] += position - self.rows[row].position
+                elif t.role is Role.RESIDUALS:  # they are told apart by their distance
+                    self.state[t.name][row] = 0
+            self.note(row, position=position)
 
     @contextmanager
     def after_each_step(self, listener: Callable[[], None]) -> Iterator[None]:
@@ -218,17 +243,21 @@ class Cache:
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        """Mark the cache as broken unless the block runs to its end."""
+        """Mark the cache as broken unless the block runs to its end. Blocks may be nested."""
         self.check_usable()
-        self._unfinished = True
-        with self.device.plain_mode():
-            yield
-        self._unfinished = False
+        outer = self._unfinished, self._updater
+        self._unfinished, self._updater = True, threading.get_ident()
+        try:
+            with self.device.plain_mode():
+                yield
+        finally:
+            self._updater = 0
+        self._unfinished, self._updater = outer
 
     def check_usable(self) -> None:
         if self.weights.changes() != self._weights_version:
             raise ValueError("the model's weights have changed since this cache was made")
-        if self._unfinished:
+        if self._unfinished and self._updater != threading.get_ident():
             raise ValueError(
                 "this cache is half-updated: a call that was using it was interrupted, or is still "
                 "running in another thread. Start from a new cache, a clone or a saved one."
@@ -245,14 +274,16 @@ class Cache:
             places = (f"on {d.name} in {d.library}" for d in (self.device, device))
             raise ValueError(f"this cache is {', not '.join(places)}")
 
-    def _set_rows(
-        self, targets: Sequence[int], rows: Sequence[Row], contents: Callable[[str], Array] | None
-    ) -> None:
+    def set_rows(
+        self, targets: Sequence[int], rows: Sequence[Row],
+        contents: Callable[[str], Array] | None = None,
+    ) -> None:  # fmt: skip
+        """Put ``rows`` at ``targets``, with the contents of each tensor, or else with none."""
         numbered = list(self.rows)
         for target, row in zip(targets, rows, strict=True):
             numbered[target] = row
         with self.updating():
-            self.reserve(max(row.seen for row in numbered))
+            self.reserve(max((row.taken for row in rows), default=0))
             for t in self.layout.tensors if rows else ():
                 given = None if contents is None else contents(t.name)
                 self._fill(t, self.state[t.name], list(targets), rows, given)
@@ -265,11 +296,19 @@ class Cache:
         if contents is None or contents.shape[1:] != array.shape[1:]:
             array[at] = 0
             if t.role is Role.POSITIONS:
-                firsts = np.array([row.position - row.seen for row in rows])[:, None, None]
+                firsts = np.array([row.position - row.taken for row in rows])[:, None, None]
                 array[at] = self.device.array((firsts + np.arange(array.shape[2])).astype(t.dtype))
         if contents is not None:
             shared = tuple(map(slice, map(min, array.shape[1:], contents.shape[1:])))
             array[at, *shared] = contents[:, *shared]
+
+
+def _joined(starts: Sequence[int], length: int) -> list[tuple[int, int]]:
+    spans: list[tuple[int, int]] = []
+    for start in sorted(starts):
+        touches = spans and start <= spans[-1][1]
+        spans.append((spans.pop()[0] if touches else start, start + length))
+    return spans
 
 
 def _check_memory(wanted: int, device: Device) -> None:

@@ -1,7 +1,7 @@
 """The loop that feeds tokens to a back end: the same for prefill and decode, torch and ONNX."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,10 @@ from ..layout import Layout, StepInputs, dtype_name
 from ..report import Limit
 from . import schedule
 from .backend import Array, Job, Runner
-from .cache import Cache, Row, Weights
+from .cache import Cache, Weights
+from .row import Row, hash_tokens
+
+Advance = Callable[[Row, np.ndarray], Row]  # what a step's tokens make of a row
 
 
 class Bounds(NamedTuple):
@@ -28,6 +31,13 @@ class Bounds(NamedTuple):
         lengths = self.context_length, self.limit.tokens if self.limit else None
         return min(filter(None, lengths), default=None)
 
+    def check(self, tokens: int) -> None:
+        if (limit := self.limit) is not None and tokens > limit.tokens:
+            raise ValueError(
+                f"the sequence would reach {tokens} tokens, but this model's position limit is "
+                f"{limit.tokens}: {limit.reason}"
+            )
+
 
 class Engine:
     def __init__(
@@ -41,13 +51,14 @@ class Engine:
         self.runner, self.layout, self.weights, self.bounds = runner, layout, weights, bounds
         self.device, self.budgets = runner.device, (unsharded or layout).budgets
         self.longest_step = min(runner.longest_step, (unsharded or layout).longest_step)
+        self.most_pinned = (unsharded or layout).most_pinned
         self._missed_changes, self._warned = missed_changes, False
 
     def new_cache(self, rows: int) -> Cache:
-        return Cache(self.layout, self.weights, self.device, rows)
+        return self._own(Cache(self.layout, self.weights, self.device, rows))
 
     def load_cache(self, path: PathLike) -> Cache:
-        return Cache.load(path, self.layout, self.weights, self.device)
+        return self._own(Cache.load(path, self.layout, self.weights, self.device))
 
     def check_cache(self, cache: object, rows: int | None = None) -> Cache:
         if not isinstance(cache, Cache):
@@ -60,15 +71,59 @@ class Engine:
         return cache
 
     def check_length(self, tokens: int) -> None:
-        if (limit := self.bounds.limit) is not None and tokens > limit.tokens:
+        self.bounds.check(tokens)
+
+    def pin(self, cache: Cache, pins: Sequence[int]) -> None:
+        """Keep each row's first so many tokens as they are."""
+        if self.most_pinned is not None and max(pins) > self.most_pinned:
             raise ValueError(
-                f"the sequence would reach {tokens} tokens, but this model's position limit is "
-                f"{limit.tokens}: {limit.reason}"
+                f"cannot pin {max(pins)} tokens: this model can spare {self.most_pinned} slots for "
+                "them. Pin fewer, or raise the budget."
             )
+        if any(pins) and not self.runner.holds_slots:
+            raise ValueError("this folder was exported by a release without pins: export it again")
+        for row, pin in zip(cache.rows, pins, strict=True):
+            if pin != row.pinned and (
+                row.skipped or row.recalled or row.seen > min(self.budgets, default=row.seen)
+            ):
+                raise ValueError(
+                    f"cannot change the pin from {row.pinned} to {pin}: this cache has evicted "
+                    "tokens already. Give the pin to lm.new_cache."
+                )
+        for number, pin in enumerate(pins):
+            cache.note(number, pinned=pin)
+
+    def check_prompts(self, cache: Cache, prompts: Sequence[np.ndarray]) -> None:
+        """Raise unless each row can go on to its prompt, which is its whole text."""
+        for number, (row, prompt) in enumerate(zip(cache.rows, prompts, strict=True)):
+            if hash_tokens(prompt[: row.seen]) != row.hash or len(prompt) < row.seen:
+                raise ValueError(
+                    f"the history of row {number} does not extend the {row.seen} tokens that the "
+                    "cache has seen: give the whole history. To edit or shorten it, transform "
+                    "with recall=True, or use a new cache."
+                )
+
+    def begin(self, cache: Cache, prompts: Sequence[np.ndarray]) -> None:
+        """Get ready to write after checked prompts. What is left of them is the caller's to feed.
+
+        A row that has seen all of its prompt has the logits of its last token.
+        """
+        for number, (row, prompt) in enumerate(zip(cache.rows, prompts, strict=True)):
+            if row.seen == len(prompt) and row.logits is None:
+                cache.set_rows([number], [row.emptied()])
+
+    def follow(self, cache: Cache, written: Sequence[np.ndarray]) -> None:
+        """Called with what each row has just written, before that is fed."""
+
+    def read(self, cache: Cache, texts: Sequence[np.ndarray]) -> None:
+        """Add each row's tokens, of which there may be none, and drop the logits."""
+        if any(map(len, texts)):
+            padded = _padded(texts, 2, filler=-1)
+            self.feed(cache, padded, padded >= 0, keep=1)
 
     def room(self, row: Row) -> int:
         """How many tokens a row's next step may take."""
-        rooms = (schedule.room(row.seen, budget, self.layout.chunk) for budget in self.budgets)
+        rooms = (schedule.room(row.taken, budget, self.layout.chunk) for budget in self.budgets)
         return min([self.longest_step, *rooms])
 
     def feed(self, cache: Cache, tokens: ArrayLike, mask: ArrayLike, keep: int) -> Array:
@@ -83,14 +138,29 @@ class Engine:
             )
         tokens, mask = np.asarray(tokens), np.asarray(mask)
         real = [ids[shown] for ids, shown in zip(tokens, mask, strict=True)]
-        longest = max(row.position + len(ids) for row, ids in zip(cache.rows, real, strict=True))
-        self.check_length(longest)
-        self._warn_past_context(longest)
+        self._check_positions(cache, real)
 
         with cache.updating(), self.runner.running():
             if tokens.shape[1] == 1 and mask.all():  # decode, with less work for the host
+                self._make_room(cache, real)
                 return self.device.array(self._step(cache, real, mask)[:, None])
             return self._prefill(cache, real, mask, keep)
+
+    def _own(self, cache: Cache) -> Cache:
+        return cache
+
+    def _check_positions(self, cache: Cache, tokens: list[np.ndarray]) -> None:
+        longest = max(row.position + len(ids) for row, ids in zip(cache.rows, tokens, strict=True))
+        self.check_length(longest)
+        self._warn_past_context(longest)
+
+    def _make_room(self, cache: Cache, tokens: list[np.ndarray]) -> list[int]:
+        """How many of each row's coming tokens the next step may take; at least one."""
+        return list(map(self.room, cache.rows))
+
+    def _held(self, row: Row, slots: int) -> int:
+        """How many first slots a head with this budget must not free or change."""
+        return row.pinned
 
     def _prefill(
         self, cache: Cache, tokens: list[np.ndarray], mask: np.ndarray, keep: int
@@ -103,7 +173,7 @@ class Engine:
         else:
             columns = list(map(np.flatnonzero, mask))
         while logits is None or any(map(len, tokens)):
-            rooms = list(map(self.room, cache.rows))
+            rooms = self._make_room(cache, tokens)
             (taken, tokens), (places, columns) = _split(tokens, rooms), _split(columns, rooms)
             # A lone last token of a prompt is padded, so that it needs no graph of its own.
             targets = _padded(places, min(2, mask.shape[1], self.longest_step), filler=-1)
@@ -116,26 +186,37 @@ class Engine:
             logits[rows, targets[rows, offsets]] = picked[: len(rows)]
         return logits
 
-    def _step(self, cache: Cache, tokens: list[np.ndarray], wanted: np.ndarray) -> Array:
+    def _pass_over(self, cache: Cache, tokens: list[np.ndarray], advance: Advance) -> None:
+        """Put tokens into the state by the schedule alone, for the engine's own ends."""
+        while any(map(len, tokens)):
+            taken, tokens = _split(tokens, list(map(self.room, cache.rows)))
+            shape = _padded(taken, min(2, self.longest_step)).shape
+            self._step(cache, taken, np.zeros(shape, bool), advance)
+
+    def _step(
+        self, cache: Cache, tokens: list[np.ndarray], wanted: np.ndarray,
+        advance: Advance = Row.after,
+    ) -> Array:  # fmt: skip
         """Evict where it is due, write the tokens, and return the logits at ``wanted`` [B, T]."""
         (rows, width), count = wanted.shape, np.array(list(map(len, tokens)))
         if jobs := [job for row in np.flatnonzero(count) for job in self._due(cache, int(row))]:
             self.runner.evict(jobs)
-        seen, start = np.array(cache.seen), np.array([row.position for row in cache.rows])
+        seen, start = np.array(list(zip(*((r.taken, r.position) for r in cache.rows), strict=True)))
         cache.reserve(max(int((seen + count).max()), width))
         pick = _padded([np.flatnonzero(wanted)], 2 if width > 1 else rows)[0]  # for fewer graphs
         inputs = StepInputs(_padded(tokens, width), seen, start, count, pick)
         logits = self.runner.step(inputs, cache.state)
-        cache.advance(tokens)
+        cache.advance(map(advance, cache.rows, tokens))
         return logits
 
     def _due(self, cache: Cache, number: int) -> Iterator[Job]:
         row, layout = cache.rows[number], self.layout
-        due = {slots for slots in layout.budgets if schedule.is_due(row.seen, slots, layout.chunk)}
+        due = {slots for slots in layout.budgets if schedule.is_due(row.taken, slots, layout.chunk)}
         for index, group in enumerate(layout.groups if due else ()):
             if group.slots in due and not group.ring:
                 arrays = [cache.state[t.name][number] for t in group.tensors]
-                yield Job(index, row.seen == group.slots, row.position, arrays)
+                held = self._held(row, group.slots)
+                yield Job(index, row.taken == group.slots, row.position, held, arrays)
 
     def _warn_past_context(self, tokens: int) -> None:
         trained = self.bounds.context_length
@@ -153,7 +234,7 @@ def _split(rows: list[np.ndarray], at: list[int]) -> tuple[list[np.ndarray], lis
     return [row[:n] for row, n in pairs], [row[n:] for row, n in pairs]
 
 
-def _padded(rows: list[np.ndarray], least: int, filler: int = 0) -> np.ndarray:
+def _padded(rows: Sequence[np.ndarray], least: int, filler: int = 0) -> np.ndarray:
     result = np.full((len(rows), max(least, *map(len, rows))), filler, np.int64)
     for padded, row in zip(result, rows, strict=True):
         padded[: len(row)] = row

@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -89,6 +90,70 @@ def test_chat_carries_one_cache_through_the_turns(cli, exported, monkeypatch, tm
         replies.append(text_of(reply))
     assert out.splitlines() == replies
     assert "Reading 29 tokens" in err and "Reading 29 tokens" in err.split("\n", 2)[2]
+
+
+@pytest.fixture(scope="module")
+def recalling(folder_model, tmp_path_factory):
+    """An export with recall, which writes only letters."""
+    folder = tmp_path_factory.mktemp("cli") / "recalling"
+    assert main(["export", str(folder_model), "--budget", "90", "--recall", "-o", str(folder)]) == 0
+    settings = json.loads((path := folder / "generation_config.json").read_text())
+    letters = models.byte_tokenizer().encode("abcdefgh")
+    path.write_text(json.dumps(settings | {"suppress_tokens": [*{*range(257)} - {*letters}]}))
+    return folder
+
+
+def test_generate_says_what_it_recalled_or_that_facts_may_be_lost(
+    cli, recalling, exported, monkeypatch
+):
+    prompt = ["--prompt-file", STORY, "--prompt", "a grey beard", "--max-new-tokens", 2]
+    err = cli("generate", recalling, "--recall", *prompt).err
+    start = STORY.read_text().index("grey beard")
+    spans = re.findall(r"recalled tokens (\d+) to (\d+): ", err)
+    assert any(int(a) <= start < int(b) for a, b in spans) and "may be lost" not in err
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello there, how are you today?\nAnd then?\n"))
+    assert cli("generate", exported, "--chat", "--max-new-tokens", 2).err.count("may be lost") == 1
+    assert "may be lost" not in cli("generate", exported, "--prompt", "a", *prompt[-2:]).err
+    assert "--recall" in cli("generate", exported, "--recall", *prompt, status=1).err
+
+
+@pytest.mark.parametrize("recall", [True, False])
+def test_a_chat_can_retry_and_edit_its_last_turn(cli, recalling, exported, recall, monkeypatch):
+    def replies(*lines):
+        monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+        folder = recalling if recall else exported
+        return cli("generate", folder, "--chat", "--max-new-tokens", 8).out
+
+    first, kept, edited = replies("Hello"), replies("Hello", "Why?"), replies("Hello", "And then?")
+    assert kept != edited
+    expected = kept + 2 * edited.removeprefix(first)
+    assert replies("/retry", "Hello", "Why?", "/edit And then?", "/retry") == expected
+
+
+@pytest.mark.parametrize(
+    ("mode", "pinned"), [([], "Be brief.\n\n"), (["--chat"], "<system>Be brief.\n<user>")]
+)
+def test_the_system_prompt_is_pinned(cli, recalling, mode, pinned, monkeypatch):
+    caches = []
+    monkeypatch.setattr("sh_compile.cli.generate.summary", lambda lm, cache: caches.append(cache))
+    monkeypatch.setattr(sys, "stdin", io.StringIO(""))
+    cli(
+        "generate",
+        recalling,
+        *mode,
+        "--system",
+        "Be brief.",
+        "--prompt",
+        PROMPT,
+        "--max-new-tokens",
+        2,
+    )
+    (row,) = caches[0].rows
+    assert text_of(row.ids[: row.pinned].tolist()) == pinned
+    assert (
+        "cannot pin"
+        in cli("generate", recalling, *mode, "--system", PROMPT, "--prompt", "a", status=1).err
+    )
 
 
 ENCODED = {
@@ -210,3 +275,48 @@ def test_calibrate_and_eval(cli, folder_model, exported, tmp_path):
 
     _, row = json.loads(cli("eval", exported, *text, "--facts", 0, "--json").out)["results"]
     assert row["kl"]["mean"] == pytest.approx(rows[0]["kl"]["mean"], rel=0.02)
+
+
+def test_eval_asks_questions(cli, tmp_path):
+    models.save_tiny(folder := tmp_path / "model", max_position_embeddings=1024)
+    pair = {"question": "What?", "answers": [{"text": "ferry"}]}
+    paragraphs = [
+        {"context": text[:250], "qas": [pair]} for text in STORY.read_text().split("\n\n")
+    ]
+    (squad := tmp_path / "squad.json").write_text(
+        json.dumps({"data": [{"paragraphs": paragraphs}]})
+    )
+    options = ["--text", STORY, "--budget", 90, "--length", 600, "--passages", 1, "--facts", 2]
+    options += [
+        "--recall",
+        "--tasks",
+        "all",
+        "--squad",
+        squad,
+        "--cases",
+        1,
+        "--task-lengths",
+        "600,1500",
+    ]
+    out = cli(
+        "eval", folder, *options, "--json", tmp_path / "out", "--plot-recall", tmp_path / "a.png"
+    ).out
+    marks = json.loads((tmp_path / "out").read_text())["answers"]
+    assert {(m["system"], m["length"]) for m in marks} == {
+        ("full", 600),
+        ("90 merge, recall", 600),
+        ("90 merge, recall", 1500),
+    }
+    for measure in (
+        "reworded",
+        "look-alike",
+        "chain",
+        "quotation",
+        "squad loss",
+        "summary repeats",
+    ):
+        assert re.search(rf"^{measure} +600 +[\d.]+ +[\d.]+$", out, re.MULTILINE)
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    assert "unknown task 'x'" in cli("eval", folder, "--text", STORY, "--tasks", "x", status=1).err
+    squad.write_text('{"data": [{}]}')
+    assert "0.paragraphs" in cli("eval", folder, "--text", STORY, "--squad", squad, status=1).err

@@ -208,7 +208,7 @@ def test_a_history_that_does_not_extend_the_cache_is_refused_and_changes_nothing
     cache = lm(tokens[:, :60]).cache
     edited = tokens.clone()
     edited[0, 30] += 1
-    for history in (tokens[:, :60], tokens[:, :40], tokens[:, 60:], edited):
+    for history in (tokens[:, :40], tokens[:, 60:], edited):
         with pytest.raises(ValueError, match="extend"):
             generate(lm, history, cache=cache)
     assert torch.equal(generate(lm, tokens, cache=cache), generate(lm, tokens))

@@ -130,7 +130,7 @@ def test_a_refused_call_leaves_the_cache_as_it_was(lm):
     for bad in (torch.cat([more, torch.tensor([[999]])], 1), random_ids(2, 3)):
         with pytest.raises(ValueError, match=r"vocabulary|rows"):
             lm(bad, cache=cache)
-    with pytest.raises(ValueError, match="crop is not supported"):
+    with pytest.raises(ValueError, match="crop needs recall"):
         cache.crop(10)
     assert torch.equal(lm(more, cache=cache).logits, lm(more, cache=untouched).logits)
 

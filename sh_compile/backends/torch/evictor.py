@@ -43,10 +43,10 @@ class Evictor:
             run(eviction, alike)
 
     def _one_by_one(self, eviction: Eviction, jobs: Sequence[Job]) -> None:
-        inputs = [(torch.tensor([job.position]), *job.arrays) for job in jobs]
+        inputs = [(torch.tensor([j.position]), torch.tensor([j.held]), *j.arrays) for j in jobs]
         evict = self._compile(eviction, inputs[0])
-        for position, *tensors in inputs:
-            torch._foreach_copy_(tensors, evict(position, *tensors))
+        for position, held, *tensors in inputs:
+            torch._foreach_copy_(tensors, evict(position, held, *tensors))
 
     def _compile(self, eviction: Eviction, inputs: Sequence[Tensor]) -> Callable[..., list[Tensor]]:
         with self.lock:
@@ -64,11 +64,11 @@ class Evictor:
         """Uncompiled, one eviction is too small to keep a device busy."""
         most = max(self.slots_at_once // (eviction.heads * eviction.slots), 1)
         for batch in (jobs[start : start + most] for start in range(0, len(jobs), most)):
-            position = torch.tensor([[job.position] for job in batch])
-            position = position.to(self.device, non_blocking=True)
+            numbers = torch.tensor([[[job.position], [job.held]] for job in batch])
+            position, held = numbers.to(self.device, non_blocking=True).unbind(1)
             fields = list(zip(*(job.arrays for job in batch), strict=True))
             evict = torch.vmap(functools.partial(eviction, self.policy))
             for tensors, new in zip(
-                fields, evict(position, *map(torch.stack, fields)), strict=True
+                fields, evict(position, held, *map(torch.stack, fields)), strict=True
             ):
                 torch._foreach_copy_(tensors, new.unbind())

@@ -32,6 +32,8 @@ def check_backend(backend: object) -> None:
 
 
 class TorchRunner:
+    holds_slots = True
+
     def __init__(self, gm: fx.GraphModule, layout: Layout, policy: Policy, backend: str) -> None:
         self.device = TorchDevice(facts(gm).device)
         self.longest_step = layout.longest_step

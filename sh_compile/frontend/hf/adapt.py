@@ -29,6 +29,11 @@ class Description:
     config: PreTrainedConfig
     generation_config: GenerationConfig
 
+    @property
+    def message_ends(self) -> list[int]:
+        ends = self.generation_config.eos_token_id
+        return [ends] if isinstance(ends, int) else list(ends or ())
+
 
 class Adapted(NamedTuple):
     decoder: Decoder

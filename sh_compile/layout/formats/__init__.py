@@ -6,13 +6,18 @@ A released schema is a promise. A new field needs a default, and any other chang
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...files import PathLike
 
 
 class Schema(BaseModel):
     model_config = ConfigDict(frozen=True)
+
+
+def added() -> Any:
+    """A field that a later version brought. A file that has no use for it leaves it out."""
+    return Field(None, exclude_if=lambda value: value is None)
 
 
 class Format(Schema):
@@ -22,8 +27,13 @@ class Format(Schema):
     VERSION: ClassVar[int]
     FAULT: ClassVar[str] = "is damaged"
 
+    @property
+    def version(self) -> int:
+        """The earliest that can hold this file, so that earlier releases open what they can."""
+        return self.VERSION
+
     def dump(self) -> dict[str, Any]:
-        return {"format": self.NAME, "format_version": self.VERSION} | self.model_dump(mode="json")
+        return {"format": self.NAME, "format_version": self.version} | self.model_dump(mode="json")
 
     @classmethod
     def parse(cls, content: object, path: PathLike) -> Self:

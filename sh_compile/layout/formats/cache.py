@@ -1,4 +1,8 @@
-"""``sh_compile.cache``: safetensors with each state tensor under its name, and this metadata."""
+"""``sh_compile.cache``: safetensors with each state tensor under its name, and this metadata.
+
+Version 2 adds pins and recall. With recall, the tensor ``ids`` has the rows' tokens, one row after
+the other.
+"""
 
 import json
 import zlib
@@ -10,25 +14,46 @@ from pydantic import Field, Json, NonNegativeInt
 
 from ...files import PathLike
 from ..state import Layout, StateTensor, dtype_name
-from . import Format
+from . import Format, Schema, added
 from .layout import StoredLayout
 
 Contents = Callable[[str], memoryview]  # the bytes of a tensor, by its name
+IDS = "ids"
+
+
+class StoredRow(Schema):
+    pinned: NonNegativeInt
+    skipped: NonNegativeInt
+    recalled: tuple[NonNegativeInt, ...]
 
 
 class CacheHeader(Format):
-    NAME, VERSION = "sh_compile.cache", 1
+    NAME, VERSION = "sh_compile.cache", 2
 
     model: str  # the fingerprint of the weights
     layout: Json[StoredLayout]
     seen: Json[Annotated[list[NonNegativeInt], Field(min_length=1)]]
     hashes: Json[list[int]]
+    rows: Json[list[StoredRow]] | None = added()
     checksum: int | None = None
 
     @classmethod
-    def of(cls, model: str, layout: Layout, seen: list[int], hashes: list[int]) -> Self:
+    def of(
+        cls, model: str, layout: Layout, seen: list[int], hashes: list[int], rows: list[StoredRow]
+    ) -> Self:
+        wanted = rows if layout.recall or any(row.pinned for row in rows) else None
         stored = StoredLayout.of(layout)
-        return cls.model_construct(model=model, layout=stored, seen=seen, hashes=hashes)
+        return cls.model_construct(
+            model=model, layout=stored, seen=seen, hashes=hashes, rows=wanted
+        )
+
+    @property
+    def version(self) -> int:
+        return 1 if self.rows is None else 2
+
+    @property
+    def each_row(self) -> list[StoredRow]:
+        return self.rows or [StoredRow(pinned=0, skipped=0, recalled=())] * len(self.seen)
 
     def metadata(self, contents: Contents) -> dict[str, str]:
         """safetensors takes only strings."""
@@ -36,20 +61,27 @@ class CacheHeader(Format):
         return {name: x if isinstance(x, str) else json.dumps(x) for name, x in fields.items()}
 
     def checksum_with(self, contents: Contents) -> int:
-        """CRC-32 of the rows' counts and hashes, and then of each tensor in the layout's order."""
-        total = zlib.crc32(json.dumps([self.seen, self.hashes]).encode())
-        for t in self.layout.load().tensors:
-            total = zlib.crc32(contents(t.name), total)
+        """CRC-32 of what is known of the rows, and then of each tensor in the layout's order."""
+        rows = [list(dict(row).values()) for row in self.rows or ()]
+        total = zlib.crc32(json.dumps([self.seen, self.hashes, *rows]).encode())
+        for name in [t.name for t in self.layout.load().tensors] + [IDS] * bool(self.layout.recall):
+            total = zlib.crc32(contents(name), total)
         return total
 
     def describes(self, arrays: Mapping[str, Any]) -> bool:
+        if not len(self.seen) == len(self.hashes) == len(self.each_row):
+            return False
+        taken = [seen - row.skipped for seen, row in zip(self.seen, self.each_row, strict=True)]
+
         def fits(t: StateTensor, array: Any) -> bool:
-            slots = max(*self.seen, *array.shape[2:3], 0)  # those never in use may be left out
+            slots = max(*taken, *array.shape[2:3], 0)  # those never in use may be left out
             shape = (len(self.seen), *t.narrowed(slots))
             return tuple(array.shape) == shape and dtype_name(array.dtype) == t.dtype
 
         tensors = {t.name: t for t in self.layout.load().tensors}
-        whole = len(self.hashes) == len(self.seen) and set(arrays) == set(tensors)
+        whole = set(arrays) == {*tensors, *[IDS] * bool(self.layout.recall)}
+        if IDS in arrays and tuple(arrays[IDS].shape) != (sum(self.seen),):
+            return False
         return whole and all(fits(t, arrays[name]) for name, t in tensors.items())
 
 

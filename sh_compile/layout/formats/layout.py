@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from pydantic import PositiveInt
+
+from ..holding import Recall
 from ..state import Group, Layout, Role, StateTensor, Store
-from . import Schema
+from . import Schema, added
 
 # The files have no roles. A tensor is named OWNER_FIELD, and any other field is a note.
 SLOT_ROLES = {
@@ -52,6 +55,11 @@ class StoredGroup(Schema):
     tensors: tuple[StoredTensor, ...]
 
 
+class StoredRecall(Schema):
+    spans: PositiveInt
+    span: PositiveInt
+
+
 class StoredLayout(Schema):
     sites: tuple[int, ...]
     stores: tuple[StoredStore, ...]
@@ -60,6 +68,7 @@ class StoredLayout(Schema):
     chunk: int
     policy: str
     kv_bits: int | None
+    recall: StoredRecall | None = added()
 
     @classmethod
     def of(cls, layout: Layout) -> StoredLayout:
@@ -70,9 +79,10 @@ class StoredLayout(Schema):
             for g in layout.groups
         )  # fmt: skip
         carried = tuple(StoredTensor.of(t) for t in layout.tensors if not t.has_slots)
+        recall = layout.recall and StoredRecall.model_validate(layout.recall, from_attributes=True)
         return cls(
             sites=layout.sites, stores=stores, groups=groups, carried=carried,
-            chunk=layout.chunk, policy=layout.policy, kv_bits=layout.kv_bits,
+            chunk=layout.chunk, policy=layout.policy, kv_bits=layout.kv_bits, recall=recall,
         )  # fmt: skip
 
     def load(self) -> Layout:
@@ -85,5 +95,10 @@ class StoredLayout(Schema):
             tensors = tuple(t.load(SLOT_ROLES, Role.NOTE) for t in g.tensors)
             own = residuals.get(f"g{number}")
             groups.append(Group(g.store, g.heads, g.slots, g.ring, tensors, own))
-        settings = self.chunk, self.policy, self.kv_bits
+        settings = (
+            self.chunk,
+            self.policy,
+            self.kv_bits,
+            self.recall and Recall(**dict(self.recall)),
+        )
         return Layout(self.sites, stores, tuple(groups), recurrent, *settings)

@@ -10,10 +10,12 @@ from pydantic import Field
 from ...files import PathLike, checksum, parse_json, write_json
 from ...report import Limit, Report, SiteReport
 from ..state import Layout
-from . import Format, Schema
+from . import Format, Schema, added
 from .layout import StoredLayout
 
 MANIFEST = "manifest.json"
+SIGNATURES = "signatures.bin"  # with recall: uint8 [vocabulary, bytes]
+HELD = "held"  # an optional input of the eviction graphs
 
 
 class Port(Schema):
@@ -74,7 +76,7 @@ class StoredReport(Schema):
 
 
 class Manifest(Format):
-    NAME, VERSION = "sh_compile.onnx", 1
+    NAME, VERSION = "sh_compile.onnx", 2
 
     model: str  # the fingerprint of the weights
     source: str  # the hub id or folder that they came from, if known
@@ -84,7 +86,12 @@ class Manifest(Format):
     evictions: list[EvictionGraphs]
     report: StoredReport
     files: dict[str, int]  # name -> bytes
-    checksums: dict[str, int] = Field({})  # CRC-32, of the graphs and the weights
+    checksums: dict[str, int] = Field({})  # CRC-32, of the graphs, weights and signatures
+    message_ends: tuple[int, ...] | None = added()  # with recall
+
+    @property
+    def version(self) -> int:
+        return 1 if self.layout.recall is None else 2
 
     @classmethod
     def read(cls, folder: PathLike) -> Manifest:
@@ -94,7 +101,7 @@ class Manifest(Format):
     @classmethod
     def write(
         cls, folder: Path, model: str, source: str, layout: Layout, step: StepGraph,
-        evictions: list[EvictionGraphs], report: Report,
+        evictions: list[EvictionGraphs], report: Report, message_ends: tuple[int, ...] | None,
     ) -> None:  # fmt: skip
         """Describe a folder that has all its other files."""
         paths = sorted(p for p in folder.rglob("*") if p.is_file())
@@ -102,7 +109,8 @@ class Manifest(Format):
             model=model, source=source, dtype=layout.dtype, layout=StoredLayout.of(layout),
             step=step, evictions=evictions, report=StoredReport.model_validate(report.to_dict()),
             files={p.relative_to(folder).as_posix(): p.stat().st_size for p in paths},
-            checksums={p.name: checksum(p) for p in paths if ".onnx" in p.name},
+            checksums={p.name: checksum(p) for p in paths if _is_fixed(p.name)},
+            message_ends=message_ends,
         )  # fmt: skip
         write_json(folder / MANIFEST, manifest.dump())
 
@@ -111,8 +119,7 @@ class Manifest(Format):
             path = Path(folder, name)
             if not path.is_file():
                 raise ValueError(f"{path} is missing")
-            # Users may edit the settings, and git may change their line ends.
-            if ".onnx" in name and (found := path.stat().st_size) != size:
+            if _is_fixed(name) and (found := path.stat().st_size) != size:
                 raise ValueError(
                     f"{path} is truncated or changed: it has {found} bytes, not {size}"
                 )
@@ -120,6 +127,11 @@ class Manifest(Format):
                 raise ValueError(f"{path} is damaged, or from another export: its checksum differs")
             if name.endswith(".json"):
                 parse_json(path)
+
+
+def _is_fixed(name: str) -> bool:
+    """Users may edit the settings, and git may change their line ends."""
+    return ".onnx" in name or name == SIGNATURES
 
 
 def check_replaceable(folder: PathLike) -> None:

@@ -9,6 +9,7 @@ from torch import fx
 
 from ....errors import UnsupportedModelError, first_line
 from ....layout import INPUT_DIMS, LOGITS, Group, Layout, StepInputs, output_name, state_dims
+from ....layout.formats.manifest import HELD
 from ....passes import facts, pipeline
 from ....policies import Policy
 from ....policies.eviction import Eviction
@@ -24,12 +25,13 @@ def convert_step(gm: fx.GraphModule, layout: Layout) -> ir.Model:
     gm = pipeline.lower_for_onnx(gm)
     recorder = Recorder(gm.state_dict(keep_vars=True), facts(gm).device)
     dims = INPUT_DIMS if longest_step(gm, layout) > 1 else INPUT_DIMS._replace(tokens=("batch", 1))
-    # The format has no input `start`: its rows begin at position 0.
-    ports = {name: shape for name, shape in dims._asdict().items() if name != "start"}
+    ports = dims._asdict()
+    if layout.recall is None:  # a row's position is then the number of its tokens
+        del ports["start"]
     given = {name: recorder.add_input(name, shape, "int64") for name, shape in ports.items()}
     state = {t.name: t for t in layout.tensors}
     tensors = [recorder.add_input(n, state_dims(t), t.dtype) for n, t in state.items()]
-    inputs = StepInputs(**given, start=given["seen"])
+    inputs = StepInputs(**{"start": given["seen"]} | given)
     with _refusing(facts(gm).model):
         logits, updates = recorder.run(gm.forward, *inputs, *tensors)
     recorder.add_output(LOGITS, logits, [*dims.pick, int(logits.shape[1])])
@@ -45,12 +47,17 @@ def convert_step(gm: fx.GraphModule, layout: Layout) -> ir.Model:
 def convert_eviction(eviction: Eviction, group: Group, policy: Policy) -> ir.Model:
     recorder = Recorder({})
     position = recorder.add_input("seen", [1], "int64")  # in the format, the two are the same
+    held = recorder.add_input(HELD, [1], "int64")
     tensors = [recorder.add_input(t.field, t.shape, t.dtype) for t in group.tensors]
     with _refusing(policy.describe()):
-        results = recorder.run(functools.partial(eviction, policy), position, *tensors)
+        results = recorder.run(functools.partial(eviction, policy), position, held, *tensors)
     for t, new in zip(group.tensors, results, strict=True):
         recorder.add_output(output_name(t.field), new, t.shape)
-    return recorder.finish()
+    model = recorder.finish()
+    optional = next(value for value in model.graph.inputs if value.name == HELD)
+    optional.const_value = ir.tensor([0], ir.DataType.INT64, HELD)  # for hosts that hold nothing
+    model.graph.register_initializer(optional)
+    return model
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from ....passes import facts
 from ....policies import Policy
 from ....policies.eviction import Eviction, eviction_kinds
 from ....report import Report
-from ....runtime import Engine
+from ....runtime import Engine, RecallEngine
 from ...torch.device import TorchDevice
 from ..run.runner import open_folder
 from ..run.sessions import check_providers
@@ -46,8 +46,11 @@ def export_folder(
         step = _write_step(scratch, gm, layout)
         evictions = _write_evictions(scratch, layout, policy)
         add_files(scratch)
-        model = engine.weights.fingerprint()
-        manifest.Manifest.write(scratch, model, source, layout, step, evictions, report)
+        model, ends = engine.weights.fingerprint(), None
+        if isinstance(engine, RecallEngine):
+            engine.lexicon.signatures.tofile(scratch / manifest.SIGNATURES)
+            ends = engine.lexicon.message_ends
+        manifest.Manifest.write(scratch, model, source, layout, step, evictions, report, ends)
         on_cpu = check_providers(None), TorchDevice("cpu"), torch.get_num_threads()
         try:
             exported, _ = open_folder(scratch, *on_cpu)

@@ -22,7 +22,9 @@ def verify_export(exported: Engine, gm: fx.GraphModule, policy: Policy) -> None:
     expected = verify.stepwise_logits(eager, tokens)[0].flatten(0, 1)
     # In a quantised cache, a last-bit difference can round to the next level.
     noise = getattr(torch, layout.dtype) if layout.kv_bits is None else torch.bfloat16
-    if difference := verify.verify_numerics(actual, expected, noise):
+    if difference := verify.verify_numerics(
+        actual, expected, verify.arithmetic(noise, facts(gm).device)
+    ):
         raise UnsupportedModelError(facts(gm).model, "ONNX Runtime", difference)
 
     one_of_each_kind = {kind: key for key, kind in eviction_kinds(layout).items()}
@@ -30,7 +32,7 @@ def verify_export(exported: Engine, gm: fx.GraphModule, policy: Policy) -> None:
         group, kept = layout.groups[number], []
         for engine in (exported, eager):
             state = {t: engine.device.array(x) for t, x in _random_state(group).items()}
-            engine.runner.evict([Job(number, first, group.slots, list(state.values()))])
+            engine.runner.evict([Job(number, first, group.slots, 1, list(state.values()))])
             kept.append(state[group[Role.POSITIONS]].cpu())
         # Rounding may swap a near tie for the last place, and no more.
         if any(int((~torch.isin(a, b)).sum()) > 1 for a, b in zip(*kept, strict=True)):

@@ -1,7 +1,7 @@
 """Runs an exported folder in ONNX Runtime, on state that stays where it is."""
 
 import functools
-import itertools
+import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -12,10 +12,23 @@ import onnxruntime as ort
 
 from ....files import PathLike
 from ....layout import LOGITS, StepInputs, dtype_name, output_name
-from ....layout.formats.manifest import Manifest
+from ....layout.formats.manifest import HELD, SIGNATURES, Manifest
 from ....report import Report
-from ....runtime import Array, BindingMemo, Bounds, Device, Engine, Job, State, Weights
+from ....runtime import (
+    Array,
+    BindingMemo,
+    Bounds,
+    Device,
+    Engine,
+    Job,
+    Lexicon,
+    RecallEngine,
+    State,
+    Weights,
+)
 from .sessions import CUDA_GRAPH, Provider, bind, open_session
+
+NO_GRAPH, MOST_GRAPHS = -1, 64  # past so many CUDA graphs, steps run uncaptured
 
 
 def open_folder(
@@ -26,7 +39,11 @@ def open_folder(
     layout, report = manifest.layout.load(), manifest.report.load()
     runner = OnnxRunner(Path(folder), manifest, providers, device, threads)
     bounds = Bounds(report.vocab_size, report.limit, report.context_length)
-    return Engine(runner, layout, Weights.known_as(manifest.model), bounds), report
+    parts = runner, layout, Weights.known_as(manifest.model), bounds
+    if layout.recall is None:
+        return Engine(*parts), report
+    signatures = np.fromfile(Path(folder, SIGNATURES), np.uint8).reshape(bounds.vocab_size, -1)
+    return RecallEngine(Lexicon(signatures, manifest.message_ends or ()), *parts), report
 
 
 class OnnxRunner:
@@ -38,7 +55,7 @@ class OnnxRunner:
         self.graph, self.longest_step = manifest.step, manifest.step.max_tokens
         self.session = open_session(folder / manifest.step.file, providers, threads)
         self.captures = str(providers[0][1].get(CUDA_GRAPH, 0)).lower() in ("1", "true")
-        self.graph_ids = itertools.count()
+        self.captured, self.thread = dict[object, _StepBinding](), threading.get_ident()
         self.bindings = BindingMemo[_StepBinding]()
 
         # Eviction runs on another row each time, so it cannot be a CUDA graph.
@@ -46,16 +63,30 @@ class OnnxRunner:
         opened = functools.cache(lambda file: open_session(folder / file, plain, 1))
         self.evictions = {(entry.group, True): opened(entry.first) for entry in manifest.evictions}
         self.evictions |= {(e.group, False): opened(e.later) for e in manifest.evictions}
+        optional = (session.get_overridable_initializers() for session in self.evictions.values())
+        self.holds_slots = all(HELD in {port.name for port in ports} for ports in optional)
+        self.takes_start = "start" in {port.name for port in self.graph.inputs}
 
     def step(self, inputs: StepInputs[np.ndarray], state: State) -> Array:
-        if (inputs.start != inputs.seen).any():
-            raise ValueError("in an exported folder, every row starts at position 0")
-        binding = self.bindings.get(inputs, state, lambda: _StepBinding(self, inputs, state))
+        if not self.takes_start and (inputs.start != inputs.seen).any():
+            raise ValueError("in a folder without recall, every row starts at position 0")
+        binding = self.bindings.get(inputs, state, lambda: self._bind(inputs, state))
         return binding.run(inputs, state)
 
     def running(self) -> AbstractContextManager[object]:
         """The host's other threads would go on spinning while ONNX Runtime works."""
+        if self.captures and threading.get_ident() != self.thread:
+            raise ValueError(f"with {CUDA_GRAPH}, only the thread that loaded a model may run it")
         return self.device.one_thread()
+
+    def _bind(self, inputs: StepInputs[np.ndarray], state: State) -> "_StepBinding":
+        """A session keeps every graph that it captures, so one serves all caches in its place."""
+        if not self.captures or inputs.tokens.shape[1] > 1:
+            return _StepBinding(self, inputs, state, NO_GRAPH)
+        place = tuple((self.device.address(x), x.shape) for x in state.values())
+        if place not in self.captured and len(self.captured) < MOST_GRAPHS:
+            self.captured[place] = _StepBinding(self, inputs, state, len(self.captured))
+        return self.captured.get(place) or _StepBinding(self, inputs, state, NO_GRAPH)
 
     def evict(self, jobs: Sequence[Job]) -> None:
         # One eviction is too small to share among threads, so each takes whole ones from a queue.
@@ -69,22 +100,25 @@ class OnnxRunner:
             for job in jobs:
                 session = self.evictions[job.group, job.first]
                 if binding is None or binding.session is not session:
-                    binding = _EvictionBinding(session, job, self.device)
+                    binding = _EvictionBinding(session, job, self)
                 binding.run(job)
 
 
 class _EvictionBinding:
     """The buffers for the results of one kind of eviction, which jobs of that kind share."""
 
-    def __init__(self, session: ort.InferenceSession, like: Job, device: Device) -> None:
-        self.session, self.binding, self.device = session, session.io_binding(), device
+    def __init__(self, session: ort.InferenceSession, like: Job, runner: OnnxRunner) -> None:
+        self.session, self.binding, self.device = session, session.io_binding(), runner.device
+        self.holds_slots, device = runner.holds_slots, runner.device
         self.inputs = [port.name for port in session.get_inputs()]  # the position, then the state
         self.results = [device.empty(x.shape, dtype_name(x.dtype)) for x in like.arrays]
         for port, result in zip(session.get_outputs(), self.results, strict=True):
             bind(self.binding.bind_output, port.name, result, device)
 
     def run(self, job: Job) -> None:
-        position = self.device.array(np.array([job.position], np.int64))
+        position, held = self.device.array(np.array([[job.position], [job.held]], np.int64))
+        if self.holds_slots:
+            bind(self.binding.bind_input, HELD, held, self.device)
         for name, array in zip(self.inputs, [position, *job.arrays], strict=True):
             bind(self.binding.bind_input, name, array, self.device)
         self.device.wait()  # ONNX Runtime works on a stream of its own
@@ -96,7 +130,9 @@ class _EvictionBinding:
 class _StepBinding:
     """The buffers of a step with given shapes and state. Decode uses one for many steps."""
 
-    def __init__(self, runner: OnnxRunner, inputs: StepInputs[np.ndarray], state: State) -> None:
+    def __init__(
+        self, runner: OnnxRunner, inputs: StepInputs[np.ndarray], state: State, graph_id: int
+    ) -> None:
         graph, device = runner.graph, runner.device
         self.session, self.device = runner.session, device
         self.binding, self.options = self.session.io_binding(), None
@@ -114,11 +150,11 @@ class _StepBinding:
             bind(self.binding.bind_output, port.name, buffers[port.name], device)
 
         if runner.captures:
-            decodes = inputs.tokens.shape[1] == 1
-            graph_id = next(runner.graph_ids) if decodes else -1
             self.options = ort.RunOptions()
             self.options.add_run_config_entry("gpu_graph_id", str(graph_id))
-            if decodes:  # capturing runs the step several times, so do it on padding alone
+            if (
+                graph_id != NO_GRAPH
+            ):  # capturing runs the step several times, so do it on padding alone
                 self._run()
 
     def run(self, inputs: StepInputs[np.ndarray], state: State) -> Array:

@@ -1,0 +1,42 @@
+"""Signatures of a model's token embeddings, by which recall tells which ids are alike."""
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from sh_compile.runtime.recall import BITS
+from ..ir import facts, graphs
+from ..ir.nodes import op
+
+BLOCK = 4096  # ids that are embedded at a time
+SAMPLE = 16384  # about so many give the covariance
+
+
+def sign_embeddings(gm: fx.GraphModule) -> np.ndarray:
+    """[vocabulary, BITS / 8] of an understood graph; zeros if it looks no ids up in a table."""
+    ids = torch.arange(facts(gm).vocab_size, device=facts(gm).device)
+    from_tokens = graphs.descendants(gm, [graphs.placeholder(gm, "tokens")])
+    lookups = (n for n in gm.graph.nodes if op(n) == "embedding" and n.args[1] in from_tokens)
+    lookup = next(lookups, None)
+    if lookup is None:
+        return np.zeros((len(ids), BITS // 8), np.uint8)
+
+    def directions(some: Tensor) -> Tensor:
+        vectors = graphs.compute(gm, lookup, some[None]).reshape(len(some), -1)
+        return torch.nn.functional.normalize(vectors.cpu().float(), dim=1)
+
+    sample = directions(ids[:: 1 + len(ids) // SAMPLE])
+    centre, projection = sample.mean(0), _whitening(sample)
+    signs = [(directions(some) - centre) @ projection > 0 for some in ids.split(BLOCK)]
+    return np.packbits(torch.cat(signs).numpy(), axis=1)
+
+
+def _whitening(sample: Tensor) -> Tensor:
+    """A random projection [width, BITS], after which no direction stands out.
+
+    Otherwise a few directions, such as that of frequency, make all common tokens alike.
+    """
+    variances, axes = torch.linalg.eigh(sample.T.cov().double())
+    scales = (variances + 0.1 * variances.mean() + 1e-12).rsqrt()
+    random = np.random.default_rng(0).standard_normal((len(axes), BITS))
+    return (axes * scales @ (axes.T @ torch.from_numpy(random))).float()

@@ -1,0 +1,5 @@
+"""Bringing evicted text back, going back in a text, and reading past the position limit."""
+
+from .choices import QUESTION
+from .engine import RecallEngine
+from .lexicon import BITS, Lexicon
