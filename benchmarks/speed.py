@@ -14,16 +14,20 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from limits import best_possible, measure_machine
+from quality import paragraphs
 from systems import RANDOM_8B, Workload
 from turns import Timed, take_turns
 
+from sh_compile.cli.text import read_text
 from sh_compile.files import write_json
+from sh_compile.integrations.loading import load_tokenizer
 
 HERE = Path(__file__).resolve().parent
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -42,6 +46,8 @@ SYSTEMS = {
     "openvino_8_bit": "OpenVINO GenAI, eviction, 8-bit cache",
     "ours_torch": "sh_compile, torch.compile",
     "ours_onnx": "sh_compile, ONNX Runtime",
+    "ours_torch_recall": "sh_compile, torch.compile, recall",
+    "ours_onnx_recall": "sh_compile, ONNX Runtime, recall",
 }
 PEERS = {
     "kvpress": ["kvpress==0.5.5"],
@@ -80,10 +86,9 @@ def python_for(family: str) -> Path:
 def convert(family: str, python: Path, work: Workload, scratch: Path) -> Path:
     """The folder that a system loads. Ours is exported anew each time, as the code may change."""
     folder = HERE / "results" / f"{family}-{Path(work.model).name}"
-    if family == "ours_onnx":
-        run(
-            python, "-m", "sh_compile", "export", work.model, "--budget", work.budget, "-o", scratch
-        )
+    if family.startswith("ours_onnx"):
+        settings = ["--budget", work.budget, *["--recall"] * family.endswith("recall")]
+        run(python, "-m", "sh_compile", "export", work.model, *settings, "-o", scratch)
         return scratch
     if family == "genai" and not (folder / "genai_config.json").exists():
         options = ["-p", "fp32", "-e", "cpu", "-c", scratch, "--extra_options", "hf_token=false"]
@@ -140,6 +145,12 @@ def measure(systems: list[str], work: Workload) -> dict[str, Result]:
     return results
 
 
+def with_text(work: Workload, path: str) -> Workload:
+    text, ids = paragraphs(read_text(path)), HERE / "results" / "prompts.npy"
+    np.save(ids, load_tokenizer(work.model).encode(text[len(text) * 42 // 100 :], verbose=False))
+    return replace(work, text=str(ids))
+
+
 def row(title: str, result: Result, stock: Result | None, limit: tuple[float, float]) -> str:
     if "error" in result:
         return f"| {title} | does not run: {result['error']} |"
@@ -158,10 +169,13 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--largest-batch", action="store_true", help="find it too, on a GPU")
+    parser.add_argument("--text", help="take the prompts from past 40%% of this file")
     args = parser.parse_args()
     workloads, systems = {name: WORKLOADS[name] for name in args.workloads}, list(SYSTEMS)
     if args.device == "cuda":  # the others need a checkpoint to convert, or have no bfloat16
-        workloads, systems = {"cuda": ON_CUDA}, ["stock", "static", "kvpress", "ours_torch"]
+        workloads = {"cuda": replace(ON_CUDA, grow_batch=args.largest_batch)}
+        systems = ["stock", "static", "kvpress", "ours_torch"]
     systems = args.systems or systems
     (HERE / "results").mkdir(exist_ok=True)
 
@@ -170,6 +184,7 @@ def main() -> None:
         f"This machine reads {bandwidth / 1e9:.1f} GB/s and multiplies at {rate / 1e9:.0f} GFLOP/s."
     )
     for name, work in workloads.items():
+        work = with_text(work, args.text) if args.text else work
         limit, results = best_possible(work, bandwidth, rate), {}
         print(
             f"\n{work}\nLimit: {1000 * limit[0]:.1f} ms a step, {limit[1]:.0f} prompt tokens/s.\n"

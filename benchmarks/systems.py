@@ -32,8 +32,14 @@ class Workload:
     steps: int = 128
     device: str = "cpu"
     threads: int = 2
+    text: str | None = None  # a file of token ids; by default the prompts are random
+    grow_batch: bool = False  # afterwards, until the device's memory runs out
 
     def prompts(self, length: int) -> np.ndarray:
+        if self.text is not None:
+            return np.stack(
+                [part[:length] for part in np.array_split(np.load(self.text), self.batch)]
+            )
         return np.random.default_rng(0).integers(100, 20_000, (self.batch, length))
 
 
@@ -160,6 +166,12 @@ def ours_torch(work: Workload, folder: str) -> Generate:
     return through_generate(sh_compile.transform(load(work), work.budget, repack=True))
 
 
+def ours_torch_recall(work: Workload, folder: str) -> Generate:
+    import sh_compile
+
+    return through_generate(sh_compile.transform(load(work), work.budget, repack=True, recall=True))
+
+
 def ours_onnx(work: Workload, folder: str) -> Generate:
     import torch
 
@@ -167,6 +179,9 @@ def ours_onnx(work: Workload, folder: str) -> Generate:
 
     torch.set_num_threads(work.threads)
     return through_generate(sh_compile.load_onnx(folder))
+
+
+ours_onnx_recall = ours_onnx  # the folder has the setting
 
 
 def peak_bytes(device: str) -> int:
@@ -218,7 +233,7 @@ def main(system: str, workload: str, folder: str) -> None:
     generate(prompts, work.steps, tick)
     assert next(ticks) == work.steps + 1
     result = {"peak": peak_bytes(work.device)}
-    if work.device != "cpu":
+    if work.grow_batch:
         result["largest_batch"] = largest_batch(generate, work)
     stages.end(**result)
 

@@ -1,9 +1,12 @@
 """Decode steps as CUDA graphs."""
 
+import threading
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+_CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
 
 
 class CapturedStep:
@@ -17,7 +20,7 @@ class CapturedStep:
         self.inputs = [torch.zeros_like(x, device=device) for x in inputs]
         self.graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
         side.wait_stream(torch.cuda.current_stream(device))
-        with torch.cuda.device(device):
+        with _CAPTURING, torch.cuda.device(device):
             with torch.cuda.stream(side):  # compiling and autotuning must not be captured
                 step(*self.inputs, *state)
             with torch.cuda.graph(self.graph, stream=side, capture_error_mode="thread_local"):

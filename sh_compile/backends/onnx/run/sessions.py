@@ -20,7 +20,9 @@ Provider = tuple[str, dict[str, Any]]
 def check_providers(providers: Sequence[Any] | None) -> list[Provider]:
     listed = [providers] if isinstance(providers, str) else providers or [CPU]
     pairs = [(p, {}) if isinstance(p, str) else (p[0], dict(p[1])) for p in listed]
-    for name, _ in pairs:
+    for name, options in pairs:
+        if name == CUDA:
+            options.setdefault("use_tf32", 0)  # which would round every product to 10 bits
         if name not in (available := ort.get_available_providers()):
             hint = "; the 'onnx-gpu' extra has it" if name == CUDA else ""
             raise ValueError(f"the provider {name} is not available, only {available}{hint}")

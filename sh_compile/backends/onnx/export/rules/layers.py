@@ -9,9 +9,13 @@ import torch
 from torch import Tensor
 
 from .....ops.products import BY_GROUP
-from .translator import RULES, Translator, rule
+from .translator import Translator, rule
 
-RULES["matmul"] = RULES["bmm"] = RULES["mm"] = lambda t, out, a, b: t("MatMul", a, b)
+
+@rule("matmul", "bmm", "mm")
+def _(t: Translator, out: Tensor, a: Tensor, b: Tensor, *_: Any) -> Any:
+    """On CUDA, a model may ask for a result that is wider than the operands."""
+    return t("MatMul", t.of(a, out.dtype), t.of(b, out.dtype))
 
 
 @rule("baddbmm")

@@ -46,7 +46,7 @@ def _(t: Translator, out: Tensor, x: Tensor, dims: Any, keepdim: bool) -> Any:
 def _top(
     t: Translator, x: Tensor | ir.Value, count: Size, dim: int, largest: bool
 ) -> list[ir.Value]:
-    """TopK is stable, and unlike ArgMin it runs on CUDA for integers too."""
+    """Unlike ArgMin, TopK runs on CUDA for integers too. There it may take ties in any order."""
     return t("TopK", x, t.sizes([count]), outputs=2, axis=dim, largest=int(largest))
 
 

@@ -1,0 +1,124 @@
+"""docs/recall.md past the position limit: perplexity, memory and the time to search.
+
+    python benchmarks/long_texts.py TEXT [TEXT ...] [--only SECTION ...]
+
+Tokens are from past 40% of each text.
+"""
+
+import argparse
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from quality import GPT2, SMOL, paragraphs
+from systems import peak_bytes
+
+import sh_compile
+from sh_compile.cli.text import read_text
+from sh_compile.integrations.loading import load_model, load_tokenizer
+from sh_compile.runtime.recall import QUESTION
+from sh_compile.runtime.row import Row
+
+PIECE = 500  # tokens in a call
+AFTER = 64  # tokens that count as just after a restart
+
+
+def tokens_of(name: str, texts: list[str]) -> list[torch.Tensor]:
+    """For each text, its tokens and then those of the others."""
+    tokenizer = load_tokenizer(name)
+    parts = [tokenizer.encode(text[len(text) * 42 // 100 :], verbose=False) for text in texts]
+    return [
+        torch.tensor([[t for part in parts[n:] + parts[:n] for t in part]])
+        for n in range(len(parts))
+    ]
+
+
+def losses(model: Callable, cache: object, tokens: torch.Tensor) -> torch.Tensor:
+    """Of each token but the first, read into ``cache``."""
+    each = []
+    for piece, targets in zip(
+        *(x.split(PIECE, 1) for x in (tokens[:, :-1], tokens[:, 1:])), strict=True
+    ):
+        output = model(piece.to(model.device), past_key_values=cache)
+        cache = output.past_key_values
+        each.append(
+            torch.nn.functional.cross_entropy(
+                output.logits[0], targets[0].to(model.device), reduction="none"
+            )
+        )
+    return torch.cat(each).cpu()
+
+
+def perplexity(name: str, budget: int, texts: list[str], device: str) -> None:
+    """A passage as long as the limit, after ten times the limit, against the passage alone."""
+    model = load_model(name, torch.float32).to(device)
+    lm = sh_compile.transform(model, budget, backend="eager", recall=True)
+    limit, gaps = lm.engine.bounds.longest, []
+    for tokens in tokens_of(name, texts):
+        before, passage = tokens[:, : 10 * limit], tokens[:, 10 * limit : 11 * limit]
+        far = losses(lm, cache := lm(before, logits_to_keep=1).cache, passage)
+        row, scored = cache.rows[0], slice(limit // 8, None)  # alone, the first have no context
+        restart = limit - 1 - row.position + row.lead + lm.engine.restarts.kept
+        alone = losses(lm, None, passage), losses(model, None, passage)
+        parts = scored, slice(restart, restart + AFTER)
+        gaps.append([float((far - other)[part].mean()) for part in parts for other in alone])
+    ratios = [f"{math.exp(statistics.fmean(x)):.3f}" for x in zip(*gaps, strict=True)]
+    print(
+        f"{name}, budget {budget}: {ratios[0]} times the perplexity under the limit, and "
+        f"{ratios[1]} times the full cache's; just after a restart {ratios[2]} and {ratios[3]}"
+    )
+
+
+def memory_and_search(texts: list[str], device: str) -> None:
+    model = load_model(SMOL, torch.float32).to(device)
+    lm, tokens = sh_compile.transform(model, 800, recall=True), tokens_of(SMOL, texts)[0]
+    reply = {"max_new_tokens": 16, "do_sample": False, "eos_token_id": None}
+    lm.generate(tokens[:, :1200], **reply)
+    cache, read = lm.new_cache(), 0
+    peak_bytes(device)
+    for length in (10_000, 100_000):  # in pieces, so that every token goes through the model
+        for piece in tokens[:, read : length - PIECE].split(PIECE, 1):
+            lm(piece, cache=cache, logits_to_keep=1)
+        read = (
+            lm.generate(tokens[:, :length], cache=cache, **reply | {"max_new_tokens": 1}).shape[1]
+            - 1
+        )
+        print(f"peak up to {length} tokens: {peak_bytes(device) / 1e6:.0f} MB; {cache}")
+
+    def median_ms(work: Callable[[int], object]) -> float:
+        ticks = [time.perf_counter()]
+        for number in range(30):
+            work(number)
+            ticks.append(time.perf_counter())
+        return 1000 * float(np.median(np.diff(ticks)))
+
+    ids = tokens[0].numpy().astype(np.int32)
+    row = Row(10**6, ids=np.resize(ids[:-5000], 10**6))
+    search = median_ms(
+        lambda n: lm.engine.chooser.for_question(row, ids[-5000 + 100 * n :][:QUESTION])
+    )
+    step = median_ms(lambda n: lm(tokens[:, n : n + 1], cache=cache))
+    print(f"a search of a million tokens: {search:.1f} ms; a decode step of one row: {step:.1f} ms")
+
+
+@torch.no_grad()
+def main() -> None:
+    sections = {
+        "smol": lambda texts, device: perplexity(SMOL, 800, texts, device),
+        "gpt2": lambda texts, device: perplexity(GPT2, 200, texts, device),
+        "memory": memory_and_search,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("texts", nargs="+")
+    parser.add_argument("--only", nargs="+", choices=sections, default=sections)
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+    for name in args.only:
+        sections[name]([paragraphs(read_text(path)) for path in args.texts], args.device)
+
+
+if __name__ == "__main__":
+    main()
