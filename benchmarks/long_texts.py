@@ -18,6 +18,7 @@ from systems import peak_bytes
 
 import sh_compile
 from sh_compile.cli.text import read_text
+from sh_compile.integrations.generate import CACHE
 from sh_compile.integrations.loading import load_model, load_tokenizer
 from sh_compile.runtime.recall import QUESTION
 from sh_compile.runtime.row import Row
@@ -42,8 +43,8 @@ def losses(model: Callable, cache: object, tokens: torch.Tensor) -> torch.Tensor
     for piece, targets in zip(
         *(x.split(PIECE, 1) for x in (tokens[:, :-1], tokens[:, 1:])), strict=True
     ):
-        output = model(piece.to(model.device), past_key_values=cache)
-        cache = output.past_key_values
+        output = model(piece.to(model.device), **{CACHE: cache})
+        cache = output[CACHE]
         each.append(
             torch.nn.functional.cross_entropy(
                 output.logits[0], targets[0].to(model.device), reduction="none"

@@ -93,7 +93,7 @@ def build_parser() -> ArgumentParser:
     p.add_argument("--prompt-file", metavar="FILE", help="UTF-8 or UTF-16; - is standard input")
     p.add_argument("--system", metavar="TEXT", help="comes first, and is never evicted")
     p.add_argument("--chat", action="store_true",
-                   help="use the chat template; a line is a turn, /retry or /edit TEXT")  # fmt: skip
+                   help="a line of input is a turn, /retry or /edit TEXT")  # fmt: skip
     p.add_argument("--max-new-tokens", type=at_least(1), default=128, help="default: 128")
     p.add_argument("--temperature", type=float, help="0 is greedy (default: the model's setting)")
     p.add_argument("--top-p", type=float)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..integrations.generate import CACHE
 from ..integrations.model import BudgetedModel
 from ..runtime.recall import QUESTION
 
@@ -52,7 +53,7 @@ class Reader:
         # The end is held back, so that recall cannot tell where the question begins.
         self.model, self.document, self.read = model, document, max(len(document) - QUESTION, 1)
         read = self._batch([document[: self.read]])
-        self.cache = model(read, logits_to_keep=1, use_cache=True).past_key_values
+        self.cache = model(read, logits_to_keep=1, use_cache=True)[CACHE]
 
     def replies(self, endings: Sequence[Ids], most: int, done: Done) -> list[Ids]:
         """Greedy ones."""
@@ -70,7 +71,7 @@ class Reader:
         """[tokens, vocabulary], from which each token of a given reply would be chosen."""
         rest = self._batch([(self.document + ending + reply)[self.read : -1]])
         cache = copy.deepcopy(self.cache)
-        return self.model(rest, past_key_values=cache, logits_to_keep=len(reply)).logits[0]
+        return self.model(rest, logits_to_keep=len(reply), **{CACHE: cache}).logits[0]
 
     def guesses(self, endings: Sequence[Ids], replies: Sequence[Ids]) -> list[Ids]:
         """The likeliest token at each place of some given replies, which have one length."""
@@ -92,9 +93,9 @@ class Reader:
 
         output = self.model.generate(
             tokens.clamp_min(0), attention_mask=(tokens >= 0).long(),
-            past_key_values=copy.deepcopy(self.cache), max_new_tokens=most, do_sample=False,
+            max_new_tokens=most, do_sample=False,
             num_beams=1, repetition_penalty=1.0, eos_token_id=None, stopping_criteria=[stops],
-            **options,
+            **{CACHE: copy.deepcopy(self.cache)}, **options,
         )  # fmt: skip
         return [ids[: lengths.get(row)] for row, ids in enumerate(output[:, width:].tolist())]
 

@@ -25,12 +25,10 @@ class Chooser:
     lexicon: Lexicon
     budget: int
 
-    def question_start(self, prompt: np.ndarray) -> int:
-        return len(prompt) - min(QUESTION, self.budget // 3)
-
-    def question(self, prompt: np.ndarray, read: int) -> np.ndarray:
-        """The unread end of a prompt, and more if that is only a few tokens."""
-        return prompt[min(read, max(len(prompt) - REPLY // 2, 0)) :]
+    def question_start(self, prompt: np.ndarray, read: int) -> int:
+        """Among the tokens that have not been ``read``, unless those are only a few."""
+        length = min(QUESTION, self.budget // 3, max(len(prompt) - read, REPLY))
+        return max(len(prompt) - length, 0)
 
     def for_question(self, row: Row, query: np.ndarray) -> Spans:
         search = self._search(row, query[-4 * QUESTION :], row.seen)

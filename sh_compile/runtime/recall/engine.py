@@ -14,7 +14,8 @@ from .choices import Chooser
 from .lexicon import Lexicon
 from .restarts import Restarts
 
-GAP = 64  # positions between recalled spans and the next token, which keep them from its neighbours
+# Positions between recalled spans and the next token. Nearer, they mingle with the newest tokens.
+GAP = 384
 
 
 class RecallEngine(Engine):
@@ -29,6 +30,10 @@ class RecallEngine(Engine):
         # Up to this many tokens, the heads that take spans have lost nothing.
         self.full_at = min(filter(layout.recalls_into, self.budgets), default=None)
         self.chooser = Chooser(layout.recall, lexicon, self.mean_budget)
+        windows = (layout.stores[g.store].window for g in layout.groups if not g.ring)
+        self.gap = min(
+            [GAP, *((window - layout.recall.slots) // 4 for window in windows if window)]
+        )
         if bounds.longest is not None:
             self.restarts = Restarts.of(bounds.longest, self.mean_budget, lexicon.message_ends)
             most = self.restarts.most_pinned
@@ -46,26 +51,25 @@ class RecallEngine(Engine):
 
     def begin(self, cache: Cache, prompts: Sequence[np.ndarray]) -> None:
         """Go back to where each prompt departs, read up to its question, and recall for that."""
-        plans = list(map(self._plan, cache.rows, prompts))
-        self.rewind(cache, [back for back, _ in plans])
-        self.read(cache, [p[back:asks] for p, (back, asks) in zip(prompts, plans, strict=True)])
-        asked = zip(prompts, plans, strict=True)
-        self.recall(cache, [self.chooser.question(prompt, asks) for prompt, (_, asks) in asked])
+        kept, before, questions = zip(*map(self._divide, cache.rows, prompts), strict=True)
+        self.rewind(cache, kept)
+        self.read(cache, before)
+        self.recall(cache, questions)
 
     def follow(self, cache: Cache, written: Sequence[np.ndarray]) -> None:
         rows = enumerate(zip(cache.rows, written, strict=True))
         writing = [(n, row, new) for n, (row, new) in rows if len(new) and self._forgets(row)]
         self._put_back(cache, {n: self.chooser.for_reply(row, new) for n, row, new in writing})
 
-    def _plan(self, row: Row, prompt: np.ndarray) -> tuple[int, int]:
-        """How many of its tokens a row keeps, and where the prompt's question is taken to begin."""
-        shared, asks = shared_length(row.text, prompt), self.chooser.question_start(prompt)
-        if shared == row.seen < len(prompt):
-            asks = max(asks, shared)
-        # Promise 1: nothing may take a token's slot before the budget is full.
-        full = min(self.full_at or len(prompt), self.bounds.longest or len(prompt))
-        asks = max(asks, min(full, len(prompt) - 1))
-        return min(shared, asks), asks
+    def _divide(self, row: Row, prompt: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
+        """How many of its tokens a row keeps, those to read before recall, and the question."""
+        shared = shared_length(row.text, prompt)
+        read = shared if shared == row.seen < len(prompt) else 0  # if the prompt only adds to it
+        asks = self.chooser.question_start(prompt, read)
+        # Nothing may take a token's slot before the budget is full.
+        full = min(filter(None, [self.full_at, self.bounds.longest]), default=0)
+        recalls = max(asks, read, min(full, len(prompt) - 1))
+        return min(shared, recalls), prompt[shared:recalls], prompt[asks:]
 
     def _forgets(self, row: Row) -> bool:
         return self.full_at is not None and (row.taken >= self.full_at or row.skipped > 0)
@@ -111,7 +115,7 @@ class RecallEngine(Engine):
         size = len(spans) + len(idle), SINKS + max(map(len, texts))
         scratch = Cache(self.layout, self.weights, self.device, *size)
         at = [
-            max(row.position - GAP - len(ids), SINKS)
+            max(row.position - self.gap - len(ids), SINKS)
             for (row, _), ids in zip(spans, texts, strict=True)
         ]
         sinks = [row.text[:SINKS] for row, _ in spans]
