@@ -127,7 +127,7 @@ class Retriever(Reader):
         prompt = np.array(self.document + ending)
         text = prompt[len(head) : -QUESTION]
         starts = engine.chooser.for_question(Row(len(text), ids=text), prompt[-QUESTION:]).values()
-        spans = [text[start : start + engine.span] for start in sorted(starts)]
+        spans = [text[start : start + engine.layout.recall.span] for start in sorted(starts)]
         return Reader(self.bench.model, head + np.concatenate(spans).tolist())
 
 

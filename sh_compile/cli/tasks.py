@@ -1,11 +1,12 @@
 """The part of ``sh-compile eval`` that asks questions."""
 
+import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..evaluation.answers import FULL, Mark, averages, examine
-from ..evaluation.documents import TASKS, documents
+from ..evaluation.documents import TASKS, Document, documents
 from ..evaluation.quality import Candidate, cut_passages
 from ..evaluation.readers import Wording, opening_ids, reader_of
 from ..evaluation.squad import read_squad, squad_documents
@@ -35,36 +36,34 @@ class Tasks:
         """Only a model that recalls is asked about a document past the position limit."""
         if not (self.names or self.articles):
             return []
-        wording, args, work = Wording(tokenizer), self.args, []
-        longest = candidates[0].lm.engine.bounds.longest
-        for tokens in args.task_lengths or [
-            min(length, longest - ASKING) if (longest or 0) > 2 * ASKING else length
-        ]:
-            opening = len(opening_ids(tokenizer))
-            passages = cut_passages(tokenizer, text, tokens + opening, args.passages)[
-                :, opening:
-            ].tolist()
-            systems = {c.name: reader_of(c.lm) for c in candidates}
-            names = self.names
-            if longest is None or tokens + ASKING <= longest:
-                systems = {FULL: reader_of(model)} | systems
-            elif candidates[0].lm.engine.layout.recall is None:
+        wording, engine, work = Wording(tokenizer), candidates[0].lm.engine, []
+        most = (engine.bounds.longest or sys.maxsize) - ASKING
+        for tokens in self.args.task_lengths or [min(length, max(most, ASKING))]:
+            if tokens > most and engine.layout.recall is None:
                 raise ValueError(
                     f"questions about {tokens} tokens do not fit into this model's "
-                    f"{longest} positions: use fewer, or --recall"
+                    f"{engine.bounds.longest} positions: use fewer, or --recall"
                 )
-            else:
-                names = [name for name in names if name != "summary"]  # it needs the original's
-            asked = list(documents(names, passages, tokenizer, args.cases))
-            if self.articles:
-                asked += squad_documents(self.articles, wording.encode, tokens, args.cases)
-            work += [(systems, document) for document in asked]
+            systems = {FULL: reader_of(model)} if tokens <= most else {}
+            systems |= {c.name: reader_of(c.lm) for c in candidates}
+            names = [name for name in self.names if name != "summary" or FULL in systems]
+            work += [(systems, d) for d in self._documents(names, wording, text, tokens)]
         marks: list[Mark] = []
         with stage(f"Asking about {len(work)} documents") as advance:
             for done, (systems, document) in enumerate(work, 1):
                 marks += examine(systems, wording, document)
                 advance(done, len(work))
         return marks
+
+    def _documents(
+        self, names: list[str], wording: Wording, text: str, length: int
+    ) -> Iterator[Document]:
+        tokenizer, opening = wording.tokenizer, len(opening_ids(wording.tokenizer))
+        if names:
+            passages = cut_passages(tokenizer, text, opening + length, self.args.passages)
+            yield from documents(names, passages[:, opening:].tolist(), tokenizer, self.args.cases)
+        if self.articles:
+            yield from squad_documents(self.articles, wording.encode, length, self.args.cases)
 
 
 def table(marks: Sequence[Mark]) -> str:

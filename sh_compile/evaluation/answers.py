@@ -93,10 +93,9 @@ class _Exam:
         """How far the model is from the original along its summary, and whether its own loops."""
         own, kl = summary, 0.0
         if self is not original:
-            pair = (
-                exam.reader.logits(self._ending(question), summary) for exam in (self, original)
-            )
-            own, kl = self.summarise(question), compare(*pair, torch.tensor(summary))[1]
+            ending = self._ending(question)
+            ours, theirs = (exam.reader.logits(ending, summary) for exam in (self, original))
+            own, kl = self.summarise(question), compare(ours, theirs, torch.tensor(summary))[1]
         yield "summary KL", None, kl, ""
         yield "summary repeats", None, repeated_share(own), self._text(own)
 

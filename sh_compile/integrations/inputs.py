@@ -1,6 +1,7 @@
 """Token ids and masks as users give them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,7 +46,7 @@ def real_rows(tokens: Tensor, mask: Tensor) -> list[np.ndarray]:
 
 def check_pin(pin: Pin, rows: int) -> list[int]:
     """One number for each row."""
-    given = pin.tolist() if isinstance(pin, Tensor | np.ndarray | np.integer) else pin
+    given: Any = pin.tolist() if isinstance(pin, Tensor | np.ndarray | np.integer) else pin
     pins = list(given) if isinstance(given, list | tuple) else [given] * rows
     if len(pins) != rows:
         raise ValueError(f"pin must be one number, or one for each of {rows} rows, not {len(pins)}")

@@ -2,7 +2,7 @@
 
     | pinned tokens | span | span | span | the policy's slots, oldest first | free |
 
-Until a row recalls something, the spans' slots are the policy's too.
+Until a row recalls something, the spans' slots keep the tokens that first filled them.
 """
 
 import math

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import statistics
+import sys
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -158,11 +159,11 @@ class Layout:
         return self.recall is not None and self.recall.fits(slots, self.chunk)
 
     @property
-    def most_pinned(self) -> int | None:
-        """The tokens that a row may pin, or None if no head evicts."""
+    def most_pinned(self) -> int:
+        """The tokens that a row may pin: any number if no head evicts."""
         recalled = self.recall.slots if self.recall else 0
         rooms = (spare(b, self.chunk) - recalled * self.recalls_into(b) for b in self.budgets)
-        return min(rooms, default=None)
+        return min(rooms, default=sys.maxsize)
 
     def groups_of(self, store: int) -> list[Group]:
         return [group for group in self.groups if group.store == store]

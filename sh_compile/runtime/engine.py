@@ -49,9 +49,9 @@ class Engine:
         ``missed_changes`` counts the changes to the model that the graph does not follow.
         """
         self.runner, self.layout, self.weights, self.bounds = runner, layout, weights, bounds
-        self.device, self.budgets = runner.device, (unsharded or layout).budgets
-        self.longest_step = min(runner.longest_step, (unsharded or layout).longest_step)
-        self.most_pinned = (unsharded or layout).most_pinned
+        self.device, self.unsharded = runner.device, unsharded or layout
+        self.budgets, self.most_pinned = self.unsharded.budgets, self.unsharded.most_pinned
+        self.longest_step = min(runner.longest_step, self.unsharded.longest_step)
         self._missed_changes, self._warned = missed_changes, False
 
     def new_cache(self, rows: int) -> Cache:
@@ -75,7 +75,7 @@ class Engine:
 
     def pin(self, cache: Cache, pins: Sequence[int]) -> None:
         """Keep each row's first so many tokens as they are."""
-        if self.most_pinned is not None and max(pins) > self.most_pinned:
+        if max(pins) > self.most_pinned:
             raise ValueError(
                 f"cannot pin {max(pins)} tokens: this model can spare {self.most_pinned} slots for "
                 "them. Pin fewer, or raise the budget."
@@ -120,6 +120,15 @@ class Engine:
         if any(map(len, texts)):
             padded = _padded(texts, 2, filler=-1)
             self.feed(cache, padded, padded >= 0, keep=1)
+
+    def pass_over(
+        self, cache: Cache, tokens: list[np.ndarray], advance: Advance = Row.after
+    ) -> None:
+        """Put tokens into the state by the schedule alone, as recall must."""
+        while any(map(len, tokens)):
+            taken, tokens = _split(tokens, list(map(self.room, cache.rows)))
+            shape = _padded(taken, min(2, self.longest_step)).shape
+            self._step(cache, taken, np.zeros(shape, bool), advance)
 
     def room(self, row: Row) -> int:
         """How many tokens a row's next step may take."""
@@ -185,13 +194,6 @@ class Engine:
             rows, offsets = np.nonzero(targets >= 0)
             logits[rows, targets[rows, offsets]] = picked[: len(rows)]
         return logits
-
-    def _pass_over(self, cache: Cache, tokens: list[np.ndarray], advance: Advance) -> None:
-        """Put tokens into the state by the schedule alone, for the engine's own ends."""
-        while any(map(len, tokens)):
-            taken, tokens = _split(tokens, list(map(self.room, cache.rows)))
-            shape = _padded(taken, min(2, self.longest_step)).shape
-            self._step(cache, taken, np.zeros(shape, bool), advance)
 
     def _step(
         self, cache: Cache, tokens: list[np.ndarray], wanted: np.ndarray,

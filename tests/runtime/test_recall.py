@@ -67,16 +67,16 @@ def test_the_question_brings_its_span_back_within_the_budget(name):
     cache = lm.new_cache()
     empty = cache.nbytes
     lm.generate(tokens, cache=cache, max_new_tokens=1, **GREEDY)
-    assert is_back(cache, 30 + 20, 54)
+    assert is_back(cache, 50, 54)
     assert empty == model(name, False).new_cache().nbytes == cache.nbytes - 4 * 200
 
 
 @EACH
 def test_calls_never_recall_by_themselves(name):
-    tokens = asking(200, 50)
-    output = model(name)(tokens)
-    assert torch.equal(output.logits, model(name, False)(tokens).logits)
-    assert output.cache.recalled == [[]]
+    tokens, cache = asking(200, 50), model(name).new_cache()
+    parts = [model(name)(part, cache=cache).logits for part in tokens.split([190, 6, 1, 1, 2], 1)]
+    assert_close(torch.cat(parts, 1), model(name)(tokens).logits, 1e-5)
+    assert cache.recalled == [[]]
 
 
 @pytest.mark.parametrize("prompt", [10, 45, 59, 60])
@@ -91,7 +91,7 @@ def test_recalled_slots_hold_what_the_original_makes_of_the_spans_alone(name):
     lm, tokens = transformed(name, 60, DOUBLE, recall=True), asking(200, 50)
     cache = lm(tokens, cache=lm.new_cache(pin=9)).cache
     lm.recall(cache, tokens[:, -6:])
-    starts, span = cache.rows[0].recalled, lm.engine.span
+    starts, span = cache.rows[0].recalled, lm.engine.layout.recall.span
     in_order = [i for start in sorted(starts) for i in range(start, start + span)]
     slots = [9 + starts.index(start) * span + i for start in sorted(starts) for i in range(span)]
     positions = torch.cat([torch.arange(4), cache.positions(0)[0, 0, slots]])

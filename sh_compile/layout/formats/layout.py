@@ -79,7 +79,7 @@ class StoredLayout(Schema):
             for g in layout.groups
         )  # fmt: skip
         carried = tuple(StoredTensor.of(t) for t in layout.tensors if not t.has_slots)
-        recall = layout.recall and StoredRecall.model_validate(layout.recall, from_attributes=True)
+        recall = StoredRecall(**vars(layout.recall)) if layout.recall else None
         return cls(
             sites=layout.sites, stores=stores, groups=groups, carried=carried,
             chunk=layout.chunk, policy=layout.policy, kv_bits=layout.kv_bits, recall=recall,
@@ -95,10 +95,6 @@ class StoredLayout(Schema):
             tensors = tuple(t.load(SLOT_ROLES, Role.NOTE) for t in g.tensors)
             own = residuals.get(f"g{number}")
             groups.append(Group(g.store, g.heads, g.slots, g.ring, tensors, own))
-        settings = (
-            self.chunk,
-            self.policy,
-            self.kv_bits,
-            self.recall and Recall(**dict(self.recall)),
-        )
+        recall = Recall(**dict(self.recall)) if self.recall else None
+        settings = self.chunk, self.policy, self.kv_bits, recall
         return Layout(self.sites, stores, tuple(groups), recurrent, *settings)

@@ -8,15 +8,15 @@ from ...layout import Recall
 from ..row import Row
 from .lexicon import Lexicon
 from .search import Search
+from .spans import Spans
 
 QUESTION = 64  # a prompt's last tokens, which are searched for, and are read after the spans
+LONGEST_QUERY = 256  # of one that a caller gives, only so many last tokens count
 REPLY = 16  # the newest tokens, which are searched for while writing
 EVERY = 4  # tokens between those searches
 # Reading a span costs several decode steps, so a reply gets one only if it scores this much, and
 # this many times as much as any that is back.
 LEAST_SCORE, MARGIN = 3.4, 1.5
-
-Spans = dict[int, int]  # the place among a row's spans -> the start of the one to put there
 
 
 @dataclass(frozen=True)
@@ -31,37 +31,29 @@ class Chooser:
         return max(len(prompt) - length, 0)
 
     def for_question(self, row: Row, query: np.ndarray) -> Spans:
-        search = self._search(row, query[-4 * QUESTION :], row.seen)
-        return (
-            dict(enumerate(row.lead + start for start in search.best(self.recall.spans)))
-            if search
-            else {}
-        )
+        if (search := self._search(row, query[-LONGEST_QUERY:], row.seen)) is None:
+            return {}
+        return dict(enumerate(row.lead + start for start in search.best(self.recall.spans)))
 
     def for_reply(self, row: Row, written: np.ndarray) -> Spans:
         if row.seen % EVERY:
             return {}
-        newest = np.concatenate([row.text[-QUESTION:], written])
         # The newest text is still there, and a reply is apt to repeat the words of its question.
         end = row.seen - max(self.budget // 4, REPLY)
-        if not (search := self._search(row, newest[-REPLY:], end)) or not (best := search.best(1)):
+        search = self._search(row, np.append(row.text[-REPLY:], written)[-REPLY:], end)
+        if search is None or not (best := search.best(1)):
             return {}
-        start = row.lead + best[0]
-        score, *others = search.scores(
-            [row.text[s : s + self.recall.span] for s in (start, *row.recalled)]
-        )
+        starts = np.array([row.lead + best[0], *row.recalled])
+        score, *others = search.scores(row.text[starts[:, None] + np.arange(self.recall.span)])
         if score < max(LEAST_SCORE, MARGIN * max(others, default=0)):
             return {}
         if len(others) < self.recall.spans:
-            return {len(others): start}
+            return {len(others): int(starts[0])}
         # The first was the best for the question, and stays if there are others.
         first = min(len(others) - 1, 1)
-        return {first + int(np.argmin(others[first:])): start}
+        return {first + int(np.argmin(others[first:])): int(starts[0])}
 
     def _search(self, row: Row, query: np.ndarray, end: int) -> Search | None:
-        text = row.text[row.lead : max(end, 0)]
-        return (
-            Search(text, query, self.recall.span, self.lexicon)
-            if len(text) >= self.recall.span
-            else None
-        )
+        if end - row.lead < self.recall.span:
+            return None
+        return Search(row.text[row.lead : end], query, self.recall.span, self.lexicon)

@@ -12,6 +12,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..row import Row
+
+MOST_POSITIONS = 2**30  # of a model that states no limit; the cache counts them in 32 bits
+
 
 @dataclass(frozen=True)
 class Restarts:
@@ -21,7 +25,8 @@ class Restarts:
     message_ends: Sequence[int]
 
     @classmethod
-    def of(cls, longest: int, budget: int, message_ends: Sequence[int]) -> "Restarts":
+    def of(cls, longest: int | None, budget: int, message_ends: Sequence[int]) -> "Restarts":
+        longest = longest or MOST_POSITIONS
         earliest = max(longest - longest // 8, budget)
         return cls(longest, earliest, min(max(budget, longest // 8), longest // 3), message_ends)
 
@@ -29,11 +34,11 @@ class Restarts:
     def most_pinned(self) -> int:
         return self.longest // 4
 
-    def room(self, position: int, tokens: np.ndarray) -> int:
-        """How many tokens fit from ``position`` on. ``tokens`` begins with the one before it."""
-        left, early = self.longest - position, max(self.earliest - position, 0)
-        ends = self._ends(tokens[early:left]) if early < len(tokens) else ()
-        return early + int(ends[0]) if len(ends) else left
+    def room(self, row: Row, coming: np.ndarray) -> int:
+        """How many tokens a row may take before it restarts, as far as those coming can tell."""
+        if row.position + len(coming) < min(self.earliest, self.longest):
+            return self.longest - row.position
+        return self._room(row.position, np.append(row.text[-1] if row.seen else -1, coming))
 
     def resume(self, text: np.ndarray) -> int:
         """Where the newest tokens begin: after the end of a message, if one is near."""
@@ -41,12 +46,18 @@ class Restarts:
         lengths = most - self._ends(text[-most - 1 : -least])
         return len(text) - int(min(lengths, key=lambda n: abs(n - self.kept), default=self.kept))
 
-    def last(self, text: np.ndarray, skipped: int, seen: int, lead: int) -> int | None:
-        """Before which token a row that has ``seen`` some of ``text`` last restarts, if any."""
-        found, seen = None, max(seen, 1)
-        while (seen := seen + self.room(seen - skipped, text[seen - 1 :])) < len(text):
-            found, skipped = seen, self.resume(text[:seen]) - lead
+    def last(self, row: Row, coming: np.ndarray) -> int | None:
+        """Before which of the coming tokens a row will last restart, if before any."""
+        text, found, at, skipped = np.append(row.text, coming), None, max(row.seen, 1), row.skipped
+        while (at := at + self._room(at - skipped, text[at - 1 :])) < len(text):
+            found, skipped = at - row.seen, self.resume(text[:at]) - row.lead
         return found
+
+    def _room(self, position: int, tokens: np.ndarray) -> int:
+        """``tokens`` begins with the one before ``position``."""
+        left, early = self.longest - position, max(self.earliest - position, 0)
+        ends = self._ends(tokens[early:left])
+        return early + int(ends[0]) if len(ends) else left
 
     def _ends(self, tokens: np.ndarray) -> np.ndarray:
         return np.flatnonzero(np.isin(tokens, self.message_ends))

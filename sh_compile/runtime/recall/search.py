@@ -6,7 +6,6 @@ the query's tokens, which also match tokens that are like them, and its pairs of
 """
 
 import itertools
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -66,9 +65,9 @@ class Search:
             weights *= 1 - (1 - ANSWERED) * self.terms[:, best] / most
         return chosen
 
-    def scores(self, spans: Sequence[np.ndarray]) -> np.ndarray:
-        """Of any spans, given by their ids. The query's last token scores 1 if it is unique."""
-        tokens, pairs = self._matches(self.columns[np.stack(spans)])
+    def scores(self, spans: np.ndarray) -> np.ndarray:
+        """Of any spans, [spans, length]. The query's last token scores 1 if it is unique."""
+        tokens, pairs = self._matches(self.columns[spans])
         terms = np.concatenate([tokens, pairs * self.pair_worth])
         return 0.5 ** (self.ages / HALF_LIVES[0]) @ terms / self._rarity(np.ones(1))
 
