@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY = 1
 INSTALL = $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint layers snapshots sweep oldest newest
+.PHONY: demo test test-slow gpu lint layers snapshots sweep oldest newest
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -21,16 +21,23 @@ $(VENV)/.dev: $(VENV)/.base
 	$(INSTALL) --editable '.[dev,onnx,optimum,plot]'
 	touch $@
 
-# Continue a prompt of about five times the budget.
+# Ask about the beginning of a text of about five times the budget.
 demo: $(VENV)/.base
-	$(BIN)/sh-compile generate HuggingFaceTB/SmolLM2-135M-Instruct --budget 320 \
-		--prompt-file examples/story.txt --max-new-tokens 60
+	$(BIN)/sh-compile generate HuggingFaceTB/SmolLM2-135M-Instruct --budget 320 --recall --chat \
+		--prompt-file examples/story.txt --prompt "What was the brown dog afraid of?" \
+		--max-new-tokens 40 < /dev/null
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile $(TESTS)
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest --quiet -m slow
+
+# In the environment at hand, which must have a CUDA build of torch. Nothing is downloaded.
+gpu:
+	$(PYTHON) -c "import torch; torch.cuda.init()"
+	$(PYTHON) -m pytest --quiet --numprocesses auto tests/backends/test_gpu.py
+	$(PYTHON) benchmarks/speed.py --device cuda --systems stock ours_torch
 
 lint: layers
 	$(BIN)/ruff check .

@@ -35,7 +35,7 @@ from sh_compile.runtime.recall import QUESTION
 from sh_compile.runtime.row import Row
 
 HERE = Path(__file__).resolve().parent
-RESULTS, CASES = HERE / "results" / "recall", 60
+RESULTS = HERE / "results" / "recall"
 RETRIEVED, KVZIP = "short prompt", "KVzip"
 OURS: dict[str, dict[str, Any]] = {
     "recall 800": {"budget": 800, "recall": True},
@@ -44,7 +44,7 @@ OURS: dict[str, dict[str, Any]] = {
     "recall, 4 bits": {"budget": 576, "kv_bits": 4, "recall": True},
     "merge 800": {"budget": 800},
 }
-USUAL = FULL, "recall 800", "merge 800", RETRIEVED
+USUAL = FULL, "recall 800", RETRIEVED
 
 
 class Section(NamedTuple):
@@ -53,13 +53,16 @@ class Section(NamedTuple):
     length: int = 4000
     model: str = SMOL
     dtype: str = "float32"
+    cases: int = 60
 
 
 SECTIONS = {
-    "facts": Section("facts", (*USUAL, "recall 320", "recall, 4 bits")),
-    **{task: Section(task) for task in ("reworded", "look-alike", "chain", "quotation", "count")},
-    "squad": Section("squad"),
-    "summary": Section("summary", USUAL[:3]),
+    "facts": Section("facts", (*USUAL, "recall 320", "recall, 4 bits", "merge 800")),
+    **{task: Section(task) for task in ("reworded", "look-alike", "quotation")},
+    "chain": Section("chain", cases=24),
+    "count": Section("count", USUAL[:2], cases=20),
+    "squad": Section("squad", (*USUAL, "merge 800"), cases=80),
+    "summary": Section("summary", (*USUAL[:2], "merge 800"), cases=6),
     **{f"facts-{n}": Section("facts", ["recall 800"], n) for n in (16_000, 100_000)},
     "360M": Section("facts", USUAL[:2], model="HuggingFaceTB/SmolLM2-360M-Instruct"),
     "1.7B": Section("facts", USUAL[:2], 4000, "HuggingFaceTB/SmolLM2-1.7B-Instruct", "bfloat16"),
@@ -137,14 +140,14 @@ bench_for = functools.lru_cache(1)(Bench)
 def documents_of(section: Section, args: argparse.Namespace) -> list[Document]:
     wording, length = Wording(load_tokenizer(section.model)), section.length
     if section.task == "squad":
-        return squad_documents(read_squad(args.squad)[10:], wording.encode, length, 3 * CASES)
+        return squad_documents(read_squad(args.squad)[10:], wording.encode, length, section.cases)
     texts = [paragraphs(read_text(path)) for path in args.texts]
     parts = [wording.encode(text[len(text) * 42 // 100 :][: 80 * length]) for text in texts]
     # A text that runs out is followed by the next.
     parts = [part + parts[(n + 1) % len(parts)] for n, part in enumerate(parts)]
     starts = range(0, min(map(len, parts)) - length, length)[:4]
     passages = [part[start : start + length] for start in starts for part in parts]
-    return list(documents([section.task], passages, wording.tokenizer, CASES))
+    return list(documents([section.task], passages, wording.tokenizer, section.cases))
 
 
 class Job(NamedTuple):
@@ -194,7 +197,7 @@ def main() -> None:
     for name, some in marks.items():
         print(f"\n{name}, {SECTIONS[name].model}\n{table(some)}")
     by_length = [m for name in marks if name.startswith("facts") for m in marks[name]]
-    if by_length := [m for m in by_length if m.system in USUAL[:3]]:
+    if by_length := [m for m in by_length if m.system in (*USUAL[:2], "merge 800")]:
         plots.plot_recall(by_length, f"{SMOL}: planted facts", RESULTS / "recall.png")
 
 

@@ -47,6 +47,7 @@ def feed(tokens: list[int], seen: int) -> np.ndarray:
     while tokens:
         count = min(make_room(seen), len(tokens))
         given = {"tokens": [tokens[:count]], "seen": [seen], "count": [count], "pick": [count - 1]}
+        given["start"] = [seen]  # only an export with recall asks for it
         inputs = {p["name"]: np.asarray((state | given)[p["name"]]) for p in step["inputs"]}
         logits, *results = session(step["file"]).run(None, inputs)
         for port, result in zip(step["outputs"][1:], results, strict=True):

@@ -44,3 +44,19 @@ def assert_works(model, lm, budget):
     """Exact up to the budget, and independent of padding and neighbours to four times that."""
     assert_parity(model, lm, random_ids(2, budget))
     return assert_rows_independent(lm, 4 * budget)
+
+
+@torch.no_grad()
+def assert_recalls(lm):
+    """Past the limit, a rare token brings its span back, and crop undoes that. Returns logits."""
+    tokens = random_ids(1, min(2 * (lm.engine.bounds.longest or 100), 600), vocab=20)
+    tokens[0, 40:43] = tokens[0, -3:] = torch.arange(30, 33)
+    cache = lm(tokens[:, :-3], logits_to_keep=1).cache
+    lm.recall(cache, tokens[:, -3:])
+    logits = lm(tokens[:, -3:], cache=cache).logits
+    assert logits.isfinite().all()
+    assert not lm.engine.budgets or any(a <= 41 < b for a, b in cache.recalled[0])
+    cache.crop(-3)
+    fresh = lm(tokens, logits_to_keep=3).logits
+    assert mean_kl(lm(tokens[:, -3:], cache=cache).logits, fresh) <= MAX_KL
+    return logits

@@ -26,7 +26,7 @@ import transformers
 
 import sh_compile
 from sh_compile.files import atomic_file, write_json
-from .promises import MAX_KL, assert_works, mean_kl
+from .promises import MAX_KL, assert_recalls, assert_works, mean_kl
 from .zoo import ZOO, build
 
 ROOT = Path(__file__).parents[1]
@@ -53,6 +53,8 @@ def try_type(name, backend):
     def with_torch():
         lm = found["lm"] = sh_compile.transform(model, budget=BUDGET, backend=backend)
         found["logits"] = assert_works(model, lm, BUDGET)
+        recalling = sh_compile.transform(model, budget=40, backend=backend, recall=True)
+        assert_recalls(recalling)
         forms = [form for site in lm.report.sites for form in (*site.mask.split(", "), *site.notes)]
         forms = [re.sub(r" (of site )?\d+", "", form) for form in forms]
         forms = [form.replace("reads the slots", "shared keys") for form in forms]

@@ -9,7 +9,7 @@ from sh_compile.ops.slots import write_slots
 from sh_compile.passes.ir.graphs import find
 from . import zoo
 from .models import original, transformed
-from .promises import MAX_KL, assert_close, assert_works, mean_kl, random_ids
+from .promises import MAX_KL, assert_close, assert_recalls, assert_works, mean_kl, random_ids
 
 FORMS = {
     "gemma2": "sliding window, soft cap",
@@ -40,6 +40,11 @@ def test_works(name, tmp_path):
     if name in IN_ONNX_TOO:
         sh_compile.export_onnx(lm, tmp_path)
         assert mean_kl(assert_works(model, sh_compile.load_onnx(tmp_path), 24), expected) <= MAX_KL
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_recalls(name):
+    assert_recalls(transformed(name, 40, recall=True))
 
 
 def test_shared_keys_are_written_once():
@@ -91,6 +96,10 @@ def test_rope_that_switches_is_right_up_to_there_and_an_error_past_it(name):
     assert_close(lm(tokens[:, :200]).logits, expected)
     with pytest.raises(ValueError, match=r"position limit is 200: .*RoPE"):
         lm(tokens)
+    # With recall, the text goes on from its first 4 and its newest 66 tokens.
+    lm = sh_compile.transform(model, 512, backend="eager", recall=True)
+    again = model(tokens[:, [*range(4), *range(134, 330)]]).logits[:, 70:]
+    assert_close(lm(tokens).logits[:, :330], torch.cat([expected, again], 1))
 
 
 def test_a_model_without_attention_is_refused():

@@ -20,7 +20,7 @@ from sh_compile.cli import main
 from sh_compile.passes.ir.graphs import find
 from sh_compile.passes.shard.shard_blocks import ALL_REDUCE
 from .. import models, zoo
-from ..promises import assert_close, random_ids
+from ..promises import assert_close, assert_recalls, random_ids
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 NAMES = ["llama mixtral", pytest.param("qwen3 gpt2 gemma2", marks=pytest.mark.slow)]
@@ -85,6 +85,14 @@ def check_plans_sampling_and_replicas(mesh, folder):
     assert "0 of 2 attention sites" in str(sharded.report) and "replicated" in str(sharded.report)
 
 
+def check_recall(mesh, folder):
+    model, tokens = models.original("gemma2", torch.float64), random_ids(2, 300)
+    plan = Plan([[12, 48], [20, 48]], 4)  # only one rank has a ring, and only one takes spans
+    pair, options = both(model, mesh, plan, recall=True), {"max_new_tokens": 20, "pin": 3}
+    assert torch.equal(*(lm.generate(tokens, **options) for lm in pair))
+    assert_close(*map(assert_recalls, pair), 1e-5)
+
+
 def check_that_a_death_is_an_error(mesh, folder):
     lm = sh_compile.transform(models.original("nano"), 24, backend="eager", mesh=mesh)
     cache = lm(random_ids(1, 30)).cache
@@ -96,7 +104,7 @@ def check_that_a_death_is_an_error(mesh, folder):
 
 
 CHECKS = [check_halves_from_checkpoints, check_plans_sampling_and_replicas]
-CHECKS += [check_that_a_death_is_an_error]
+CHECKS += [check_recall, check_that_a_death_is_an_error]
 
 
 def rank_main(rank, folder):

@@ -29,10 +29,14 @@ def test_a_stored_plan_export_and_cache_go_on_as_they_did(folder, back_end):
     else:
         model = plain.rotary(layers=1)
         safetensors.torch.load_model(model, folder / "weights.safetensors")
-        lm = sh_compile.transform(model, folder / "plan.json", kv_bits=4, backend="eager")
+        settings = {"kv_bits": 4, "backend": "eager", "recall": folder != VERSIONS[0]}
+        lm = sh_compile.transform(model, folder / "plan.json", **settings)
     then = safetensors.torch.load_file(folder / "continuation.safetensors")
-    logits = lm(then["tokens"], cache=lm.load_cache(folder / "cache.safetensors")).logits
-    assert mean_kl(logits, then["logits"]) <= MAX_KL
+    cache = lm.load_cache(folder / "cache.safetensors")
+    assert mean_kl(lm(then["tokens"], cache=cache).logits, then["logits"]) <= MAX_KL
+    if "text" in then:
+        assert [row.ids[:100].tolist() for row in cache.rows] == then["text"].tolist()
+        assert [row.pinned for row in cache.rows] == [6, 0] and all(cache.recalled)
 
 
 def test_this_release_writes_the_headers_that_the_first_wrote(tmp_path):
@@ -66,9 +70,10 @@ def test_a_field_that_is_missing_is_named(place, tmp_path):
         sh_compile.load_onnx(folder)
 
 
-@pytest.fixture(scope="module")
-def written(tmp_path_factory):
-    folder, lm = tmp_path_factory.mktemp("written"), transformed("rotary", kv_bits=8)
+@pytest.fixture(scope="module", params=[False, True], ids=["plain", "recall"])
+def written(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("written")
+    lm = transformed("rotary", kv_bits=8, recall=request.param)
     sh_compile.export_onnx(lm, folder / "export")
     lm(random_ids(2, 50)).cache.save(folder / "cache")
     return lm, folder
