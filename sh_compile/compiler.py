@@ -6,6 +6,7 @@ any number of budgets and policies.
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, replace
 
 import torch
@@ -106,10 +107,7 @@ class Program:
         needs = self.needs if self.share is None else self.share.everyone
         layout = budgets.lay_out(needs, budget, settings.chunk, policy, settings.kv_bits)
         if settings.recall:
-            sizes = round(layout.mean_budget), layout.chunk, self.bounds.longest
-            layout = replace(
-                layout, recall=Recall.within(*sizes) if layout.budgets else Recall(1, 1)
-            )
+            layout = replace(layout, recall=self._recall(layout))
         # Rounding would hide an error, so a quantised cache's slots are verified unquantised.
         exact = needs.lay_out(layout.slots, layout.chunk, policy, None)
         without_warning = self.bounds._replace(context_length=None)
@@ -119,6 +117,16 @@ class Program:
         graph, engine = self._assemble(layout, policy, settings.backend, self.bounds)
         ranks = None if self.share is None else self.share.ranks
         return Compiled(engine, self._report(engine.layout), graph, policy, ranks)
+
+    def _recall(self, layout: Layout) -> Recall:
+        if layout.budgets:
+            return Recall.within(round(layout.mean_budget), layout.chunk, self.bounds.longest)
+        warnings.warn(
+            "recall will bring nothing back: every layer has a sliding window that fits the "
+            "budget, and forgets as the original does. A budget below the window lets it.",
+            stacklevel=2,
+        )
+        return Recall(spans=1, span=1)  # for which no head has slots
 
     def _assemble(
         self, unsharded: Layout, policy: Policy, backend: str, bounds: Bounds

@@ -6,18 +6,18 @@ from torch import Tensor, fx
 
 from sh_compile.runtime.recall import BITS
 from ..ir import facts, graphs
-from ..ir.nodes import op
+from ..ir.nodes import op, source
 
 BLOCK = 4096  # ids that are embedded at a time
 SAMPLE = 16384  # about so many give the covariance
 
 
 def sign_embeddings(gm: fx.GraphModule) -> np.ndarray:
-    """[vocabulary, BITS / 8] of an understood graph; zeros if it looks no ids up in a table."""
+    """[vocabulary, BITS / 8] of an understood graph; from its largest table, or else zeros."""
     ids = torch.arange(facts(gm).vocab_size, device=facts(gm).device)
     from_tokens = graphs.descendants(gm, [graphs.placeholder(gm, "tokens")])
     lookups = (n for n in gm.graph.nodes if op(n) == "embedding" and n.args[1] in from_tokens)
-    lookup = next(lookups, None)
+    lookup = max(lookups, key=lambda n: source(n).meta["val"].numel(), default=None)
     if lookup is None:
         return np.zeros((len(ids), BITS // 8), np.uint8)
 
@@ -36,7 +36,7 @@ def _whitening(sample: Tensor) -> Tensor:
 
     Otherwise a few directions, such as that of frequency, make all common tokens alike.
     """
-    variances, axes = torch.linalg.eigh(sample.T.cov().double())
+    variances, axes = torch.linalg.eigh(torch.atleast_2d(sample.T.cov()).double())
     scales = (variances + 0.1 * variances.mean() + 1e-12).rsqrt()
     random = np.random.default_rng(0).standard_normal((len(axes), BITS))
     return (axes * scales @ (axes.T @ torch.from_numpy(random))).float()

@@ -30,20 +30,26 @@ def opening(tokenizer: Any, system: str | None) -> tuple[list[Message], int]:
     )
 
 
-def chat(conversation: Conversation, messages: list[Message], first: str | None) -> None:
+def chat(conversation: Conversation, messages: list[Message], text: str, prompt: str) -> None:
+    """A file's ``text`` and the ``prompt`` are the first turn. An edit of it keeps the text."""
     before: list[int] | None = None  # the tokens before the last turn
-    for is_typed, line in _lines(first):
+    for is_typed, line in _lines(joined(text, prompt) or None):
         command, _, edited = line.partition(" ")
         if not is_typed or (line != "/retry" and command != "/edit"):
-            before, turn = conversation.history, line
+            before, turn, text = conversation.history, line, "" if is_typed else text
         elif before is None or (command == "/edit" and not edited.strip()):
             say("/retry and /edit TEXT take the last turn again, so there must be one")
             continue
         else:
-            turn, messages = edited.strip() or messages[-2]["content"], messages[:-2]
+            turn = joined(text, edited.strip()) if edited else messages[-2]["content"]
+            messages = messages[:-2]
         messages = [*messages, _user(turn)]
         reply = conversation.reply(_extended(conversation.tokenizer, before, messages))
         messages.append({"role": "assistant", "content": reply})
+
+
+def joined(*paragraphs: str) -> str:
+    return "\n\n".join(filter(None, paragraphs))
 
 
 def _user(turn: str) -> Message:

@@ -37,9 +37,10 @@ def run(args: Namespace) -> None:
     length, wanted = passages.shape[1], math.ceil(args.facts / 2)
     hosts = cut_passages(tokenizer, text, length, wanted or 1)
     quizzes = [plant(hosts[seed % len(hosts)], tokenizer, seed) for seed in range(wanted)]
-    marks = questions.marks(model, candidates, tokenizer, text, length)
+    exams = questions.prepare(model, candidates, tokenizer, text, length)
     with stage(f"Measuring {len(candidates)} settings") as advance:
         results = evaluate(as_decoder(model), candidates, passages, quizzes, advance)
+    marks = tasks.take(exams) if exams else []
 
     title = f"{args.model}: {len(passages)} passages of {length} tokens, {2 * len(quizzes)} facts"
     content = {"model": args.model, "length": length, "passages": len(passages)}

@@ -9,7 +9,7 @@ from ..integrations.model import BudgetedModel
 from ..report import describe_saving, format_bytes
 from ..runtime import Cache
 from . import models, parallel
-from .chat import chat, opening
+from .chat import chat, joined, opening
 from .conversation import Conversation
 from .display import say
 from .text import read_text
@@ -22,19 +22,19 @@ def run(args: Namespace) -> None:
         raise ValueError("the prompt is empty")
     with parallel.joined(args) if args.tensor_parallel else contextlib.nullcontext():
         text = args.prompt_file and parallel.on_first_rank(lambda: read_text(args.prompt_file))
-        prompt = "\n\n".join(filter(None, [text, args.prompt]))
+        text, prompt = text or "", args.prompt or ""
         lm, tokenizer = _load(args), models.load_tokenizer(args)
         if args.seed is not None:
             torch.manual_seed(args.seed)
         if args.chat:
             messages, pin = opening(tokenizer, args.system)
-            chat(conversation := Conversation(lm, tokenizer, args, pin), messages, prompt or None)
+            chat(conversation := Conversation(lm, tokenizer, args, pin), messages, text, prompt)
         else:
             system = f"{args.system}\n\n" if args.system else ""
             conversation = Conversation(
                 lm, tokenizer, args, len(tokenizer.encode(system)) if system else 0
             )
-            conversation.reply(tokenizer.encode(system + prompt, verbose=False))
+            conversation.reply(tokenizer.encode(system + joined(text, prompt), verbose=False))
         say(summary(lm, conversation.cache))
 
 

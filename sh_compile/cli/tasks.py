@@ -13,6 +13,8 @@ from ..evaluation.squad import read_squad, squad_documents
 from ..report import format_table
 from .display import stage
 
+Exam = Iterator[Mark]  # about one document; the work is done as the marks are taken
+
 ASKING = 256  # positions for the template, a question and its answer
 
 
@@ -30,9 +32,9 @@ class Tasks:
         if args.plot_recall and not set(self.names) - {"count", "summary"}:
             raise ValueError("--plot-recall needs a task whose answer stands at some depth")
 
-    def marks(
+    def prepare(
         self, model: Any, candidates: Sequence[Candidate], tokenizer: Any, text: str, length: int
-    ) -> list[Mark]:
+    ) -> list[Exam]:
         """Only a model that recalls is asked about a document past the position limit."""
         if not (self.names or self.articles):
             return []
@@ -47,13 +49,9 @@ class Tasks:
             systems = {FULL: reader_of(model)} if tokens <= most else {}
             systems |= {c.name: reader_of(c.lm) for c in candidates}
             names = [name for name in self.names if name != "summary" or FULL in systems]
-            work += [(systems, d) for d in self._documents(names, wording, text, tokens)]
-        marks: list[Mark] = []
-        with stage(f"Asking about {len(work)} documents") as advance:
-            for done, (systems, document) in enumerate(work, 1):
-                marks += examine(systems, wording, document)
-                advance(done, len(work))
-        return marks
+            asked = self._documents(names, wording, text, tokens)
+            work += [examine(systems, wording, document) for document in asked]
+        return work
 
     def _documents(
         self, names: list[str], wording: Wording, text: str, length: int
@@ -64,6 +62,15 @@ class Tasks:
             yield from documents(names, passages[:, opening:].tolist(), tokenizer, self.args.cases)
         if self.articles:
             yield from squad_documents(self.articles, wording.encode, length, self.args.cases)
+
+
+def take(exams: Sequence[Exam]) -> list[Mark]:
+    marks: list[Mark] = []
+    with stage(f"Asking about {len(exams)} documents") as advance:
+        for done, exam in enumerate(exams, 1):
+            marks += exam
+            advance(done, len(exams))
+    return marks
 
 
 def table(marks: Sequence[Mark]) -> str:

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList
@@ -104,6 +105,14 @@ class BudgetedGenerationMixin(GenerationMixin):
     def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
         super()._validate_model_kwargs({k: v for k, v in model_kwargs.items() if k != "pins"})
 
+    def _prepare_generated_length(self, *args: Any, **kwargs: Any) -> GenerationConfig:
+        """transformers cuts a default length to the model's positions, which recall outlasts."""
+        config = kwargs.get("generation_config") or args[0]
+        if isinstance(self.engine, RecallEngine) and config.max_new_tokens is None:
+            if kwargs.get("has_default_max_length"):
+                config.max_new_tokens = config.max_length
+        return super()._prepare_generated_length(*args, **kwargs)
+
     def _prepare_cache_for_generation(self, *args: Any, **kwargs: Any) -> None:
         """Left to ``_begin``."""
 
@@ -137,11 +146,11 @@ class BudgetedGenerationMixin(GenerationMixin):
         prompts = real_rows(tokens, mask)
         for row in (number for number, prompt in enumerate(prompts) if not len(prompt)):
             raise ValueError(f"the prompt is empty: attention_mask hides every token of row {row}")
-        cache = self._cache_for(kwargs.get(CACHE), len(prompts), copies)
         if self.ranks is not None:
             if not self.ranks.agree(tokens.masked_fill(~mask, -1)):
                 raise ValueError("the ranks were given different prompts")
             self.ranks.share_random_state()
+        cache = self._cache_for(kwargs.get(CACHE), prompts, copies)
         engine.check_prompts(cache, prompts)
         engine.check_length(int(mask.sum(1).max()) + config.max_length - tokens.shape[1] - 1)
         if (pins := kwargs.pop("pins", None)) is not None:
@@ -156,14 +165,14 @@ class BudgetedGenerationMixin(GenerationMixin):
             cache = cache.select_rows([row for row in range(len(tokens)) for _ in range(copies)])
         kwargs |= {CACHE: cache, "prompt_width": tokens.shape[1]}
 
-    def _cache_for(self, given: Cache | None, rows: int, copies: int) -> Cache:
-        """A cache that goes on in several ways is copied, and stays as it is."""
+    def _cache_for(self, given: Cache | None, prompts: list[np.ndarray], copies: int) -> Cache:
+        """A cache that goes on in several ways is copied, and keeps its text."""
         if given is None:
-            return self.engine.new_cache(rows)
-        if given.batch_size == 1 < rows and given.seen[0]:
-            return given.select_rows([0] * rows)
-        self.engine.check_cache(given, rows)
-        return given.clone() if copies > 1 else given
+            return self.engine.new_cache(len(prompts))
+        if given.batch_size == 1 < len(prompts) and given.seen[0]:
+            return self.engine.fork(given, [0] * len(prompts), prompts)
+        self.engine.check_cache(given, len(prompts))
+        return self.engine.fork(given, range(len(prompts)), prompts) if copies > 1 else given
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any

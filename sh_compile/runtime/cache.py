@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -169,8 +170,10 @@ class Cache:
                 "crop needs recall=True: evicted tokens cannot be brought back without their ids. "
                 "Or keep a cache.clone() from the point that you want to return to."
             )
-        if isinstance(tokens, bool) or not isinstance(tokens, int | np.integer):
-            raise ValueError(f"crop takes a number of tokens, not {tokens!r}")
+        try:
+            tokens = operator.index(tokens)
+        except TypeError:
+            raise ValueError(f"crop takes a number of tokens, not {tokens!r}") from None
         self.rewind(self, [min(tokens, n) if tokens > 0 else max(n + tokens, 0) for n in self.seen])
 
     # The rest is for the engine and other hosts, and is not part of the public interface.

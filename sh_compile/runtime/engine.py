@@ -75,23 +75,19 @@ class Engine:
 
     def pin(self, cache: Cache, pins: Sequence[int]) -> None:
         """Keep each row's first so many tokens as they are."""
-        if max(pins) > self.most_pinned:
-            raise ValueError(
-                f"cannot pin {max(pins)} tokens: this model can spare {self.most_pinned} slots for "
-                "them. Pin fewer, or raise the budget."
-            )
-        if any(pins) and not self.runner.holds_slots:
-            raise ValueError("this folder was exported by a release without pins: export it again")
+        self._check_pins(pins)
         for row, pin in zip(cache.rows, pins, strict=True):
-            if pin != row.pinned and (
-                row.skipped or row.recalled or row.seen > min(self.budgets, default=row.seen)
-            ):
+            if pin != row.pinned and row.seen > min(self.budgets, default=row.seen):
                 raise ValueError(
                     f"cannot change the pin from {row.pinned} to {pin}: this cache has evicted "
                     "tokens already. Give the pin to lm.new_cache."
                 )
         for number, pin in enumerate(pins):
             cache.note(number, pinned=pin)
+
+    def fork(self, cache: Cache, sources: Sequence[int], prompts: Sequence[np.ndarray]) -> Cache:
+        """A new cache whose row i is a copy of ``sources[i]``, to go on to ``prompts[i]``."""
+        return cache.select_rows(sources)
 
     def check_prompts(self, cache: Cache, prompts: Sequence[np.ndarray]) -> None:
         """Raise unless each row can go on to its prompt, which is its whole text."""
@@ -157,6 +153,20 @@ class Engine:
 
     def _own(self, cache: Cache) -> Cache:
         return cache
+
+    def _check_pins(self, pins: Sequence[int]) -> None:
+        if max(pins) > self.most_pinned:
+            raise ValueError(
+                f"cannot pin {max(pins)} tokens: this model can spare {self.most_pinned} slots for "
+                "them. Pin fewer, or raise the budget."
+            )
+        if any(pins) and not self.runner.holds_slots:
+            raise ValueError("this folder was exported by a release without pins: export it again")
+        if any(pins) and not self.budgets:
+            warnings.warn(
+                "every layer of this model has a sliding window, which will pass the pinned tokens",
+                stacklevel=2,
+            )
 
     def _check_positions(self, cache: Cache, tokens: list[np.ndarray]) -> None:
         longest = max(row.position + len(ids) for row, ids in zip(cache.rows, tokens, strict=True))

@@ -130,6 +130,15 @@ def test_a_chat_can_retry_and_edit_its_last_turn(cli, recalling, exported, recal
     assert replies("/retry", "Hello", "Why?", "/edit And then?", "/retry") == expected
 
 
+def test_an_edit_keeps_the_prompt_file(cli, recalling, monkeypatch):
+    def reply(prompt, typed=""):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        given = "--prompt-file", STORY, "--prompt", prompt, "--max-new-tokens", 8
+        return cli("generate", recalling, "--chat", *given).out
+
+    assert reply("Who?", "/edit Why?") == reply("Who?") + reply("Why?")
+
+
 @pytest.mark.parametrize(
     ("mode", "pinned"), [([], "Be brief.\n\n"), (["--chat"], "<system>Be brief.\n<user>")]
 )

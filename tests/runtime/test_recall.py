@@ -281,6 +281,50 @@ def test_an_export_recalls_and_pins_alike_and_shares_saved_caches(name, bits, tm
     assert mean_kl(*results) <= MAX_KL
 
 
+def test_a_question_counts_though_the_cache_has_read_most_of_it():
+    lm, tokens = model("llama"), torch.cat([asking(200, 50), random_ids(1, 12, vocab=20)], 1)
+    cache = lm(tokens[:, :-1]).cache
+    written(lm, tokens, 1, cache=cache)
+    assert is_back(cache, 50, 54) and not is_back(cache, 197, 199)
+
+
+def test_copies_of_a_row_go_back_from_one_checkpoint(stepped):
+    lm, text = model("llama"), asking(200, 50)
+    cache, counts = lm(text).cache, stepped(lm)
+    prompts = torch.cat([text[:, :199].repeat(2, 1), random_ids(2, 40) + 60], 1)
+    for _ in range(2):
+        counts.clear()
+        logits = written(lm, prompts, 1, cache=cache)
+    assert sum(counts) < 2 * 120 and cache.seen == [200]
+    assert_close(logits, written(lm, prompts, 1), 1e-5)
+
+
+def test_spans_stay_inside_a_sliding_window_or_a_warning_says_that_none_can():
+    sliding = zoo.build("mistral", sliding_window=100, max_position_embeddings=1024)
+    lm = sh_compile.transform(sliding, 60, backend="eager", recall=True)
+    cache, oldest = lm.new_cache(), []
+
+    def look(so_far, logits):
+        oldest.append(cache.seen[0] - int(cache.positions(0)[0, :, 4:28].min()))
+        return logits
+
+    written(lm, asking(300, 50), 150, cache=cache, logits_processor=[look])
+    assert is_back(cache, 50, 54) and max(oldest) <= 100
+    with pytest.warns(UserWarning, match="nothing back"):
+        lm = sh_compile.transform(sliding, 128, backend="eager", recall=True)
+    with pytest.warns(UserWarning, match="pass the pinned"):
+        lm.new_cache(pin=3)
+
+
+def test_odds_and_ends_that_users_try(tmp_path):
+    lm, tokens = model("llama"), asking(400, 50)
+    lm.new_cache(pin=3).save(tmp_path / "empty")
+    cache = lm.load_cache(tmp_path / "empty")
+    assert lm.generate(tokens, cache=cache, **GREEDY).shape[1] == 420
+    cache.crop(torch.tensor(300))
+    assert_close(written(lm, tokens, cache=cache, pin=8), written(lm, tokens, pin=8), 1e-5)
+
+
 def test_what_needs_recall_says_so():
     lm, tokens = model("llama", False), random_ids(1, 20)
     cache = lm(tokens).cache

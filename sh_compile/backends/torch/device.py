@@ -39,7 +39,11 @@ class TorchDevice(Device):
         return array.numpy(force=True)
 
     def bytes_of(self, array: Tensor) -> memoryview:
-        return self.to_numpy(array.flatten().view(torch.uint8)).data
+        return (
+            self.to_numpy(array.flatten().view(torch.uint8)).data
+            if array.numel()
+            else memoryview(b"")
+        )
 
     def save(self, arrays: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
         whole = {  # safetensors takes only tensors that fill their storage

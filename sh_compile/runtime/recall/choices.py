@@ -25,13 +25,12 @@ class Chooser:
     lexicon: Lexicon
     budget: int
 
-    def question_start(self, prompt: np.ndarray, read: int) -> int:
-        """Among the tokens that have not been ``read``, unless those are only a few."""
-        length = min(QUESTION, self.budget // 3, max(len(prompt) - read, REPLY))
-        return max(len(prompt) - length, 0)
+    def question_start(self, prompt: np.ndarray) -> int:
+        return max(len(prompt) - min(QUESTION, self.budget // 3), 0)
 
-    def for_question(self, row: Row, query: np.ndarray) -> Spans:
-        if (search := self._search(row, query[-LONGEST_QUERY:], row.seen)) is None:
+    def for_question(self, row: Row, query: np.ndarray, read: int = 0) -> Spans:
+        """The row's last ``read`` tokens are the query's first, which must not find themselves."""
+        if (search := self._search(row, query[-LONGEST_QUERY:], row.seen - read)) is None:
             return {}
         return dict(enumerate(row.lead + start for start in search.best(self.recall.spans)))
 

@@ -15,7 +15,7 @@ from .choices import Chooser
 from .lexicon import Lexicon
 from .restarts import Restarts
 from .rewind import rewind
-from .spans import Spans, put_back
+from .spans import Spans, lifetime, put_back
 
 
 class RecallEngine(Engine):
@@ -29,6 +29,7 @@ class RecallEngine(Engine):
         self.chooser = Chooser(layout.recall, lexicon, budget)
         self.restarts = Restarts.of(bounds.longest, budget, lexicon.message_ends)
         self.most_pinned = min(self.most_pinned, self.restarts.most_pinned)
+        self.lifetime = lifetime(self.unsharded)
         # Up to this many tokens, the heads that take spans have lost nothing.
         self.full_at = min(filter(layout.recalls_into, self.budgets), default=None)
 
@@ -38,29 +39,56 @@ class RecallEngine(Engine):
     def check_prompts(self, cache: Cache, prompts: Sequence[np.ndarray]) -> None:
         """Any will do, since a row can go back."""
 
+    def pin(self, cache: Cache, pins: Sequence[int]) -> None:
+        """Only ``generate`` changes a pin, and it has the text to read again."""
+        self._check_pins(pins)
+        for number, (row, pin) in enumerate(zip(cache.rows, pins, strict=True)):
+            if pin != row.pinned:
+                cache.set_rows([number], [replace(row.emptied(), pinned=pin)])
+
+    def fork(self, cache: Cache, sources: Sequence[int], prompts: Sequence[np.ndarray]) -> Cache:
+        """Copies that go back share one checkpoint, which ``cache`` keeps for the next time."""
+        least = cache.seen
+        for source, prompt in zip(sources, prompts, strict=True):
+            least[source] = min(least[source], self._divide(cache.rows[source], prompt)[0])
+        if least != cache.seen:
+            rewind(self, scout := cache.clone(), least)
+            for number, row in enumerate(scout.rows):
+                cache.note(number, checkpoint=row.checkpoint or cache.rows[number].checkpoint)
+        return super().fork(cache, sources, prompts)
+
     def begin(self, cache: Cache, prompts: Sequence[np.ndarray]) -> None:
         """Go back to where each prompt departs, read up to its question, and recall for that."""
-        kept, before, questions = zip(*map(self._divide, cache.rows, prompts), strict=True)
+        kept, stops = zip(*map(self._divide, cache.rows, prompts), strict=True)
         rewind(self, cache, kept)
-        self.read(cache, before)
-        self.recall(cache, questions)
+        self.read(cache, [p[a:b] for p, a, b in zip(prompts, kept, stops, strict=True)])
+
+        def for_question(row: Row, prompt: np.ndarray) -> Spans:
+            start = self.chooser.question_start(prompt)
+            return self.chooser.for_question(row, prompt[start:], row.seen - start)
+
+        self._search(cache, prompts, for_question)
 
     def recall(self, cache: Cache, queries: Sequence[np.ndarray]) -> None:
         """Bring back what each row's query calls for. An empty query leaves its row alone."""
         self._search(cache, queries, self.chooser.for_question)
 
     def follow(self, cache: Cache, written: Sequence[np.ndarray]) -> None:
-        self._search(cache, written, self.chooser.for_reply)
+        def for_reply(row: Row, tokens: np.ndarray) -> Spans:
+            fading = self.lifetime is not None and row.position % self.lifetime == 0
+            again = dict(enumerate(row.recalled)) if fading else {}
+            return again | dict(self.chooser.for_reply(row, tokens))
 
-    def _divide(self, row: Row, prompt: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
-        """How many of its tokens a row keeps, those to read before recall, and the question."""
+        self._search(cache, written, for_reply)
+
+    def _divide(self, row: Row, prompt: np.ndarray) -> tuple[int, int]:
+        """How many of its tokens a row keeps, and how many of the prompt's come before recall."""
         shared = shared_length(row.text, prompt)
         read = shared if shared == row.seen < len(prompt) else 0  # if the prompt only adds to it
-        asks = self.chooser.question_start(prompt, read)
         # Nothing may take a token's slot before the budget is full.
         full = min(self.full_at or 0, self.restarts.longest, len(prompt) - 1)
-        recalls = max(asks, read, full)
-        return min(shared, recalls), prompt[shared:recalls], prompt[asks:]
+        stop = max(self.chooser.question_start(prompt), read, full)
+        return min(shared, stop), stop
 
     def _search(
         self,

@@ -1,10 +1,10 @@
 """Makes the keys and values of spans of a row's text again, and puts them into its slots."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ...layout import SINKS
+from ...layout import SINKS, Layout
 from ..cache import Cache
 from ..engine import Engine
 from ..row import NO_IDS, Row
@@ -35,6 +35,17 @@ def put_back(engine: Engine, cache: Cache, wanted: Mapping[int, Spans]) -> None:
             cache.note(number, recalled=tuple(back[place] for place in range(len(back))))
 
 
+def lifetime(layout: Layout) -> int | None:
+    """For how many tokens spans stay within every sliding window, if there is one."""
+    slots = layout.recall.slots if layout.recall else 0
+    return min((window - window // 8 - slots for window in _windows(layout)), default=None)
+
+
+def _windows(layout: Layout) -> Iterator[int]:
+    taking = (g for g in layout.groups if not g.ring and layout.recalls_into(g.slots))
+    return filter(None, (layout.stores[g.store].window for g in taking))
+
+
 def _read_apart(
     engine: Engine, rows: Sequence[Row], texts: list[np.ndarray], least_rows: int
 ) -> Cache:
@@ -46,8 +57,7 @@ def _read_apart(
     idle = [NO_IDS] * max(least_rows - len(rows), 0)  # a single row would be compiled apart
     size = len(rows) + len(idle), SINKS + max(map(len, texts))
     scratch, whole = Cache(engine.layout, engine.weights, engine.device, *size), engine.unsharded
-    windows = filter(None, (whole.stores[g.store].window for g in whole.groups if not g.ring))
-    gap = min([GAP, *(window // 8 for window in windows)])
+    gap = min([GAP, *(window // 8 for window in _windows(whole))])
     starts = [max(row.position - gap - len(x), SINKS) for row, x in zip(rows, texts, strict=True)]
     sinks = [row.text[:SINKS] for row in rows]
     if any(group.ring for group in whole.groups):  # a ring can hold no gap, so the sinks move too
