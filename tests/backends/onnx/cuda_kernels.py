@@ -29,6 +29,37 @@ KERNELS = {
 }
 
 
+# The first of an operator's inputs that its CUDA kernel reads on the host.
+READ_ON_HOST = {"Range": 0} | dict.fromkeys(
+    "Expand Pad Reshape Slice Split Squeeze Tile TopK Unsqueeze ReduceMax ReduceMean ReduceMin "
+    "ReduceProd ReduceSum".split(),
+    1,
+)
+
+
+def copied_between_devices(model):
+    """The operators that would need an input copied to the GPU or from it.
+
+    As in fallback_cpu_capability.cc: shapes are on the host, and a node follows them there if all
+    its other inputs are the graph's own or constants, unless its CUDA kernel reads them there.
+    """
+    constants = {weight.name for weight in model.graph.initializer}
+    given, on_host, copying = constants | {x.name for x in model.graph.input}, set(), set()
+    for node in model.graph.node:
+        first = READ_ON_HOST.get(node.op_type, len(node.input))
+        data, sizes = (set(x) - constants - {""} for x in (node.input[:first], node.input[first:]))
+        if not data and node.op_type != "Range" and not sizes:  # folded into a constant
+            constants |= set(node.output)
+        elif data & on_host and data <= on_host | given and not sizes:
+            on_host |= set(node.output)
+            copying |= {node.op_type} if data - on_host else set()
+        elif node.op_type == "Shape":
+            on_host |= set(node.output)
+        elif data & on_host or sizes - on_host:
+            copying.add(node.op_type)
+    return copying
+
+
 def without_a_kernel(model):
     """The (operator, type) pairs of a model that would fall back to the CPU."""
     graph = onnx.shape_inference.infer_shapes(model).graph

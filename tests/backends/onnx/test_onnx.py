@@ -22,7 +22,7 @@ from sh_compile.testing import assert_parity
 from ... import plain, zoo
 from ...models import original, transformed
 from ...promises import MAX_KL, assert_rows_independent, mean_kl, random_ids
-from .cuda_kernels import without_a_kernel
+from .cuda_kernels import copied_between_devices, without_a_kernel
 
 SORT = RULES["sort"]
 CASES = {
@@ -69,7 +69,7 @@ def test_the_graphs_are_valid_standard_and_have_cuda_kernels(case):
         model = onnx.load(case[2] / file)
         assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 18)]
         assert {node.domain for node in model.graph.node} == {""} and not model.functions
-        assert without_a_kernel(model) == set()
+        assert without_a_kernel(model) == copied_between_devices(model) == set()
 
 
 def test_the_kernel_check_can_fail():
@@ -79,6 +79,12 @@ def test_the_kernel_check_can_fail():
         ("ArgMin", "INT64"),
         ("Where", "BOOL"),
     }
+
+
+def test_the_check_for_copies_can_fail():
+    text = """<ir_version: 8, opset_import: ["" : 18]>
+        g (int64[n] x) => (int64[n] y, int64[n] z) { n = Shape(x) y = Sub(x, n) z = Tile(x, x) }"""
+    assert copied_between_devices(onnx.parser.parse_model(text)) == {"Sub", "Tile"}
 
 
 def test_both_back_ends_agree(case):

@@ -73,9 +73,21 @@ class Builder:
 
     def constant(self, values: Any, dtype: torch.dtype = torch.int64) -> ir.Value:
         if isinstance(values, torch.SymInt):
-            return self.cast(self.op("Squeeze", self.sizes([values])), dtype)
+            # Sizes are on the host. Only Range takes one to a GPU without a copy, and ONNX Runtime
+            # makes no CUDA graph of a model that copies.
+            alone = self.range(values, values + 1, 1, torch.int64)
+            return self.cast(self.op("Gather", alone, self.constant(0)), dtype)
         exact = torch.float64 if dtype.is_floating_point else None
         return self.weight(torch.tensor(values, dtype=exact).to(dtype))
+
+    def range(self, start: Any, end: Any, step: Any, dtype: torch.dtype) -> ir.Value:
+        bounds = (
+            self.cast(self.op("Squeeze", self.sizes([x])), dtype)
+            if isinstance(x, torch.SymInt)
+            else self.constant(x, dtype)
+            for x in (start, end, step)
+        )
+        return self.op("Range", *bounds)
 
     def cast(self, value: ir.Value, dtype: torch.dtype) -> ir.Value:
         wanted = from_torch_dtype(dtype)

@@ -144,4 +144,4 @@ def _(t: Translator, out: Tensor, *arguments: Any) -> Any:
     bounds = arguments[:-4]  # the rest say where the tensor goes
     start, end, step = (*([0, *bounds] if len(bounds) == 1 else bounds), 1)[:3]
     dtype = torch.float32 if float in map(type, bounds) else torch.int64
-    return t.of(t("Range", *(t.of(x, dtype) for x in (start, end, step))), out.dtype)
+    return t.of(t.builder.range(start, end, step, dtype), out.dtype)
