@@ -5,6 +5,7 @@ from .analysis.describe_sites import describe_sites
 from .analysis.embeddings import sign_embeddings
 from .analysis.find_needs import find_needs
 from .analysis.lengths import holds_up_to
+from .analysis.outliers import find_outliers
 from .analysis.projections import projection_weights, whole_projections
 from .ir.graphs import attribute, find, reachable
 from .ir.meta import LONGEST, Facts, Origin, facts, set_facts, set_origin
@@ -14,3 +15,4 @@ from .ir.steps import whole_sequence
 from .lower.torch.split_blocks import Shape
 from .shard.cut_weights import Cut, Reader, read_from_memory
 from .shard.shard_blocks import ALL_REDUCE, Rank
+from .understand.verify_rows import overwritten, verify_rows

@@ -6,7 +6,9 @@ any number of budgets and policies.
 
 from __future__ import annotations
 
+import functools
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -17,17 +19,27 @@ from .backends.torch.device import plain_mode
 from .backends.torch.runner import TorchRunner, check_backend
 from .distributed.ranks import Ranks
 from .distributed.sharding import Share, shard
-from .errors import check_count
+from .errors import check_count, honest_about_memory
 from .frontend.decoder import Decoder
 from .frontend.model import Captured, capture_model
 from .frontend.weights import watch_missed
-from .layout import Layout, Needs, Recall
+from .layout import Behaviour, Layout, Needs, Recall
 from .layout import budget as budgets
-from .passes import describe_sites, facts, find_needs, pipeline, sign_embeddings, whole_sequence
+from .passes import (
+    LONGEST,
+    describe_sites,
+    facts,
+    find_needs,
+    find_outliers,
+    pipeline,
+    sign_embeddings,
+    verify_rows,
+    whole_sequence,
+)
 from .policies import Policy, resolve_policy
 from .report import Report
 from .runtime import Bounds, Engine, Lexicon, RecallEngine, Weights
-from .verify import verify_rewriting
+from .verify import arithmetic, observe, verify_far, verify_rewriting
 
 AUTOCASTING = "cpu", "cuda", "mps", "xpu"
 
@@ -87,6 +99,7 @@ class Program:
     original: Decoder  # to compare with
     source: nn.Module  # the user's model
     share: Share | None
+    doubts: tuple[str, ...]  # what could be tried, but not proved
     is_repacked: bool = False
 
     @property
@@ -96,25 +109,30 @@ class Program:
 
     def repacked(self) -> Program:
         """The program with its own copies of weights, where they are faster in another form."""
-        weights = Weights.known_as(self.weights.fingerprint())
-        return replace(self, step=pipeline.repack(self.step), weights=weights, is_repacked=True)
+        step, fingerprint = pipeline.repack(self.step), self.weights.fingerprint()
+        weights = _observed(Weights.known_as(fingerprint), step, self.needs, self.share)
+        return replace(self, step=step, weights=weights, is_repacked=True)
 
     @plain_mode(*AUTOCASTING)
+    @honest_about_memory()
     def build(self, settings: Settings) -> Compiled:
         budget, policy = settings.budget, settings.policy
         if budget is None:
             budget = budgets.default_budget(self.model.description.context_length)
-        needs = self.needs if self.share is None else self.share.everyone
+        own = self.needs
+        if settings.kv_bits is not None:
+            own = find_outliers(self.step, own, self.bounds.longest)
+        needs = own if self.share is None else self.share.everyone
         layout = budgets.lay_out(needs, budget, settings.chunk, policy, settings.kv_bits)
         if settings.recall:
             layout = replace(layout, recall=self._recall(layout))
         # Rounding would hide an error, so a quantised cache's slots are verified unquantised.
         exact = needs.lay_out(layout.slots, layout.chunk, policy, None)
         without_warning = self.bounds._replace(context_length=None)
-        _, engine = self._assemble(exact, policy, "eager", without_warning)
+        _, engine = self._assemble(exact, own, policy, "eager", without_warning)
         verify_rewriting(engine, self.original, facts(self.whole))
 
-        graph, engine = self._assemble(layout, policy, settings.backend, self.bounds)
+        graph, engine = self._assemble(layout, own, policy, settings.backend, self.bounds)
         ranks = None if self.share is None else self.share.ranks
         return Compiled(engine, self._report(engine.layout), graph, policy, ranks)
 
@@ -129,9 +147,9 @@ class Program:
         return Recall(spans=1, span=1)  # for which no head has slots
 
     def _assemble(
-        self, unsharded: Layout, policy: Policy, backend: str, bounds: Bounds
+        self, unsharded: Layout, own: Needs, policy: Policy, backend: str, bounds: Bounds
     ) -> tuple[fx.GraphModule, Engine]:
-        layout = unsharded if self.share is None else self.share.of(unsharded, self.needs, policy)
+        layout = unsharded if self.share is None else self.share.of(unsharded, own, policy)
         graph = pipeline.add_cache(self.step, layout, policy)
         shared = set() if self.is_repacked else {x.data_ptr() for x in graph.state_dict().values()}
         own = (*self.source.parameters(), *self.source.buffers())
@@ -145,7 +163,7 @@ class Program:
 
     def _report(self, layout: Layout) -> Report:
         compared_at = self.bounds.longest or round(5 * layout.mean_budget)
-        notes = [] if self.share is None else list(self.share.notes)
+        notes = [*self.doubts, *(self.share.notes if self.share else ())]
         if scans := len(self.step.graph.find_nodes(op="call_module")):
             notes.append(f"{scans} recurrent layers carry their own state, which is counted")
         if layout.recall is not None:
@@ -174,18 +192,59 @@ class Program:
 
 
 @plain_mode(*AUTOCASTING)
+@honest_about_memory()
 def analyse(model: nn.Module, mesh: DeviceMesh | None = None) -> Program:
     ranks = None if mesh is None else Ranks(mesh)
     captured = capture_model(model, None if ranks is None else ranks.device)
     cells = list(map(pipeline.understand_cell, captured.cells))
     whole, weights, share = pipeline.understand(captured.graph), captured.weights, None
+    doubts = tuple(_doubts(captured))
     if ranks is not None:
         whole, cells, weights, share = shard(whole, cells, ranks, captured.read)
     step = pipeline.make_step(whole, cells)
     # If no rank has the original, the sharded graph without a cache stands for it.
     original = captured.original or (Decoder(step, _in_one_step) if cells else Decoder(whole))
     needs = replace(find_needs(whole), recurrent=facts(step).recurrent)
-    return Program(captured, whole, step, needs, weights, original, model, share)
+    weights = _observed(weights, step, needs, share)
+    program = Program(captured, whole, step, needs, weights, original, model, share, doubts)
+    if captured.original is not None:
+        verify_far(step, original, _arithmetic(step, needs), program.bounds.longest or LONGEST)
+    for doubt in doubts:
+        warnings.warn(f"{captured.description.name}: {doubt}", stacklevel=2)
+    return program
+
+
+def _doubts(captured: Captured) -> Iterator[str]:
+    rows = captured.rows if isinstance(captured.rows, str) else verify_rows(captured.rows)
+    if rows is not None:
+        yield (
+            "each row gets the logits that the model gives it alone. That the model gives the "
+            f"same in a batch was tried, but not proved: {rows}"
+        )
+    if captured.for_compilers:
+        yield (
+            "only the path behind is_compiling() can be captured. That it equals the other was "
+            "tried, but not proved"
+        )
+
+
+def _arithmetic(step: fx.GraphModule, needs: Needs) -> torch.dtype:
+    types = (getattr(torch, store.dtype) for store in needs.stores)
+    return arithmetic(min(types, key=lambda dtype: dtype.itemsize), facts(step).device)
+
+
+def _observed(weights: Weights, step: fx.GraphModule, needs: Needs, share: Share | None) -> Weights:
+    """The graph is run only when a cache is saved or moved, unless all ranks must run it."""
+
+    @functools.cache
+    @plain_mode(*AUTOCASTING)
+    def after(changes: int) -> Behaviour:
+        return observe(step, _arithmetic(step, needs))
+
+    if share is not None:
+        first = after(0)
+        return replace(weights, behaviour=lambda: None if weights.changes() else first)
+    return replace(weights, behaviour=lambda: after(weights.changes()))
 
 
 def _in_one_step(step: nn.Module, tokens: Tensor) -> Tensor:

@@ -1,7 +1,13 @@
 """Why something was refused. Every other complaint about bad input is a plain ``ValueError``."""
 
 import importlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
+
+# In the words of Python, torch on a GPU and on a CPU, and ONNX Runtime.
+OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|bad_alloc|Failed to allocate")
 
 
 class UnsupportedModelError(ValueError):
@@ -39,3 +45,17 @@ def first_line(error: BaseException) -> str:
     """A foreign exception in one line, to quote in a message of ours."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+@contextmanager
+def honest_about_memory() -> Iterator[None]:
+    """Running out of memory says nothing about the model."""
+    try:
+        yield
+    except UnsupportedModelError as error:
+        cause = error.__cause__
+        while cause is not None and not OUT_OF_MEMORY.search(f"{type(cause).__name__} {cause}"):
+            cause = cause.__cause__
+        if cause is None:
+            raise
+        raise MemoryError(f"there is not enough memory ({first_line(cause)})") from cause

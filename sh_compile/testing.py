@@ -37,7 +37,7 @@ def assert_parity(
             f"input_ids has {tokens.shape[1]} tokens, but lm is exact only up to {exact}"
         )
     pairs = verify.paired_logits(engine, as_decoder(model), tokens)
-    error = max(verify.logit_error(ours, expected, lm.dtype) for ours, expected in pairs)
+    error = max(verify.logit_error(ours, expected, lm.dtype) for ours, expected, _ in pairs)
     tolerance = (
         verify.TOLERANCES[verify.arithmetic(lm.dtype, lm.device)]
         if tolerance is None

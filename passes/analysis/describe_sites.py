@@ -19,6 +19,7 @@ def describe_sites(gm: fx.GraphModule, layout: Layout) -> tuple[SiteReport, ...]
         notes = {
             f"reads the slots of site {first}": first < number,
             "stores the latent": not store.value_width,
+            "sets outlying channels apart": store.outliers is not None,
             "exact at any length": all(group.ring for group in groups),
             "sinks": any(user.args[1] == 1 for user in site.users),
         }

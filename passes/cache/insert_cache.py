@@ -74,6 +74,10 @@ def _attend(
     normalizer: bool,
 ) -> Node:  # fmt: skip
     keys, key_scales = written.runs[Role.KEYS], written.runs.get(Role.KEY_SCALES, [])
+    apart = {}
+    if runs := written.runs.get(Role.KEY_OUTLIERS):
+        joined = emit(aten.cat.default, runs, 2) if runs[1:] else runs[0]
+        apart = {"outliers": joined, "basis": step.basis(group)}
     return emit(
         BUDGETED_ATTENTION,
         query=query,
@@ -91,6 +95,7 @@ def _attend(
         scale=form.scale,
         bits=step.layout.kv_bits,
         normalizer=normalizer,
+        **apart,
     )
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from sh_compile.layout import Layout, StateTensor
-from sh_compile.ops import quantize
+from sh_compile.layout import Group, Layout, Role, StateTensor
+from sh_compile.ops import outliers, quantize
 from sh_compile.ops.attention import precise
 from ..ir import Emitter, Origin, steps
 from ..ir.nodes import aten, dtype, sizes
@@ -51,6 +51,12 @@ class StepNodes:
             (width, kind), lambda e: e.constant("rotation", quantize.rotation(width).to(kind))
         )
         return emit(quantize.rotate, x, matrix)
+
+    def basis(self, group: Group) -> Node:
+        """The directions of a group's outliers."""
+        store, kind = self.layout.stores[group.store], group[Role.KEY_OUTLIERS].dtype
+        basis = outliers.basis_of(store.outliers_of(group.heads), store.key_width)
+        return self._at_top(group, lambda e: e.constant("basis", basis.to(getattr(torch, kind))))
 
     def _at_top(self, key: object, make: Callable[[Emitter], Node]) -> Node:
         if key not in self._made:

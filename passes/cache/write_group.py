@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from sh_compile.layout import SCALES, Group, Layout, Role
-from sh_compile.ops import quantize, residuals, slots
+from sh_compile.ops import outliers, quantize, residuals, slots
 from ..ir import Emitter, steps
 from .step_nodes import StepNodes
 
@@ -26,10 +26,14 @@ def write_group(emit: Emitter, step: StepNodes, group: Group, new: dict[Role, No
     chunk = group.slots if group.ring else step.layout.chunk
     alike = group.slots, chunk, len(group.heads)
     index = step.per_budget(emit, slots.slot_index, step.real, given.seen, keys, chunk, key=alike)
-    contents, errors, runs = _encode(emit, step.layout, group, new), None, {}
+    errors, runs = None, {}
+    if Role.KEY_OUTLIERS in group:
+        contents, unrounded = _encode_apart(emit, step, group, new)
+    else:
+        contents, unrounded = _encode(emit, step.layout, group, new), new[Role.KEYS]
     if group.residuals is not None:
         state = step.state(group.residuals)
-        rounded = new[Role.KEYS], contents[Role.KEYS], contents[Role.KEY_SCALES]
+        rounded = unrounded, contents[Role.KEYS], contents[Role.KEY_SCALES]
         errors = emit(residuals.extend_residuals, state, *rounded, step.real)
         steps.update(step.gm, state, emit(residuals.newest_residuals, errors, given.count))
     for role, x in contents.items():
@@ -54,3 +58,16 @@ def _encode(emit: Emitter, layout: Layout, group: Group, new: dict[Role, Node]) 
         for number, role in enumerate([*roles, *(SCALES[role] for role in roles)]):
             contents[role] = emit(operator.getitem, encoded, number)
     return contents
+
+
+def _encode_apart(
+    emit: Emitter, step: StepNodes, group: Group, new: dict[Role, Node]
+) -> tuple[dict[Role, Node], Node]:
+    """With outliers. Also returns the keys that the codes alone stand for."""
+    keys, basis = new[Role.KEYS], step.basis(group)
+    rest = emit(outliers.rest_by_token, keys, basis)
+    contents = _encode(emit, step.layout, group, new | {Role.KEYS: rest})
+    rounded = contents[Role.KEYS], contents[Role.KEY_SCALES], basis, step.layout.kv_bits
+    apart = emit(outliers.apart_by_token, keys, *rounded)
+    contents[Role.KEY_OUTLIERS] = emit(operator.getitem, apart, 0)
+    return contents, emit(operator.getitem, apart, 1)

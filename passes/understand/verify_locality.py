@@ -4,12 +4,11 @@ That is what allows a step to run on new tokens alone, and on the tokens of all 
 sequence. An operation is refused unless a rule shows from its arguments that it leaves time alone.
 """
 
-import math
-
 import torch
 from torch import fx
 from torch.fx import Node
 
+from ..analysis.growing import growing_size, run_after_reshape
 from ..analysis.mixing import mixed_dims
 from ..analysis.positions import counts_positions, sums_over_time
 from ..ir import graphs
@@ -19,7 +18,6 @@ from ..ir.nodes import (
     Size,
     arguments,
     is_size,
-    measure,
     named_dims,
     op,
     sizes,
@@ -60,16 +58,9 @@ def _is_length(node: object) -> bool:
 
 
 def _time_size(node: Node) -> Size:
-    val = node.meta["val"]
-    found = set()
-    for tensor in val if isinstance(val, tuple | list) else [val]:
-        timed = [s for s in map(measure, getattr(tensor, "shape", ())) if s.per_token]
-        if len(timed) != 1 or timed[0].fixed:
-            raise refusal(node, MIXES)
-        found.add(timed[0])
-    if len(found) != 1:
+    if (size := growing_size(node)) is None:
         raise refusal(node, MIXES)
-    return found.pop()
+    return size
 
 
 def _start(node: Node) -> int | None:
@@ -103,10 +94,6 @@ def _follow(node: Node, inputs: list[Node], runs: dict[Node, int | None], size: 
 
 
 def _after_reshape(node: Node, run: int, size: Size) -> int:
-    def behind(x: Node) -> int:
-        return math.prod(s.fixed for s in sizes(x)[time_dims(x)[0] + 1 :])
-
-    run, rest = divmod(run * behind(source(node)), behind(node))
-    if rest or not run or size.per_token % run:
+    if (after := run_after_reshape(node, run, size)) is None:
         raise refusal(node, MIXES)
-    return run
+    return after

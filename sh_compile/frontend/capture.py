@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map
 from ..errors import UnsupportedModelError, first_line
 from ..passes import EXAMPLE_LENGTH, Facts, Origin, facts, set_facts, set_origin
 from ..report import Limit
-from .decoder import Decoder, device_of, quietly
+from .decoder import Decoder, device_of, module_name, quietly
 from .lengths import traced_lengths
 
 VIEW_OR_COPY = ("to", "type_as", "reshape", "contiguous", "dropout", "detach_")
@@ -46,7 +46,7 @@ def capture_cell(cell: nn.Module, example: tuple[Any, ...], name: str) -> fx.Gra
 
 def _export(module: nn.Module, args: tuple[Any, ...], shapes: Any, name: str) -> ExportedProgram:
     try:
-        with quietly(), _no_fast_path(), torch.inference_mode(False), torch.no_grad():
+        with quietly(), no_fast_path(), torch.inference_mode(False), torch.no_grad():
             program = torch.export.export(module, args, dynamic_shapes=shapes)
             # Functionalising takes twice as long as the export, and most models do not need it.
             return program if _is_functional(program) else program.run_decompositions({})
@@ -98,7 +98,7 @@ def _to_graph_module(program: ExportedProgram, name: str) -> fx.GraphModule:
         else:
             new[node] = graph.node_copy(node, new.__getitem__)
         stack = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-        module = stack[-1].removeprefix("model").removeprefix(".") if stack else ""
+        module = module_name(stack[-1]) if stack else ""
         new[node].meta = {"val": node.meta.get("val")}
         set_origin(new[node], Origin(module))
         _check_static(new[node], module or name)
@@ -126,7 +126,7 @@ def _culprit(error: BaseException, root: nn.Module) -> str | None:
     while trace is not None:
         found = paths.get(id(trace.tb_frame.f_locals.get("self")), found)
         trace = trace.tb_next
-    return found and found.removeprefix("model").removeprefix(".")
+    return found and module_name(found)
 
 
 def _read_mask_as_given(module: nn.Module) -> None:
@@ -143,7 +143,7 @@ def _read_mask_as_given(module: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def _no_fast_path() -> Iterator[None]:
+def no_fast_path() -> Iterator[None]:
     """torch's fused transformer layers would hide their attention in one opaque operation."""
     enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)

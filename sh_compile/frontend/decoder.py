@@ -77,6 +77,11 @@ class Decoder(nn.Module):
         return output
 
 
+def module_name(path: str) -> str:
+    """A path within a ``Decoder``, as the user knows it."""
+    return path.removeprefix("model").removeprefix(".")
+
+
 def device_of(model: nn.Module) -> torch.device:
     return next((x.device for x in (*model.parameters(), *model.buffers())), torch.device("cpu"))
 

@@ -8,10 +8,12 @@ from torch import Tensor, fx, nn
 from ..errors import UnsupportedModelError
 from ..passes import Reader, attribute, read_from_memory
 from ..runtime import Weights
-from .capture import capture, capture_cell
+from .capture import capture, capture_cell, no_fast_path
+from .compiling import Answer
 from .decoder import Decoder
-from .hf.adapt import Description, adapt, as_decoder, describe
+from .hf.adapt import Adapted, Description, adapt, as_decoder, describe
 from .hf.checkpoint import Checkpoint
+from .rows import UntracedError, trace_rows
 from .weights import identify
 
 
@@ -23,6 +25,8 @@ class Captured:
     weights: Weights
     read: Reader  # gives the graphs' weights, which may be stand-ins
     original: Decoder | None  # to compare with; None if its weights are still in a checkpoint
+    rows: fx.GraphModule | str  # the trace of a batch, or why there is none
+    for_compilers: bool  # whether the graph is a path that the model takes only for a compiler
 
 
 def capture_model(model: nn.Module, rank_device: torch.device | None = None) -> Captured:
@@ -33,10 +37,29 @@ def capture_model(model: nn.Module, rank_device: torch.device | None = None) -> 
     description = describe(original.model)
     adapted = adapt(model, description)
     cells = [capture_cell(cell, cell.example, path) for path, cell in adapted.cells.items()]
-    graph = capture(adapted.decoder, description.name, adapted.limits)
+    graph = _capture(adapted, description.name, answer := Answer())
+    rows = _rows(answer.given_by(adapted.decoder), description.name)
     weights = identify(_in_use(adapted.decoder, graph, *cells), list(adapted.decoder.buffers()))
     read, at_hand = (read_from_memory, original) if checkpoint is None else (checkpoint.read, None)
-    return Captured(description, graph, cells, weights, read, at_hand)
+    return Captured(description, graph, cells, weights, read, at_hand, rows, answer.admits)
+
+
+def _capture(adapted: Adapted, name: str, answer: Answer) -> fx.GraphModule:
+    try:
+        return capture(answer.given_by(adapted.decoder), name, adapted.limits)
+    except UnsupportedModelError:
+        if answer.admits or not answer.was_asked:
+            raise
+    answer.admits = True
+    return _capture(adapted, name, answer)
+
+
+def _rows(decoder: Decoder, name: str) -> fx.GraphModule | str:
+    try:
+        with no_fast_path():
+            return trace_rows(decoder, name)
+    except UntracedError as error:
+        return str(error)
 
 
 def _in_use(model: nn.Module, *graphs: fx.GraphModule) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """The shape of a model's state, the budgets that size it, and the stored formats. No torch."""
 
+from .behaviour import Behaviour
 from .holding import SINKS, Recall
 from .needs import RECENT, SCALE_DTYPE, Needs
 from .signature import INPUT_DIMS, LOGITS, StepInputs, output_name, state_dims

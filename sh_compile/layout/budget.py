@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import check_count
-from ..files import PathLike, parse_json, write_json
+from ..files import PathLike
 from ..report import format_bytes
 from .formats.plan import PlanFile
 from .needs import Needs, PolicyNeeds
@@ -41,11 +41,11 @@ class Plan:
         return sum(map(sum, self.budgets)) / sum(map(len, self.budgets))
 
     def save(self, path: PathLike) -> None:
-        write_json(path, PlanFile(chunk=self.chunk, budgets=self.budgets).dump())
+        PlanFile(chunk=self.chunk, budgets=self.budgets).write(path)
 
     @classmethod
     def load(cls, path: PathLike) -> Plan:
-        stored = PlanFile.parse(parse_json(path), path)
+        stored = PlanFile.read_file(path)
         return cls(stored.budgets, stored.chunk)
 
 

@@ -42,6 +42,9 @@ class Needs:
                 heads = tuple(h for h, size in enumerate(sizes) if size == slots)
                 owner, ring = f"g{len(groups)}", slots == store.window
                 fields = _keys_and_values(store, kv_bits)
+                if kv_bits and (outliers := store.outliers_of(heads)):
+                    whole = (max(map(len, outliers)),), max("float32", store.dtype, key=item_size)
+                    fields += [(Role.KEY_OUTLIERS, Role.KEY_OUTLIERS, *whole)]
                 fields += [] if ring else _for_eviction(store, policy, chunk)
                 tensors = tuple(
                     StateTensor(owner, str(name), role, (len(heads), slots, *shape), dtype)
@@ -74,7 +77,7 @@ def _for_eviction(store: Store, policy: PolicyNeeds, chunk: int) -> list[Field]:
     if counters := policy.counters(chunk):
         fields += [(Role.TALLY, Role.TALLY, (counters,), dtype)]
     for note in dict.fromkeys(policy.notes):
-        if note in (*SCALES, *SCALES.values(), Role.POSITIONS, Role.TALLY):
+        if note in (*SCALES, *SCALES.values(), Role.KEY_OUTLIERS, Role.POSITIONS, Role.TALLY):
             raise ValueError(f"{policy.describe()} has a note {note!r}, but that name is taken")
         fields += [(note, Role.BIAS if note == Role.BIAS else Role.NOTE, (), dtype)]
     return fields

@@ -10,7 +10,8 @@ from __future__ import annotations
 import math
 import statistics
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
@@ -34,6 +35,7 @@ class Role(StrEnum):
     # A group's tensors, with an entry for each slot:
     KEYS = "keys"
     KEY_SCALES = "key_scales"
+    KEY_OUTLIERS = "key_outliers"
     VALUES = "values"
     VALUE_SCALES = "value_scales"
     POSITIONS = "positions"
@@ -57,6 +59,13 @@ class Store:
     window: int | None  # no reader sees a key this far back, or further
     span: int | None  # no reader sees a key outside its own aligned run of this many positions
     token_bytes: int  # what a token costs in a full cache
+    # In a quantised cache, for each head, the channels of its keys that are not rounded.
+    outliers: tuple[tuple[int, ...], ...] | None = None
+
+    def outliers_of(self, heads: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+        """Empty if none of these heads has any."""
+        found = tuple(self.outliers[head] for head in heads) if self.outliers else ()
+        return found if any(found) else ()
 
 
 @dataclass(frozen=True)
@@ -173,9 +182,19 @@ class Layout:
         attention = sum(s.token_bytes * min(tokens, s.window or tokens) for s in self.stores)
         return attention + sum(t.nbytes for t in self.recurrent)
 
-    def mismatch(self, ours: Layout, same_weights: bool) -> str | None:
+    def rounding_all(self) -> Layout:
+        """Without outliers. Its state is this layout's, with outliers of zero."""
+        stores = tuple(replace(store, outliers=None) for store in self.stores)
+        groups = tuple(
+            replace(g, tensors=tuple(t for t in g.tensors if t.role is not Role.KEY_OUTLIERS))
+            for g in self.groups
+        )
+        return replace(self, stores=stores, groups=groups)
+
+    def mismatch(self, ours: Layout, same_model: bool) -> str | None:
         """Why state with this layout is of no use to a model with ``ours``, if it is not."""
-        if not same_weights or (self.stores, self.recurrent) != (ours.stores, ours.recurrent):
+        shapes = {(x.rounding_all().stores, x.recurrent) for x in (self, ours)}
+        if not same_model or len(shapes) > 1:
             return "another model"
         for what, a, b in (
             ("policy", self.policy, ours.policy),
@@ -186,4 +205,6 @@ class Layout:
         ):
             if a != b:
                 return f"another {what}: {a}, not {b}"
+        if self.stores != ours.stores:
+            return "other channels of the keys set apart from rounding"
         return None if self == ours else "another budget plan"

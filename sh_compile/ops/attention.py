@@ -89,14 +89,17 @@ def attend(
     scale: float,
     bits: int | None,
     normalizer: bool,
+    outliers: Tensor | None = None,
+    basis: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Attend from a step's queries to the slots of a cache: ``budgeted_attention``, in plain ATen.
 
     ``query`` is [N, H * G, D] at ``query_positions`` [B, T]. ``keys`` and ``values`` are runs of
     slots [B, H, S_i, W], read as if joined; with ``bits`` they are codes and have scales, and
-    perhaps ``residuals``. ``key_positions`` and ``bias`` are [B, H, S], and ``mask`` comes from
-    ``slot_mask``. Returns the output [N, H * G, Dv], the probabilities [B, H, G, T, S] and, with
-    ``normalizer``, the scores' log-sum-exp [N, H * G].
+    perhaps ``residuals``, or ``outliers`` [B, H, S, n] along a ``basis``. ``key_positions`` and
+    ``bias`` are [B, H, S], and ``mask`` comes from ``slot_mask``. Returns the output
+    [N, H * G, Dv], the probabilities [B, H, G, T, S] and, with ``normalizer``, the scores'
+    log-sum-exp [N, H * G].
     """
     rows, tokens = query_positions.shape
     heads, dtype = keys[0].shape[1], precise(query.dtype)
@@ -109,6 +112,8 @@ def attend(
     else:
         parts = [quantize.dot(q, k, s, bits) for k, s in zip(keys, key_scales, strict=True)]
     scores = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+    if outliers is not None and basis is not None:
+        scores = scores + by_group(q @ basis.mT[:, None], outliers.mT)
     if residuals is not None:
         scores = scores + corrections(q, query_positions[:, :1], residuals, key_positions)
 

@@ -2,13 +2,13 @@
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from ..layout import SCALES, Layout, Role, Store
-from ..ops import quantize
+from ..ops import outliers, quantize
 from ..ops.attention import precise, visible
 from .base import Policy, Slots, Update, held, take
 
@@ -24,6 +24,8 @@ class Eviction:
     chunk: int
     kv_bits: int | None
     first: bool  # at a row's first eviction, all slots are fresh
+    channels: tuple[tuple[int, ...], ...] = ()  # of the heads' outliers
+    basis: Tensor | None = field(default=None, compare=False)  # their directions
 
     def __call__(
         self, policy: Policy, position: Tensor, holding: Tensor, *tensors: Tensor
@@ -80,6 +82,8 @@ class Eviction:
             return quantize.decode(state[role], state[SCALES[role]], self.kv_bits, dtype)
 
         keys, positions = vectors(Role.KEYS), state[Role.POSITIONS].long()
+        if self.basis is not None:
+            keys = keys + state[Role.KEY_OUTLIERS] @ self.basis.to(keys)
         window, span = self.store.window, self.store.span
         return Slots(
             keys=keys,
@@ -98,6 +102,11 @@ class Eviction:
         for role, vectors in ((Role.KEYS, update.keys), (Role.VALUES, update.values)):
             if self.kv_bits is None:
                 new[role] = vectors
+            elif role is Role.KEYS and self.basis is not None:
+                basis = self.basis.to(vectors)
+                rounded = quantize.encode(outliers.without(vectors, basis), self.kv_bits)
+                new[role], new[SCALES[role]] = rounded
+                new[Role.KEY_OUTLIERS] = outliers.missing(vectors, *rounded, basis, self.kv_bits)
             else:
                 new[role], new[SCALES[role]] = quantize.encode(vectors, self.kv_bits)
         unchanged = {n: take(x, update.slots) for n, x in state.items() if n not in new}
@@ -108,9 +117,12 @@ def eviction_kinds(layout: Layout) -> dict[tuple[int, bool], Eviction]:
     """For the number of each group that evicts, and whether it is a row's first time."""
     kinds = {}
     for number, g in enumerate(layout.groups):
-        kind = layout.stores[g.store], tuple(t.key for t in g.tensors), len(g.heads), g.slots
+        store = layout.stores[g.store]
+        kind = store, tuple(t.key for t in g.tensors), len(g.heads), g.slots, layout.chunk
+        channels = store.outliers_of(g.heads) if Role.KEY_OUTLIERS in g else ()
+        basis = outliers.basis_of(channels, store.key_width) if channels else None
         for first in () if g.ring else (True, False):
-            kinds[number, first] = Eviction(*kind, layout.chunk, layout.kv_bits, first)
+            kinds[number, first] = Eviction(*kind, layout.kv_bits, first, channels, basis)
     return kinds
 
 

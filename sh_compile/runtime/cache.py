@@ -9,13 +9,13 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import psutil
 
 from ..files import PathLike, atomic_file
-from ..layout import Layout, Role, StateTensor
+from ..layout import Behaviour, Layout, Role, StateTensor
 from ..layout.formats.cache import IDS, CacheHeader, StoredRow, read_cache
 from ..report import format_bytes
 from .backend import Array, Device, State
@@ -34,11 +34,18 @@ class Weights:
 
     fingerprint: Callable[[], str]  # may be slow, so it waits until it is needed
     changes: Callable[[], int] = int  # how many there have been; by default none
+    behaviour: Callable[[], Behaviour | None] = lambda: None  # of the graph that reads them
 
     @classmethod
-    def known_as(cls, fingerprint: str) -> Weights:
+    def known_as(cls, fingerprint: str, behaviour: Behaviour | None = None) -> Weights:
         """Weights that cannot change, and are not kept."""
-        return cls(functools.partial(str, fingerprint))
+        return cls(functools.partial(str, fingerprint), behaviour=lambda: behaviour)
+
+    def are(self, fingerprint: str, behaviour: Behaviour | None) -> bool:
+        """Whether they belong to the model that is described so."""
+        if fingerprint != self.fingerprint():
+            return False
+        return behaviour is None or (own := self.behaviour()) is None or own.is_like(behaviour)
 
 
 class Cache:
@@ -119,9 +126,11 @@ class Cache:
         self.check_usable()
         if any(row.position != row.taken for row in self.rows):
             raise ValueError("a cache whose rows do not start at position 0 cannot be saved")
-        model, hashes = self.weights.fingerprint(), [row.hash for row in self.rows]
+        model = self.weights.fingerprint(), self.weights.behaviour()
+        hashes = [row.hash for row in self.rows]
         rows = [StoredRow.model_validate(row, from_attributes=True) for row in self.rows]
-        header, arrays = CacheHeader.of(model, self.layout, self.seen, hashes, rows), {**self.state}
+        header = CacheHeader.of(*model, self.layout, self.seen, hashes, rows)
+        arrays = {**self.state}
         if self.layout.recall:
             arrays[IDS] = self.device.array(np.concatenate([row.text for row in self.rows]))
         metadata = header.metadata(lambda name: self.device.bytes_of(arrays[name]))
@@ -134,7 +143,9 @@ class Cache:
         if saved.checksum is not None:
             if saved.checksum != saved.checksum_with(lambda name: device.bytes_of(arrays[name])):
                 raise ValueError(f"{path} is damaged: its checksum differs")
-        if reason := saved.layout.load().mismatch(layout, saved.model == weights.fingerprint()):
+        then, same_model = saved.layout.load(), weights.are(saved.model, saved.behaviour)
+        fitting = layout.rounding_all() if then == then.rounding_all() else layout
+        if reason := then.mismatch(fitting, same_model):
             raise ValueError(f"{path} was saved with {reason}")
         rows, ends = [], np.cumsum(saved.seen)
         for seen, end, hashed, row in zip(
@@ -143,10 +154,20 @@ class Cache:
             ids = device.to_numpy(arrays[IDS][end - seen : end]).copy() if layout.recall else None
             rows.append(Row(seen, hashed, seen - row.skipped, ids=ids, **dict(row)))
         cache = cls(layout, weights, device, len(rows))
-        cache.set_rows(range(len(rows)), rows, lambda name: device.array(arrays[name]))
+
+        def contents(name: str) -> Array | None:
+            return device.array(arrays[name]) if name in arrays else None
+
+        cache.set_rows(range(len(rows)), rows, contents)
         return cache
 
     def __deepcopy__(self, memo: object) -> Cache:
+        return self.clone()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a cache cannot be pickled: use cache.save(path) and lm.load_cache(path)")
+
+    def __copy__(self) -> Cache:
         return self.clone()
 
     def __repr__(self) -> str:
@@ -270,8 +291,10 @@ class Cache:
         """Raise unless a model with these can go on from this cache."""
         self.check_usable()
         if self.layout is not layout:
-            same_weights = self.weights.fingerprint() == weights.fingerprint()
-            if reason := self.layout.mismatch(layout, same_weights):
+            same_model = weights is self.weights or weights.are(
+                self.weights.fingerprint(), self.weights.behaviour()
+            )
+            if reason := self.layout.mismatch(layout, same_model):
                 raise ValueError(f"this cache was made with {reason}")
         if (self.device.name, self.device.library) != (device.name, device.library):
             places = (f"on {d.name} in {d.library}" for d in (self.device, device))
@@ -279,7 +302,7 @@ class Cache:
 
     def set_rows(
         self, targets: Sequence[int], rows: Sequence[Row],
-        contents: Callable[[str], Array] | None = None,
+        contents: Callable[[str], Array | None] | None = None,
     ) -> None:  # fmt: skip
         """Put ``rows`` at ``targets``, with the contents of each tensor, or else with none."""
         numbered = list(self.rows)

@@ -3,12 +3,14 @@
 A released schema is a promise. A new field needs a default, and any other change a new version.
 """
 
+import json
+import zlib
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ...files import PathLike
+from ...files import PathLike, parse_json, write_json
 
 
 class Schema(BaseModel):
@@ -54,3 +56,24 @@ class Format(Schema):
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"]))
             raise ValueError(f"{path} {cls.FAULT}: {place}: {first['msg']}") from error
+
+
+class JsonFormat(Format):
+    """JSON with a checksum of its own values, which leaves its spacing and encoding free."""
+
+    def write(self, path: PathLike) -> None:
+        write_json(path, (content := self.dump()) | {"checksum": _checksum(content)})
+
+    @classmethod
+    def read_file(cls, path: PathLike) -> Self:
+        parsed = cls.parse(content := parse_json(path), path)
+        if "checksum" in content and content.pop("checksum") != _checksum(content):
+            raise ValueError(
+                f"{path} is damaged: its checksum differs. If you have edited the file, take out "
+                'its "checksum".'
+            )
+        return parsed
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())

@@ -13,6 +13,7 @@ import safetensors
 from pydantic import Field, Json, NonNegativeInt
 
 from ...files import PathLike
+from ..behaviour import Behaviour
 from ..state import Layout, StateTensor, dtype_name
 from . import Format, Schema, added
 from .layout import StoredLayout
@@ -31,6 +32,7 @@ class CacheHeader(Format):
     NAME, VERSION = "sh_compile.cache", 2
 
     model: str  # the fingerprint of the weights
+    behaviour: Json[Behaviour] | None = added()
     layout: Json[StoredLayout]
     seen: Json[Annotated[list[NonNegativeInt], Field(min_length=1)]]
     hashes: Json[list[int]]
@@ -39,13 +41,14 @@ class CacheHeader(Format):
 
     @classmethod
     def of(
-        cls, model: str, layout: Layout, seen: list[int], hashes: list[int], rows: list[StoredRow]
-    ) -> Self:
+        cls, model: str, behaviour: Behaviour | None, layout: Layout, seen: list[int],
+        hashes: list[int], rows: list[StoredRow],
+    ) -> Self:  # fmt: skip
         wanted = rows if layout.recall or any(row.pinned for row in rows) else None
-        stored = StoredLayout.of(layout)
         return cls.model_construct(
-            model=model, layout=stored, seen=seen, hashes=hashes, rows=wanted
-        )
+            model=model, behaviour=behaviour, layout=StoredLayout.of(layout), seen=seen,
+            hashes=hashes, rows=wanted,
+        )  # fmt: skip
 
     @property
     def version(self) -> int:

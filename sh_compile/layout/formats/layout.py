@@ -15,7 +15,7 @@ from . import Schema, added
 SLOT_ROLES = {
     "keys": Role.KEYS, "key_scales": Role.KEY_SCALES, "values": Role.VALUES,
     "value_scales": Role.VALUE_SCALES, "positions": Role.POSITIONS, "tally": Role.TALLY,
-    "bias": Role.BIAS,
+    "bias": Role.BIAS, "key_outliers": Role.KEY_OUTLIERS,
 }  # fmt: skip
 
 
@@ -45,6 +45,7 @@ class StoredStore(Schema):
     window: int | None
     span: int | None
     token_bytes: int
+    outliers: tuple[tuple[int, ...], ...] | None = added()
 
 
 class StoredGroup(Schema):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import warnings
+import zlib
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from ...files import PathLike, checksum, parse_json, write_json
+from ...files import PathLike, checksum, parse_json, restore_folder
 from ...report import Limit, Report, SiteReport
+from ..behaviour import Behaviour
 from ..state import Layout
-from . import Format, Schema, added
+from . import JsonFormat, Schema, added
 from .layout import StoredLayout
 
 MANIFEST = "manifest.json"
@@ -75,10 +78,11 @@ class StoredReport(Schema):
         return Report(**fields)
 
 
-class Manifest(Format):
+class Manifest(JsonFormat):
     NAME, VERSION = "sh_compile.onnx", 2
 
     model: str  # the fingerprint of the weights
+    behaviour: Behaviour | None = added()
     source: str  # the hub id or folder that they came from, if known
     dtype: str
     layout: StoredLayout
@@ -86,7 +90,7 @@ class Manifest(Format):
     evictions: list[EvictionGraphs]
     report: StoredReport
     files: dict[str, int]  # name -> bytes
-    checksums: dict[str, int] = Field({})  # CRC-32, of the graphs, weights and signatures
+    checksums: dict[str, int] = Field({})  # CRC-32; of text, without its carriage returns
     message_ends: tuple[int, ...] | None = added()  # with recall
 
     @property
@@ -95,24 +99,28 @@ class Manifest(Format):
 
     @classmethod
     def read(cls, folder: PathLike) -> Manifest:
-        path = Path(folder, MANIFEST)
-        return cls.parse(parse_json(path), path)
+        restore_folder(folder)
+        return cls.read_file(Path(folder, MANIFEST))
 
     @classmethod
-    def write(
-        cls, folder: Path, model: str, source: str, layout: Layout, step: StepGraph,
+    def of(
+        cls, model: str, behaviour: Behaviour | None, source: str, layout: Layout, step: StepGraph,
         evictions: list[EvictionGraphs], report: Report, message_ends: tuple[int, ...] | None,
-    ) -> None:  # fmt: skip
-        """Describe a folder that has all its other files."""
-        paths = sorted(p for p in folder.rglob("*") if p.is_file())
-        manifest = cls(
-            model=model, source=source, dtype=layout.dtype, layout=StoredLayout.of(layout),
-            step=step, evictions=evictions, report=StoredReport.model_validate(report.to_dict()),
-            files={p.relative_to(folder).as_posix(): p.stat().st_size for p in paths},
-            checksums={p.name: checksum(p) for p in paths if _is_fixed(p.name)},
+    ) -> Manifest:  # fmt: skip
+        return cls(
+            model=model, behaviour=behaviour, source=source, dtype=layout.dtype,
+            layout=StoredLayout.of(layout), step=step, evictions=evictions,
+            report=StoredReport.model_validate(report.to_dict()), files={},
             message_ends=message_ends,
         )  # fmt: skip
-        write_json(folder / MANIFEST, manifest.dump())
+
+    def complete(self, folder: Path) -> None:
+        """Write it into a folder that has all its other files."""
+        found = {p.relative_to(folder).as_posix(): p for p in sorted(folder.rglob("*"))}
+        paths = {name: p for name, p in found.items() if p.is_file() and name != MANIFEST}
+        files = {name: p.stat().st_size for name, p in paths.items()}
+        checksums = {name: _checksum(p) for name, p in paths.items()}
+        self.model_copy(update={"files": files, "checksums": checksums}).write(folder / MANIFEST)
 
     def check_files(self, folder: PathLike) -> None:
         for name, size in self.files.items():
@@ -123,10 +131,16 @@ class Manifest(Format):
                 raise ValueError(
                     f"{path} is truncated or changed: it has {found} bytes, not {size}"
                 )
-            if name in self.checksums and checksum(path) != self.checksums[name]:
+            if name.endswith(".json") and not isinstance(parse_json(path), dict):
+                raise ValueError(f"{path} is damaged: it holds no JSON object")
+            if name not in self.checksums or _checksum(path) == self.checksums[name]:
+                continue
+            if _is_fixed(name):
                 raise ValueError(f"{path} is damaged, or from another export: its checksum differs")
-            if name.endswith(".json"):
-                parse_json(path)
+            warnings.warn(
+                f"{path} is not as it was exported. Unless you have edited it, it is damaged.",
+                stacklevel=2,
+            )
 
 
 def _is_fixed(name: str) -> bool:
@@ -134,9 +148,15 @@ def _is_fixed(name: str) -> bool:
     return ".onnx" in name or name == SIGNATURES
 
 
+def _checksum(path: Path) -> int:
+    if _is_fixed(path.name):
+        return checksum(path)
+    return zlib.crc32(path.read_bytes().replace(b"\r\n", b"\n"))
+
+
 def check_replaceable(folder: PathLike) -> None:
     """Raise unless the folder is absent, empty, or an earlier export with nothing added."""
-    path = Path(folder)
+    restore_folder(path := Path(folder))
     if path.exists() and not path.is_dir():
         raise ValueError(f"cannot export to {path}: it is a file")
     leaves = (p for p in path.rglob("*") if not p.is_dir() or not any(p.iterdir()))

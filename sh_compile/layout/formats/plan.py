@@ -4,13 +4,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from . import Format
+from . import JsonFormat
 
 Count = Annotated[int, Field(strict=True, ge=1)]
 Heads = Annotated[tuple[Count, ...], Field(min_length=1)]
 
 
-class PlanFile(Format):
+class PlanFile(JsonFormat):
     NAME, VERSION, FAULT = "sh_compile.plan", 1, "is not a valid plan"
 
     chunk: Count

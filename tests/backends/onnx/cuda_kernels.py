@@ -30,11 +30,13 @@ KERNELS = {
 
 
 # The first of an operator's inputs that its CUDA kernel reads on the host.
-READ_ON_HOST = {"Range": 0} | dict.fromkeys(
-    "Expand Pad Reshape Slice Split Squeeze Tile TopK Unsqueeze ReduceMax ReduceMean ReduceMin "
-    "ReduceProd ReduceSum".split(),
-    1,
-)
+READ_ON_HOST = {"Range": 0} | {
+    operator: 1
+    for operator in KERNELS
+    if operator.startswith("Reduce")
+    or operator
+    in ("Expand", "Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile", "TopK", "Unsqueeze")
+}
 
 
 def copied_between_devices(model):

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import torch
 from torch import fx
 
-from ....errors import UnsupportedModelError
+from ....errors import UnsupportedModelError, honest_about_memory
 from ....files import PathLike, atomic_folder
 from ....layout import Layout, output_name
 from ....layout.formats import manifest
@@ -27,6 +27,7 @@ from .verify_export import verify_export
 STEP_FILE = "model.onnx"
 
 
+@honest_about_memory()
 def export_folder(
     folder: PathLike,
     gm: fx.GraphModule,
@@ -46,11 +47,12 @@ def export_folder(
         step = _write_step(scratch, gm, layout)
         evictions = _write_evictions(scratch, layout, policy)
         add_files(scratch)
-        model, ends = engine.weights.fingerprint(), None
+        model, ends = (engine.weights.fingerprint(), engine.weights.behaviour()), None
         if isinstance(engine, RecallEngine):
             engine.lexicon.signatures.tofile(scratch / manifest.SIGNATURES)
             ends = engine.lexicon.message_ends
-        manifest.Manifest.write(scratch, model, source, layout, step, evictions, report, ends)
+        described = manifest.Manifest.of(*model, source, layout, step, evictions, report, ends)
+        described.complete(scratch)
         on_cpu = check_providers(None), TorchDevice("cpu"), torch.get_num_threads()
         try:
             exported, _ = open_folder(scratch, *on_cpu)

@@ -18,13 +18,14 @@ def verify_export(exported: Engine, gm: fx.GraphModule, policy: Policy) -> None:
     runner = TorchRunner(gm, layout, policy, "eager")
     eager = Engine(runner, layout, exported.weights, exported.bounds)
     tokens = verify.random_tokens(exported, verify.exact_length(exported, 16))
-    actual = verify.stepwise_logits(exported, tokens)[0].flatten(0, 1)
-    expected = verify.stepwise_logits(eager, tokens)[0].flatten(0, 1)
+
+    def logits(engine: Engine = eager) -> Tensor:
+        return verify.stepwise_logits(engine, tokens)[0].flatten(0, 1)
+
     # In a quantised cache, a last-bit difference can round to the next level.
     noise = getattr(torch, layout.dtype) if layout.kv_bits is None else torch.bfloat16
-    if difference := verify.verify_numerics(
-        actual, expected, verify.arithmetic(noise, facts(gm).device)
-    ):
+    noise = verify.arithmetic(noise, facts(gm).device)
+    if difference := verify.verify_numerics(logits(exported), logits(), noise, logits):
         raise UnsupportedModelError(facts(gm).model, "ONNX Runtime", difference)
 
     one_of_each_kind = {kind: key for key, kind in eviction_kinds(layout).items()}

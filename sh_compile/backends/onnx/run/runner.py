@@ -39,7 +39,7 @@ def open_folder(
     layout, report = manifest.layout.load(), manifest.report.load()
     runner = OnnxRunner(Path(folder), manifest, providers, device, threads)
     bounds = Bounds(report.vocab_size, report.limit, report.context_length)
-    parts = runner, layout, Weights.known_as(manifest.model), bounds
+    parts = runner, layout, Weights.known_as(manifest.model, manifest.behaviour), bounds
     if layout.recall is None:
         return Engine(*parts), report
     signatures = np.fromfile(Path(folder, SIGNATURES), np.uint8).reshape(bounds.vocab_size, -1)

@@ -1,0 +1,45 @@
+"""Find the channels of the keys that would drown the others in rounding."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from sh_compile.layout import Needs, Store
+from sh_compile.ops import slots
+from sh_compile.ops.attention import attention
+from ..ir import facts, steps
+
+TOKENS, PRIME, FARTHEST = 32, 7919, 2**15
+# Times a head's median channel. Those of SmolLM2, gpt2 and pythia stay under 20, and are rounded.
+HUGE, LARGE = 24, 5
+
+
+def find_outliers(gm: fx.GraphModule, needs: Needs, longest: int | None) -> Needs:
+    """Of a step graph without a cache. Where a layer has a huge channel, all large ones count."""
+    length = min(TOKENS, longest or TOKENS)
+    positions = torch.linspace(0, (longest or FARTHEST) - 1, length, dtype=torch.float64).long()
+    keys: list[Tensor] = []
+
+    class Recorder(fx.Interpreter):
+        def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+            if target is slots.token_positions:  # far apart, to see where RoPE turns an offset to
+                return positions[None].to(facts(gm).device)
+            if target is attention:
+                keys.append(args[1])
+            return super().call_function(target, args, kwargs)
+
+    tokens = (torch.arange(length) + 1) * PRIME % facts(gm).vocab_size
+    Recorder(gm).run(*steps.whole_sequence(gm, tokens, torch.arange(1)))
+    stores = (_with_outliers(s, keys[needs.sites.index(n)]) for n, s in enumerate(needs.stores))
+    return replace(needs, stores=tuple(stores))
+
+
+def _with_outliers(store: Store, keys: Tensor) -> Store:
+    sizes = keys.double().square().mean(0).sqrt()
+    typical = sizes.median(1, keepdim=True).values
+    times = torch.where(typical > 0, sizes / typical, 0)
+    if not store.value_width or not (times > HUGE).any():  # a latent is normalised
+        return store
+    return replace(store, outliers=tuple(tuple(h.nonzero()[:, 0].tolist()) for h in times > LARGE))

@@ -1,0 +1,143 @@
+"""The static verifier for batches: a row's logits must not depend on the other rows.
+
+It reads a trace in which the number of rows is the symbolic size, so ``time_dims`` there gives the
+dimension of the rows. The rules are those by which ``verify_locality`` judges time.
+"""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from ..analysis.growing import growing_size, run_after_reshape
+from ..analysis.mixing import mixed_dims
+from ..ir import graphs
+from ..ir.graphs import refusal
+from ..ir.nodes import arguments, is_pointwise, named_dims, op, source, time_dims
+
+MIXES = "a row's logits depend on the other rows of its batch"
+COUNTS = "a row's logits depend on the number of rows in its batch, or on its place among them"
+
+RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "view_as", "reshape_as")
+COPIES = ("to", "type_as", "contiguous", "detach", "alias", "dropout", "copy", "fill", "zero")
+BROADCASTS = ("expand", "expand_as", "repeat", "broadcast_to")
+FILLS = ("ones", "zeros", "empty", "full")
+PICKS = ("select", "slice", "index", "index_select")
+
+
+class Kind(Enum):
+    ALIKE = auto()  # in all rows, as a mask is
+    NUMBERS = auto()  # of the rows, good only for each to pick itself
+    OWN = auto()
+
+
+class Rows(NamedTuple):
+    kind: Kind
+    run: int = 1
+
+
+class NoRuleError(Exception):
+    pass
+
+
+def overwritten(x: Tensor, part: Tensor) -> Tensor:
+    """In a trace: ``x``, after ``part`` was written to the memory that they share."""
+    return x
+
+
+def verify_rows(gm: fx.GraphModule) -> str | None:
+    """Refuse what depends on a batch. Returns the operation for which no rule tells, if any."""
+    known = {graphs.placeholder(gm, "tokens"): Rows(Kind.OWN)}
+    for node in graphs.ancestors(gm.graph.output_node().all_input_nodes):
+        try:
+            if node.op == "call_function" and (rows := _follow(node, known)) is not None:
+                known[node] = rows
+        except NoRuleError:
+            return f"{node.target} in {graphs.module_path(node)} has no rule"
+    return None
+
+
+def _follow(node: Node, known: dict[Node, Rows]) -> Rows | None:
+    """What a node holds along the rows; None if it has no such dimension."""
+    inputs = {x: known[x] for x in node.all_input_nodes if x in known}
+    name, kinds = op(node).removesuffix("_"), {rows.kind for rows in inputs.values()}
+    is_fill = name.removeprefix("new_").removesuffix("_like") in FILLS
+    if _takes_count(node) and not (name == "arange" and growing_size(node)):
+        raise refusal(node, COUNTS)
+    if is_fill or (kinds <= {Kind.ALIKE} and name in (*BROADCASTS, *RESHAPES, *PICKS)):
+        return Rows(Kind.ALIKE) if time_dims(node) else None
+    if not inputs:
+        return Rows(Kind.NUMBERS) if name == "arange" and time_dims(node) else None
+    if Kind.NUMBERS in kinds:
+        return _with_numbers(node, name, inputs)
+
+    runs = {rows.run for rows in inputs.values() if rows.kind is Kind.OWN}
+    if (size := growing_size(node)) is None or len(runs) > 1:
+        raise refusal(node, MIXES)
+    run: int | None = min(runs, default=1)
+    if name in RESHAPES:
+        run = run and run_after_reshape(node, run, size) if source(node) in inputs else run
+    elif name == "repeat_interleave" and named_dims(node) == time_dims(source(node)):
+        run = run and run * size.per_token // _per_row(source(node))
+    elif _acts_along_rows(node, name):
+        raise refusal(node, MIXES)
+    if run is None:
+        raise refusal(node, MIXES)
+    return Rows(Kind.OWN, run) if runs else Rows(Kind.ALIKE)
+
+
+def _per_row(node: Node) -> int:
+    size = growing_size(node)
+    assert size is not None
+    return size.per_token
+
+
+def _takes_count(node: Node) -> bool:
+    """Whether the number of rows is among its arguments, other than as a size."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return False
+    named = arguments(node)
+    sizes = ("size", "sizes", "shape", "repeats", "output_size")
+    if op(node) == "slice" and time_dims(node) == time_dims(source(node)):  # x[:B]
+        sizes += ("end",)
+    values = tree_leaves([x for name, x in named.items() if name not in sizes])
+    return any(isinstance(x, torch.SymInt | torch.SymFloat) and _varies(x) for x in values)
+
+
+def _varies(x: torch.SymInt | torch.SymFloat) -> bool:
+    return bool(x.node.expr.free_symbols)
+
+
+def _with_numbers(node: Node, name: str, inputs: dict[Node, Rows]) -> Rows:
+    if all(rows.kind is Kind.NUMBERS for rows in inputs.values()):
+        if name in ("unsqueeze", "slice", "expand", *COPIES, *RESHAPES) and growing_size(node):
+            return Rows(Kind.NUMBERS)
+    if name == "index" and (picked := inputs.get(source(node))) and growing_size(node):
+        pickers = dict(enumerate(arguments(node)["indices"]))
+        own = pickers.pop(time_dims(source(node))[0], None)
+        others = {inputs[x].kind for x in pickers.values() if x in inputs}
+        if Kind.NUMBERS not in {picked.kind, *others} and own in inputs:
+            return Rows(Kind.OWN) if Kind.OWN in others else picked
+    if name in ("add", "mul", "repeat_interleave", "index_put", "index_add", "gather", "scatter"):
+        if not node.meta["val"].is_floating_point() or name not in ("add", "mul"):
+            raise NoRuleError  # such as offsets into a batch that is flattened
+    raise refusal(node, COUNTS)
+
+
+def _acts_along_rows(node: Node, name: str) -> bool:
+    if node.target is overwritten or name in (*COPIES, *BROADCASTS) or is_pointwise(node):
+        return False
+    if name == "slice":  # harmless if it takes all of them
+        before, after = (x.meta["val"].shape[time_dims(node)[0]] for x in (source(node), node))
+        return str(before) != str(after)
+    if name == "recurrence":
+        return time_dims(source(node)) != [0]
+    if name in ("scaled_dot_product_attention", "tril", "triu"):  # on the last two dimensions
+        ends = (x for x in node.all_input_nodes if time_dims(x))
+        return any(time_dims(x)[0] >= x.meta["val"].ndim - 2 for x in ends)
+    if (mixed := mixed_dims(node)) is None:
+        raise NoRuleError
+    return any(dim in time_dims(x) for x, dims in mixed for dim in dims)

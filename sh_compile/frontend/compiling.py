@@ -1,0 +1,36 @@
+"""What ``torch.compiler.is_compiling()`` and ``is_exporting()`` say while a model is traced.
+
+A model that asks may take another path for a compiler, and the path to match is the one that it
+takes without. torch and transformers ask only to leave out checks that cannot be traced.
+"""
+
+import sys
+from unittest import mock
+
+import torch
+
+from .decoder import Decoder
+
+LIBRARIES = "torch", "transformers"
+
+
+class Answer(int):
+    """Equal to False, and false to the model's own code unless it ``admits``. True to libraries."""
+
+    admits = was_asked = False
+
+    def __bool__(self) -> bool:
+        if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] in LIBRARIES:
+            return True
+        self.was_asked = True
+        return self.admits
+
+    def given_by(self, decoder: Decoder) -> Decoder:
+        def call(model: torch.nn.Module, tokens: torch.Tensor) -> object:
+            # Only in here, since an export sets the flags itself.
+            with mock.patch.multiple(
+                torch.compiler, _is_compiling_flag=self, _is_exporting_flag=self
+            ):
+                return decoder.call(model, tokens)
+
+        return Decoder(decoder.model, call)

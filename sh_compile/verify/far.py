@@ -1,0 +1,63 @@
+"""A step graph without a cache against the original, on a long sequence in a batch."""
+
+import functools
+
+import torch
+from torch import Tensor, fx
+
+from ..errors import UnsupportedModelError, first_line
+from ..frontend.decoder import Decoder
+from ..passes import facts, whole_sequence
+from .numerics import verify_numerics
+from .rewriting import VERIFIED_LENGTH, first_logits
+
+LONGEST, LONGEST_SCAN = 512, 96  # a recurrent layer takes the tokens one by one
+# Capture's time grows with a graph's nodes, and the check's with weights times tokens. At this
+# rate it adds a tenth or so, on a CPU.
+WORK_PER_NODE = 1.2e7
+TRIES = 3  # rounding may send a token to another expert, but not in every text
+
+
+def verify_far(step: fx.GraphModule, original: Decoder, dtype: torch.dtype, longest: int) -> None:
+    found, seeded = facts(step), torch.Generator().manual_seed(1)
+    shape = 2, min(_affordable_length(step, original), longest)
+    for _ in range(TRIES):
+        tokens = torch.randint(found.vocab_size, shape, generator=seeded)
+        try:
+            if (reason := _difference(step, original, tokens, dtype)) is None:
+                return
+        except (IndexError, RuntimeError) as error:
+            raise UnsupportedModelError(found.model, "forward", first_line(error)) from error
+    raise UnsupportedModelError(found.model, "forward", reason or "")
+
+
+def _affordable_length(step: fx.GraphModule, original: Decoder) -> int:
+    weights = sum(p.numel() for p in original.parameters()) or 1
+    tokens = int(WORK_PER_NODE * len(step.graph.nodes) / weights)
+    most = LONGEST_SCAN if step.graph.find_nodes(op="call_module") else LONGEST
+    return min(max(tokens, VERIFIED_LENGTH), most) if facts(step).device.type == "cpu" else most
+
+
+def _difference(
+    step: fx.GraphModule, original: Decoder, tokens: Tensor, dtype: torch.dtype
+) -> str | None:
+    ours = step(*whole_sequence(step, tokens[0], torch.arange(tokens.shape[1])))[0]
+    try:
+        if (together := _compare(ours, original, tokens, dtype)) is None:
+            return None
+    except Exception:  # a model may take only one row
+        together = None
+    alone = _compare(ours, original, tokens[:1], dtype)
+    return alone or (together and "a row's logits depend on the other rows of its batch")
+
+
+def _compare(ours: Tensor, original: Decoder, tokens: Tensor, dtype: torch.dtype) -> str | None:
+    """Piece by piece, so that a median cannot hide what begins late."""
+    expected = first_logits(original, tokens)
+    again = functools.cache(functools.partial(first_logits, original, tokens))
+    for start in range(0, len(expected), VERIFIED_LENGTH):
+        piece = slice(max(min(start, len(expected) - VERIFIED_LENGTH), 0), start + VERIFIED_LENGTH)
+        pair = ours[-len(expected) :][piece], expected[piece]
+        if difference := verify_numerics(*pair, dtype, lambda at=piece: again()[at]):  # type: ignore[misc]
+            return f"within {tokens.shape[1]} tokens, {difference}"
+    return None

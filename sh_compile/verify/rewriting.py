@@ -1,0 +1,82 @@
+"""A model with its cache against the original, in a padded batch of short sequences."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from ..errors import UnsupportedModelError, first_line
+from ..frontend.decoder import Decoder, device_of, quietly
+from ..passes import Facts
+from ..runtime import Engine
+from .numerics import arithmetic, verify_numerics
+
+VERIFIED_LENGTH = 32
+
+Pair = tuple[Tensor, Tensor, Callable[[], Tensor]]  # ours, the original's, and the way to that
+
+
+def verify_rewriting(engine: Engine, original: Decoder, found: Facts) -> None:
+    """Refuse the model unless the engine gives the original's logits."""
+    tokens = random_tokens(engine, exact_length(engine, VERIFIED_LENGTH))
+    try:
+        pairs = list(paired_logits(engine, original, tokens, found.doubtful_lengths))
+    except (IndexError, RuntimeError) as error:
+        raise UnsupportedModelError(found.model, "forward", first_line(error)) from error
+    dtype = arithmetic(getattr(torch, engine.layout.dtype), found.device)
+    for ours, expected, again in pairs:
+        if difference := verify_numerics(ours, expected, dtype, again):
+            raise UnsupportedModelError(found.model, "forward", difference)
+
+
+@torch.no_grad()
+def first_logits(original: Decoder, tokens: Tensor) -> Tensor:
+    """Of the first row: [tokens, vocabulary], or only the last token's if the model gives that."""
+    with quietly():
+        logits = original(tokens.to(device_of(original)))
+    return logits.reshape(len(tokens), -1, logits.shape[-1])[0]
+
+
+def exact_length(engine: Engine, most: int) -> int:
+    """The length up to which nothing is evicted."""
+    return min([most, *engine.budgets, limit.tokens if (limit := engine.bounds.limit) else most])
+
+
+def random_tokens(engine: Engine, length: int) -> Tensor:
+    seeded = torch.Generator().manual_seed(0)
+    return torch.randint(engine.bounds.vocab_size, (2, length), generator=seeded)
+
+
+def stepwise_logits(engine: Engine, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Logits from a padded batch, in two calls of prefill and two of decode, and its mask."""
+    rows, length = tokens.shape
+    mask = torch.arange(length) >= (torch.arange(rows)[:, None] * 3) % length
+    cuts = sorted({0, length // 3, max(length - 2, 0), length - 1, length})
+    cache = engine.new_cache(rows)
+    calls = zip(tokens.tensor_split(cuts[1:-1], 1), mask.tensor_split(cuts[1:-1], 1), strict=True)
+    return torch.cat([engine.feed(cache, *call, keep=0) for call in calls], 1).cpu(), mask
+
+
+@torch.no_grad()
+def paired_logits(
+    engine: Engine, original: Decoder, tokens: Tensor, short_lengths: Iterable[int] = ()
+) -> Iterator[Pair]:
+    """[tokens, vocabulary] each, for each row and for some short prefixes."""
+    ours, mask = stepwise_logits(engine, tokens)
+
+    def pair(row: int, prefix: int | None = None) -> Pair:
+        expect = functools.partial(first_logits, original, tokens[row, mask[row]][None, :prefix])
+        expected = expect()
+        return ours[row, mask[row]][:prefix][-len(expected) :], expected, expect
+
+    yield from map(pair, range(len(tokens)))
+
+    def alone() -> Tensor:  # so that every size of the step is 1
+        return engine.feed(engine.new_cache(1), tokens[:1, :1], tokens[:1, :1] >= 0, keep=0)[0]
+
+    yield ours[0, :1], alone(), alone
+    for prefix in short_lengths:
+        with contextlib.suppress(Exception):  # where the original has no answer, ours is not wrong
+            yield pair(0, prefix)
