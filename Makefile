@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY = 1
 INSTALL = $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow gpu lint layers snapshots sweep oldest newest
+.PHONY: demo test test-slow gpu lint layers snapshots sweep fuzz oldest newest
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -57,6 +57,11 @@ snapshots: $(VENV)/.dev
 # Run every model type through both back ends, and renew the table in docs/models.md.
 sweep: $(VENV)/.dev
 	$(BIN)/python -m tests.sweep
+
+# Random decoders against their originals, and random damage to stored files.
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m tests.fuzz decoders --count 2000
+	$(BIN)/python -m tests.fuzz files --count 1000
 
 # Run the core tests on the oldest torch and transformers that pyproject.toml allows, and on the
 # newest that install. Snapshots are left out: they hold what the pinned torch traces.

@@ -44,7 +44,7 @@ OURS: dict[str, dict[str, Any]] = {
     "recall, 4 bits": {"budget": 576, "kv_bits": 4, "recall": True},
     "merge 800": {"budget": 800},
 }
-USUAL = FULL, "recall 800", RETRIEVED
+USUAL, BUDGETS = (FULL, "recall 800", RETRIEVED), (FULL, "recall 800", "recall 320")
 
 
 class Section(NamedTuple):
@@ -64,8 +64,8 @@ SECTIONS = {
     "squad": Section("squad", (*USUAL, "merge 800"), cases=80),
     "summary": Section("summary", (*USUAL[:2], "merge 800"), cases=6),
     **{f"facts-{n}": Section("facts", ["recall 800"], n) for n in (16_000, 100_000)},
-    "360M": Section("facts", USUAL[:2], model="HuggingFaceTB/SmolLM2-360M-Instruct"),
-    "1.7B": Section("facts", USUAL[:2], 4000, "HuggingFaceTB/SmolLM2-1.7B-Instruct", "bfloat16"),
+    "360M": Section("facts", BUDGETS, model="HuggingFaceTB/SmolLM2-360M-Instruct"),
+    "1.7B": Section("facts", BUDGETS, 4000, "HuggingFaceTB/SmolLM2-1.7B-Instruct", "bfloat16"),
     "gpt2": Section("facts", (FULL, "recall 160"), 900, GPT2),
     "gpt2-4000": Section("facts", ("recall 800", "recall 320"), model=GPT2),
     "kvzip": Section("facts", [KVZIP]),

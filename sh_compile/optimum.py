@@ -5,14 +5,16 @@ from __future__ import annotations
 import shutil
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import HFValidationError
 
 from .api import export_onnx, load_onnx, transform
-from .errors import import_extra
-from .files import PathLike, atomic_folder
+from .errors import first_line, import_extra
+from .files import PathLike, atomic_folder, restore_folder
 from .integrations import loading
 from .layout.formats.manifest import MANIFEST, Manifest, check_replaceable
 
@@ -22,6 +24,8 @@ import_extra("onnxruntime", "onnx")
 from optimum.modeling_base import OptimizedModel  # noqa: E402
 
 __all__ = ["ShCompileModelForCausalLM"]
+
+HUB_ARGUMENTS = "revision", "cache_dir", "force_download", "local_files_only", "token"
 
 
 class ShCompileModelForCausalLM(OptimizedModel):
@@ -45,16 +49,22 @@ class ShCompileModelForCausalLM(OptimizedModel):
         trust_remote_code: bool = False,
         **settings: Any,
     ) -> ShCompileModelForCausalLM:
-        """Open an exported folder, or with ``export`` make one, with ``transform``'s settings."""
+        """Open an export, or with ``export`` make one, with ``transform``'s settings.
+
+        ``model_id`` is a folder or a hub id, and the hub's own arguments apply to it.
+        """
+        hub = {name: settings.pop(name) for name in HUB_ARGUMENTS if name in settings}
+        subfolder = settings.pop("subfolder", None) or ""
         if not export:
             if settings:
                 raise ValueError(f"{', '.join(settings)} can be set only with export=True")
-            return cls(model_id, providers)
-        scratch = tempfile.TemporaryDirectory()
-        model = loading.load_model(str(model_id), dtype, trust_remote_code)
+            return cls(Path(_fetch_export(model_id, subfolder, hub), subfolder), providers)
+        scratch, hub = tempfile.TemporaryDirectory(), hub | {"subfolder": subfolder}
+        model = loading.load_model(str(model_id), dtype, trust_remote_code, **hub)
         lm = transform(model, backend="eager", repack=True, **settings)
         del model
-        export_onnx(lm, scratch.name, loading.find_tokenizer(str(model_id), trust_remote_code))
+        tokenizer = loading.find_tokenizer(str(model_id), trust_remote_code, **hub)
+        export_onnx(lm, scratch.name, tokenizer)
         exported = cls(scratch.name, providers)
         exported._scratch = scratch  # the folder lives as long as the model
         return exported
@@ -76,7 +86,26 @@ class ShCompileModelForCausalLM(OptimizedModel):
     def _save_pretrained(self, save_directory: PathLike) -> None:
         check_replaceable(save_directory)
         with atomic_folder(save_directory) as scratch:
-            for name in (MANIFEST, *Manifest.read(self._folder).files):
+            for name in (manifest := Manifest.read(self._folder)).files:
                 (scratch / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(self._folder / name, scratch / name)
             loading.save_settings(scratch, self.model.generation_config)
+            manifest.complete(scratch)
+
+
+def _fetch_export(model_id: PathLike, subfolder: str, hub: dict[str, Any]) -> PathLike:
+    """The manifest comes first, so that nothing is fetched of a model that is no export."""
+    restore_folder(model_id)
+    if Path(model_id).exists():
+        return model_id
+    try:
+        path = hf_hub_download(str(model_id), MANIFEST, subfolder=subfolder, **hub)
+        names = [
+            PurePosixPath(subfolder, name) for name in (MANIFEST, *Manifest.read_file(path).files)
+        ]
+        return snapshot_download(str(model_id), allow_patterns=list(map(str, names)), **hub)
+    except (OSError, HFValidationError) as error:
+        raise ValueError(
+            f"{model_id} is neither a folder nor an export that the hub serves "
+            f"({first_line(error)}). To export a model, give export=True."
+        ) from error

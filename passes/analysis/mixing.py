@@ -25,9 +25,9 @@ def mixed_dims(node: Node) -> list[tuple[Node, set[int]]] | None:
         return None
     if op(node) == "einsum":
         return _einsum(node)
-    if op(node) not in RULES:
+    if (rule := RULES.get(op(node).removesuffix("_"))) is None:  # in place or not
         return None
-    found = RULES[op(node)](node)
+    found = rule(node)
     return [
         (x, {dim % len(sizes(x)) for dim in found.get(name, range(len(sizes(x))))})
         for name, value in arguments(node).items()
@@ -89,14 +89,14 @@ def _per_sample(node: Node) -> dict[str, Dims]:
 # Each entry of the result is made from the entry of the same place.
 REARRANGING = (
     "expand", "permute", "transpose", "t", "unsqueeze", "squeeze", "stack", "view_as_real",
-    "view_as_complex", "one_hot",
+    "view_as_complex", "one_hot", "mT", "numpy_T", "movedim", "moveaxis", "swapaxes", "swapdims",
 )  # fmt: skip
 # These act along the dimensions that their argument `dim` or `dims` names, or else along all.
 ALONG_DIM = (
     "slice", "select", "narrow", "split", "split_with_sizes", "unbind", "chunk", "flip", "roll",
     "sum", "mean", "prod", "var", "std", "var_mean", "amax", "amin", "max", "min", "argmax",
     "argmin", "any", "all", "logsumexp", "linalg_vector_norm", "norm", "softmax", "log_softmax",
-    "topk", "sort", "argsort", "cumsum", "cumprod", "glu", "repeat_interleave",
+    "topk", "sort", "argsort", "cumsum", "cumprod", "glu", "repeat_interleave", "tensor_split",
 )  # fmt: skip
 RULES: dict[str, Rule] = {
     **dict.fromkeys(REARRANGING, _fixed(self=[], tensors=[])),
@@ -111,10 +111,11 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(
         ("conv1d", "convolution", "group_norm", "avg_pool1d", "max_pool1d"), _per_sample
     ),
-    "cat": lambda node: {"tensors": named_dims(node, node)},
+    **dict.fromkeys(("cat", "concat", "concatenate"), lambda n: {"tensors": named_dims(n, n)}),
     "index": lambda node: {"self": _indexed(node), "indices": []},
     "index_put": lambda node: {"self": _indexed(node), "values": []},
     "addmm": _fixed(self=[], mat1=[1], mat2=[0]),
+    "baddbmm": _fixed(self=[], batch1=[2], batch2=[1]),
     "linear": _fixed(input=[-1], weight=[-1], bias=[]),
     "outer": _fixed(self=[], vec2=[]),
     "embedding": _fixed(indices=[]),

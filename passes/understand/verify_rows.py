@@ -128,7 +128,11 @@ def _with_numbers(node: Node, name: str, inputs: dict[Node, Rows]) -> Rows:
 
 
 def _acts_along_rows(node: Node, name: str) -> bool:
-    if node.target is overwritten or name in (*COPIES, *BROADCASTS) or is_pointwise(node):
+    if (
+        node.target is overwritten
+        or name in (*COPIES, *BROADCASTS, "masked_fill")
+        or is_pointwise(node)
+    ):
         return False
     if name == "slice":  # harmless if it takes all of them
         before, after = (x.meta["val"].shape[time_dims(node)[0]] for x in (source(node), node))

@@ -44,7 +44,7 @@ def chat(conversation: Conversation, messages: list[Message], text: str, prompt:
             turn = joined(text, edited.strip()) if edited else messages[-2]["content"]
             messages = messages[:-2]
         messages = [*messages, _user(turn)]
-        reply = conversation.reply(_extended(conversation.tokenizer, before, messages))
+        reply = conversation.reply(_extended(conversation, before, messages))
         messages.append({"role": "assistant", "content": reply})
 
 
@@ -60,13 +60,13 @@ def _rendered(tokenizer: Any, messages: list[Message]) -> str:
     return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
 
 
-def _extended(tokenizer: Any, history: list[int], messages: list[Message]) -> list[int]:
+def _extended(conversation: Conversation, history: list[int], messages: list[Message]) -> list[int]:
     """The tokens of the messages, beginning with ``history`` as the model wrote it."""
-    text = _rendered(tokenizer, messages)
-    past = tokenizer.decode(history, clean_up_tokenization_spaces=False)
+    text = _rendered(conversation.tokenizer, messages)
+    past = conversation.tokenizer.decode(history, clean_up_tokenization_spaces=False)
     if not text.startswith(past):  # the template has rewritten an earlier turn
         history, past = [], ""
-    return history + tokenizer.encode(text[len(past) :], add_special_tokens=False, verbose=False)
+    return history + conversation.encode(text[len(past) :], special=False)
 
 
 def _lines(first: str | None) -> Iterator[tuple[bool, str]]:

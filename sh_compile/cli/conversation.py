@@ -11,6 +11,7 @@ import torch
 from transformers import TextStreamer
 
 from ..integrations.model import BudgetedModel
+from ..integrations.tokenizing import encode_in_pieces
 from ..runtime import shared_length
 from .display import is_speaker, say, stage
 
@@ -32,6 +33,14 @@ class Conversation:
             self.options |= {"do_sample": True} | {k: v for k, v in given.items() if v is not None}
         if lm.generation_config.pad_token_id is None:
             self.options["pad_token_id"] = tokenizer.eos_token_id
+
+    def encode(self, text: str, special: bool = True) -> list[int]:
+        """Refuses a text that is past the model's limit as soon as that shows."""
+        ids: list[int] = []
+        for piece in encode_in_pieces(self.tokenizer, text, special):
+            ids += piece
+            self.lm.engine.check_length(len(ids))
+        return ids
 
     def reply(self, history: list[int]) -> str:
         """Stream and return what follows a whole history, which may depart from the last one."""

@@ -23,18 +23,18 @@ def run(args: Namespace) -> None:
     with parallel.joined(args) if args.tensor_parallel else contextlib.nullcontext():
         text = args.prompt_file and parallel.on_first_rank(lambda: read_text(args.prompt_file))
         text, prompt = text or "", args.prompt or ""
-        lm, tokenizer = _load(args), models.load_tokenizer(args)
+        tokenizer = models.load_tokenizer_early(args)
+        messages, pin = opening(tokenizer, args.system) if args.chat else ([], 0)
+        lm = _load(args)
         if args.seed is not None:
             torch.manual_seed(args.seed)
         if args.chat:
-            messages, pin = opening(tokenizer, args.system)
             chat(conversation := Conversation(lm, tokenizer, args, pin), messages, text, prompt)
         else:
             system = f"{args.system}\n\n" if args.system else ""
-            conversation = Conversation(
-                lm, tokenizer, args, len(tokenizer.encode(system)) if system else 0
-            )
-            conversation.reply(tokenizer.encode(system + joined(text, prompt), verbose=False))
+            pin = len(tokenizer.encode(system)) if system else 0
+            conversation = Conversation(lm, tokenizer, args, pin)
+            conversation.reply(conversation.encode(system + joined(text, prompt)))
         say(summary(lm, conversation.cache))
 
 

@@ -10,6 +10,7 @@ import transformers
 
 from ..api import load_onnx
 from ..compiler import Program, Settings, analyse
+from ..files import restore_folder
 from ..integrations import loading
 from ..integrations.model import BudgetedModel
 from ..layout.formats.manifest import Manifest
@@ -50,6 +51,16 @@ def load_model(args: Namespace, name: str | None = None) -> torch.nn.Module:
 
 def load_tokenizer(args: Namespace) -> Any:
     return loading.load_tokenizer(args.model, args.trust_remote_code)
+
+
+def load_tokenizer_early(args: Namespace) -> Any:
+    """Before time is spent on the model. If that is missing too, it is the better thing to say."""
+    restore_folder(args.model)
+    try:
+        return load_tokenizer(args)
+    except ValueError:
+        load_exported(args) if is_exported(args.model) else load_model(args)
+        raise
 
 
 def load_program(args: Namespace) -> Program:

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import threading
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from datetime import timedelta
 
 import torch
@@ -15,6 +17,8 @@ from ..integrations.loading import load_meta_model
 from ..integrations.model import BudgetedModel
 from . import models
 from .display import say, stage
+
+HEARTBEAT = 0.5  # seconds
 
 
 @contextlib.contextmanager
@@ -47,9 +51,25 @@ def load_sharded(args: Namespace, settings: Settings) -> BudgetedModel:
 
 
 def on_first_rank(read: Callable[[], str]) -> str:
-    """Give all ranks, if there are several, what the first reads. The others may lack the file."""
+    """Give all ranks, if there are several, what the first reads. The others may lack the file.
+
+    It may wait for a user. So it keeps telling the others that it is still there.
+    """
     if not dist.is_initialized():
         return read()
-    box = [read() if dist.get_rank() == 0 else ""]
-    dist.broadcast_object_list(box)
-    return box[0]
+    result = Future[str]()
+
+    def work() -> None:
+        try:
+            result.set_result(read())
+        except Exception as error:
+            result.set_exception(error)
+
+    if is_first := dist.get_rank() == 0:
+        threading.Thread(target=work, daemon=True).start()  # which Ctrl-C need not wait for
+    box: list[str | None] = [None]
+    while (text := box[0]) is None:
+        with contextlib.suppress(TimeoutError):
+            box = [result.result(HEARTBEAT) if is_first else None]
+        dist.broadcast_object_list(box)
+    return text

@@ -5,44 +5,23 @@ row it has seen, and their hash or ids, so the rest can be checked and fed howev
 """
 
 import inspect
+import itertools
 import logging
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList
+from transformers import GenerationConfig, GenerationMixin, MaxLengthCriteria, StoppingCriteriaList
 
 from ..distributed.ranks import Ranks
 from ..runtime import Cache, Engine, RecallEngine
-from .inputs import check_pin, check_tokens, real_rows
+from .inputs import check_pin, check_tokens, mask_as_seen, real_rows
+from .refusals import REFUSED, refuse_keywords, refuse_settings
 
 _parameters = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 CACHE = "cache" if "cache" in _parameters else "past_key_values"
-
-ROLLS_BACK = "assisted decoding takes tokens back, and evicted ones cannot be restored"
-REFUSED = {
-    "output_attentions": "attention is over slots, which stop being positions after eviction",
-    "output_hidden_states": "the rewritten graph returns only logits",
-    "labels": "there are no gradients; compute a loss from the logits",
-    "inputs_embeds": "the rewritten graph starts from token ids",
-    "position_ids": "each row's positions follow from its real tokens",
-    "assistant_model": ROLLS_BACK,
-    "prompt_lookup_num_tokens": ROLLS_BACK,
-    "assistant_early_exit": ROLLS_BACK,
-    "is_assistant": ROLLS_BACK,
-    "cache_implementation": "the model brings its own cache",
-    "custom_generate": "only greedy search, sampling and beam search are known to be right",
-}
-
-
-def refuse_keywords(keywords: Mapping[str, Any]) -> None:
-    for name, value in keywords.items():
-        if name not in REFUSED:
-            raise ValueError(f"unknown keyword argument {name!r}")
-        if value is not None and value is not False:
-            raise ValueError(f"{name} is not supported: {REFUSED[name]}")
+_POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[2:]
 
 
 def one_cache(cache: Cache | None, past_key_values: Cache | None) -> Cache | None:
@@ -66,12 +45,14 @@ class BudgetedGenerationMixin(GenerationMixin):
     engine: Engine
     ranks: Ranks | None
 
+    @torch.compiler.disable
     def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         """As in transformers. A ``cache`` is continued; give the whole history with it.
 
         ``pin`` is the number of first tokens that stay as they are, or one number for each row.
         """
-        refuse_keywords({name: value for name, value in kwargs.items() if name in REFUSED})
+        given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
+        refuse_keywords({name: value for name, value in given.items() if name in REFUSED})
         cache = one_cache(kwargs.pop("cache", None), kwargs.pop("past_key_values", None))
         if (tokens := kwargs.get("input_ids", inputs)) is not None:
             check_tokens(tokens, kwargs.get("attention_mask"), self.engine.bounds.vocab_size)
@@ -94,13 +75,20 @@ class BudgetedGenerationMixin(GenerationMixin):
             raise RuntimeError("the ranks chose different tokens: give all the same settings")
         return output
 
-    def _validate_generation_mode(self, mode: Any, config: GenerationConfig, *args: Any) -> None:
-        refuse_keywords({name: getattr(config, name, None) or None for name in REFUSED})
-        if mode.value not in ("greedy_search", "sample", "beam_search", "beam_sample"):
-            raise ValueError(f"{mode.value} is not supported: {REFUSED['custom_generate']}")
-        if config.use_cache is False:
-            raise ValueError("use_cache=False is not supported: it would feed every token again")
-        super()._validate_generation_mode(mode, config, *args)
+    def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
+        config, model_kwargs = super()._prepare_generation_config(*args, **kwargs)
+        refuse_settings(config)
+        return config, model_kwargs
+
+    def _prepare_attention_mask_for_generation(
+        self, tokens: Tensor, config: GenerationConfig, model_kwargs: dict[str, Any]
+    ) -> Tensor:
+        """transformers takes every pad id for padding, but the model may have written some."""
+        mask = super()._prepare_attention_mask_for_generation(tokens, config, model_kwargs)
+        if (cache := model_kwargs.get(CACHE)) is None or cache.batch_size not in (1, len(tokens)):
+            return mask
+        rows = zip(tokens.cpu().numpy(), mask.cpu().numpy(), itertools.cycle(cache.rows))
+        return torch.tensor(np.stack([mask_as_seen(*row) for row in rows])).to(mask)
 
     def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
         super()._validate_model_kwargs({k: v for k, v in model_kwargs.items() if k != "pins"})
@@ -152,7 +140,9 @@ class BudgetedGenerationMixin(GenerationMixin):
             self.ranks.share_random_state()
         cache = self._cache_for(kwargs.get(CACHE), prompts, copies)
         engine.check_prompts(cache, prompts)
-        engine.check_length(int(mask.sum(1).max()) + config.max_length - tokens.shape[1] - 1)
+        may_end_early = any(type(c) is not MaxLengthCriteria for c in kwargs["stopping_criteria"])
+        certain = 0 if may_end_early else config.max_length - tokens.shape[1] - 1
+        engine.check_length(int(mask.sum(1).max()) + certain)
         if (pins := kwargs.pop("pins", None)) is not None:
             engine.pin(cache, pins)
         for criterion in kwargs["stopping_criteria"] if isinstance(engine, RecallEngine) else ():

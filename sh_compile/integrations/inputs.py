@@ -1,5 +1,6 @@
 """Token ids and masks as users give them."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,11 @@ import torch
 from torch import Tensor
 
 from ..errors import check_count
+from ..runtime import hash_tokens
+from ..runtime.row import Row
 
 Pin = int | Sequence[int] | Tensor
+MOST_GUESSES = 4096
 
 
 def check_tokens(tokens: object, mask: object, vocab_size: int) -> tuple[Tensor, Tensor]:
@@ -42,6 +46,22 @@ def check_tokens(tokens: object, mask: object, vocab_size: int) -> tuple[Tensor,
 def real_rows(tokens: Tensor, mask: Tensor) -> list[np.ndarray]:
     """Each row's ids without its padding."""
     return [ids[shown] for ids, shown in zip(tokens.numpy(), mask.numpy(), strict=True)]
+
+
+def mask_as_seen(ids: np.ndarray, guess: np.ndarray, row: Row) -> np.ndarray:
+    """A mask that was guessed from pad ids, with the runs of them shown that a row has taken in."""
+    edges = np.flatnonzero(np.diff(guess, prepend=1, append=1)).reshape(-1, 2)
+    shown_before = np.cumsum(guess)
+    runs = [slice(a, b) for a, b in edges if shown_before[a] <= row.seen]
+    choices = (c for n in range(len(runs) + 1) for c in itertools.combinations(runs[::-1], n))
+    all_later = (runs[first:] for first in range(len(runs)))
+    for chosen in itertools.chain([[]], all_later, itertools.islice(choices, MOST_GUESSES)):
+        mask = guess.copy()
+        for run in chosen:
+            mask[run] = 1
+        if mask.sum() >= row.seen and hash_tokens(ids[mask > 0][: row.seen]) == row.hash:
+            return mask
+    return guess
 
 
 def check_pin(pin: Pin, rows: int) -> list[int]:

@@ -15,17 +15,29 @@ from ..files import PathLike, parse_json
 from ..frontend.hf.checkpoint import without_weights
 
 
+def _cause(name: str, error: Exception) -> str:
+    """The libraries do not say which of a folder's files is not JSON."""
+    try:
+        for path in sorted(Path(name).glob("*.json")):
+            parse_json(path)
+    except ValueError as named:
+        return str(named)
+    return first_line(error)
+
+
 def cannot_load(name: str, error: Exception) -> ValueError:
     if "trust_remote_code" in str(error):
         cause = "it runs code of its own; pass --trust-remote-code if you trust that code"
     elif not os.path.isdir(name) and isinstance(error, OSError) and "safetensors" not in str(error):
         cause = f"it is neither a folder nor a model that the hub serves ({first_line(error)})"
     else:
-        cause = first_line(error)
+        cause = _cause(name, error)
     return ValueError(f"cannot load the model {name}: {cause}")
 
 
-def load_model(name: str, dtype: torch.dtype, trust_remote_code: bool = False) -> PreTrainedModel:
+def load_model(
+    name: str, dtype: torch.dtype, trust_remote_code: bool = False, **hub: Any
+) -> PreTrainedModel:
     try:
         model, info = AutoModelForCausalLM.from_pretrained(
             name,
@@ -33,6 +45,7 @@ def load_model(name: str, dtype: torch.dtype, trust_remote_code: bool = False) -
             trust_remote_code=trust_remote_code,
             use_safetensors=True,  # the other formats are pickles
             output_loading_info=True,
+            **hub,
         )
     except Exception as error:
         raise cannot_load(name, error) from error
@@ -57,22 +70,22 @@ def load_meta_model(
     return model
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(name: str, trust_remote_code: bool = False, **hub: Any) -> Any:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, trust_remote_code=trust_remote_code
+            name, trust_remote_code=trust_remote_code, **hub
         )
     except Exception as error:
-        raise ValueError(f"cannot load the tokenizer of {name}: {first_line(error)}") from error
+        raise ValueError(f"cannot load the tokenizer of {name}: {_cause(name, error)}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # made up from the config alone
         raise ValueError(f"cannot load the tokenizer of {name}: it has no tokenizer files")
     return tokenizer
 
 
-def find_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+def find_tokenizer(name: str, trust_remote_code: bool = False, **hub: Any) -> Any:
     """The tokenizer that goes with a model, or None for a model that came from nowhere."""
     try:
-        return load_tokenizer(name, trust_remote_code) if name else None
+        return load_tokenizer(name, trust_remote_code, **hub) if name else None
     except ValueError:
         return None
 
@@ -86,12 +99,11 @@ def save_settings(folder: Path, generation_config: GenerationConfig, *others: An
 
 def load_settings(folder: PathLike) -> tuple[PreTrainedConfig, GenerationConfig]:
     """What ``save_settings`` wrote. No code that the config names is run."""
-    path, known, config = (
-        Path(folder, "config.json"),
-        transformers.CONFIG_MAPPING,
-        PreTrainedConfig(),
-    )
-    if (kind := parse_json(path).get("model_type")) in known:
-        config = known[kind].from_json_file(path)
-    config.name_or_path = str(folder)
-    return config, GenerationConfig.from_pretrained(folder)
+    path, known = Path(folder, "config.json"), transformers.CONFIG_MAPPING
+    kind = parse_json(path).get("model_type")
+    try:
+        config = known[kind].from_json_file(path) if kind in known else PreTrainedConfig()
+        config.name_or_path, path = str(folder), Path(folder, "generation_config.json")
+        return config, GenerationConfig.from_pretrained(folder)
+    except Exception as error:
+        raise ValueError(f"{path} is damaged: {first_line(error)}") from error

@@ -19,8 +19,9 @@ from ..errors import check_count
 from ..files import PathLike
 from ..report import Report
 from ..runtime import Cache, Engine, RecallEngine
-from .generate import BudgetedGenerationMixin, one_cache, refuse_keywords
+from .generate import BudgetedGenerationMixin, one_cache
 from .inputs import Pin, check_pin, check_tokens, real_rows
+from .refusals import refuse_keywords
 
 
 @dataclass
@@ -123,6 +124,7 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         """Read what ``cache.save`` wrote for the same model and settings."""
         return self.engine.load_cache(path)
 
+    @torch.compiler.disable  # the steps are compiled already, and the rest is the host's work
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -187,6 +189,16 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError("save_pretrained is not supported: save the original, or use export_onnx")
+
+    def __copy__(self) -> BudgetedModel:
+        vars(other := object.__new__(type(self))).update(vars(self))
+        return other
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a transformed model cannot be pickled or deep-copied. Threads may share it; to move "
+            "it to another process, use export_onnx, or transform the original there."
+        )
 
     def __repr__(self) -> str:
         return f"BudgetedModel({self.report.model}, {self.report.policy}, {self.device})"

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -241,3 +242,43 @@ def test_threads_with_a_cache_each(lm):
     with ThreadPoolExecutor(2) as pool:
         threaded = list(pool.map(lambda p: generate(lm, p, 40, cache=lm.new_cache()), prompts))
     assert all(map(torch.equal, threaded, (generate(lm, prompt, 40) for prompt in prompts)))
+
+
+@pytest.mark.parametrize("left", [0, 3])
+def test_a_reply_may_hold_the_pad_id_without_a_mask(lm, left):
+    options = {"pad_token_id": 0, "eos_token_id": None, "max_new_tokens": 5}
+    prompt = torch.cat([torch.zeros(1, left, dtype=torch.int64), random_ids(1, 4)], 1)
+    prompt[0, -2], cache = 0, lm.new_cache()  # which is taken for padding
+    history = lm.generate(prompt, cache=cache, sequence_bias=[[[0], 99.0]], **options)
+    assert not history[0, -5:].any()
+    history = torch.cat([history, random_ids(1, 3)], 1)
+    mask = torch.cat([prompt != 0, torch.ones(1, 8, dtype=torch.bool)], 1)
+    expected = lm.generate(history, attention_mask=mask, **options)
+    assert torch.equal(lm.generate(history, cache=cache, **options), expected)
+
+
+def test_a_generous_length_is_refused_only_if_it_is_certain_or_reached():
+    lm, tokens = models.transformed("nano"), random_ids(1, 500)
+    first = int(lm(tokens).logits[0, -1].argmax())
+    options = {"max_new_tokens": 10_000, "pad_token_id": 0}
+    assert lm.generate(tokens, eos_token_id=first, **options).shape == (1, 501)
+    for ends, seen in ((None, 0), (1, 512)):
+        cache = lm.new_cache()
+        with pytest.raises(ValueError, match="position limit is 512"):
+            lm.generate(tokens, cache=cache, eos_token_id=ends, suppress_tokens=[1], **options)
+        assert cache.seen == [seen]
+
+
+def test_torch_compile_does_no_harm(lm):
+    tokens, compiled = random_ids(2, 50), torch.compile(lm)
+    assert torch.equal(compiled(tokens).logits, lm(tokens).logits)
+    assert torch.equal(generate(compiled, tokens), generate(lm, tokens))
+
+
+def test_pickling_says_what_to_use(lm):
+    for thing, advice in ((lm, "export_onnx"), (lm.new_cache(), "cache.save")):
+        with pytest.raises(TypeError, match=advice):
+            pickle.dumps(thing)
+    with pytest.raises(TypeError, match="Threads may share it"):
+        copy.deepcopy(lm)
+    assert copy.copy(lm).engine is lm.engine

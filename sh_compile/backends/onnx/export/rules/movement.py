@@ -50,6 +50,17 @@ def _(t: Translator, out: Tensor, x: Tensor, dim: int, start: Any, end: Any, ste
     return t.slice(x, dim % x.ndim, start, end, step)
 
 
+@rule("roll")
+def _(t: Translator, out: Tensor, x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Any:
+    if not dims:
+        return NotImplemented
+    value = t.of(x)
+    for shift, dim in zip(shifts, dims, strict=True):
+        cut, dim = -shift % x.shape[dim], dim % x.ndim
+        value = t("Concat", t.slice(value, dim, cut, 2**62), t.slice(value, dim, 0, cut), axis=dim)
+    return value
+
+
 RULES["select"] = lambda t, out, x, dim, index: t("Gather", x, t.of(index), axis=dim % x.ndim)
 RULES["index_select"] = lambda t, out, x, dim, index: t("Gather", x, index, axis=dim % x.ndim)
 RULES["embedding"] = lambda t, out, table, index, *_: t("Gather", table, index)

@@ -1,0 +1,49 @@
+"""The arguments and settings of transformers that cannot work here, each with its reason."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import GenerationConfig
+
+ROLLS_BACK = "assisted decoding takes tokens back, and evicted ones cannot be restored"
+KNOWN_MODES = "only greedy search, sampling and beam search are known to be right"
+REFUSED = {
+    "output_attentions": "attention is over slots, which stop being positions after eviction",
+    "output_hidden_states": "the rewritten graph returns only logits",
+    "labels": "there are no gradients; compute a loss from the logits",
+    "inputs_embeds": "the rewritten graph starts from token ids",
+    "position_ids": "each row's positions follow from its real tokens",
+    "assistant_model": ROLLS_BACK,
+    "prompt_lookup_num_tokens": ROLLS_BACK,
+    "assistant_early_exit": ROLLS_BACK,
+    "is_assistant": ROLLS_BACK,
+    "use_mtp": ROLLS_BACK,
+    "cache_implementation": "the model brings its own cache",
+    "custom_generate": KNOWN_MODES,
+}
+# What turns on each of the other modes.
+MODES = {
+    "contrastive_search": "penalty_alpha",
+    "dola_generation": "dola_layers",
+    "group_beam_search": "num_beam_groups",
+    "constrained_beam_search": "constraints or force_words_ids",
+}
+
+
+def refuse_keywords(keywords: Mapping[str, Any]) -> None:
+    for name, value in keywords.items():
+        if name not in REFUSED:
+            raise ValueError(f"unknown keyword argument {name!r}")
+        if value is not None and value is not False:
+            raise ValueError(f"{name} is not supported: {REFUSED[name]}")
+
+
+def refuse_settings(config: GenerationConfig) -> None:
+    refuse_keywords({name: getattr(config, name, None) or None for name in REFUSED})
+    mode = config.get_generation_mode().value
+    if mode not in ("greedy_search", "sample", "beam_search", "beam_sample"):
+        raise ValueError(
+            f"{mode} ({MODES.get(mode, 'a new mode')}) is not supported: {KNOWN_MODES}"
+        )
+    if config.use_cache is False:
+        raise ValueError("use_cache=False is not supported: it would feed every token again")

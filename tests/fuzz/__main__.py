@@ -1,0 +1,56 @@
+"""Fuzz the compiler with random decoders, or the stored formats with random damage.
+
+python -m tests.fuzz decoders|files [--count N] [--seed FIRST] [--jobs N]
+"""
+
+import argparse
+import functools
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
+
+from . import damage, differential
+
+
+def try_decoder(seed):
+    verdict = differential.verdict(described := differential.draw(seed))
+    if verdict in (differential.ACCEPTED, differential.REFUSED):
+        return verdict
+    small = differential.shrink(described)
+    print(f"seed {seed}, shrunk to {small}\n  {differential.verdict(small)}", flush=True)
+    return f"FAILED ({', '.join(differential.traps_in(small))})"
+
+
+def try_damage(folder, seed):
+    if (verdict := damage.verdict(folder, seed)) in damage.SOUND:
+        return verdict
+    print(f"seed {seed}: {verdict}", flush=True)
+    return "FAILED"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", choices=["decoders", "files"])
+    parser.add_argument("--count", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    args, counts = parser.parse_args(), Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        work = try_decoder
+        if args.target == "files":
+            work = functools.partial(try_damage, damage.write_files(Path(folder)))
+        with multiprocessing.get_context("spawn").Pool(args.jobs, maxtasksperchild=250) as pool:
+            for verdict in pool.imap_unordered(work, range(args.seed, args.seed + args.count)):
+                counts[verdict] += 1
+                if counts.total() % 100 == 0 or counts.total() == args.count:
+                    print(dict(counts), flush=True)
+    sys.exit(any(verdict.startswith("FAILED") for verdict in counts))
+
+
+if __name__ == "__main__":
+    main()

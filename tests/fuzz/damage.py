@@ -1,0 +1,93 @@
+"""Damage a saved cache, a plan or an export folder, and see whether that is noticed."""
+
+import functools
+import random
+import shutil
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+
+import sh_compile
+from .. import models, zoo
+from ..promises import random_ids
+
+SOUND = RIGHT, REFUSED, WARNED = "right", "refused", "an edited setting, with a warning"
+TOKENS = random_ids(2, 70)
+
+
+def write_files(folder):
+    """Those of a model, and in ``other`` those of a fine-tune of it with other budgets."""
+    for name, first in (("own", 40), ("other", 44)):
+        model = zoo.build("llama", vocab_size=257)
+        model.model.layers[0].mlp.up_proj.weight.data += 0.01 * (name == "other")
+        (place := folder / name).mkdir()
+        sh_compile.Plan([[first] * 2, [48] * 2], 4).save(place / "plan.json")
+        lm = sh_compile.transform(model, place / "plan.json", backend="eager", recall=True)
+        sh_compile.export_onnx(lm, place / "export", models.byte_tokenizer())
+        lm(TOKENS[:, :60], cache=lm.new_cache(2, pin=3)).cache.save(place / "cache")
+    return folder
+
+
+@functools.cache
+def _exported(folder):
+    return sh_compile.load_onnx(folder / "own" / "export")
+
+
+def _use(kind, path, folder):
+    """All that a user would get from it."""
+    if kind == "plan.json":
+        return sh_compile.Plan.load(path)
+    lm = sh_compile.load_onnx(path) if kind == "export" else _exported(folder)
+    cache = lm.load_cache(path if kind == "cache" else folder / "own" / "cache")
+    output = lm.generate(
+        TOKENS, attention_mask=TOKENS > 0, cache=cache, max_new_tokens=3, output_logits=True,
+        return_dict_in_generate=True,
+    )  # fmt: skip
+    return output.sequences.tolist(), torch.stack(output.logits).tolist(), lm.report
+
+
+_expected = functools.cache(lambda kind, folder: _use(kind, folder / "own" / kind, folder))
+
+
+def _damage(path, others, chance):
+    data = bytearray(path.read_bytes())
+    # Half the time in the first bytes, where the headers are.
+    at = chance.randrange(min(len(data), chance.choice([len(data), 9000])))
+    how = chance.choice(["flip"] * 4 + ["zero", "cut", "swap", "remove"])
+    if how == "flip":
+        data[at] ^= 1 << chance.randrange(8)
+    elif how == "zero":
+        data[at : at + 64] = bytes(len(data[at : at + 64]))
+    elif how == "cut":
+        del data[at:]
+    elif how == "swap":
+        data = chance.choice(others).read_bytes()
+    path.unlink() if how == "remove" else path.write_bytes(data)
+    return f"{how} at {at} of {path.name}"
+
+
+@torch.no_grad()
+def verdict(folder, seed):
+    chance = random.Random(seed)
+    kind = chance.choice(["plan.json", "cache", "export", "export"])
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(folder / "own", Path(scratch, "own"))
+        files = sorted(p for p in copy.rglob("*") if p.is_file())
+        own = [p for p in files if copy / kind in (p, p.parent)]
+        path = chance.choice(own + [p for p in own if p.name == "manifest.json"] * 3)
+        # Another whole plan is as good a plan, so that alone is swapped only for other files.
+        namesakes = [folder / "other" / path.relative_to(copy)] * len(files) * (kind != "plan.json")
+        what, expected = _damage(path, files + namesakes, chance), _expected(kind, folder)
+        with warnings.catch_warnings(record=True, action="always") as said:
+            try:
+                result = _use(kind, copy / kind, folder)
+            except ValueError as error:
+                return REFUSED if str(copy / kind) in str(error) else f"{what}: unnamed in {error}"
+            except Exception:
+                return f"{what}: {traceback.format_exc()}"
+    if any(str(path) in str(warning.message) for warning in said):
+        return WARNED
+    return RIGHT if result == expected else f"{what}: a wrong result"

@@ -1,0 +1,83 @@
+"""Draw a decoder, compare it with its rewritten forms, and shrink one that fails.
+
+This uses only the public interface, so that it runs on any release.
+"""
+
+import random
+import tempfile
+import traceback
+import warnings
+
+import torch
+
+import sh_compile
+from .grammar import PARTS, VOCAB, Decoder, kind_of
+
+LENGTH, ROWS = 640, 5
+ACCEPTED, REFUSED = "accepted", "refused"
+TRAP = 0.2  # the chance of each part that can be one
+
+
+def draw(seed):
+    chance, described = random.Random(seed), {}
+    for part, kinds in PARTS.items():
+        sound, *traps = kinds.values()
+        choices = chance.choice(traps) if traps and chance.random() < TRAP else sound
+        described[part] = chance.choice(list(choices))
+    return described
+
+
+def traps_in(described):
+    kinds = {part: kind_of(part, name) for part, name in described.items()}
+    return [kind for part, kind in kinds.items() if kind != next(iter(PARTS[part]))]
+
+
+@torch.no_grad()
+def verdict(described):
+    """``ACCEPTED``, ``REFUSED``, or what went wrong."""
+    model = Decoder(described).eval()
+    try:
+        with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as folder:
+            try:
+                lm = sh_compile.transform(model, LENGTH, "window", backend="eager", chunk=128)
+            except sh_compile.UnsupportedModelError:
+                return REFUSED
+            if described["gate"] == "zero weight":
+                model.gate.fill_(0.7)
+            if fault := _difference(model, lm):
+                return f"torch: {fault}"
+            try:
+                sh_compile.export_onnx(lm, folder)
+            except sh_compile.UnsupportedModelError:
+                return REFUSED
+            if fault := _difference(model, sh_compile.load_onnx(folder)):
+                return f"ONNX: {fault}"
+    except Exception:
+        return traceback.format_exc()
+    return ACCEPTED
+
+
+def _difference(model, lm):
+    """One long row, and a batch that ends just past the onset, through prefill and decode."""
+    longest = min(LENGTH, lm.report.limit.tokens if lm.report.limit else LENGTH)
+    seeded = torch.Generator().manual_seed(0)
+    for shape in ((1, longest), (ROWS, min(model.onset + 10, longest))):
+        tokens = torch.randint(VOCAB, shape, generator=seeded)
+        tokens[:, -3] = VOCAB - 1
+        cache = lm.new_cache(len(tokens))
+        calls = tokens.tensor_split([shape[1] // 3, -2, -1], 1)
+        ours, expected = torch.cat([lm(x, cache=cache).logits for x in calls], 1), model(tokens)
+        gaps = (ours - expected).abs().amax((0, 2)) / expected.abs().max()
+        if not (close := gaps <= 2e-4).all():
+            first = int(close.int().argmin())
+            return f"in {list(shape)} tokens, logits are off by {gaps[first]:.2g} at {first}"
+    return None
+
+
+def shrink(described):
+    """Make each part the simplest, as long as the decoder still fails."""
+    for part, kinds in PARTS.items():
+        simpler = described | {part: next(iter(next(iter(kinds.values()))))}
+        if simpler != described and verdict(simpler) not in (ACCEPTED, REFUSED):
+            described = simpler
+    return described
