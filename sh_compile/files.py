@@ -115,9 +115,13 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
             _remove(previous)
 
 
+def json_text(content: object) -> str:
+    return json.dumps(content, indent=1) + "\n"
+
+
 def write_json(path: PathLike, content: object) -> None:
     with atomic_file(path) as scratch:
-        scratch.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        scratch.write_text(json_text(content), encoding="utf-8")
 
 
 def parse_json(path: PathLike) -> Any:

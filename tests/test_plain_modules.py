@@ -108,10 +108,14 @@ REFUSED = {
     "pooling": (lambda: Decoder(before=lambda x: x - x.mean(1, True)), "mixes positions"),
     "length": (lambda: Decoder(before=lambda x: x / x.shape[1]), "mixes positions|length"),
     "mean over the batch": (lambda: Decoder(before=lambda x: x + x.mean(0, True)), "other rows"),
-    "size of the batch": (lambda: Decoder(before=lambda x: x / len(x)), "other rows"),
+    "size of the batch": (lambda: Decoder(before=lambda x: x / len(x)), "number of rows"),
     "branch on the batch": (
         lambda: Decoder(before=lambda x: -x if len(x) > 1 else x),
         "other rows",
+    ),
+    "branch on a large batch": (
+        lambda: Decoder(before=lambda x: -x if len(x) == 7 else x),
+        "branches on the number of rows",
     ),
     "pooled output": (lambda: Decoder(after=lambda x: x.mean(1)), "not logits"),
     "cut short": (lambda: Decoder(before=lambda x: x[:, : min(x.shape[1], 50)]), "cuts longer"),

@@ -6,11 +6,13 @@ import pytest
 import torch
 
 import sh_compile
+from sh_compile import compiler
 from sh_compile.ops.attention import attention
 from sh_compile.passes import pipeline
 from sh_compile.passes.ir.graphs import find
 from sh_compile.verify import verify_numerics
-from . import plain
+from . import plain, zoo
+from .promises import assert_close, random_ids
 
 
 def test_verify_numerics_scales_its_tolerance_to_the_type():
@@ -29,3 +31,68 @@ def test_a_pass_that_goes_wrong_gets_the_model_refused(monkeypatch):
     monkeypatch.setattr(pipeline, "absorb_latents", forget_the_scale)
     with pytest.raises(sh_compile.UnsupportedModelError, match="logits differ"):
         sh_compile.transform(plain.rotary(layers=1), 24, backend="eager")
+
+
+def late(x, start):
+    return torch.arange(x.shape[1])[:, None] >= start
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("dim", "reason"), [(1, "within 512 tokens"), (0, "other rows")])
+def test_it_sees_far_positions_and_other_rows(dim, reason, dtype, monkeypatch):
+    monkeypatch.setattr(pipeline, "verify_locality", lambda gm: gm)
+    monkeypatch.setattr(compiler, "verify_rows", lambda gm: None)
+    model = plain.Decoder(layers=1, after=lambda x: torch.where(late(x, 400), x.flip(dim), x))
+    if dim == 1:  # a whole sequence in one step would reverse as the original does
+        model.after = lambda x: torch.where(late(x, 400) & torch.compiler.is_exporting(), -x, x)
+        monkeypatch.setattr("sh_compile.frontend.model.Answer.given_by", lambda _, decoder: decoder)
+    with pytest.raises(sh_compile.UnsupportedModelError, match=reason):
+        sh_compile.transform(model.to(dtype), 24, backend="eager")
+
+
+def test_the_path_that_is_captured_is_the_one_without_a_compiler():
+    model = plain.Decoder(
+        layers=1, learned=False,
+        before=lambda x: x if torch.compiler.is_compiling() else x + late(x, 600),
+    )  # fmt: skip
+    tokens = random_ids(1, 700)
+    assert_close(sh_compile.transform(model, 700, backend="eager")(tokens).logits, model(tokens))
+
+
+def checked_unless_compiling(x):
+    assert torch.compiler.is_compiling() or x.isfinite().all()
+    return x
+
+
+@pytest.mark.parametrize(
+    ("before", "doubt"),
+    [(checked_unless_compiling, "is_compiling"), (lambda x: torch.stack(list(x)), "loops over")],
+)
+def test_what_is_only_tried_is_said(before, doubt):
+    with pytest.warns(UserWarning, match=doubt):
+        lm = sh_compile.transform(plain.Decoder(layers=1, before=before), 24, backend="eager")
+    assert doubt in str(lm.report)
+
+
+def test_a_lack_of_memory_is_not_blamed_on_the_model():
+    def greedy(x):
+        if type(x) is torch.Tensor:  # and not while it is traced
+            torch.empty(2**60, dtype=torch.uint8)
+        return x
+
+    with pytest.raises(MemoryError, match="not enough memory"):
+        sh_compile.transform(plain.Decoder(layers=1, before=greedy), 24, backend="eager")
+
+
+def test_a_model_that_magnifies_rounding_is_held_to_its_own_noise(monkeypatch):
+    model = zoo.build("qwen2", initializer_range=0.15)
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.bias += 400
+        layer.self_attn.q_proj.bias += 30
+    tokens = random_ids(2, 24)
+    assert_close(
+        sh_compile.transform(model, 24, backend="eager")(tokens).logits, model(tokens).logits, 1e-2
+    )
+    monkeypatch.setattr("sh_compile.verify.numerics.NOISES", 0)
+    with pytest.raises(sh_compile.UnsupportedModelError, match="logits differ"):
+        sh_compile.transform(model, 24, backend="eager")

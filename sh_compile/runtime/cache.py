@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import psutil
@@ -40,6 +40,9 @@ class Weights:
     def known_as(cls, fingerprint: str, behaviour: Behaviour | None = None) -> Weights:
         """Weights that cannot change, and are not kept."""
         return cls(functools.partial(str, fingerprint), behaviour=lambda: behaviour)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Weights.known_as, (self.fingerprint(), self.behaviour())
 
     def are(self, fingerprint: str, behaviour: Behaviour | None) -> bool:
         """Whether they belong to the model that is described so."""
@@ -164,11 +167,10 @@ class Cache:
     def __deepcopy__(self, memo: object) -> Cache:
         return self.clone()
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a cache cannot be pickled: use cache.save(path) and lm.load_cache(path)")
-
-    def __copy__(self) -> Cache:
-        return self.clone()
+    def __getstate__(self) -> dict[str, Any]:
+        """For pickle: without its ties to a model. The next one that takes it lets it go back."""
+        self.check_usable()
+        return vars(self) | {"rewind": None, "_listeners": [], "_weights_version": 0}
 
     def __repr__(self) -> str:
         return f"Cache(seen={self.seen}, {format_bytes(self.nbytes)})"

@@ -68,7 +68,7 @@ class Engine:
         cache.check_fits(self.layout, self.weights, self.device)
         if rows not in (None, cache.batch_size):
             raise ValueError(f"the cache has {cache.batch_size} rows, but input_ids has {rows}")
-        return cache
+        return cache if cache.rewind else self._own(cache)
 
     def check_length(self, tokens: int) -> None:
         self.bounds.check(tokens)

@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import os
 import re
 import shutil
 import sys
@@ -329,3 +330,25 @@ def test_eval_asks_questions(cli, tmp_path):
     assert "unknown task 'x'" in cli("eval", folder, "--text", STORY, "--tasks", "x", status=1).err
     squad.write_text('{"data": [{}]}')
     assert "0.paragraphs" in cli("eval", folder, "--text", STORY, "--squad", squad, status=1).err
+
+
+def test_a_missing_template_is_found_before_the_model_is_loaded(cli, folder_model, tmp_path):
+    folder = shutil.copytree(folder_model, tmp_path / "model")
+    (folder / "chat_template.jinja").unlink()
+    said = cli("generate", folder, "--chat", status=1).err
+    assert "needs a chat template" in said and "Loading" not in said
+
+
+def test_a_file_that_is_not_json_is_named(cli, folder_model, tmp_path):
+    folder = shutil.copytree(folder_model, tmp_path / "model")
+    (folder / "tokenizer.json").write_text("{")
+    assert "tokenizer.json is trunc" in cli("generate", folder, "--prompt", "a", status=1).err
+
+
+def test_a_long_file_is_refused_at_its_first_piece_past_the_limit(cli, tmp_path):
+    models.save_tiny(tmp_path / "model", "gpt2")
+    (path := tmp_path / "long.txt").write_text("The ferry. " * 10**6)
+    said = cli("generate", tmp_path / "model", "--prompt-file", path, *EAGER, status=1).err
+    assert "would reach 131072 tokens" in said
+    os.truncate(path, 2**40)
+    assert "larger than" in cli("generate", tmp_path / "model", "--prompt-file", path, status=1).err

@@ -1,11 +1,14 @@
 """Two gloo ranks on loopback."""
 
+import functools
 import os
 import re
 import subprocess
 import sys
+import time
 import traceback
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import sh_compile
 from sh_compile import Plan
 from sh_compile.cli import main
+from sh_compile.cli.parallel import on_first_rank
 from sh_compile.passes.ir.graphs import find
 from sh_compile.passes.shard.shard_blocks import ALL_REDUCE
 from .. import models, zoo
@@ -103,8 +107,19 @@ def check_that_a_death_is_an_error(mesh, folder):
         lm(random_ids(1, 30), cache=cache)
 
 
+def check_that_a_user_may_pause(mesh, folder):
+    def typed():
+        time.sleep(3)
+        return "a line"
+
+    impatient = dist.new_group(timeout=timedelta(seconds=2))
+    tell = functools.partial(dist.broadcast_object_list, group=impatient)
+    with mock.patch.object(dist, "broadcast_object_list", tell):
+        assert on_first_rank(typed) == "a line"
+
+
 CHECKS = [check_halves_from_checkpoints, check_plans_sampling_and_replicas]
-CHECKS += [check_recall, check_that_a_death_is_an_error]
+CHECKS += [check_recall, check_that_a_user_may_pause, check_that_a_death_is_an_error]
 
 
 def rank_main(rank, folder):

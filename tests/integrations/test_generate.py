@@ -276,9 +276,8 @@ def test_torch_compile_does_no_harm(lm):
 
 
 def test_pickling_says_what_to_use(lm):
-    for thing, advice in ((lm, "export_onnx"), (lm.new_cache(), "cache.save")):
-        with pytest.raises(TypeError, match=advice):
-            pickle.dumps(thing)
+    with pytest.raises(TypeError, match="use export_onnx"):
+        pickle.dumps(lm)
     with pytest.raises(TypeError, match="Threads may share it"):
         copy.deepcopy(lm)
     assert copy.copy(lm).engine is lm.engine

@@ -53,8 +53,9 @@ def test_this_release_writes_the_headers_that_the_first_wrote(tmp_path):
         manifest["step"]["outputs"].sort(key=lambda port: port["name"])
         with safetensors.safe_open(folder / "cache.safetensors", "pt") as cache:
             header = cache.metadata()
-        manifest.pop("checksums", None), header.pop("checksum", None)  # optional, and added since
-        return manifest, header, (folder / "plan.json").read_text()
+        found = manifest, header, json.loads((folder / "plan.json").read_text())
+        optional = "checksum", "checksums", "behaviour"  # and added since
+        return [{k: v for k, v in fields.items() if k not in optional} for fields in found]
 
     assert headers(tmp_path) == headers(folder)
 
@@ -105,3 +106,19 @@ def test_a_flipped_bit_in_an_export_is_refused(written, tmp_path_factory, name, 
     (folder / name).write_bytes(flipped(folder / name, place, 0))
     with pytest.raises(ValueError, match=f"{name} is damaged"):
         sh_compile.load_onnx(folder)
+
+
+def test_a_plan_may_be_rewritten_but_not_damaged(tmp_path):
+    Plan([[20, 20]], 4).save(path := tmp_path / "plan.json")
+    path.write_text(path.read_text().replace("20", "24", 1))
+    with pytest.raises(ValueError, match="checksum"):
+        Plan.load(path)
+    path.write_text(json.dumps(json.loads(path.read_text())))
+    assert Plan.load(path) == Plan([[24, 20]], 4)
+
+
+def test_the_stored_behaviour_is_still_observed():
+    model = plain.rotary(layers=1)
+    safetensors.torch.load_model(model, VERSIONS[1] / "weights.safetensors")
+    now = sh_compile.transform(model, 24, backend="eager").engine.weights.behaviour()
+    assert now.is_like(sh_compile.load_onnx(VERSIONS[1] / "export").engine.weights.behaviour())

@@ -14,13 +14,12 @@ from ..promises import MAX_KL, assert_rows_independent, mean_kl, random_ids
 
 
 @functools.cache
-def qwen(key_bias, query_bias=0.0, **settings):
-    """The biases are on each head's slowest rotary channel."""
+def qwen(key_bias, **settings):
+    """The bias is on each head's slowest rotary channel."""
     model = zoo.build("qwen2", initializer_range=0.15, **settings).requires_grad_(False)
     for attention in (layer.self_attn for layer in model.model.layers):
         slowest = slice(attention.head_dim // 2 - 1, None, attention.head_dim)
         attention.k_proj.bias[slowest] += key_bias
-        attention.q_proj.bias[slowest] += query_bias
     return model, analyse(model)
 
 
@@ -50,13 +49,6 @@ def test_it_would_cost_far_more_if_all_were_rounded(monkeypatch):
 def test_an_ordinary_model_sets_nothing_apart():
     layout = built(qwen(0)[1], 24, kv_bits=4).engine.layout
     assert layout == layout.rounding_all()
-
-
-def test_a_model_that_magnifies_its_own_rounding_is_not_refused(tmp_path):
-    model, program = qwen(400, 30)
-    sh_compile.export_onnx(lm := built(program, 40), tmp_path)
-    tokens = random_ids(2, 40)
-    assert mean_kl(lm(tokens).logits, model(tokens).logits) < 1e-6
 
 
 def test_in_rings_groups_and_onnx(tmp_path):

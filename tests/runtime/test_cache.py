@@ -158,8 +158,29 @@ def test_a_cache_too_large_for_memory_is_refused_at_once():
         transformed("llama", 10**6).new_cache(10**5)
 
 
-def test_a_cache_of_weights_that_cannot_change_can_be_pickled():
-    lm = sh_compile.transform(zoo.build("llama"), 24, backend="eager", repack=True)
+@pytest.mark.parametrize("settings", [{}, {"repack": True}, {"recall": True}], ids=str)
+def test_a_cache_can_be_pickled(settings):
+    lm = sh_compile.transform(zoo.build("llama"), 24, backend="eager", **settings)
     cache, more = lm(random_ids(1, 30)).cache, random_ids(1, 9)
     copied = pickle.loads(pickle.dumps(cache))
     assert torch.equal(lm(more, cache=copied).logits, lm(more, cache=cache).logits)
+
+
+@pytest.mark.parametrize("change", ["activation", "epsilon", "order", "kernels"])
+def test_the_same_weights_in_another_graph_are_another_model(lm, change, tmp_path):
+    settings = {"activation": {"hidden_act": "gelu"}, "epsilon": {"rms_norm_eps": 1e-5}}
+    model = zoo.build("llama", "eager" if change == "kernels" else None, **settings.get(change, {}))
+    if change == "order":
+        model.model.layers = model.model.layers[::-1]
+    other = sh_compile.transform(model, 24, backend="eager")
+    assert other.engine.weights.fingerprint() == lm.engine.weights.fingerprint()
+    (cache := lm(random_ids(1, 30)).cache).save(tmp_path / "cache")
+    for use in (
+        lambda: other.load_cache(tmp_path / "cache"),
+        lambda: other(random_ids(1, 1), None, cache),
+    ):
+        if change == "kernels":  # another spelling of the same graph
+            use()
+        else:
+            with pytest.raises(ValueError, match="another model"):
+                use()

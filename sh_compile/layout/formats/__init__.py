@@ -6,11 +6,12 @@ A released schema is a promise. A new field needs a default, and any other chang
 import json
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ...files import PathLike, parse_json, write_json
+from ...files import PathLike, json_text, parse_json, write_json
 
 
 class Schema(BaseModel):
@@ -59,7 +60,11 @@ class Format(Schema):
 
 
 class JsonFormat(Format):
-    """JSON with a checksum of its own values, which leaves its spacing and encoding free."""
+    """JSON with a checksum of its values.
+
+    Damage leaves the spacing as it was. Other spacing shows that a program has written the file
+    anew, as it may, and the checksum is then void.
+    """
 
     def write(self, path: PathLike) -> None:
         write_json(path, (content := self.dump()) | {"checksum": _checksum(content)})
@@ -67,7 +72,10 @@ class JsonFormat(Format):
     @classmethod
     def read_file(cls, path: PathLike) -> Self:
         parsed = cls.parse(content := parse_json(path), path)
-        if "checksum" in content and content.pop("checksum") != _checksum(content):
+        as_written = (
+            Path(path).read_bytes().splitlines() == json_text(content).encode().splitlines()
+        )
+        if as_written and "checksum" in content and content.pop("checksum") != _checksum(content):
             raise ValueError(
                 f"{path} is damaged: its checksum differs. If you have edited the file, take out "
                 'its "checksum".'

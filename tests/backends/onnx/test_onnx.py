@@ -233,7 +233,9 @@ def test_optimum(folder_model, tmp_path):
 
     from sh_compile.optimum import ShCompileModelForCausalLM
 
-    first = ShCompileModelForCausalLM.from_pretrained(folder_model, export=True, budget=24)
+    first = ShCompileModelForCausalLM.from_pretrained(
+        folder_model, export=True, budget=24, revision="main", local_files_only=True
+    )
     first.save_pretrained(tmp_path / "saved")
     second, tokens = (
         ShCompileModelForCausalLM.from_pretrained(tmp_path / "saved"),
@@ -242,6 +244,14 @@ def test_optimum(folder_model, tmp_path):
     assert isinstance(second, OptimizedModel) and (tmp_path / "saved" / "tokenizer.json").exists()
     assert torch.equal(first(tokens).logits, second(tokens).logits)
     assert torch.equal(*(m.generate(tokens, max_new_tokens=5) for m in (first, second)))
+
+    # As the hub's client keeps a repository, which is all that it needs with local_files_only.
+    shutil.copytree(tmp_path / "saved", tmp_path / "models--some--one" / "snapshots" / ("a" * 40))
+    hub = {"revision": "a" * 40, "local_files_only": True, "cache_dir": tmp_path}
+    third = ShCompileModelForCausalLM.from_pretrained("some/one", **hub)
+    assert torch.equal(first(tokens).logits, third(tokens).logits)
+    with pytest.raises(ValueError, match="export=True"):
+        ShCompileModelForCausalLM.from_pretrained("some/other", **hub)
 
 
 @pytest.mark.parametrize(

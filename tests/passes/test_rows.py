@@ -1,0 +1,80 @@
+"""The static verifier for batches alone, against running each row on its own."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from sh_compile.errors import UnsupportedModelError
+from sh_compile.frontend.decoder import Decoder
+from sh_compile.frontend.rows import UntracedError, trace_rows
+from sh_compile.passes import verify_rows
+
+TABLE = torch.randn(50, 8, generator=torch.Generator().manual_seed(0))
+
+
+def written_through_a_view(x):
+    y = x.clone()
+    y[..., :2].add_(x.sum(0)[..., :2])
+    return y
+
+
+def with_a_loss_that_is_not_returned(x):
+    x.mean()
+    return x
+
+
+# Of x [B, T, 8].
+DEPENDENT = {
+    "sum": lambda x: x + x.sum(0),
+    "softmax": lambda x: x.softmax(0),
+    "running sum": lambda x: x.cumsum(0),
+    "flip": lambda x: x.flip(0),
+    "first row": lambda x: x - x[0],
+    "einsum": lambda x: torch.einsum("btd,ctd->btd", x, x),
+    "attention among rows": lambda x: F.scaled_dot_product_attention(
+        *[x.transpose(0, 1)] * 3
+    ).transpose(0, 1),
+    "reshape for transpose": lambda x: x.transpose(0, 1).reshape(x.shape),
+    "count": lambda x: x * x.shape[0],
+    "count of elements": lambda x: x / x.numel(),
+    "count by len": lambda x: x + len(x),
+    "count in a tensor": lambda x: x + torch.full([], x.shape[0]),
+    "count of ones": lambda x: x + torch.ones(x.shape[0]).sum(),
+    "row's number": lambda x: x + torch.arange(len(x))[:, None, None],
+    "table by row": lambda x: x + TABLE[torch.arange(len(x)), None],
+    "table cut to the rows": lambda x: x + TABLE[: len(x), None],
+    "written through a view": written_through_a_view,
+    "branch": lambda x: -x if len(x) > 8 else x,
+}
+INDEPENDENT = {
+    "mean over time": lambda x: x - x.mean(1, keepdim=True),
+    "flattened": lambda x: (x.flatten(0, 1) @ TABLE[:8]).view(len(x), -1, 8),
+    "time first": lambda x: x.transpose(0, 1).flatten(0, 1).sin().view(13, -1, 8).transpose(0, 1),
+    "a row of a mask": lambda x: x * torch.ones_like(x)[0],
+    "each picks itself": lambda x: x[torch.arange(len(x))[:, None], torch.arange(13).flip(0)],
+    "a repeated table": lambda x: x + TABLE[:13].repeat(len(x), 1, 1),
+    "dead code": with_a_loss_that_is_not_returned,
+}
+
+
+def traced(function):
+    return trace_rows(Decoder(nn.Identity(), lambda _, tokens: function(TABLE[tokens])), "Model")
+
+
+@pytest.mark.parametrize("name", DEPENDENT | INDEPENDENT)
+def test_a_rule_follows_from_the_arguments(name):
+    function, x = (DEPENDENT | INDEPENDENT)[name], torch.randn(9, 13, 8)
+    alone = torch.cat(list(map(function, x.split(1))))
+    assert torch.allclose(function(x), alone, atol=1e-5) == (name in INDEPENDENT)
+    if name in INDEPENDENT:
+        assert verify_rows(traced(function)) is None
+    else:
+        with pytest.raises(UnsupportedModelError, match="rows"):
+            verify_rows(traced(function))
+
+
+def test_what_cannot_be_told_is_said():
+    assert "has no rule" in verify_rows(traced(lambda x: torch.fft.fft(x).real))
+    with pytest.raises(UntracedError, match="loops over the rows"):
+        traced(lambda x: torch.stack([row.sin() for row in x]))
