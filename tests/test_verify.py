@@ -85,10 +85,11 @@ def test_a_lack_of_memory_is_not_blamed_on_the_model():
 
 
 def test_a_model_that_magnifies_rounding_is_held_to_its_own_noise(monkeypatch):
-    model = zoo.build("qwen2", initializer_range=0.15)
+    rope = {"rope_type": "default", "rope_theta": 1e6}
+    model = zoo.build("qwen2", initializer_range=0.15, rope_parameters=rope)
     for layer in model.model.layers:
-        layer.self_attn.k_proj.bias += 400
-        layer.self_attn.q_proj.bias += 30
+        layer.self_attn.k_proj.bias[7::8] += 400
+        layer.self_attn.q_proj.bias[7::8] += 30
     tokens = random_ids(2, 24)
     assert_close(
         sh_compile.transform(model, 24, backend="eager")(tokens).logits, model(tokens).logits, 1e-2
