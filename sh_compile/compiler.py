@@ -39,7 +39,7 @@ from .passes import (
 from .policies import Policy, resolve_policy
 from .report import Report
 from .runtime import Bounds, Engine, Lexicon, RecallEngine, Weights
-from .verify import arithmetic, observe, verify_far, verify_rewriting
+from .verify import arithmetic, observe, verify_batches, verify_far, verify_rewriting
 
 AUTOCASTING = "cpu", "cuda", "mps", "xpu"
 
@@ -209,6 +209,8 @@ def analyse(model: nn.Module, mesh: DeviceMesh | None = None) -> Program:
     program = Program(captured, whole, step, needs, weights, original, model, share, doubts)
     if captured.original is not None:
         verify_far(step, original, _arithmetic(step, needs), program.bounds.longest or LONGEST)
+        if doubts:
+            verify_batches(step, original, _arithmetic(step, needs))
     for doubt in doubts:
         warnings.warn(f"{captured.description.name}: {doubt}", stacklevel=2)
     return program

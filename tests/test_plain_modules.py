@@ -117,6 +117,10 @@ REFUSED = {
         lambda: Decoder(before=lambda x: -x if len(x) == 7 else x),
         "branches on the number of rows",
     ),
+    "branch that cannot be traced": (
+        lambda: Decoder(before=lambda x: -x if int(x.shape[0]) > 8 else x),
+        "other rows",
+    ),
     "pooled output": (lambda: Decoder(after=lambda x: x.mean(1)), "not logits"),
     "cut short": (lambda: Decoder(before=lambda x: x[:, : min(x.shape[1], 50)]), "cuts longer"),
     "a size with a floor": (

@@ -16,7 +16,17 @@ from ..analysis.growing import growing_size, run_after_reshape
 from ..analysis.mixing import mixed_dims
 from ..ir import graphs
 from ..ir.graphs import refusal
-from ..ir.nodes import arguments, is_pointwise, named_dims, op, source, time_dims
+from ..ir.nodes import (
+    Size,
+    arguments,
+    dtype,
+    is_pointwise,
+    is_tensor,
+    named_dims,
+    op,
+    source,
+    time_dims,
+)
 
 MIXES = "a row's logits depend on the other rows of its batch"
 COUNTS = "a row's logits depend on the number of rows in its batch, or on its place among them"
@@ -26,11 +36,13 @@ COPIES = ("to", "type_as", "contiguous", "detach", "alias", "dropout", "copy", "
 BROADCASTS = ("expand", "expand_as", "repeat", "broadcast_to")
 FILLS = ("ones", "zeros", "empty", "full")
 PICKS = ("select", "slice", "index", "index_select")
+INDEXING = ("index", "index_select", "index_put", "index_add", "gather", "scatter", "scatter_add")
 
 
 class Kind(Enum):
     ALIKE = auto()  # in all rows, as a mask is
     NUMBERS = auto()  # of the rows, good only for each to pick itself
+    OFFSETS = auto()  # whole numbers made from those, as to index a batch that is flattened
     OWN = auto()
 
 
@@ -50,14 +62,17 @@ def overwritten(x: Tensor, part: Tensor) -> Tensor:
 
 def verify_rows(gm: fx.GraphModule) -> str | None:
     """Refuse what depends on a batch. Returns the operation for which no rule tells, if any."""
-    known = {graphs.placeholder(gm, "tokens"): Rows(Kind.OWN)}
+    known, doubt = {graphs.placeholder(gm, "tokens"): Rows(Kind.OWN)}, None
     for node in graphs.ancestors(gm.graph.output_node().all_input_nodes):
         try:
             if node.op == "call_function" and (rows := _follow(node, known)) is not None:
                 known[node] = rows
         except NoRuleError:
-            return f"{node.target} in {graphs.module_path(node)} has no rule"
-    return None
+            doubt = doubt or f"{node.target} in {graphs.module_path(node)} has no rule"
+            if growing_size(node) != Size(1, 0):  # so the rows cannot be followed further
+                break
+            known[node] = Rows(Kind.OWN)
+    return doubt
 
 
 def _follow(node: Node, known: dict[Node, Rows]) -> Rows | None:
@@ -71,7 +86,7 @@ def _follow(node: Node, known: dict[Node, Rows]) -> Rows | None:
         return Rows(Kind.ALIKE) if time_dims(node) else None
     if not inputs:
         return Rows(Kind.NUMBERS) if name == "arange" and time_dims(node) else None
-    if Kind.NUMBERS in kinds:
+    if kinds & {Kind.NUMBERS, Kind.OFFSETS}:
         return _with_numbers(node, name, inputs)
 
     runs = {rows.run for rows in inputs.values() if rows.kind is Kind.OWN}
@@ -112,18 +127,18 @@ def _varies(x: torch.SymInt | torch.SymFloat) -> bool:
 
 
 def _with_numbers(node: Node, name: str, inputs: dict[Node, Rows]) -> Rows:
-    if all(rows.kind is Kind.NUMBERS for rows in inputs.values()):
-        if name in ("unsqueeze", "slice", "expand", *COPIES, *RESHAPES) and growing_size(node):
-            return Rows(Kind.NUMBERS)
-    if name == "index" and (picked := inputs.get(source(node))) and growing_size(node):
+    kinds = {x: rows.kind for x, rows in inputs.items()}
+    if name == "index" and source(node) in inputs and growing_size(node):
         pickers = dict(enumerate(arguments(node)["indices"]))
         own = pickers.pop(time_dims(source(node))[0], None)
-        others = {inputs[x].kind for x in pickers.values() if x in inputs}
-        if Kind.NUMBERS not in {picked.kind, *others} and own in inputs:
-            return Rows(Kind.OWN) if Kind.OWN in others else picked
-    if name in ("add", "mul", "repeat_interleave", "index_put", "index_add", "gather", "scatter"):
-        if not node.meta["val"].is_floating_point() or name not in ("add", "mul"):
-            raise NoRuleError  # such as offsets into a batch that is flattened
+        others = {kinds[x] for x in (source(node), *pickers.values()) if x in kinds}
+        if kinds.get(own) is Kind.NUMBERS and others <= {Kind.ALIKE, Kind.OWN}:
+            return Rows(Kind.OWN if Kind.OWN in others else Kind.ALIKE)
+    if name in INDEXING and kinds.get(source(node)) in (Kind.ALIKE, Kind.OWN):
+        raise NoRuleError
+    if name not in INDEXING and is_tensor(node) and dtype(node) in (torch.int32, torch.int64):
+        moved = name in ("unsqueeze", "slice", "expand", *COPIES, *RESHAPES) and growing_size(node)
+        return Rows(Kind.NUMBERS if moved and {*kinds.values()} == {Kind.NUMBERS} else Kind.OFFSETS)
     raise refusal(node, COUNTS)
 
 

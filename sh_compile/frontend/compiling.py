@@ -5,13 +5,16 @@ takes without. torch and transformers ask only to leave out checks that cannot b
 """
 
 import sys
+from types import FrameType
 from unittest import mock
 
 import torch
 
 from .decoder import Decoder
 
-LIBRARIES = "torch", "transformers"
+
+def is_library(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "transformers")
 
 
 class Answer(int):
@@ -20,7 +23,7 @@ class Answer(int):
     admits = was_asked = False
 
     def __bool__(self) -> bool:
-        if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] in LIBRARIES:
+        if is_library(sys._getframe(1)):
             return True
         self.was_asked = True
         return self.admits

@@ -7,6 +7,7 @@ time.
 import builtins
 import contextlib
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -22,6 +23,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..errors import UnsupportedModelError, first_line
 from ..passes import EXAMPLE_LENGTH, Facts, Origin, holds_up_to, overwritten, set_facts, set_origin
+from .compiling import is_library
 from .decoder import Decoder, device_of, module_name, quietly
 
 EXAMPLE_ROWS = 7, 11
@@ -36,15 +38,32 @@ def trace_rows(decoder: Decoder, name: str) -> fx.GraphModule:
     """``forward(tokens [B, 13]) -> logits``, for every B from 2 on."""
     for rows in EXAMPLE_ROWS:  # the second shows whether the model only branches at the first
         try:
-            gm, guards = _trace(decoder, name, rows)
+            with _conditions() as tested:
+                gm, guards = _trace(decoder, name, rows)
         except Exception as error:
             raise UntracedError(first_line(error)) from error
         if guards is None:
             continue
         if any(holds_up_to(guard, 2, MOST_ROWS) < MOST_ROWS for guard in guards):
             raise UnsupportedModelError(name, "forward", "it branches on the number of rows")
+        if any(len({x.subs(dict.fromkeys(x.free_symbols, n)) for n in (1, 2)}) > 1 for x in tested):
+            raise UntracedError("it takes another path for a single row")
         return gm
     raise UntracedError("it loops over the rows, or fixes their number")
+
+
+@contextlib.contextmanager
+def _conditions() -> Iterator[set[Any]]:
+    """Those that the model's own code tests. Tracing takes a size not to be 1, without a guard."""
+    tested, plain = set(), torch.SymBool.__bool__
+
+    def noting(condition: torch.SymBool) -> bool:
+        if not is_library(sys._getframe(1)):
+            tested.add(condition.node.expr)
+        return plain(condition)
+
+    with mock.patch.object(torch.SymBool, "__bool__", noting):
+        yield tested
 
 
 def _trace(decoder: Decoder, name: str, rows: int) -> tuple[fx.GraphModule, list[Any] | None]:

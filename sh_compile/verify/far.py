@@ -13,14 +13,26 @@ from .rewriting import VERIFIED_LENGTH, first_logits
 
 LONGEST, LONGEST_SCAN = 512, 96  # a recurrent layer takes the tokens one by one
 # Capture's time grows with a graph's nodes, and the check's with weights times tokens. At this
-# rate it adds a tenth or so, on a CPU.
+# rate it adds a sixth or so, on a CPU.
 WORK_PER_NODE = 1.2e7
+BATCHES = 3, 5, 16, 65
 TRIES = 3  # rounding may send a token to another expert, but not in every text
 
 
 def verify_far(step: fx.GraphModule, original: Decoder, dtype: torch.dtype, longest: int) -> None:
+    _verify(step, original, dtype, (2, min(_affordable_length(step, original), longest)))
+
+
+def verify_batches(step: fx.GraphModule, original: Decoder, dtype: torch.dtype) -> None:
+    """For a model whose rows could not be proved independent."""
+    for rows in BATCHES:
+        _verify(step, original, dtype, (rows, min(4, facts(step).longest)))
+
+
+def _verify(
+    step: fx.GraphModule, original: Decoder, dtype: torch.dtype, shape: tuple[int, int]
+) -> None:
     found, seeded = facts(step), torch.Generator().manual_seed(1)
-    shape = 2, min(_affordable_length(step, original), longest)
     for _ in range(TRIES):
         tokens = torch.randint(found.vocab_size, shape, generator=seeded)
         try:

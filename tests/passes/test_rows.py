@@ -42,6 +42,8 @@ DEPENDENT = {
     "count in a tensor": lambda x: x + torch.full([], x.shape[0]),
     "count of ones": lambda x: x + torch.ones(x.shape[0]).sum(),
     "row's number": lambda x: x + torch.arange(len(x))[:, None, None],
+    "row's number in a product": lambda x: x + 3 * torch.arange(len(x))[:, None, None],
+    "after what has no rule": lambda x: torch.fft.fft(x).abs() + x.sum(0),
     "table by row": lambda x: x + TABLE[torch.arange(len(x)), None],
     "table cut to the rows": lambda x: x + TABLE[: len(x), None],
     "written through a view": written_through_a_view,
@@ -78,3 +80,5 @@ def test_what_cannot_be_told_is_said():
     assert "has no rule" in verify_rows(traced(lambda x: torch.fft.fft(x).real))
     with pytest.raises(UntracedError, match="loops over the rows"):
         traced(lambda x: torch.stack([row.sin() for row in x]))
+    with pytest.raises(UntracedError, match="single row"):
+        traced(lambda x: x.sin() if len(x) == 1 else x)
