@@ -7,6 +7,7 @@ stopped. The exit status is 1 if a type neither works nor is refused.
 """
 
 import argparse
+import functools
 import json
 import multiprocessing
 import os
@@ -25,7 +26,9 @@ import torch
 import transformers
 
 import sh_compile
+from sh_compile.compiler import Settings, analyse
 from sh_compile.files import atomic_file, write_json
+from sh_compile.integrations.model import BudgetedModel
 from .promises import MAX_KL, assert_recalls, assert_works, mean_kl
 from .zoo import ZOO, build
 
@@ -51,10 +54,11 @@ def try_type(name, backend):
     model, found = build(name), {}
 
     def with_torch():
-        lm = found["lm"] = sh_compile.transform(model, budget=BUDGET, backend=backend)
+        built = functools.partial(BudgetedModel.build, program := analyse(model))
+        assert not program.doubts, program.doubts
+        lm = found["lm"] = built(Settings.checked(BUDGET, backend=backend))
         found["logits"] = assert_works(model, lm, BUDGET)
-        recalling = sh_compile.transform(model, budget=40, backend=backend, recall=True)
-        assert_recalls(recalling)
+        assert_recalls(built(Settings.checked(40, backend=backend, recall=True)))
         forms = [form for site in lm.report.sites for form in (*site.mask.split(", "), *site.notes)]
         forms = [re.sub(r" (of site )?\d+", "", form) for form in forms]
         forms = [form.replace("reads the slots", "shared keys") for form in forms]
