@@ -152,8 +152,8 @@ class Program:
         layout = unsharded if self.share is None else self.share.of(unsharded, own, policy)
         graph = pipeline.add_cache(self.step, layout, policy)
         shared = set() if self.is_repacked else {x.data_ptr() for x in graph.state_dict().values()}
-        own = (*self.source.parameters(), *self.source.buffers())
-        missed = watch_missed(self.source, (x for x in own if x.data_ptr() not in shared))
+        theirs = (*self.source.parameters(), *self.source.buffers())
+        missed = watch_missed(self.source, (x for x in theirs if x.data_ptr() not in shared))
         runner = TorchRunner(graph, layout, policy, backend)
         parts = runner, layout, self.weights, bounds, unsharded, missed
         if layout.recall is None:

@@ -115,9 +115,9 @@ def _takes_count(node: Node) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload):
         return False
     named = arguments(node)
-    sizes = ("size", "sizes", "shape", "repeats", "output_size")
+    sizes = ["size", "sizes", "shape", "repeats", "output_size"]
     if op(node) == "slice" and time_dims(node) == time_dims(source(node)):  # x[:B]
-        sizes += ("end",)
+        sizes.append("end")
     values = tree_leaves([x for name, x in named.items() if name not in sizes])
     return any(isinstance(x, torch.SymInt | torch.SymFloat) and _varies(x) for x in values)
 

@@ -191,7 +191,8 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         raise ValueError("save_pretrained is not supported: save the original, or use export_onnx")
 
     def __copy__(self) -> BudgetedModel:
-        vars(other := object.__new__(type(self))).update(vars(self))
+        other = object.__new__(type(self))
+        other.__dict__.update(self.__dict__)
         return other
 
     def __reduce__(self) -> NoReturn:

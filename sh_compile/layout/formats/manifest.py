@@ -90,7 +90,7 @@ class Manifest(JsonFormat):
     evictions: list[EvictionGraphs]
     report: StoredReport
     files: dict[str, int]  # name -> bytes
-    checksums: dict[str, int] = Field({})  # CRC-32; of text, without its carriage returns
+    checksums: dict[str, int] = Field(default={})  # CRC-32; of text, without carriage returns
     message_ends: tuple[int, ...] | None = added()  # with recall
 
     @property
