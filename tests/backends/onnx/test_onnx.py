@@ -209,8 +209,8 @@ def test_a_truncated_or_missing_file_is_named(folder, name):
 
 def test_a_newer_format_is_named(folder):
     path = folder / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(ValueError, match=r"manifest\.json has the newer format version 2"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(ValueError, match=r"manifest\.json has the newer format version 99"):
         sh_compile.load_onnx(folder)
 
 
