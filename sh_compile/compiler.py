@@ -21,6 +21,7 @@ from .distributed.ranks import Ranks
 from .distributed.sharding import Share, shard
 from .errors import check_count, honest_about_memory
 from .frontend.decoder import Decoder
+from .frontend.hf.rope import scratch_buffers
 from .frontend.model import Captured, capture_model
 from .frontend.weights import watch_missed
 from .layout import Behaviour, Layout, Needs, Recall
@@ -152,6 +153,7 @@ class Program:
         layout = unsharded if self.share is None else self.share.of(unsharded, own, policy)
         graph = pipeline.add_cache(self.step, layout, policy)
         shared = set() if self.is_repacked else {x.data_ptr() for x in graph.state_dict().values()}
+        shared |= {x.data_ptr() for x in scratch_buffers(self.source)}
         theirs = (*self.source.parameters(), *self.source.buffers())
         missed = watch_missed(self.source, (x for x in theirs if x.data_ptr() not in shared))
         runner = TorchRunner(graph, layout, policy, backend)

@@ -45,14 +45,14 @@ def test_exact_until_full(name, attention):
 def test_recall_finds_a_fact_that_eviction_loses():
     tokenizer, model = AutoTokenizer.from_pretrained(GPT2), pretrained(GPT2)
     fact, cue = (
-        tokenizer.encode("\nThe key of the vault is 48213.\n"),
+        tokenizer.encode("\nThe key of the vault is Marzipan.\n"),
         tokenizer.encode("\nThe key of the vault is"),
     )
     text = story(GPT2, 1300)[0].tolist()  # past the 1024 positions that gpt2 has
     lm = sh_compile.transform(model, 160, backend="eager", recall=True)
     for at in (100, 1000):
         prompt = torch.tensor([text[:at] + fact + text[at:] + cue])
-        assert "48213" in tokenizer.decode(lm.generate(prompt, max_new_tokens=4)[0, -4:])
+        assert "Marzipan" in tokenizer.decode(lm.generate(prompt, max_new_tokens=4)[0, -4:])
         unaided = lm(prompt, logits_to_keep=1).logits.argmax()
         assert unaided != fact[len(cue)]
 

@@ -362,3 +362,9 @@ def test_generate_gives_the_tokens_of_a_plain_loop():
     for _ in range(15):
         tokens = torch.cat([tokens, model(tokens)[:, -1:].argmax(-1)], 1)
     assert torch.equal(generated, tokens)
+
+
+@pytest.mark.parametrize("shaped", [lambda x: x[0], lambda x: x.flatten(0, 1).view_as(x)])
+def test_logits_for_one_row_or_shaped_like_another_tensor(shaped):
+    model, tokens = Decoder(after=shaped, layers=1), random_ids(1, 20)
+    assert_close(transform(model)(tokens).logits, model(tokens).view(1, 20, -1))

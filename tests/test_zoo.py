@@ -91,14 +91,15 @@ SWITCHES = {
 def test_rope_that_switches_is_right_up_to_there_and_an_error_past_it(name):
     model, tokens = zoo.build(name, **SWITCHES[name]), random_ids(1, 400)
     expected = model(tokens[:, :200]).logits
+    again = model(tokens[:, [*range(4), *range(134, 330)]]).logits[:, 70:]
     assert not torch.allclose(model(tokens).logits[:, :200], expected, atol=1e-2)
     lm = sh_compile.transform(model, 512, backend="eager")
+    model(tokens)  # which changes its frequencies, and is no change to the model
     assert_close(lm(tokens[:, :200]).logits, expected)
     with pytest.raises(ValueError, match=r"position limit is 200: .*RoPE"):
         lm(tokens)
     # With recall, the text goes on from its first 4 and its newest 66 tokens.
     lm = sh_compile.transform(model, 512, backend="eager", recall=True)
-    again = model(tokens[:, [*range(4), *range(134, 330)]]).logits[:, 70:]
     assert_close(lm(tokens).logits[:, :330], torch.cat([expected, again], 1))
 
 

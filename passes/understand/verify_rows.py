@@ -34,6 +34,7 @@ COUNTS = "a row's logits depend on the number of rows in its batch, or on its pl
 RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "view_as", "reshape_as")
 COPIES = ("to", "type_as", "contiguous", "detach", "alias", "dropout", "copy", "fill", "zero")
 BROADCASTS = ("expand", "expand_as", "repeat", "broadcast_to")
+LIKE_ANOTHER = ("view_as", "reshape_as", "expand_as", "type_as")  # whose values they do not read
 FILLS = ("ones", "zeros", "empty", "full")
 PICKS = ("select", "slice", "index", "index_select")
 INDEXING = ("index", "index_select", "index_put", "index_add", "gather", "scatter", "scatter_add")
@@ -62,6 +63,8 @@ def overwritten(x: Tensor, part: Tensor) -> Tensor:
 
 def verify_rows(gm: fx.GraphModule) -> str | None:
     """Refuse what depends on a batch. Returns the operation for which no rule tells, if any."""
+    if not time_dims(source(gm.graph.output_node())):  # it answers for one row, and has no batches
+        return None
     known, doubt = {graphs.placeholder(gm, "tokens"): Rows(Kind.OWN)}, None
     for node in graphs.ancestors(gm.graph.output_node().all_input_nodes):
         try:
@@ -77,8 +80,10 @@ def verify_rows(gm: fx.GraphModule) -> str | None:
 
 def _follow(node: Node, known: dict[Node, Rows]) -> Rows | None:
     """What a node holds along the rows; None if it has no such dimension."""
-    inputs = {x: known[x] for x in node.all_input_nodes if x in known}
-    name, kinds = op(node).removesuffix("_"), {rows.kind for rows in inputs.values()}
+    name = op(node).removesuffix("_")
+    read = [source(node)] if name in LIKE_ANOTHER else node.all_input_nodes
+    inputs = {x: known[x] for x in read if x in known}
+    kinds = {rows.kind for rows in inputs.values()}
     is_fill = name.removeprefix("new_").removesuffix("_like") in FILLS
     if _takes_count(node) and not (name == "arange" and growing_size(node)):
         raise refusal(node, COUNTS)

@@ -36,6 +36,8 @@ def first_logits(original: Decoder, tokens: Tensor) -> Tensor:
     """Of the first row: [tokens, vocabulary], or only the last token's if the model gives that."""
     with quietly():
         logits = original(tokens.to(device_of(original)))
+    if len(tokens) > 1 and len(logits) not in (len(tokens), tokens.numel()):
+        raise ValueError("the logits do not begin with the rows")
     return logits.reshape(len(tokens), -1, logits.shape[-1])[0]
 
 

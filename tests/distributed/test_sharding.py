@@ -91,7 +91,7 @@ def check_plans_sampling_and_replicas(mesh, folder):
 
 def check_recall(mesh, folder):
     model, tokens = models.original("gemma2", torch.float64), random_ids(2, 300)
-    plan = Plan([[12, 48], [20, 48]], 4)  # only one rank has a ring, and only one takes spans
+    plan = Plan([[18, 48], [20, 48]], 4)  # only one rank takes spans
     pair, options = both(model, mesh, plan, recall=True), {"max_new_tokens": 20, "pin": 3}
     assert torch.equal(*(lm.generate(tokens, **options) for lm in pair))
     assert_close(*map(assert_recalls, pair), 1e-5)

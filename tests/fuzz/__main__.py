@@ -17,22 +17,6 @@ os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
 from . import damage, differential
 
 
-def try_decoder(seed):
-    verdict = differential.verdict(described := differential.draw(seed))
-    if verdict in (differential.ACCEPTED, differential.REFUSED):
-        return verdict
-    small = differential.shrink(described)
-    print(f"seed {seed}, shrunk to {small}\n  {differential.verdict(small)}", flush=True)
-    return f"FAILED ({', '.join(differential.traps_in(small))})"
-
-
-def try_damage(folder, seed):
-    if (verdict := damage.verdict(folder, seed)) in damage.SOUND:
-        return verdict
-    print(f"seed {seed}: {verdict}", flush=True)
-    return "FAILED"
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=["decoders", "files"])
@@ -41,9 +25,9 @@ def main():
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     args, counts = parser.parse_args(), Counter()
     with tempfile.TemporaryDirectory() as folder:
-        work = try_decoder
+        work = differential.attempt
         if args.target == "files":
-            work = functools.partial(try_damage, damage.write_files(Path(folder)))
+            work = functools.partial(damage.attempt, damage.write_files(Path(folder)))
         with multiprocessing.get_context("spawn").Pool(args.jobs, maxtasksperchild=250) as pool:
             for verdict in pool.imap_unordered(work, range(args.seed, args.seed + args.count)):
                 counts[verdict] += 1

@@ -91,3 +91,10 @@ def verdict(folder, seed):
     if any(str(path) in str(warning.message) for warning in said):
         return WARNED
     return RIGHT if result == expected else f"{what}: a wrong result"
+
+
+def attempt(folder, seed):
+    if (found := verdict(folder, seed)) in SOUND:
+        return found
+    print(f"seed {seed}: {found}", flush=True)
+    return "FAILED"

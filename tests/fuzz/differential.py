@@ -81,3 +81,12 @@ def shrink(described):
         if simpler != described and verdict(simpler) not in (ACCEPTED, REFUSED):
             described = simpler
     return described
+
+
+def attempt(seed):
+    found = verdict(described := draw(seed))
+    if found in (ACCEPTED, REFUSED):
+        return found
+    small = shrink(described)
+    print(f"seed {seed}, shrunk to {small}\n  {verdict(small)}", flush=True)
+    return f"FAILED ({', '.join(traps_in(small))})"

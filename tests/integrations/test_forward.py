@@ -116,7 +116,7 @@ def test_past_a_learned_table_nothing_is_done(name, limit):
     with pytest.raises(ValueError, match=f"position limit is {limit}"):
         lm(tokens[:, 10:], cache=cache)
     with pytest.raises(ValueError, match=f"position limit is {limit}"):
-        lm.generate(tokens[:, :20], max_new_tokens=limit, cache=cache)
+        lm.generate(tokens[:, :20], max_new_tokens=limit, cache=cache, eos_token_id=None)
     assert cache.seen == [10]
     assert lm(tokens[:, 10:limit], cache=cache).logits.isfinite().all()
 

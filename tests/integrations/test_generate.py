@@ -4,6 +4,7 @@ import copy
 import logging
 import pickle
 import warnings
+from logging.handlers import BufferingHandler
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -111,14 +112,14 @@ def test_a_streamer_gets_each_token(lm):
     assert torch.cat([x.flatten() for x in streamer]).tolist() == [*output[0].tolist(), -1]
 
 
-def test_a_pipeline_gives_the_same_text_and_no_warning_of_ours(model, lm, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
-
+def test_a_pipeline_gives_the_same_text_and_no_warning_of_ours(model, lm, monkeypatch):
     def run(m):
-        caplog.clear()
+        log = BufferingHandler(1000)
+        monkeypatch.setattr(logging.getLogger("transformers"), "handlers", [log])
         with warnings.catch_warnings(action="error"):
             pipe = transformers.pipeline("text-generation", m, tokenizer=models.byte_tokenizer())
-            return pipe("Hello", max_new_tokens=8, do_sample=False), set(caplog.messages)
+            text = pipe("Hello", max_new_tokens=8, do_sample=False)
+        return text, {record.getMessage() for record in log.buffer}
 
     (expected, theirs), (actual, ours) = run(model), run(lm)
     assert actual == expected

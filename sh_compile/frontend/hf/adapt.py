@@ -13,6 +13,7 @@ from ...errors import UnsupportedModelError
 from ...report import Limit
 from ..decoder import Decoder, call_plain, shadow
 from .recurrent import Cell, replace_recurrent_layers
+from .rope import pin_rope, reset_rope
 
 LENGTH_SETTINGS = (
     "max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions",
@@ -46,7 +47,8 @@ def as_decoder(model: nn.Module) -> Decoder:
     if not isinstance(model, nn.Module):
         raise ValueError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
-    return Decoder(shadow(model), call_plain if _pretrained(model) is None else _call)
+    reset_rope(own := shadow(model))
+    return Decoder(own, call_plain if _pretrained(model) is None else _call)
 
 
 def describe(model: nn.Module) -> Description:
@@ -64,7 +66,7 @@ def adapt(model: nn.Module, description: Description) -> Adapted:
         raise UnsupportedModelError(name, "forward", "it is an encoder-decoder, not a decoder")
     for module in decoder.modules():
         _choose_traceable_kernels(module)
-    limits = [limit for path, m in decoder.model.named_modules() for limit in _pin_rope(path, m)]
+    limits = pin_rope(decoder.model)
     cells = {} if _pretrained(decoder.model) is None else replace_recurrent_layers(decoder.model)
     return Adapted(decoder, cells, limits)
 
@@ -104,30 +106,6 @@ def _choose_traceable_kernels(module: nn.Module) -> None:
             config._attn_implementation_internal = "eager"
         # The others sort the tokens by expert. route_experts takes care of this one's gather.
         config._experts_implementation_internal = "batched_mm"
-
-
-def _pin_rope(path: str, module: nn.Module) -> list[Limit]:
-    """Dynamic RoPE and LongRoPE change every position's rotation once a sequence is long enough.
-
-    Keys in a cache cannot follow that. Keep the short frequencies, and stop where they end.
-    """
-    kinds = getattr(module, "rope_type", None)
-    limits = []
-    for layer, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
-        if not isinstance(kind, str) or not ("dynamic" in kind or kind == "longrope"):
-            continue
-        rope: Any = module
-        settings = rope.config.rope_parameters[layer] if layer else rope.config.rope_parameters
-        if kind == "longrope":
-            what, tokens = "LongRoPE", settings["original_max_position_embeddings"]
-        else:
-            what, tokens = "dynamic RoPE", rope.original_max_seq_len
-        limits.append(Limit(tokens, f"the {what} of {path} changes its frequencies there"))
-        prefix = f"{layer}_" if layer else ""
-        # An earlier long sequence may have left the long frequencies behind.
-        setattr(rope, f"{prefix}inv_freq", getattr(rope, f"{prefix}original_inv_freq").clone())
-        rope.rope_type = {**rope.rope_type, layer: "default"} if layer else "default"
-    return limits
 
 
 def _context_length(model: nn.Module) -> int | None:

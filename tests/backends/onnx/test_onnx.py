@@ -24,7 +24,7 @@ from ...models import original, transformed
 from ...promises import MAX_KL, assert_rows_independent, mean_kl, random_ids
 from .cuda_kernels import copied_between_devices, without_a_kernel
 
-SORT = RULES["sort"]
+TOPK = RULES["topk"]
 CASES = {
     "merge": ("llama", {}),
     "scissorhands": ("nano", {"policy": "scissorhands"}),
@@ -258,7 +258,7 @@ def test_optimum(folder_model, tmp_path):
     ("operation", "wrong", "cause"),
     [
         ("gelu", lambda t, out, x, _: t("Relu", x), "logits differ"),
-        ("sort", lambda t, out, x, *how: SORT(t, out, x, how[-2], True), "evicts other tokens"),
+        ("topk", lambda *given: TOPK(*given[:-2], True, True), "evicts other tokens"),
         ("gelu", lambda t, out, x, _: t("Gelu", x), "ONNX Runtime cannot load"),
     ],
 )
