@@ -8,7 +8,6 @@ The sides of a comparison take turns, so that a slow minute of the machine slows
 import argparse
 import functools
 import multiprocessing
-import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -120,25 +119,6 @@ def in_a_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def seconds_to_compile(layers: int, cache: str) -> float:
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-    config = transformers.AutoConfig.from_pretrained(STANDARD.model, num_hidden_layers=layers)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    lm, times = sh_compile.transform(model, 800), []
-    for _ in range(2):
-        start = time.perf_counter()
-        lm.generate(ids(4, 16), max_new_tokens=2, min_new_tokens=2, pad_token_id=0)
-        times.append(time.perf_counter() - start)
-    return times[0] - times[1]
-
-
-def compile_time(args: argparse.Namespace) -> None:
-    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
-        runs = (2, first), (30, second), (30, second)
-        two, thirty, again = (in_a_fresh_process(seconds_to_compile, *run) for run in runs)
-    print(f"compiling: 2 layers {two:.0f} s, 30 layers {thirty:.0f} s, again {again:.0f} s")
-
-
 def read_a_prompt(back_end: str, length: int) -> tuple[float, int]:
     config = transformers.LlamaConfig(
         vocab_size=20_000, hidden_size=256, intermediate_size=512, num_hidden_layers=4,
@@ -150,7 +130,7 @@ def read_a_prompt(back_end: str, length: int) -> tuple[float, int]:
             sh_compile.export_onnx(lm, folder)
             lm = sh_compile.load_onnx(folder)
         generate = through_generate(lm)
-        timed(generate, ids(1, 200).numpy(), 2)
+        timed(generate, ids(1, 400).numpy(), 2)
         peak_bytes("cpu")
         return timed(generate, ids(1, length).numpy(), 2)[0], peak_bytes("cpu")
 
@@ -162,7 +142,7 @@ def long_prompts(args: argparse.Namespace) -> None:
             print(f"{length} tokens, {name}: {seconds:.2f} s, peak {peak / 1e6:.0f} MB", flush=True)
 
 
-SECTIONS = (short_prompt, unequal_rows, long_sequences, bits_and_plans, compile_time, long_prompts)
+SECTIONS = (short_prompt, unequal_rows, long_sequences, bits_and_plans, long_prompts)
 
 if __name__ == "__main__":
     sections = {section.__name__: section for section in SECTIONS}

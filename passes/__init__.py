@@ -1,18 +1,18 @@
 """The graph passes, in a folder for each stage. Start at ``pipeline``, which runs them all."""
 
 from . import pipeline
+from .analysis.blocks import projection_weights, worth_compiling
 from .analysis.describe_sites import describe_sites
 from .analysis.embeddings import sign_embeddings
 from .analysis.find_needs import find_needs
 from .analysis.lengths import holds_up_to
 from .analysis.outliers import find_outliers
-from .analysis.projections import projection_weights, whole_projections
-from .ir.graphs import attribute, find, reachable
-from .ir.meta import LONGEST, Facts, Origin, facts, set_facts, set_origin
+from .analysis.projections import whole_projections
+from .ir.graphs import attribute, find
+from .ir.meta import LONGEST, Block, Facts, Origin, Shape, facts, set_facts, set_origin
 from .ir.nodes import EXAMPLE_LENGTH
 from .ir.show import show_graph, watch_passes
-from .ir.steps import whole_sequence
-from .lower.torch.split_blocks import Shape
+from .ir.steps import first_step, whole_sequence
 from .shard.cut_weights import Cut, Reader, read_from_memory
 from .shard.shard_blocks import ALL_REDUCE, Rank
 from .understand.verify_rows import overwritten, verify_rows

@@ -1,7 +1,8 @@
 """Every pass, in order.
 
-    understand -> [shard] -> make_step -> [repack] -> add_cache -> lower_for_torch -> compile_blocks
-                                                               or lower_for_onnx -> tidy_onnx
+    understand -> [shard] -> make_step -> [repack] -> add_cache
+        -> lower_for_torch -> [split -> arrange]
+        or lower_for_onnx -> [convert] -> tidy_onnx
 
 A stage leaves the graph that it is given as it was. It returns another, which keeps the stage's
 contract (``contracts.py``).
@@ -10,6 +11,7 @@ contract (``contracts.py``).
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, fx
 
 from sh_compile.layout import Layout
@@ -19,13 +21,15 @@ from . import contracts
 from .cache.insert_cache import insert_cache
 from .cache.track_importance import track_importance
 from .ir.graphs import clone
+from .ir.meta import Block, facts
 from .ir.show import run
 from .lower.lower_nodes import lower_nodes
 from .lower.onnx.fuse_norms import fuse_norms
 from .lower.onnx.fuse_rotations import fuse_rotations
 from .lower.onnx.put_tokens_first import put_tokens_first
+from .lower.onnx.separate_experts import separate_experts
 from .lower.torch.arrange_products import arrange_products
-from .lower.torch.split_blocks import Compiler, split_blocks
+from .lower.torch.split_blocks import split_blocks
 from .lower.torch.update_in_place import update_in_place
 from .shard.cut_weights import Reader, cut_weights
 from .shard.shard_blocks import Rank, shard_blocks
@@ -42,6 +46,7 @@ from .understand.route_experts import route_experts
 from .understand.unify_projections import unify_projections
 from .understand.verify_locality import verify_locality
 from .understand.widen_logits import widen_logits
+from .weights.convert_type import convert_type
 from .weights.join_projections import join_projections
 from .weights.transpose_weights import transpose_weights
 
@@ -114,31 +119,43 @@ def lower_for_torch(gm: fx.GraphModule) -> fx.GraphModule:
     return contracts.lowered(gm, "torch")
 
 
-def compile_blocks(
-    gm: fx.GraphModule, arrangement: Arrangement | None, layout: Layout, compiler: Compiler
-) -> fx.GraphModule:
-    """That graph -> one that calls compiled blocks, for one kind of step."""
-    gm = gm if arrangement is None else run(arrange_products, clone(gm), arrangement)
-    return run(split_blocks, gm, layout, compiler)
+def split(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
+    """That graph -> one that calls blocks, for a compiler to take one by one."""
+    return gm if facts(gm).blocks else run(split_blocks, gm, layout)
+
+
+def arrange(block: Block, way: Arrangement | None) -> fx.GraphModule:
+    """A block -> its graph for one kind of step."""
+    return block.graph if way is None else run(arrange_products, clone(block.graph), block, way)
 
 
 def lower_for_onnx(gm: fx.GraphModule) -> fx.GraphModule:
     """A graph with a cache -> one to translate. An export copies the weights anyway."""
-    gm = run(lower_nodes, repack(gm), "onnx")
+    gm = run(transpose_weights, clone(gm))
+    gm = run(join_projections, gm, True)
+    gm = run(separate_experts, gm)
+    gm = run(lower_nodes, gm, "onnx")
     gm = run(fuse_norms, gm)
     gm = run(fuse_rotations, gm)
     gm = run(put_tokens_first, gm)
     return contracts.lowered(gm, "onnx")
 
 
+def convert(gm: fx.GraphModule, old: torch.dtype, new: torch.dtype) -> fx.GraphModule:
+    """A graph with a cache, lowered or not -> the same in another floating type."""
+    return gm if old == new else run(convert_type, clone(gm), old, new)
+
+
 def tidy_onnx(model: "ir.Model") -> "ir.Model":
     """A graph as it was translated, one operation at a time -> the one that is saved."""
     from onnx_ir.passes import Sequential, common  # an optional dependency
 
-    from .lower.onnx import peepholes
+    from .lower.onnx import fold_weights, peepholes
 
     tidy = Sequential(
         peepholes.Peepholes(
+            fold_weights.convert_weight,
+            fold_weights.join_weights,
             peepholes.merge_transposes,
             peepholes.transpose_as_reshape,
             peepholes.merge_reshapes,

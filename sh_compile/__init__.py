@@ -6,15 +6,19 @@ from typing import TYPE_CHECKING, Any
 from .errors import UnsupportedModelError
 
 if TYPE_CHECKING:
-    from .api import export_onnx, load_onnx, transform
+    from .api import export_onnx, load, load_onnx, transform
     from .evaluation.calibration import calibrate
     from .layout.budget import Plan
+    from .session import Session
 
-__all__ = ["Plan", "UnsupportedModelError", "calibrate", "export_onnx", "load_onnx", "transform"]
+__all__ = [
+    "Plan", "Session", "UnsupportedModelError", "calibrate", "export_onnx", "load", "load_onnx",
+    "transform",
+]  # fmt: skip
 
 # Imported on first use, because torch and transformers take seconds.
-_HOMES = {"Plan": ".layout.budget", "calibrate": ".evaluation.calibration"}
-_HOMES |= dict.fromkeys(("export_onnx", "load_onnx", "transform"), ".api")
+_HOMES = {"Plan": ".layout.budget", "Session": ".session", "calibrate": ".evaluation.calibration"}
+_HOMES |= dict.fromkeys(("export_onnx", "load", "load_onnx", "transform"), ".api")
 
 
 def __getattr__(name: str) -> Any:

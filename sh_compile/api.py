@@ -1,6 +1,6 @@
 """The public functions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,13 +8,20 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .backends.torch.device import TorchDevice
+from .backends.torch.runner import check_backend
+from .backends.torch.saved.reading import open_saved
 from .compiler import Settings, analyse
 from .errors import import_extra
 from .files import PathLike
-from .integrations.loading import find_tokenizer, load_settings, save_settings
+from .integrations.loading import load_settings
 from .integrations.model import BudgetedModel
+from .layout import dtype_name
 from .layout.budget import Budget
+from .layout.formats.folders import read_manifest
+from .layout.formats.saved import Saved
 from .policies import Policy
+from .report import Report
+from .runtime import Engine
 
 
 def transform(
@@ -51,35 +58,80 @@ def transform(
     return BudgetedModel.build(program.repacked() if repack else program, settings)
 
 
-def export_onnx(lm: BudgetedModel, folder: PathLike, tokenizer: Any = None) -> None:
+def export_onnx(
+    lm: BudgetedModel,
+    folder: PathLike,
+    tokenizer: Any = None,
+    dtype: str | torch.dtype | None = None,
+) -> None:
     """Write a transformed model as a folder of standard ONNX that stands alone.
 
-    The tokenizer is by default the one that goes with the model, if there is one.
+    Args:
+        tokenizer: By default the one that goes with the model, if there is one.
+        dtype: float32 or float16, for a model in 16 bits. By default bfloat16 becomes float32.
     """
-    for module in ("onnxruntime", "onnx_ir"):
-        import_extra(module, "onnx")
-    from .backends.onnx.export.folder import export_folder
-
     if not isinstance(lm, BudgetedModel) or lm.compiled is None:
         raise ValueError("export_onnx takes the result of sh_compile.transform(model)")
-    if lm.ranks is not None:
-        raise ValueError("a sharded model cannot be exported: transform it without a mesh")
-    tokenizer = tokenizer or find_tokenizer(lm.name_or_path)
-    settings = [x for x in (lm.config, tokenizer) if x is not None]
-    export_folder(
-        folder, lm.compiled.graph, lm.engine, lm.compiled.policy, lm.report, lm.name_or_path,
-        lambda scratch: save_settings(scratch, lm.generation_config, *settings),
-    )  # fmt: skip
+    export_made(lambda: lm, folder, tokenizer, None if dtype is None else dtype_name(dtype))
 
 
-def load_onnx(folder: PathLike, providers: Sequence[Any] | None = None) -> BudgetedModel:
-    """Open an exported folder in ONNX Runtime, by default on the CPU."""
+def export_made(
+    make: Callable[[], BudgetedModel], folder: PathLike, tokenizer: Any, dtype: str | None = None
+) -> None:
+    """A model that is made only for the export is freed before that is loaded to be verified."""
+    for module in ("onnxruntime", "onnx_ir"):
+        import_extra(module, "onnx")
+    from .backends.onnx.export.folder import Exportable, export_folder
+
+    def exportable() -> Exportable:
+        lm = make()
+        assert lm.compiled is not None
+        return lm.as_source(tokenizer), lm.compiled.graph, lm.compiled.policy
+
+    export_folder(folder, exportable, dtype)
+
+
+def load(
+    folder: PathLike, device: str | torch.device = "cpu", backend: str | None = None
+) -> BudgetedModel:
+    """Open a saved or an exported folder. A saved one may hold native code: trust it as a program.
+
+    Args:
+        device: Where to run it.
+        backend: For a saved folder, in place of the one that it was saved with.
+    """
+    device = torch.device(device)
+    if isinstance(read_manifest(folder), Saved):
+        check_backend(backend or "eager")
+        return _dressed(folder, *open_saved(folder, device, backend))
+    if backend is not None:
+        raise ValueError(f"backend does not apply to {folder}: an export runs in ONNX Runtime")
+    return load_onnx(folder, providers_for(device))
+
+
+def load_onnx(
+    folder: PathLike, providers: Sequence[Any] | None = None, modified: bool = False
+) -> BudgetedModel:
+    """Open an exported folder in ONNX Runtime, by default on the CPU.
+
+    ``modified`` accepts graphs that have been changed since the export.
+    """
     import_extra("onnxruntime", "onnx")
     from .backends.onnx.run.runner import open_folder
     from .backends.onnx.run.sessions import check_providers, device_name
 
     checked = check_providers(providers)
-    device = TorchDevice(device_name(checked))
-    engine, report = open_folder(folder, checked, device, torch.get_num_threads())
+    device, threads = TorchDevice(device_name(checked)), torch.get_num_threads()
+    return _dressed(folder, *open_folder(folder, checked, device, threads, modified))
+
+
+def providers_for(device: torch.device) -> list[Any] | None:
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"an exported folder runs on cpu or cuda, not on {device}")
+    on_cuda = [("CUDAExecutionProvider", {"device_id": device.index or 0})]
+    return on_cuda if device.type == "cuda" else None
+
+
+def _dressed(folder: PathLike, engine: Engine, report: Report) -> BudgetedModel:
     config, generation_config = load_settings(folder)
     return BudgetedModel.for_type(config.model_type)(engine, report, config, generation_config)

@@ -156,7 +156,7 @@ class Program:
         shared |= {x.data_ptr() for x in scratch_buffers(self.source)}
         theirs = (*self.source.parameters(), *self.source.buffers())
         missed = watch_missed(self.source, (x for x in theirs if x.data_ptr() not in shared))
-        runner = TorchRunner(graph, layout, policy, backend)
+        runner = TorchRunner.of(graph, layout, policy, backend)
         parts = runner, layout, self.weights, bounds, unsharded, missed
         if layout.recall is None:
             return graph, Engine(*parts)

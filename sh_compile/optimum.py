@@ -12,11 +12,13 @@ import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import HFValidationError
 
-from .api import export_onnx, load_onnx, transform
+from .api import export_made, load_onnx, transform
 from .errors import first_line, import_extra
 from .files import PathLike, atomic_folder, restore_folder
 from .integrations import loading
-from .layout.formats.manifest import MANIFEST, Manifest, check_replaceable
+from .layout.formats.contents import MANIFEST
+from .layout.formats.folders import check_replaceable
+from .layout.formats.manifest import Manifest
 
 import_extra("optimum.modeling_base", "optimum")
 import_extra("onnxruntime", "onnx")
@@ -60,11 +62,12 @@ class ShCompileModelForCausalLM(OptimizedModel):
                 raise ValueError(f"{', '.join(settings)} can be set only with export=True")
             return cls(Path(_fetch_export(model_id, subfolder, hub), subfolder), providers)
         scratch, hub = tempfile.TemporaryDirectory(), hub | {"subfolder": subfolder}
-        model = loading.load_model(str(model_id), dtype, trust_remote_code, **hub)
-        lm = transform(model, backend="eager", repack=True, **settings)
-        del model
-        tokenizer = loading.find_tokenizer(str(model_id), trust_remote_code, **hub)
-        export_onnx(lm, scratch.name, tokenizer)
+        source = str(model_id), dtype, trust_remote_code
+        export_made(
+            lambda: transform(loading.load_model(*source, **hub), backend="eager", **settings),
+            scratch.name,
+            loading.find_tokenizer(str(model_id), trust_remote_code, **hub),
+        )
         exported = cls(scratch.name, providers)
         exported._scratch = scratch  # the folder lives as long as the model
         return exported

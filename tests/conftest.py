@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from . import models
+from .garbage import collect_seldom
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, max_examples=25, deadline=None, database=None
@@ -18,6 +19,10 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--renew", action="store_true", help="rewrite the snapshots of graphs")
+
+
+def pytest_collection_finish():
+    collect_seldom()
 
 
 def pytest_runtest_setup(item):

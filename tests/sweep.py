@@ -29,6 +29,7 @@ import sh_compile
 from sh_compile.compiler import Settings, analyse
 from sh_compile.files import atomic_file, write_json
 from sh_compile.integrations.model import BudgetedModel
+from .garbage import collect_seldom
 from .promises import MAX_KL, assert_recalls, assert_works, mean_kl
 from .zoo import ZOO, build
 
@@ -78,6 +79,7 @@ def try_type(name, backend):
 def sweep(names, folder, backend, jobs):
     torch.set_num_threads(1)  # so that there are no threads to lose in a fork
     sh_compile.transform(build("llama"), backend="eager")  # pay for the lazy imports once
+    collect_seldom()
     waiting, running = list(names), {}
     while waiting or running:
         if waiting and len(running) < jobs:

@@ -83,6 +83,19 @@ def test_onnx_only(name, tmp_path):
     assert out.splitlines() == f"{tokenizer.decode(new, skip_special_tokens=True)}\n".splitlines()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma2", "lfm2"])
+def test_node(name, tmp_path):
+    model = models.save_tiny(tmp_path / "model", name)
+    lm = sh_compile.transform(model, 32, kv_bits=8 if name == "lfm2" else None, backend="eager")
+    sh_compile.export_onnx(lm, tmp_path / "export", models.byte_tokenizer())
+    host = shutil.copytree(ROOT / "examples" / "node", tmp_path / "node")
+    run("npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", cwd=host)
+    out = run("node", host / "generate.mjs", tmp_path / "export", PROMPT, 20)
+    expected = sh_compile.Session(tmp_path / "export").generate(PROMPT, 20)
+    assert out.splitlines() == f"{expected}\n".splitlines()
+
+
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_installed_outside_the_checkout(source, folder_model, tmp_path):
     copy, target = tmp_path / "source", tmp_path / "installed"
@@ -108,10 +121,16 @@ def test_installed_outside_the_checkout(source, folder_model, tmp_path):
     # Without site (-S), the dependencies are found, but not the checkout's editable install.
     paths = os.pathsep.join([str(target), sysconfig.get_path("purelib")])
     python, outside = [sys.executable, "-S"], {"env": os.environ | {"PYTHONPATH": paths}}
-    model = [folder_model, "--budget", 32, "--backend", "eager"]
+    settings, written = [folder_model, "--budget", 32, "--backend", "eager"], []
     if source == "wheel":
         optimum = [*python, Path(sys.executable).with_name("optimum-cli"), "export", "sh-compile"]
-        run(*optimum, *model[:3], "-o", tmp_path / "export", cwd=tmp_path, **outside)
-        model = [tmp_path / "export"]
-    command = [*python, target / "bin" / "sh-compile", "generate", *model, "--prompt", PROMPT]
-    assert run(*command, cwd=tmp_path, **outside).strip()
+        run(*optimum, *settings[:3], "-o", tmp_path / "export", cwd=tmp_path, **outside)
+        written = [tmp_path / "export"]
+    command = [*python, target / "bin" / "sh-compile"]
+    run(*command, "save", *settings, "-o", tmp_path / "saved", cwd=tmp_path, **outside)
+    folders = [
+        path.rename(tmp_path / f"moved-{path.name}") for path in (*written, tmp_path / "saved")
+    ]
+    generate = [*command, "generate", "--prompt", PROMPT, "--max-new-tokens", 8]
+    (text,) = {run(*generate, folder, cwd=tmp_path, **outside) for folder in folders}
+    assert text.strip()

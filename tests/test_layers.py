@@ -36,7 +36,7 @@ def test_a_wrong_import_fails_the_lint(file, line, contract, tmp_path):
 @pytest.mark.parametrize(
     ("module", "names"),
     [
-        ("", "Plan UnsupportedModelError calibrate export_onnx load_onnx transform"),
+        ("", "Plan Session UnsupportedModelError calibrate export_onnx load load_onnx transform"),
         (".policies", "H2O Merge Policy Queries Scissorhands Slots Update Window"),
         (".policies.base", "Policy Queries Slots Update"),
         (".testing", "assert_parity assert_snapshot watch_passes"),

@@ -66,10 +66,6 @@ def find_projections(gm: fx.GraphModule) -> list[Projection]:
     return list(filter(None, map(as_projection, gm.graph.nodes)))
 
 
-def projection_weights(gm: fx.GraphModule) -> list[Tensor]:
-    return [matrix for p in find_projections(gm) if (matrix := p.matrix) is not None]
-
-
 def whole_projections(gm: fx.GraphModule) -> list[str]:
     """The modules whose projections were not sharded, with layer numbers as ``*``."""
     split = sharding.split_modules if (sharding := facts(gm).sharding) else ()

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from sh_compile.errors import UnsupportedModelError
-from .meta import facts, origin, set_facts
+from .meta import Facts, facts, origin
 from .nodes import is_size, op
 
 Vertex = TypeVar("Vertex")
@@ -108,5 +108,5 @@ def clone(gm: fx.GraphModule) -> fx.GraphModule:
     graph = fx.Graph()
     graph.output(graph.graph_copy(gm.graph, {}))
     copy = fx.GraphModule(gm, graph)
-    set_facts(copy, replace(facts(gm)))
+    copy.meta = {name: replace(x) for name, x in gm.meta.items() if isinstance(x, Facts)}
     return copy

@@ -15,11 +15,22 @@ from sh_compile.report import Limit
 
 LONGEST = 2**31  # stands for any length
 
+Shape = tuple[int | None, ...]  # None where the size differs from step to step
+
 
 @dataclass(frozen=True)
 class Sharding:
     kv_heads: tuple[tuple[int, ...] | None, ...]  # this rank's of each site; None if it has all
     split_modules: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Block:
+    """A part of a step that is compiled once, and called for each layer that has it."""
+
+    graph: fx.GraphModule
+    shapes: tuple[Shape, ...]  # of its inputs
+    stored: tuple[int, ...]  # the inputs that are weights of the model
 
 
 @dataclass
@@ -38,6 +49,8 @@ class Facts:
     sharding: Sharding | None = None
     # From the passes that make a step:
     recurrent: tuple[StateTensor, ...] = ()
+    # From split_blocks:
+    blocks: tuple[Block, ...] = ()
 
     @property
     def longest(self) -> int:

@@ -11,7 +11,6 @@ from torch import fx
 from torch.fx import Node
 
 from sh_compile.ops.attention import BUDGETED_ATTENTION, attend
-from sh_compile.ops.experts import EXPERT_LINEAR, gathered_linear
 from sh_compile.ops.importance import TRACK_IMPORTANCE, tally_votes
 from sh_compile.ops.slots import SCATTER_SLOTS, write_slots
 from ..ir import graphs
@@ -31,7 +30,6 @@ LOWERINGS = (
     Lowering(BUDGETED_ATTENTION, attend),
     Lowering(TRACK_IMPORTANCE, tally_votes),
     Lowering(write_slots, SCATTER_SLOTS, ("onnx",)),  # one ScatterND, from input to output
-    Lowering(EXPERT_LINEAR, gathered_linear, ("onnx",)),  # no size may depend on the data
 )
 
 

@@ -13,14 +13,15 @@ from ..ir import before, graphs
 from ..ir.nodes import aten, is_tensor, op, sizes, source
 
 
-def join_projections(gm: fx.GraphModule) -> fx.GraphModule:
+def join_projections(gm: fx.GraphModule, deferred: bool = False) -> fx.GraphModule:
+    """``deferred`` leaves the ``cat`` in the graph, for an exporter to do as it writes."""
     siblings: dict[object, list[Projection]] = {}
     for p in find_projections(gm):
         if p.matrix is not None and p.owns_weight and is_tensor(p.node) and _owns_bias(p):
             siblings.setdefault((p.x, p.bias is None), []).append(p)
     for alike in siblings.values():
         if len(alike) > 1:
-            _join(gm, alike)
+            _join(gm, alike, deferred)
     return graphs.finish(gm)
 
 
@@ -30,12 +31,17 @@ def _owns_bias(p: Projection) -> bool:
     return graphs.attribute(graphs.owner(p.node), p.bias).shape == (sizes(p.node)[-1].fixed,)
 
 
-def _join(gm: fx.GraphModule, parts: list[Projection]) -> None:
+def _join(gm: fx.GraphModule, parts: list[Projection], deferred: bool) -> None:
     weights = [matrix for p in parts if (matrix := p.matrix) is not None]
     biases = [graphs.attribute(gm, p.bias).detach() for p in parts if p.bias is not None]
     widths, vals = list(map(len, weights)), [p.node.meta["val"] for p in parts]
     with before(gm, parts[0].node) as emit:
-        joined = [emit.constant("joined_weight", torch.cat(weights))]
+        if deferred:
+            whole_weight = torch.cat([weight.to("meta") for weight in weights])
+            pieces = [emit.constant("part", weight) for weight in weights]
+            joined = [emit.shaped(whole_weight, aten.cat.default, pieces)]
+        else:
+            joined = [emit.constant("joined_weight", torch.cat(weights))]
         joined += [emit.constant("joined_bias", torch.cat(biases))] if biases else []
         # An earlier join may have replaced the input, so it is read anew.
         x, like = source(parts[0].node), vals[0].new_empty((*vals[0].shape[:-1], sum(widths)))

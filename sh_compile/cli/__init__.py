@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from ..errors import first_line
+from ..progress import IN_LOGS
 from .arguments import build_parser
 
 
@@ -17,6 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def run(args: Namespace) -> int:
     """Run a parsed command. An error becomes one message and an exit status."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    shown = IN_LOGS.set(True)
     try:
         # Imported late, so that --help need not wait for torch.
         importlib.import_module(f".{args.command}", __name__).run(args)
@@ -31,4 +33,6 @@ def run(args: Namespace) -> int:
         ours = isinstance(error, ValueError | ImportError)
         print(f"sh-compile: error: {error if ours else first_line(error)}", file=sys.stderr)
         return 1
+    finally:
+        IN_LOGS.reset(shown)
     return 0

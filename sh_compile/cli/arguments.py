@@ -37,8 +37,11 @@ def several(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
 
 
 def add_model(parser: ArgumentParser, exported: bool = False) -> None:
-    also = ", or an exported folder" if exported else ""
+    also = ", or a saved or exported one" if exported else ""
     parser.add_argument("model", metavar="MODEL", help=f"a hub id or a model's folder{also}")
+    if exported:
+        parser.add_argument("--modified", action="store_true",
+                            help="accept an export whose graphs you have changed")  # fmt: skip
     parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"),
                         help="default: float32")  # fmt: skip
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda, cuda:1, ...")
@@ -115,6 +118,13 @@ def build_parser() -> ArgumentParser:
                    help="draw what each layer keeps (default: retention.png)")  # fmt: skip
 
     add_export(command("export", "write a folder of standard ONNX"))
+
+    p = command("save", "write a folder with the graph, its weights and compiled code")
+    add_model(p)
+    add_cache(p)
+    p.add_argument("--backend", help="inductor (default), or eager to compile nothing")
+    p.add_argument("-o", "--output", required=True, metavar="FOLDER")
+    p.set_defaults(modified=False)
 
     p = command("eval", "measure what eviction costs on your text")
     add_model(p, exported=True)

@@ -7,8 +7,8 @@ from ..evaluation.calibration import calibrate_program
 from ..evaluation.quality import cut_passages
 from ..files import check_writable
 from ..layout.budget import default_budget
+from ..progress import say, stage
 from . import models
-from .display import say, stage
 from .text import read_text
 
 

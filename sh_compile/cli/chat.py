@@ -1,39 +1,38 @@
 """``--chat``: a line of input is a turn, or a command to take the last one again."""
 
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
+from ..generation import Message, Tokenizer
+from ..progress import is_speaker, say
 from ..runtime import shared_length
-from . import parallel
 from .conversation import Conversation
-from .display import is_speaker, say
-
-Message = dict[str, str]
 
 
-def opening(tokenizer: Any, system: str | None) -> tuple[list[Message], int]:
+def opening(tokenizer: Tokenizer, system: str | None) -> tuple[list[Message], int]:
     """The messages before the first turn, and the number of their tokens."""
-    if not tokenizer.chat_template:
+    if tokenizer.template is None:
         raise ValueError("--chat needs a chat template, and this model's tokenizer has none")
     if not system:
         return [], 0
-    messages = [{"role": "system", "content": system}]
+    messages: list[Message] = [{"role": "system", "content": system}]
     try:  # some templates put it into the first turn, so it ends where two of those differ
-        texts = [_rendered(tokenizer, [*messages, _user(turn)]) for turn in "ab"]
+        texts = [tokenizer.render([*messages, _user(turn)]) for turn in "ab"]
     except Exception as error:
         raise ValueError(f"this model's chat template takes no --system: {error}") from error
     if system.strip() not in texts[0]:
         raise ValueError("this model's chat template leaves --system out")
-    return messages, shared_length(
-        *(tokenizer.encode(text, add_special_tokens=False) for text in texts)
-    )
+    return messages, shared_length(*(tokenizer.encode(text, special=False) for text in texts))
 
 
-def chat(conversation: Conversation, messages: list[Message], text: str, prompt: str) -> None:
+def chat(
+    conversation: Conversation, messages: list[Message], text: str, prompt: str,
+    read_line: Callable[[], str],
+) -> None:  # fmt: skip
     """A file's ``text`` and the ``prompt`` are the first turn. An edit of it keeps the text."""
+    tokenizer, check = conversation.tokenizer, conversation.engine.check_length
     before: list[int] | None = None  # the tokens before the last turn
-    for is_typed, line in _lines(joined(text, prompt) or None):
+    for is_typed, line in _lines(joined(text, prompt) or None, read_line):
         command, _, edited = line.partition(" ")
         if not is_typed or (line != "/retry" and command != "/edit"):
             before, turn, text = conversation.history, line, "" if is_typed else text
@@ -44,7 +43,9 @@ def chat(conversation: Conversation, messages: list[Message], text: str, prompt:
             turn = joined(text, edited.strip()) if edited else messages[-2]["content"]
             messages = messages[:-2]
         messages = [*messages, _user(turn)]
-        reply = conversation.reply(_extended(conversation, before, messages))
+        reply = conversation.reply(
+            tokenizer.extend(before, tokenizer.render(messages), False, check)
+        )
         messages.append({"role": "assistant", "content": reply})
 
 
@@ -56,26 +57,13 @@ def _user(turn: str) -> Message:
     return {"role": "user", "content": turn}
 
 
-def _rendered(tokenizer: Any, messages: list[Message]) -> str:
-    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-
-
-def _extended(conversation: Conversation, history: list[int], messages: list[Message]) -> list[int]:
-    """The tokens of the messages, beginning with ``history`` as the model wrote it."""
-    text = _rendered(conversation.tokenizer, messages)
-    past = conversation.tokenizer.decode(history, clean_up_tokenization_spaces=False)
-    if not text.startswith(past):  # the template has rewritten an earlier turn
-        history, past = [], ""
-    return history + conversation.encode(text[len(past) :], special=False)
-
-
-def _lines(first: str | None) -> Iterator[tuple[bool, str]]:
+def _lines(first: str | None, read_line: Callable[[], str]) -> Iterator[tuple[bool, str]]:
     if first is not None:
         yield False, first
     while True:
         if sys.stdin.isatty() and is_speaker():
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := parallel.on_first_rank(sys.stdin.readline)):
+        if not (line := read_line()):
             return
         if line.strip():
             yield True, line.strip()

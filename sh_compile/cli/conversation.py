@@ -5,75 +5,81 @@ import re
 import sys
 import textwrap
 from argparse import Namespace
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
-import torch
-from transformers import TextStreamer
-
-from ..integrations.model import BudgetedModel
-from ..integrations.tokenizing import encode_in_pieces
-from ..runtime import shared_length
-from .display import is_speaker, say, stage
+from ..generation import Tokenizer
+from ..progress import is_speaker, say, stage
+from ..runtime import Cache, Engine, shared_length
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+Show = Callable[[str], None]
+Write = Callable[[list[int], Cache, Show], list[int]]  # from a whole history to the reply's ids
+
+
+class Host(Protocol):
+    """What runs the model."""
+
+    def share(self, read: Callable[[], str]) -> str:
+        """Input, for every process that takes part."""
+
+    def tokenizer(self) -> Tokenizer: ...
+
+    def load(self) -> tuple[Engine, Write]: ...
+
+
+def sampling(args: Namespace) -> dict[str, Any]:
+    """The arguments, as settings of ``generate``."""
+    given = {n: x for n in ("temperature", "top_p") if (x := getattr(args, n)) is not None}
+    chosen = (
+        {"do_sample": False} if args.temperature == 0 else given and {"do_sample": True, **given}
+    )
+    return {"max_new_tokens": args.max_new_tokens, **chosen}
 
 
 class Conversation:
     """A cache, and the tokens that have gone through it."""
 
-    def __init__(self, lm: BudgetedModel, tokenizer: Any, args: Namespace, pin: int) -> None:
-        self.lm, self.tokenizer, self.pin, self.cache = lm, tokenizer, pin, lm.new_cache(pin=pin)
-        self.history: list[int] = []
-        self.recalls, self.warned = lm.engine.layout.recall is not None, False
-        self.options: dict[str, Any] = {"max_new_tokens": args.max_new_tokens}
-        if args.temperature == 0:
-            self.options["do_sample"] = False
-        elif args.temperature is not None or args.top_p is not None:
-            given = {"temperature": args.temperature, "top_p": args.top_p}
-            self.options |= {"do_sample": True} | {k: v for k, v in given.items() if v is not None}
-        if lm.generation_config.pad_token_id is None:
-            self.options["pad_token_id"] = tokenizer.eos_token_id
-
-    def encode(self, text: str, special: bool = True) -> list[int]:
-        """Refuses a text that is past the model's limit as soon as that shows."""
-        ids: list[int] = []
-        for piece in encode_in_pieces(self.tokenizer, text, special):
-            ids += piece
-            self.lm.engine.check_length(len(ids))
-        return ids
+    def __init__(self, engine: Engine, write: Write, tokenizer: Tokenizer, pin: int) -> None:
+        self.engine, self.write, self.tokenizer = engine, write, tokenizer
+        self.cache, self.history = engine.new_cache(1), list[int]()
+        self.recalls, self.warned = engine.layout.recall is not None, False
+        engine.pin(self.cache, [pin])
 
     def reply(self, history: list[int]) -> str:
         """Stream and return what follows a whole history, which may depart from the last one."""
         start = min(shared_length(self.history, history), self.cache.seen[0])
         if start < self.cache.seen[0] and not self.recalls:
-            self.cache, start = self.lm.new_cache(pin=self.pin), 0
-        tokens, new = torch.tensor([history], dtype=torch.int64), max(len(history) - start, 1)
-        recalled = set[tuple[int, int]]()
+            self.cache.set_rows([0], [self.cache.rows[0].emptied()])
+            start = 0
+        new, recalled = max(len(history) - start, 1), set[tuple[int, int]]()
         with contextlib.ExitStack() as waiting:
-            compiles = "" if self.history or self.lm.graph_module is None else "Compiling, and "
-            advance = waiting.enter_context(stage(f"{compiles}reading {new} tokens".capitalize()))
+            advance = waiting.enter_context(stage(f"Reading {new} tokens"))
 
             def on_step() -> None:
-                advance(max(self.cache.seen[0] - start, 0), new)
-                if self.cache.seen[0] >= len(history):
+                if self.cache.seen[0] < len(history):
+                    advance(max(self.cache.seen[0] - start, 0), new)
+                else:
                     recalled.update(self.cache.recalled[0])
-                if self.cache.seen[0] > len(history):  # decoding has been compiled too
-                    waiting.close()
+
+            def show(text: str) -> None:
+                waiting.close()
+                _print(text)
 
             with self.cache.after_each_step(on_step):
-                self.history = self.lm.generate(
-                    tokens, attention_mask=torch.ones_like(tokens), cache=self.cache, num_beams=1,
-                    streamer=_Streamer(self.tokenizer, waiting), **self.options,
-                )[0].tolist()  # fmt: skip
+                ids = self.write(history, self.cache, show)
+            show("\n")
+        self.history = history + ids
         self._tell(sorted(recalled))
-        return self.tokenizer.decode(self.history[len(history) :], skip_special_tokens=True)
+        return self.tokenizer.decode(ids)
 
     def _tell(self, recalled: list[tuple[int, int]]) -> None:
         for start, stop in recalled:
-            text = CONTROLS.sub("\ufffd", self.tokenizer.decode(self.history[start:stop]))
+            text = CONTROLS.sub("\ufffd", self.tokenizer.decode(self.history[start:stop], True))
             beginning = textwrap.shorten(text, 72, placeholder=" ...")
             say(f"recalled tokens {start} to {stop}: {beginning}")
-        evicts = any(self.cache.seen[0] > budget for budget in self.lm.engine.budgets)
+        evicts = any(self.cache.seen[0] > budget for budget in self.engine.budgets)
         if evicts and not (self.recalls or self.warned):
             self.warned = True
             say(
@@ -82,16 +88,9 @@ class Conversation:
             )
 
 
-class _Streamer(TextStreamer):
-    def __init__(self, tokenizer: Any, waiting: contextlib.ExitStack) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.waiting = waiting
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        if is_speaker() and (text or stream_end):
-            self.waiting.close()
-            if sys.stdout.isatty():  # a model must not be able to drive the terminal
-                text = CONTROLS.sub("\ufffd", text)
-            encoding = sys.stdout.encoding or "utf-8"
-            printable = text.encode(encoding, "replace").decode(encoding)
-            print(printable, end="\n" * stream_end, flush=True)
+def _print(text: str) -> None:
+    if sys.stdout.isatty():  # a model must not be able to drive the terminal
+        text = CONTROLS.sub("\ufffd", text)
+    encoding = sys.stdout.encoding or "utf-8"
+    if is_speaker():
+        print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)

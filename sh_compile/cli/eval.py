@@ -16,10 +16,10 @@ from ..files import check_writable, write_json
 from ..frontend.hf.adapt import as_decoder
 from ..integrations.model import BudgetedModel
 from ..layout.formats.manifest import Manifest
+from ..progress import say, stage
 from ..report import format_bytes, format_table
 from ..testing import assert_parity
-from . import models, tasks
-from .display import say, stage
+from . import folders, models, tasks
 from .text import read_text
 
 
@@ -29,7 +29,7 @@ def run(args: Namespace) -> None:
         plots.check_can_plot(path)
     for path in {args.plot, args.plot_recall, args.json} - {None, "-"}:
         check_writable(path)
-    model, candidates = _exported(args) if models.is_exported(args.model) else _transformed(args)
+    model, candidates = _exported(args) if folders.is_ours(args.model) else _transformed(args)
 
     first, tokenizer = candidates[0].lm.engine, models.load_tokenizer(args)
     length = models.passage_length(args, first.layout.mean_budget, first.bounds.longest)
@@ -80,7 +80,7 @@ def _transformed(args: Namespace) -> tuple[nn.Module, list[Candidate]]:
 
 
 def _exported(args: Namespace) -> tuple[nn.Module, list[Candidate]]:
-    lm = models.load_exported(args)
+    lm = models.load_folder(args)
     if not (source := args.reference or Manifest.read(args.model).source):
         raise ValueError(f"{args.model} does not name its original model: give --reference")
     model = models.load_model(args, source)

@@ -1,17 +1,18 @@
 """``sh-compile generate``: stream a continuation, or hold a conversation."""
 
 import contextlib
+import sys
 from argparse import Namespace
+from contextlib import AbstractContextManager
 
-import torch
+import numpy as np
 
-from ..integrations.model import BudgetedModel
+from ..progress import say
 from ..report import describe_saving, format_bytes
 from ..runtime import Cache
-from . import models, parallel
 from .chat import chat, joined, opening
-from .conversation import Conversation
-from .display import say
+from .conversation import Conversation, Host
+from .session_host import SessionHost
 from .text import read_text
 
 
@@ -20,35 +21,35 @@ def run(args: Namespace) -> None:
         raise ValueError("give --prompt, --prompt-file or --chat")
     if args.prompt == "":
         raise ValueError("the prompt is empty")
-    with parallel.joined(args) if args.tensor_parallel else contextlib.nullcontext():
-        text = args.prompt_file and parallel.on_first_rank(lambda: read_text(args.prompt_file))
-        text, prompt = text or "", args.prompt or ""
-        tokenizer = models.load_tokenizer_early(args)
-        messages, pin = opening(tokenizer, args.system) if args.chat else ([], 0)
-        lm = _load(args)
-        if args.seed is not None:
-            torch.manual_seed(args.seed)
+    with _host(args) as host:
+        text = args.prompt_file and host.share(lambda: read_text(args.prompt_file))
+        text, prompt, tokenizer = text or "", args.prompt or "", host.tokenizer()
         if args.chat:
-            chat(conversation := Conversation(lm, tokenizer, args, pin), messages, text, prompt)
+            messages, pin = opening(tokenizer, args.system)
+            conversation = Conversation(*host.load(), tokenizer, pin)
+            chat(conversation, messages, text, prompt, lambda: host.share(sys.stdin.readline))
         else:
             system = f"{args.system}\n\n" if args.system else ""
             pin = len(tokenizer.encode(system)) if system else 0
-            conversation = Conversation(lm, tokenizer, args, pin)
-            conversation.reply(conversation.encode(system + joined(text, prompt)))
-        say(summary(lm, conversation.cache))
+            conversation = Conversation(*host.load(), tokenizer, pin)
+            check = conversation.engine.check_length
+            conversation.reply(tokenizer.encode(system + joined(text, prompt), check=check))
+        say(summary(conversation.cache))
 
 
-def _load(args: Namespace) -> BudgetedModel:
-    if models.is_exported(args.model):
-        return models.load_exported(args)
-    load = parallel.load_sharded if args.tensor_parallel else models.load_transformed
-    return load(args, models.settings_of(args))
+def _host(args: Namespace) -> AbstractContextManager[Host]:
+    if SessionHost.suits(args):
+        return contextlib.nullcontext(SessionHost(args))
+    from .torch_host import torch_host  # which takes seconds
+
+    return torch_host(args)
 
 
-def summary(lm: BudgetedModel, cache: Cache) -> str:
-    seen, layout = cache.seen[0], lm.engine.layout
-    held = [(cache.positions(site)[0] >= 0).sum(1) for site in range(len(layout.sites))]
-    kept, full = round(float(torch.cat(held).float().mean())), layout.full_cache_bytes(seen)
+def summary(cache: Cache) -> str:
+    seen, layout = cache.seen[0], cache.layout
+    sites = (cache.device.to_numpy(cache.positions(site)) for site in range(len(layout.sites)))
+    kept = round(float(np.concatenate([(held[0] >= 0).sum(1) for held in sites]).mean()))
+    full = layout.full_cache_bytes(seen)
     return (
         f"tokens: {seen} seen, {kept} kept, {seen - kept} evicted (mean over heads)\n"
         f"cache: {format_bytes(cache.nbytes)}; the full cache would take {format_bytes(full)} "

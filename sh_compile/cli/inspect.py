@@ -10,9 +10,9 @@ from ..evaluation.quality import cut_passages
 from ..files import check_writable
 from ..integrations.model import BudgetedModel
 from ..passes import show_graph
+from ..progress import say, stage
 from ..report import format_table
 from . import models
-from .display import say, stage
 from .text import read_text
 
 

@@ -8,19 +8,18 @@ from typing import Any
 import torch
 import transformers
 
-from ..api import load_onnx
+from ..api import load, load_onnx, providers_for
 from ..compiler import Program, Settings, analyse
 from ..files import restore_folder
 from ..integrations import loading
 from ..integrations.model import BudgetedModel
-from ..layout.formats.manifest import Manifest
-from .display import say, stage
-
-SETTINGS = ("budget", "policy", "kv_bits", "backend", "chunk", "recall")
+from ..layout.formats.saved import Saved
+from ..progress import say, stage
+from . import folders
 
 
 def settings_of(args: Namespace, **overrides: Any) -> Settings:
-    given = {name: getattr(args, name, None) for name in SETTINGS} | overrides
+    given = {name: getattr(args, name, None) for name in folders.SETTINGS} | overrides
     return Settings.checked(**{name: value for name, value in given.items() if value is not None})
 
 
@@ -35,14 +34,10 @@ def dtype_of(args: Namespace) -> torch.dtype:
     return getattr(torch, args.dtype or "float32")
 
 
-def is_exported(name: str) -> bool:
-    return any(os.path.isfile(os.path.join(name, file)) for file in ("manifest.json", "model.onnx"))
-
-
 def load_model(args: Namespace, name: str | None = None) -> torch.nn.Module:
     name, device = name or args.model, device_of(args)
-    if is_exported(name):
-        raise ValueError(f"{name} is an exported folder, but this needs the original model")
+    if folders.is_ours(name):
+        raise ValueError(f"{name} is a saved or exported folder, but this needs the original model")
     if os.path.isdir(name) and not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     say(f"Loading {name} ...")  # transformers shows the download's progress itself
@@ -59,7 +54,7 @@ def load_tokenizer_early(args: Namespace) -> Any:
     try:
         return load_tokenizer(args)
     except ValueError:
-        load_exported(args) if is_exported(args.model) else load_model(args)
+        load_folder(args) if folders.is_ours(args.model) else load_model(args)
         raise
 
 
@@ -69,27 +64,19 @@ def load_program(args: Namespace) -> Program:
         return analyse(model)
 
 
-def load_transformed(args: Namespace, settings: Settings) -> BudgetedModel:
-    """The model is ours alone, so its weights are repacked, and the originals freed on return."""
+def load_transformed(args: Namespace, settings: Settings, repack: bool = True) -> BudgetedModel:
+    """The model is ours alone, so weights that are repacked are freed on return."""
     program = load_program(args)
     with stage("Inserting the cache and verifying"):
-        return BudgetedModel.build(program.repacked(), settings)
+        return BudgetedModel.build(program.repacked() if repack else program, settings)
 
 
-def load_exported(args: Namespace) -> BudgetedModel:
-    recalls = Manifest.read(args.model).layout.recall is not None
-    for name in (*SETTINGS, "dtype", "tensor_parallel"):
-        if getattr(args, name, None) not in (None, False) and not (name == "recall" and recalls):
-            flag = name.replace("_", "-")
-            raise ValueError(
-                f"--{flag} does not apply to {args.model}: an export's settings are fixed"
-            )
-    kind, _, index = args.device.partition(":")
-    if kind not in ("cpu", "cuda"):
-        raise ValueError(f"an exported folder runs on cpu or cuda, not on {args.device}")
-    cuda = ("CUDAExecutionProvider", {"device_id": int(index or 0)})
+def load_folder(args: Namespace) -> BudgetedModel:
+    is_saved, device = isinstance(folders.checked_manifest(args), Saved), device_of(args)
     with stage(f"Loading {args.model}"):
-        return load_onnx(args.model, [cuda] if kind == "cuda" else None)
+        if is_saved:
+            return load(args.model, device, getattr(args, "backend", None))
+        return load_onnx(args.model, providers_for(device), args.modified)
 
 
 def passage_length(args: Namespace, budget: float, longest: int | None) -> int:

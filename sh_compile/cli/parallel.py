@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..compiler import Settings, analyse
 from ..integrations.loading import load_meta_model
 from ..integrations.model import BudgetedModel
+from ..progress import say, stage
 from . import models
-from .display import say, stage
 
 HEARTBEAT = 0.5  # seconds
 

@@ -10,8 +10,8 @@ from ..evaluation.documents import TASKS, Document, documents
 from ..evaluation.quality import Candidate, cut_passages
 from ..evaluation.readers import Wording, opening_ids, reader_of
 from ..evaluation.squad import read_squad, squad_documents
+from ..progress import stage
 from ..report import format_table
-from .display import stage
 
 Exam = Iterator[Mark]  # about one document; the work is done as the marks are taken
 

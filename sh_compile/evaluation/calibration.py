@@ -132,7 +132,7 @@ def _costs(
     needs, length = replace(program.needs, recurrent=()), len(gradients[0])
     layout = needs.lay_out([[slots] * store.heads for store in needs.stores], chunk, policy, None)
     graph = pipeline.replay_sites(program.step, [r.inputs for r in recordings])
-    runner = TorchRunner(pipeline.add_cache(graph, layout, policy), layout, policy, "eager")
+    runner = TorchRunner.of(pipeline.add_cache(graph, layout, policy), layout, policy, "eager")
     engine = Engine(runner, layout, Weights.known_as("recordings"), Bounds(length))
     rows = torch.arange(length)[None]
     outputs = engine.feed(engine.new_cache(1), rows, rows >= 0, keep=0)[0]

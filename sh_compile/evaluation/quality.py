@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..frontend.decoder import Decoder, device_of
 from ..integrations.model import BudgetedModel
-from ..integrations.tokenizing import encode_in_pieces
+from ..integrations.tokenizing import TransformersTokenizer
 from .facts import Quiz
 from .readers import BudgetedReader, opening_ids
 
@@ -80,7 +80,7 @@ def cut_passages(
     With ``shorten``, a text that is too short for one gives a shorter passage.
     """
     opening = opening_ids(tokenizer)
-    tokens = [t for piece in encode_in_pieces(tokenizer, text, special=False) for t in piece]
+    tokens = TransformersTokenizer(tokenizer).encode(text, special=False)
     own = length - len(opening)
     own = min(own, len(tokens)) if shorten else own
     if len(tokens) < own:

@@ -15,8 +15,8 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, MaxLengthCriteria, StoppingCriteriaList
 
 from ..distributed.ranks import Ranks
-from ..runtime import Cache, Engine, RecallEngine
-from .inputs import check_pin, check_tokens, mask_as_seen, real_rows
+from ..runtime import Cache, Engine, RecallEngine, check_pin
+from .inputs import check_tokens, mask_as_seen, real_rows
 from .refusals import REFUSED, refuse_keywords, refuse_settings
 
 _parameters = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
@@ -138,7 +138,7 @@ class BudgetedGenerationMixin(GenerationMixin):
             if not self.ranks.agree(tokens.masked_fill(~mask, -1)):
                 raise ValueError("the ranks were given different prompts")
             self.ranks.share_random_state()
-        cache = self._cache_for(kwargs.get(CACHE), prompts, copies)
+        cache = engine.cache_for(kwargs.get(CACHE), prompts, apart=copies > 1)
         engine.check_prompts(cache, prompts)
         may_end_early = any(type(c) is not MaxLengthCriteria for c in kwargs["stopping_criteria"])
         certain = 0 if may_end_early else config.max_length - tokens.shape[1] - 1
@@ -154,15 +154,6 @@ class BudgetedGenerationMixin(GenerationMixin):
             engine.read(cache, [p[seen:-1] for p, seen in zip(prompts, cache.seen, strict=True)])
             cache = cache.select_rows([row for row in range(len(tokens)) for _ in range(copies)])
         kwargs |= {CACHE: cache, "prompt_width": tokens.shape[1]}
-
-    def _cache_for(self, given: Cache | None, prompts: list[np.ndarray], copies: int) -> Cache:
-        """A cache that goes on in several ways is copied, and keeps its text."""
-        if given is None:
-            return self.engine.new_cache(len(prompts))
-        if given.batch_size == 1 < len(prompts) and given.seen[0]:
-            return self.engine.fork(given, [0] * len(prompts), prompts)
-        self.engine.check_cache(given, len(prompts))
-        return self.engine.fork(given, range(len(prompts)), prompts) if copies > 1 else given
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any

@@ -1,18 +1,14 @@
 """Token ids and masks as users give them."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import check_count
-from ..runtime import hash_tokens
+from ..runtime import Bounds, hash_tokens
 from ..runtime.row import Row
 
-Pin = int | Sequence[int] | Tensor
 MOST_GUESSES = 4096
 
 
@@ -35,11 +31,7 @@ def check_tokens(tokens: object, mask: object, vocab_size: int) -> tuple[Tensor,
     if mask.dtype != torch.bool and ((mask != 0) & (mask != 1)).any():
         raise ValueError("attention_mask must hold only zeros and ones")
     mask = mask.cpu().bool()
-    real = tokens.numpy()[mask.numpy()[:, -tokens.shape[1] :]]
-    if len(outside := real[(real < 0) | (real >= vocab_size)]):
-        raise ValueError(
-            f"token id {int(outside[0])} is outside the vocabulary (0 to {vocab_size - 1})"
-        )
+    Bounds(vocab_size).check_ids(tokens.numpy()[mask.numpy()[:, -tokens.shape[1] :]])
     return tokens, mask
 
 
@@ -62,14 +54,3 @@ def mask_as_seen(ids: np.ndarray, guess: np.ndarray, row: Row) -> np.ndarray:
         if mask.sum() >= row.seen and hash_tokens(ids[mask > 0][: row.seen]) == row.hash:
             return mask
     return guess
-
-
-def check_pin(pin: Pin, rows: int) -> list[int]:
-    """One number for each row."""
-    given: Any = pin.tolist() if isinstance(pin, Tensor | np.ndarray | np.integer) else pin
-    pins = list(given) if isinstance(given, list | tuple) else [given] * rows
-    if len(pins) != rows:
-        raise ValueError(f"pin must be one number, or one for each of {rows} rows, not {len(pins)}")
-    for count in pins:
-        check_count("pin", count, least=0)
-    return pins

@@ -6,6 +6,7 @@ import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -14,13 +15,18 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import ModelOutput
 
+from ..backends.source import Source
+from ..backends.torch.runner import TorchRunner
+from ..backends.torch.saved.writing import save_folder
 from ..compiler import Compiled, Program, Settings
 from ..errors import check_count
 from ..files import PathLike
+from ..passes import pipeline
 from ..report import Report
-from ..runtime import Cache, Engine, RecallEngine
+from ..runtime import Cache, Engine, Pin, RecallEngine, check_pin
 from .generate import BudgetedGenerationMixin, one_cache
-from .inputs import Pin, check_pin, check_tokens, real_rows
+from .inputs import check_tokens, real_rows
+from .loading import find_tokenizer, save_settings
 from .refusals import refuse_keywords
 
 
@@ -57,7 +63,7 @@ class _NoGradient(torch.autograd.Function):
 
 
 class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
-    """A decoder with a fixed-budget cache, from ``transform`` or ``load_onnx``."""
+    """A decoder with a fixed-budget cache, from ``transform``, ``load`` or ``load_onnx``."""
 
     def __init__(
         self,
@@ -67,7 +73,7 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         generation_config: GenerationConfig,
         compiled: Compiled | None = None,
     ) -> None:
-        """An exported folder has an engine and a report, but nothing else of what was compiled."""
+        """A folder has an engine and a report, but nothing else of what was compiled."""
         super().__init__(PreTrainedConfig())  # the model's own may ask for kernels that we lack
         self.config, self.name_or_path = copy.deepcopy(config), config.name_or_path
         self.generation_config = copy.deepcopy(generation_config)
@@ -187,8 +193,31 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
             )
         return self
 
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ValueError("save_pretrained is not supported: save the original, or use export_onnx")
+    def save_pretrained(self, save_directory: PathLike, tokenizer: Any = None) -> None:
+        """Write a folder for ``sh_compile.load``: the graph, its weights and compiled code.
+
+        The tokenizer is by default the one that goes with the model, if there is one.
+        """
+        if not isinstance(runner := self.engine.runner, TorchRunner):
+            raise ValueError("save_pretrained is for the torch back end: copy an export's folder")
+        source = self.as_source(tokenizer)
+        if self.compiled is not None:  # the weights are copied anyway
+            repacked, policy = pipeline.repack(self.compiled.graph), self.compiled.policy
+            runner = TorchRunner.of(repacked, runner.layout, policy, runner.backend)
+        save_folder(save_directory, source, runner)
+
+    def as_source(self, tokenizer: Any) -> Source:
+        """For a folder to be written from."""
+        if self.ranks is not None:
+            raise ValueError("a sharded model cannot be exported or saved: transform it whole")
+        self.engine.check_model()
+        tokenizer = tokenizer or find_tokenizer(self.name_or_path)
+        settings = [self.generation_config, self.config, *([tokenizer] if tokenizer else [])]
+
+        def add_files(folder: Path) -> None:
+            save_settings(folder, *settings)
+
+        return Source(self.name_or_path, self.engine, self.report, add_files)
 
     def __copy__(self) -> BudgetedModel:
         other = object.__new__(type(self))
@@ -198,7 +227,7 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "a transformed model cannot be pickled or deep-copied. Threads may share it; to move "
-            "it to another process, use export_onnx, or transform the original there."
+            "it to another process, use save_pretrained or export_onnx."
         )
 
     def __repr__(self) -> str:

@@ -1,29 +1,27 @@
-"""Turning a long text into tokens, in little memory."""
+"""A tokenizer of transformers, behind our own."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-PIECE, OVERLAP = 2**17, 2**10  # characters
+from ..generation import PIECE, Tokenizer
 
 
-def encode_in_pieces(tokenizer: Any, text: str, special: bool = True) -> Iterator[list[int]]:
-    """The tokens of ``tokenizer.encode(text)``, which needs a hundred bytes for each character.
+class TransformersTokenizer(Tokenizer):
+    def __init__(self, theirs: Any) -> None:
+        render = functools.partial(
+            theirs.apply_chat_template, tokenize=False, add_generation_prompt=True
+        )
+        core: Any = theirs.backend_tokenizer if theirs.is_fast else None
+        super().__init__(core, render if theirs.chat_template else None)
+        self.theirs = theirs
+        theirs.encode("a")  # which turns off any truncation and padding that its file asks for
 
-    Windows overlap, and each takes over at a token far from its own ends and from the other's.
-    """
-    if len(text) <= PIECE or not tokenizer.is_fast:
-        yield tokenizer.encode(text, add_special_tokens=special, verbose=False)
-        return
-    around = tokenizer("a", add_special_tokens=special, return_special_tokens_mask=True)
-    is_added, done = around["special_tokens_mask"], 0
-    yield around["input_ids"][: is_added.index(0)]
-    while done < len(text):
-        start, end = max(done - OVERLAP, 0), done + PIECE
-        window = tokenizer(
-            text[start : end + OVERLAP],
-            add_special_tokens=False, return_offsets_mapping=True, verbose=False,
-        )  # fmt: skip
-        ends = [start + stop for _, stop in window["offset_mapping"]]
-        yield [t for t, stop in zip(window["input_ids"], ends, strict=True) if done < stop <= end]
-        done = end
-    yield around["input_ids"][len(is_added) - is_added[::-1].index(0) :]
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        as_written = {"clean_up_tokenization_spaces": False} if special else {}
+        return self.theirs.decode(ids, skip_special_tokens=not special, **as_written)
+
+    def _pieces(self, text: str, special: bool) -> Iterator[list[int]]:
+        if len(text) > PIECE and self.theirs.is_fast:
+            return super()._pieces(text, special)
+        return iter([self.theirs.encode(text, add_special_tokens=special, verbose=False)])

@@ -191,6 +191,25 @@ class Layout:
         )
         return replace(self, stores=stores, groups=groups)
 
+    def converted(self, dtype: str) -> Layout:
+        """For the same model in another type."""
+        old, in_own_type = self.dtype, (Role.KEYS, Role.VALUES, Role.RECURRENT)
+
+        def tensors(given: Sequence[StateTensor]) -> tuple[StateTensor, ...]:
+            return tuple(
+                replace(t, dtype=dtype) if t.dtype == old and t.role in in_own_type else t
+                for t in given
+            )
+
+        stores = tuple(
+            replace(s, dtype=dtype, token_bytes=s.token_bytes * item_size(dtype) // item_size(old))
+            if s.dtype == old
+            else s
+            for s in self.stores
+        )
+        groups = tuple(replace(g, tensors=tensors(g.tensors)) for g in self.groups)
+        return replace(self, stores=stores, groups=groups, recurrent=tensors(self.recurrent))
+
     def mismatch(self, ours: Layout, same_model: bool) -> str | None:
         """Why state with this layout is of no use to a model with ``ours``, if it is not."""
         shapes = {(x.rounding_all().stores, x.recurrent) for x in (self, ours)}

@@ -1,5 +1,8 @@
 """A linear layer whose weight is chosen for each row, as in a mixture of experts."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 from . import as_node
@@ -14,9 +17,11 @@ def grouped_linear(rows: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
     return output
 
 
-def gathered_linear(rows: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
-    """The same with shapes that do not depend on the data, at the price of gathering weights."""
-    return (rows[:, None] @ weights.index_select(0, experts))[:, 0]
+def linear_by_expert(rows: Tensor, weights: Sequence[Tensor], experts: Tensor) -> Tensor:
+    """The same, with a matrix for each expert."""
+    return grouped_linear(rows, torch.stack(list(weights)), experts)
 
 
 EXPERT_LINEAR = as_node("expert_linear", grouped_linear, lambda x, w, _: x @ w[0])
+# For an exporter to see whole.
+LINEAR_BY_EXPERT = as_node("linear_by_expert", linear_by_expert, lambda x, w, _: x @ w[0])

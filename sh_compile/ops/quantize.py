@@ -89,7 +89,7 @@ def mix(weights: Tensor, codes: Tensor, scale: Tensor, bits: int) -> Tensor:
 
 def _levels(codes: Tensor, dtype: torch.dtype) -> Tensor:
     """Inductor's code for this cast on a CPU takes several times as long as ATen's."""
-    by_aten = codes.is_cpu and torch.compiler.is_dynamo_compiling()
+    by_aten = codes.is_cpu and torch.compiler.is_compiling()
     return CAST_BY_ATEN(codes, dtype) if by_aten else codes.to(dtype)
 
 

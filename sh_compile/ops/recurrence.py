@@ -1,11 +1,10 @@
 """Layers that carry a state of their own from token to token: convolution, Mamba, DeltaNet."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
 from . import as_node
+from .loops import Tensors, scan
 
 
 def _recurrence(x: Tensor, cell: int, width: int, dtype: torch.dtype) -> Tensor:
@@ -25,19 +24,17 @@ class Scan(nn.Module):
         super().__init__()
         self.cell = cell
 
-    def forward(
-        self, real: Tensor, inputs: Sequence[Tensor], state: Sequence[Tensor]
-    ) -> list[Tensor]:
+    def forward(self, real: Tensor, inputs: Tensors, state: Tensors) -> list[Tensor]:
         """``inputs`` and the outputs are [B * T, ...]. Padding leaves the state as it is."""
-        rows, tokens = real.shape
-        inputs = [x.reshape(rows, tokens, *x.shape[1:]) for x in inputs]
-        outputs = []
-        for t in range(tokens):
-            results = self.cell(*(x[:, t].contiguous() for x in inputs), *state)
-            outputs.append(results[: -len(state)])
-            state = [
-                torch.where(real[:, t].reshape(-1, *[1] * (old.ndim - 1)), new.to(old.dtype), old)
-                for old, new in zip(state, results[-len(state) :], strict=True)
-            ]
-        joined = [torch.stack(each, 1).flatten(0, 1) for each in zip(*outputs, strict=True)]
-        return [*joined, *state]
+        by_time = [x.reshape(*real.shape, *x.shape[1:]).transpose(0, 1) for x in inputs]
+        state, outputs = scan(self._take_token, state, [real.transpose(0, 1), *by_time])
+        return [*(x.transpose(0, 1).flatten(0, 1) for x in outputs), *state]
+
+    def _take_token(self, state: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
+        real, *inputs = items
+        results = self.cell(*inputs, *state)
+        kept = [
+            torch.where(real.reshape(-1, *[1] * (old.ndim - 1)), new.to(old.dtype), old)
+            for old, new in zip(state, results[-len(state) :], strict=True)
+        ]
+        return kept, results[: -len(state)]

@@ -1,5 +1,6 @@
 """The default policy: decayed attention, weighted by novelty, and merging in place of dropping."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import ClassVar
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor
 
 from ..layout import SINKS
+from ..ops.loops import in_blocks
 from .base import BIAS, Policy, Slots, Update, held, newest, take
 
 FAR = 1e30  # the distance to a slot that is out of the question
 BLOCK = 256  # keys compared with all others at a time, which keeps memory linear in the budget
+STAGES = 8  # the most runs of such blocks, each compared only with the keys up to its own end
 
 
 @dataclass(frozen=True)
@@ -32,15 +35,12 @@ class Merge(Policy):
         """Give each fresh slot its novelty: the distance to the nearest earlier key."""
         keys, norms = _centred(slots.keys)
         order = torch.arange(slots.budget, device=keys.device)
-        old = slots.budget - slots.fresh
+        old, stage = slots.budget - slots.fresh, BLOCK * math.ceil(slots.fresh / BLOCK / STAGES)
         novelty = [slots.notes["novelty"][:, :old]] if old else []
-        for start in range(old, slots.budget, BLOCK):
-            end = min(start + BLOCK, slots.budget)
-            some, before = keys[:, start:end], order[start:end] < order[start:end, None]
-            within = _gaps(some, some, norms[:, start:end]) + torch.where(before, 0.0, FAR)
-            gap = within.amin(-1)
-            if start:
-                gap = gap.minimum(_gaps(some, keys[:, :start], norms[:, :start]).amin(-1))
+        for start in range(old, slots.budget, stage):
+            end = min(start + stage, slots.budget)
+            nearest = functools.partial(_gap_to_earlier, keys, norms, start, end)
+            gap = in_blocks(nearest, order[start:end], BLOCK)
             own = norms[:, start:end]
             # The floor is above rounding noise, which would otherwise rank repeated keys.
             novelty.append(torch.maximum(gap + own, 1e-5 * own))
@@ -106,6 +106,15 @@ def _centred(keys: Tensor) -> tuple[Tensor, Tensor]:
     """Keys less their mean, and their squared norms. Some models' keys share a huge offset."""
     keys = keys - keys.mean(1, keepdim=True)
     return keys, (keys * keys).sum(-1)
+
+
+def _gap_to_earlier(keys: Tensor, norms: Tensor, start: int, end: int, numbers: Tensor) -> Tensor:
+    """[H, n]: the least of ``_gaps``, for some slots from ``start`` to ``end``."""
+    some = keys.index_select(1, numbers)
+    before = torch.arange(start, end, device=keys.device) < numbers[:, None]
+    within = _gaps(some, keys[:, start:end], norms[:, start:end]) + torch.where(before, 0.0, FAR)
+    gap = within.amin(-1)
+    return gap.minimum(_gaps(some, keys[:, :start], norms[:, :start]).amin(-1)) if start else gap
 
 
 def _gaps(some: Tensor, keys: Tensor, norms: Tensor) -> Tensor:

@@ -4,4 +4,5 @@ from .backend import Array, BindingMemo, Device, Job, State
 from .cache import Cache, Weights
 from .engine import Bounds, Engine
 from .recall import Lexicon, RecallEngine
-from .row import hash_tokens, shared_length
+from .row import Pin, check_pin, hash_tokens, shared_length
+from .stored import open_engine, store_engine

@@ -13,7 +13,7 @@ from ..report import Limit
 from . import schedule
 from .backend import Array, Job, Runner
 from .cache import Cache, Weights
-from .row import Row, hash_tokens
+from .row import Row
 
 Advance = Callable[[Row, np.ndarray], Row]  # what a step's tokens make of a row
 
@@ -30,6 +30,12 @@ class Bounds(NamedTuple):
         """The length up to which the model is trained and the graph holds, if there is one."""
         lengths = self.context_length, self.limit.tokens if self.limit else None
         return min(filter(None, lengths), default=None)
+
+    def check_ids(self, ids: np.ndarray) -> None:
+        if len(outside := ids[(ids < 0) | (ids >= self.vocab_size)]):
+            raise ValueError(
+                f"token id {int(outside[0])} is outside the vocabulary (0 to {self.vocab_size - 1})"
+            )
 
     def check(self, tokens: int) -> None:
         if (limit := self.limit) is not None and tokens > limit.tokens:
@@ -70,6 +76,13 @@ class Engine:
             raise ValueError(f"the cache has {cache.batch_size} rows, but input_ids has {rows}")
         return cache if cache.rewind else self._own(cache)
 
+    def check_model(self) -> None:
+        if self._missed_changes():
+            raise ValueError(
+                "a weight or layer of the model has been replaced, or something that transform "
+                "had to copy has changed: transform it again"
+            )
+
     def check_length(self, tokens: int) -> None:
         self.bounds.check(tokens)
 
@@ -85,6 +98,17 @@ class Engine:
         for number, pin in enumerate(pins):
             cache.note(number, pinned=pin)
 
+    def cache_for(
+        self, given: Cache | None, prompts: Sequence[np.ndarray], apart: bool = False
+    ) -> Cache:
+        """A row for each prompt. A cache that goes on in several ways is copied, and stays."""
+        if given is None:
+            return self.new_cache(len(prompts))
+        if given.batch_size == 1 < len(prompts) and given.seen[0]:
+            return self.fork(given, [0] * len(prompts), prompts)
+        self.check_cache(given, len(prompts))
+        return self.fork(given, range(len(prompts)), prompts) if apart else given
+
     def fork(self, cache: Cache, sources: Sequence[int], prompts: Sequence[np.ndarray]) -> Cache:
         """A new cache whose row i is a copy of ``sources[i]``, to go on to ``prompts[i]``."""
         return cache.select_rows(sources)
@@ -92,7 +116,7 @@ class Engine:
     def check_prompts(self, cache: Cache, prompts: Sequence[np.ndarray]) -> None:
         """Raise unless each row can go on to its prompt, which is its whole text."""
         for number, (row, prompt) in enumerate(zip(cache.rows, prompts, strict=True)):
-            if hash_tokens(prompt[: row.seen]) != row.hash or len(prompt) < row.seen:
+            if not row.begins(prompt):
                 raise ValueError(
                     f"the history of row {number} does not extend the {row.seen} tokens that the "
                     "cache has seen: give the whole history. To edit or shorten it, transform "
@@ -117,6 +141,11 @@ class Engine:
             padded = _padded(texts, 2, filler=-1)
             self.feed(cache, padded, padded >= 0, keep=1)
 
+    def next_logits(self, cache: Cache, texts: Sequence[np.ndarray]) -> Array:
+        """The same, with the logits that follow: [B, vocabulary], and zeros for an empty text."""
+        padded = _padded(texts, 1, filler=-1)
+        return self.feed(cache, padded, padded >= 0, keep=1)[:, 0]
+
     def pass_over(
         self, cache: Cache, tokens: list[np.ndarray], advance: Advance = Row.after
     ) -> None:
@@ -136,11 +165,7 @@ class Engine:
 
         With ``keep``, only those of each row's last so many real tokens.
         """
-        if self._missed_changes():
-            raise ValueError(
-                "a weight or layer of the model has been replaced, or something that transform "
-                "had to copy has changed: transform it again"
-            )
+        self.check_model()
         tokens, mask = np.asarray(tokens), np.asarray(mask)
         real = [ids[shown] for ids, shown in zip(tokens, mask, strict=True)]
         self._check_positions(cache, real)

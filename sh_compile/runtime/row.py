@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..errors import check_count
 from ..layout import SINKS
 from .backend import Array
 
 if TYPE_CHECKING:
     from .cache import Cache
 
+Pin = int | Sequence[int] | Array
 NO_IDS = np.empty(0, np.int32)
 
 
@@ -27,6 +30,17 @@ def shared_length(a: ArrayLike, b: ArrayLike) -> int:
     """Of the beginning that two texts have in common."""
     size = min(np.size(a), np.size(b))
     return int(np.append(np.asarray(a)[:size] != np.asarray(b)[:size], True).argmax())
+
+
+def check_pin(pin: Pin, rows: int) -> list[int]:
+    """One number for each row."""
+    given: Any = pin.tolist() if hasattr(pin, "tolist") else pin
+    pins = list(given) if isinstance(given, list | tuple) else [given] * rows
+    if len(pins) != rows:
+        raise ValueError(f"pin must be one number, or one for each of {rows} rows, not {len(pins)}")
+    for count in pins:
+        check_count("pin", count, least=0)
+    return pins
 
 
 @dataclass(frozen=True)
@@ -60,6 +74,10 @@ class Row:
     def text(self) -> np.ndarray:
         assert self.ids is not None
         return self.ids
+
+    def begins(self, tokens: np.ndarray) -> bool:
+        """Whether its text is the beginning of these tokens, or all of them."""
+        return len(tokens) >= self.seen and hash_tokens(tokens[: self.seen]) == self.hash
 
     def after(self, tokens: np.ndarray) -> Row:
         """With more text."""

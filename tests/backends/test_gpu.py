@@ -68,8 +68,9 @@ def test_half_precision(dtype):
     assert mean_kl(logits, original("llama")(random_ids(2, 100)).logits) <= MAX_KL
 
 
-def test_tf32_is_no_reason_to_refuse(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_tf32_is_no_reason_to_refuse(request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
     assert mean_kl(decoded(on_gpu("llama"))[0], decoded(transformed("llama"))[0]) <= MAX_KL
 
 

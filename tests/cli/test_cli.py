@@ -145,7 +145,7 @@ def test_an_edit_keeps_the_prompt_file(cli, recalling, monkeypatch):
 )
 def test_the_system_prompt_is_pinned(cli, recalling, mode, pinned, monkeypatch):
     caches = []
-    monkeypatch.setattr("sh_compile.cli.generate.summary", lambda lm, cache: caches.append(cache))
+    monkeypatch.setattr("sh_compile.cli.generate.summary", caches.append)
     monkeypatch.setattr(sys, "stdin", io.StringIO(""))
     cli(
         "generate",

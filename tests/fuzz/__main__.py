@@ -28,7 +28,9 @@ def main():
         work = differential.attempt
         if args.target == "files":
             work = functools.partial(damage.attempt, damage.write_files(Path(folder)))
-        with multiprocessing.get_context("spawn").Pool(args.jobs, maxtasksperchild=250) as pool:
+        with multiprocessing.get_context("spawn").Pool(
+            args.jobs, differential.prepare, (), 250
+        ) as pool:
             for verdict in pool.imap_unordered(work, range(args.seed, args.seed + args.count)):
                 counts[verdict] += 1
                 if counts.total() % 100 == 0 or counts.total() == args.count:

@@ -11,6 +11,7 @@ import warnings
 import torch
 
 import sh_compile
+from ..garbage import collect_seldom
 from .grammar import PARTS, VOCAB, Decoder, kind_of
 
 LENGTH, ROWS = 640, 5
@@ -90,3 +91,9 @@ def attempt(seed):
     small = shrink(described)
     print(f"seed {seed}, shrunk to {small}\n  {verdict(small)}", flush=True)
     return f"FAILED ({', '.join(traps_in(small))})"
+
+
+def prepare():
+    """A worker's first decoder imports all that the others need."""
+    verdict(draw(0))
+    collect_seldom()

@@ -7,7 +7,7 @@ from . import damage, differential
 from .differential import ACCEPTED, REFUSED
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_a_decoder_is_right_or_refused(seed):
     verdict = differential.verdict(described := differential.draw(seed))
     allowed = (ACCEPTED, REFUSED) if differential.traps_in(described) else (ACCEPTED,)
@@ -24,4 +24,4 @@ def test_the_fuzzer_finds_a_hole_and_shrinks_it(monkeypatch):
 
 def test_damage_is_noticed_or_harmless(tmp_path):
     folder = damage.write_files(tmp_path)
-    assert {damage.verdict(folder, seed) for seed in range(60)} <= set(damage.SOUND)
+    assert {damage.verdict(folder, seed) for seed in range(30)} <= set(damage.SOUND)

@@ -4,8 +4,8 @@ import copy
 import logging
 import pickle
 import warnings
-from logging.handlers import BufferingHandler
 from concurrent.futures import ThreadPoolExecutor
+from logging.handlers import BufferingHandler
 
 import pytest
 import torch
@@ -277,7 +277,7 @@ def test_torch_compile_does_no_harm(lm):
 
 
 def test_pickling_says_what_to_use(lm):
-    with pytest.raises(TypeError, match="use export_onnx"):
+    with pytest.raises(TypeError, match="use save_pretrained or export_onnx"):
         pickle.dumps(lm)
     with pytest.raises(TypeError, match="Threads may share it"):
         copy.deepcopy(lm)

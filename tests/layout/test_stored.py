@@ -18,7 +18,8 @@ from .. import plain
 from ..models import transformed
 from ..promises import MAX_KL, mean_kl, random_ids
 
-VERSIONS = sorted((Path(__file__).parents[1] / "stored").iterdir())
+STORED = Path(__file__).parents[1] / "stored"
+VERSIONS = sorted(STORED.glob("version-*"))
 
 
 @pytest.mark.parametrize("back_end", ["torch", "onnx"])
@@ -122,3 +123,10 @@ def test_the_stored_behaviour_is_still_observed():
     safetensors.torch.load_model(model, VERSIONS[1] / "weights.safetensors")
     now = sh_compile.transform(model, 24, backend="eager").engine.weights.behaviour()
     assert now.is_like(sh_compile.load_onnx(VERSIONS[1] / "export").engine.weights.behaviour())
+
+
+def test_a_stored_model_goes_on_as_it_did():
+    lm = sh_compile.load(STORED / "model-1", backend="eager")
+    then = safetensors.torch.load_file(VERSIONS[1] / "continuation.safetensors")
+    cache = lm.load_cache(VERSIONS[1] / "cache.safetensors")
+    assert mean_kl(lm(then["tokens"], cache=cache).logits, then["logits"]) <= MAX_KL

@@ -1,12 +1,15 @@
 """The passes for one back end."""
 
+import functools
+
 import pytest
 import torch
 
+import sh_compile
 from sh_compile.layout import budget as budgets
 from sh_compile.ops.attention import BUDGETED_ATTENTION, attend
 from sh_compile.ops.products import Arrangement, linear_by_onednn, linear_in_slabs
-from sh_compile.passes import pipeline
+from sh_compile.passes import facts, pipeline
 from sh_compile.passes.ir import origin
 from sh_compile.passes.ir.graphs import clone, find
 from sh_compile.passes.ir.steps import example_step
@@ -14,7 +17,7 @@ from sh_compile.passes.lower.lower_nodes import LOWERINGS, Lowering
 from sh_compile.passes.lower.torch.split_blocks import trace_shapes
 from sh_compile.policies import resolve_policy
 from ..models import program
-from ..promises import random_ids
+from ..promises import assert_close, random_ids
 from .checks import after, check, count, one_layer, with_addmm, with_cache
 
 
@@ -30,13 +33,22 @@ def test_fuse_norms(dim, fused):
     assert count(after([pipeline.understand, pipeline.fuse_norms], model), "rms_norm") == fused
 
 
+@functools.cache
+def uncompiled(make):
+    return sh_compile.transform(make(), 24, backend="eager")
+
+
 @pytest.mark.parametrize(
     "way", [*(Arrangement(linear_in_slabs, (n,)) for n in (1, 2, 7)), Arrangement(linear_by_onednn)]
 )
 @pytest.mark.parametrize("make", [one_layer, with_addmm])
 def test_arrange_products(way, make):
-    gm = after([pipeline.understand, lambda gm: pipeline.arrange_products(gm, way)], make())
-    check(gm, f"{way.function.__name__}(", absent=["= linear(", "= addmm("])
+    runner = uncompiled(make).engine.runner
+    blocks = [pipeline.arrange(block, way) for block in facts(runner.split).blocks]
+    for gm in (blocks[0], blocks[-1]):
+        check(gm, f"{way.function.__name__}(", absent=["= linear(", "= addmm("])
+    inputs = example_step(runner.layout, "cpu", 3, 4, 5)
+    assert_close(runner.split(blocks, *map(torch.clone, inputs)), runner.graph(*inputs))
 
 
 def ready_for_onnx(name, rewrites):

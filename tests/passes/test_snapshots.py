@@ -15,7 +15,7 @@ import sh_compile
 from sh_compile import Plan
 from sh_compile.compiler import analyse
 from sh_compile.ops.products import Arrangement, linear_in_slabs
-from sh_compile.passes import pipeline
+from sh_compile.passes import facts, pipeline
 from sh_compile.passes.ir.show import watch_passes
 from sh_compile.passes.shard.cut_weights import read_from_memory
 from sh_compile.passes.shard.shard_blocks import Rank
@@ -52,17 +52,14 @@ def like_a_llama(x):
     return x + torch.cat([-x[..., 16:], x[..., :16]], -1)
 
 
-def uncompiled(block, shapes):
-    def run_block(*inputs):
-        return block(*inputs)
-
-    return run_block
-
-
 def for_torch():
-    lm = transform(plain.Decoder(learned=False))
-    slabs, layout = Arrangement(linear_in_slabs, (2,)), lm.engine.layout
-    pipeline.compile_blocks(lm.engine.runner.graph, slabs, layout, uncompiled)
+    split = transform(plain.Decoder(learned=False)).engine.runner.split
+    pipeline.arrange(facts(split).blocks[-1], Arrangement(linear_in_slabs, (2,)))
+
+
+def for_another_type():
+    lm = transform(one_layer(before=plain.Experts()).bfloat16())
+    pipeline.convert(pipeline.lower_for_onnx(lm.graph_module), torch.bfloat16, torch.float32)
 
 
 def for_ranks():
@@ -89,6 +86,7 @@ SHOWN = {
         transform(plain.rotary(layers=1, before=like_a_llama)).graph_module
     ),
     "arrange_products split_blocks": for_torch,
+    "separate_experts convert_type": for_another_type,
     "shard_blocks cut_weights": for_ranks,
     "isolate_sites": for_calibration,
 }

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from sh_compile.passes import pipeline
-from sh_compile.passes.analysis.projections import projection_weights
+from sh_compile.passes.analysis.projections import find_projections
 from .. import plain
 from .checks import after, check, count, with_addmm
 
@@ -33,7 +33,7 @@ def test_join_projections_leaves_a_weight_that_is_used_twice():
 def test_transpose_weights_unless_used_twice(shared, left):
     gm = after([pipeline.understand, pipeline.transpose_weights], with_addmm(shared))
     assert count(gm, "t") == left
-    assert sum(not w.is_contiguous() for w in projection_weights(gm)) == left
+    assert sum(not p.matrix.is_contiguous() for p in find_projections(gm)) == left
 
 
 def test_repack_lets_go_of_what_it_has_copied():

@@ -22,7 +22,7 @@ class Peepholes(ir.passes.InPlacePass):
             for peephole in self.peepholes:
                 if (new := peephole(node)) is not None and _replace(node.outputs[0], new):
                     node = new.producer() or node
-        for value in (value for node in model.graph for value in node.outputs):
+        for value in (value for node in model.graph.all_nodes() for value in node.outputs):
             value.shape = value.shape if value.is_graph_output() else None
         return ir.passes.PassResult(model, modified=True)
 

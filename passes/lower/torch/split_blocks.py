@@ -1,16 +1,18 @@
 """Cut a step graph into blocks, so that the layers of a model are compiled once and not each.
 
     embed; qkv; attend; mlp; qkv; attend; mlp; head
-    ->  block_0(...); block_1(...); block_2(...); block_1(...); block_3(...)
+    ->  blocks[0](...); blocks[1](...); blocks[2](...); blocks[1](...); blocks[3](...)
 
 The cuts fall around the work on each group of heads. Weights become arguments, so two blocks are
 the same if their code and their fixed sizes are. Scans stay outside the blocks, and so does the
-joining of groups' heads, which under a plan differs from layer to layer.
+joining of groups' heads, which under a plan differs from layer to layer. The blocks are noted in
+the facts, and the graph takes a function for each as its first input, compiled or not.
 """
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +21,8 @@ from torch.fx import Node
 
 from sh_compile.layout import Layout
 from ...ir import facts, origin, steps
+from ...ir.meta import Block, Shape, set_facts
 from ...ir.nodes import op
-
-Shape = tuple[int | None, ...]  # None where the size differs from step to step
-Compiler = Callable[[fx.GraphModule, Sequence[Shape]], Callable[..., Any]]
 
 
 class Traced(NamedTuple):
@@ -50,11 +50,11 @@ def trace_shapes(gm: fx.GraphModule, examples: Sequence[Sequence[Tensor]]) -> Tr
     return traced
 
 
-def split_blocks(gm: fx.GraphModule, layout: Layout, compile_block: Compiler) -> fx.GraphModule:
-    """``compile_block`` is called once for each distinct block."""
+def split_blocks(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
     examples = [steps.example_step(layout, facts(gm).device, n, n, n + 2) for n in (2, 3)]
     traced = trace_shapes(gm, examples)
-    graph, outer, compiled = fx.Graph(), dict[Node, Node](), dict[object, Callable[..., Any]]()
+    graph, outer, blocks = fx.Graph(), dict[Node, Node](), dict[object, Block]()
+    functions = graph.placeholder("blocks")
 
     def outside(node: Node) -> Node:
         if node not in outer:
@@ -72,14 +72,16 @@ def split_blocks(gm: fx.GraphModule, layout: Layout, compile_block: Compiler) ->
                 outside(node)
             continue
         block, inputs, outputs = _extract(nodes, traced.sizes)
-        key = block.code, *(traced.tensors[n] for n in inputs)
-        if key not in compiled:
-            compiled[key] = compile_block(block, [traced.tensors[n][0] for n in inputs])
-        results = graph.call_function(compiled[key], tuple(map(outside, inputs)))
+        stored = tuple(i for i, n in enumerate(inputs) if n.op == "get_attr")
+        key = block.code, stored, *(traced.tensors[n] for n in inputs)
+        blocks.setdefault(key, Block(block, tuple(traced.tensors[n][0] for n in inputs), stored))
+        function = graph.call_function(operator.getitem, (functions, list(blocks).index(key)))
+        results = graph.call_function(operator.call, (function, *map(outside, inputs)))
         for i, node in enumerate(outputs):
             outer[node] = graph.call_function(operator.getitem, (results, i))
     outside(gm.graph.output_node())
-    return fx.GraphModule(gm, graph)
+    set_facts(split := fx.GraphModule(gm, graph), replace(facts(gm), blocks=(*blocks.values(),)))
+    return split
 
 
 def _label(node: Node) -> object:

@@ -5,6 +5,7 @@ processor's caches, and they are a large part of the step. But a block depends o
 so inputs that are laid out like some that passed may go straight to the compiled code.
 """
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,11 +14,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from ...passes import Shape
-
-INDUCTOR = {
-    "size_asserts": False,  # the guards have checked the sizes already
-    "emulate_precision_casts": True,  # or a step would use other numbers than it stores
-}
+from ...progress import stage
+from .inductor import inductor_options
 
 
 class GuardedCall(NamedTuple):
@@ -30,10 +28,10 @@ class GuardedCall(NamedTuple):
 
 class CompiledBlock:
     def __init__(
-        self, block: fx.GraphModule, shapes: Sequence[Shape], backend: str, recurs: bool
+        self, block: fx.GraphModule, shapes: Sequence[Shape], backend: str, recurs: bool, title: str
     ) -> None:
         """``recurs`` says that the same few sizes come again and again, as not in prefill."""
-        self.shapes, self.backend, self.recurs = shapes, backend, recurs
+        self.shapes, self.backend, self.recurs, self.title = shapes, backend, recurs, title
         self.guarded = torch.compile(block.forward, backend=self._compile, fullgraph=True)
         self.shortcuts: dict[object, Callable[[Sequence[Tensor]], Any]] = {}
         self.fresh, self.latest = True, threading.local()
@@ -45,14 +43,15 @@ class CompiledBlock:
             return shortcut(inputs)
         if self.fresh:
             inputs = tuple(map(_mark_dynamic, inputs, self.shapes))
-        outputs, self.fresh = self.guarded(*inputs), False
+        with stage(f"Compiling {self.title}") if self.fresh else contextlib.nullcontext():
+            outputs, self.fresh = self.guarded(*inputs), False
         call = vars(self.latest).pop("call", None)
         if self.recurs and call and (shortcut := _shortcut(inputs, call, outputs)):
             self.shortcuts[key] = shortcut
         return outputs
 
     def _compile(self, gm: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        options = {"config_patches": INDUCTOR} if self.backend == "inductor" else {}
+        options = {"config_patches": inductor_options()} if self.backend == "inductor" else {}
         code = torch._dynamo.lookup_backend(self.backend)(gm, examples, **options)
 
         def watched(*arguments: Any) -> Any:

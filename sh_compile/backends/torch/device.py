@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import math
+import platform
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -74,6 +76,13 @@ def plain_mode(*device_types: str) -> Iterator[None]:
         for kind in filter(torch.is_autocast_enabled, device_types):
             modes.enter_context(torch.autocast(kind, enabled=False))
         yield
+
+
+def machine() -> dict[str, str]:
+    """All that must be the same for native code to run here too."""
+    features = (name for name, has in torch.cpu.get_capabilities().items() if has is True)
+    processor = " ".join([platform.machine(), *sorted(features)])
+    return {"torch": str(torch.__version__), "system": sys.platform, "processor": processor}
 
 
 @functools.cache

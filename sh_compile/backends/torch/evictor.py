@@ -1,16 +1,14 @@
 """Runs the eviction graphs of the torch back end."""
 
-import functools
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ...layout import Layout
-from ...policies import Policy
 from ...policies.eviction import Eviction, eviction_kinds
 from ...runtime import Job
 from .blocks import CompiledBlock
@@ -20,14 +18,18 @@ from .device import TorchDevice
 # for a kind that has this many slots in a sequence, which the many kinds of a plan seldom have.
 SLOTS_TO_COMPILE = 50_000
 
+Evict = Callable[..., Sequence[Tensor]]  # an `Eviction` with its policy
+
 
 class Evictor:
-    def __init__(self, layout: Layout, policy: Policy, backend: str, device: TorchDevice) -> None:
-        self.policy, self.backend, self.device = policy, backend, device.name
+    def __init__(
+        self, layout: Layout, functions: Mapping[Eviction, Evict], backend: str, device: TorchDevice
+    ) -> None:
+        self.functions, self.backend, self.device = functions, backend, device.name
         self.kinds = eviction_kinds(layout)
         self.slots_at_once = 16_000 if device.type == "cpu" else 200_000
         self.lock = threading.Lock()
-        self.compiled: dict[Eviction, Callable[..., list[Tensor]]] = {}
+        self.compiled: dict[Eviction, Evict] = {}
         slots = Counter[Eviction]()
         if backend != "eager" and device.type == "cpu":
             for kind in (kind for kind in self.kinds.values() if not kind.first):
@@ -46,17 +48,17 @@ class Evictor:
         inputs = [(torch.tensor([j.position]), torch.tensor([j.held]), *j.arrays) for j in jobs]
         evict = self._compile(eviction, inputs[0])
         for position, held, *tensors in inputs:
-            torch._foreach_copy_(tensors, evict(position, held, *tensors))
+            torch._foreach_copy_(tensors, list(evict(position, held, *tensors)))
 
-    def _compile(self, eviction: Eviction, inputs: Sequence[Tensor]) -> Callable[..., list[Tensor]]:
+    def _compile(self, eviction: Eviction, inputs: Sequence[Tensor]) -> Evict:
         with self.lock:
             if eviction not in self.compiled:
-                evict = functools.partial(eviction, self.policy)
+                evict = self.functions[eviction]
                 trace = make_fx(
                     lambda *x: evict(*x), tracing_mode="fake", _allow_non_fake_inputs=True
                 )
                 shapes = [tuple(x.shape) for x in inputs]
-                block = CompiledBlock(trace(*inputs), shapes, self.backend, recurs=True)
+                block = CompiledBlock(trace(*inputs), shapes, self.backend, True, "eviction")
                 self.compiled[eviction] = block.run_block
             return self.compiled[eviction]
 
@@ -67,7 +69,7 @@ class Evictor:
             numbers = torch.tensor([[[job.position], [job.held]] for job in batch])
             position, held = numbers.to(self.device, non_blocking=True).unbind(1)
             fields = list(zip(*(job.arrays for job in batch), strict=True))
-            evict = torch.vmap(functools.partial(eviction, self.policy))
+            evict = torch.vmap(self.functions[eviction])
             for tensors, new in zip(
                 fields, evict(position, held, *map(torch.stack, fields)), strict=True
             ):

@@ -2,8 +2,9 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,16 +12,22 @@ from torch import Tensor, fx
 
 from ...layout import Layout, StepInputs
 from ...ops.experts import EXPERT_LINEAR
-from ...passes import ALL_REDUCE, Shape, facts, find, pipeline, projection_weights
+from ...ops.products import Arrangement
+from ...passes import ALL_REDUCE, facts, find, pipeline, projection_weights, worth_compiling
 from ...policies import Policy
+from ...policies.eviction import Eviction, eviction_kinds
 from ...runtime import BindingMemo, State
 from .blocks import CompiledBlock
 from .cuda_graphs import CapturedStep
 from .device import TorchDevice
-from .evictor import Evictor
-from .tuning import MANY_ROWS, choose_arrangement
+from .evictor import Evict, Evictor
+from .inductor import check_compiler
+from .tuning import MANY_ROWS, kept_arrangement
 
-Step = Callable[..., Tensor]
+Step = Callable[..., Any]
+
+# A short first prompt is read sooner than Inductor compiles, so these tokens do not wait for it.
+FIRST_TOKENS = 256
 
 
 def check_backend(backend: object) -> None:
@@ -34,24 +41,37 @@ def check_backend(backend: object) -> None:
 class TorchRunner:
     holds_slots = True
 
-    def __init__(self, gm: fx.GraphModule, layout: Layout, policy: Policy, backend: str) -> None:
-        self.device = TorchDevice(facts(gm).device)
-        self.longest_step = layout.longest_step
-        self.layout, self.backend = layout, backend
-        self.graph = pipeline.lower_for_torch(gm)
+    def __init__(
+        self, graph: fx.GraphModule, evictions: Mapping[Eviction, Evict], layout: Layout,
+        backend: str,
+    ) -> None:  # fmt: skip
+        """The graph is lowered, and may be split already."""
+        self.device, self.longest_step = TorchDevice(facts(graph).device), layout.longest_step
+        self.graph, self.layout, self.backend = graph, layout, backend
         self.names = [t.name for t in layout.tensors]
         self.variants: dict[object, Step] = {}
-        self.evict = Evictor(layout, policy, backend, self.device)
+        self.evict = Evictor(layout, evictions, backend, self.device)
         self.lock = threading.Lock()
         self.captured = BindingMemo[CapturedStep]()
         # Experts are grouped on the host, and a scan's cell is not compiled.
-        scans = gm.graph.find_nodes(op="call_module")
-        sharded = find(gm, ALL_REDUCE)
-        plain = not (scans or sharded or find(gm, EXPERT_LINEAR))
+        parts = graph, *(block.graph for block in facts(graph).blocks)
+        scans, self.is_sharded = graph.graph.find_nodes(op="call_module"), find(graph, ALL_REDUCE)
+        plain = not (scans or self.is_sharded or any(find(gm, EXPERT_LINEAR) for gm in parts))
         self.captures = self.device.type == "cuda" and backend == "inductor" and plain
-        # Ranks that chose differently would round differently, and could sample other tokens.
-        weights = [] if sharded else projection_weights(gm)
-        self.arrangement = functools.cache(functools.partial(choose_arrangement, weights))
+        self.arrangement = functools.cache(self._arrangement)
+        self.uncompiled: Step = functools.partial(graph, parts[1:]) if parts[1:] else graph
+        self.first_tokens = FIRST_TOKENS if backend == "inductor" else 0
+
+    @classmethod
+    def of(cls, gm: fx.GraphModule, layout: Layout, policy: Policy, backend: str) -> Self:
+        """For a graph with a cache."""
+        kinds = eviction_kinds(layout).values()
+        evictions = {kind: functools.partial(kind, policy) for kind in kinds}
+        return cls(pipeline.lower_for_torch(gm), evictions, layout, backend)
+
+    @functools.cached_property
+    def split(self) -> fx.GraphModule:
+        return pipeline.split(self.graph, self.layout)
 
     def step(self, inputs: StepInputs[np.ndarray], state: State) -> Tensor:
         given, tensors = list(map(torch.as_tensor, inputs)), [state[name] for name in self.names]
@@ -68,31 +88,33 @@ class TorchRunner:
     def _variant(self, rows: int, tokens: int) -> Step:
         """torch.compile takes a size of 1 for a constant, so there is a graph for each case."""
         if self.backend == "eager":
-            return self.graph
+            return self.uncompiled
         with self.lock:
+            self.first_tokens -= rows * tokens * (tokens > 1)
+            if tokens > 1 and self.first_tokens >= 0:
+                check_compiler(self.backend, self.device)
+                return self.uncompiled
             # One choice serves all prompts, or a new length could mean compiling again.
             timed_at = min(1 << (rows - 1).bit_length(), MANY_ROWS) if tokens == 1 else MANY_ROWS
             way = self.arrangement(timed_at)
             if (key := (rows == 1, tokens == 1, way)) not in self.variants:
-                _check_compiler(self.backend, self.device)
-                compile_block = functools.partial(self._compile, tokens == 1)
-                graph = pipeline.compile_blocks(self.graph, way, self.layout, compile_block)
-                self.variants[key] = graph.forward
+                check_compiler(self.backend, self.device)
+                compiled = list(self._compile(way, decodes=tokens == 1))
+                self.variants[key] = functools.partial(self.split.forward, compiled)
             return self.variants[key]
 
-    def _compile(self, decodes: bool, block: fx.GraphModule, shapes: Sequence[Shape]) -> Step:
-        return CompiledBlock(block, shapes, self.backend, recurs=decodes).run_block
+    def _arrangement(self, rows: int) -> Arrangement | None:
+        """Ranks that chose differently would round differently, and could sample other tokens."""
+        return None if self.is_sharded else kept_arrangement(projection_weights(self.split), rows)
 
-
-def _check_compiler(backend: str, device: TorchDevice) -> None:
-    if backend != "inductor" or device.type != "cpu":
-        return
-    from torch._inductor.cpp_builder import get_cpp_compiler
-
-    try:
-        get_cpp_compiler()
-    except (RuntimeError, OSError) as error:
-        raise RuntimeError(
-            "torch.compile needs a C++ compiler, and none was found. Install g++ or clang++, or "
-            'run the graph uncompiled with backend="eager" (--backend eager).'
-        ) from error
+    def _compile(self, way: Arrangement | None, decodes: bool) -> Iterator[Step]:
+        worth = worth_compiling(self.split)
+        for number, block in enumerate(facts(self.split).blocks):
+            graph = pipeline.arrange(block, way)
+            if number not in worth:
+                yield graph.forward
+                continue
+            title = (
+                f"{'decode' if decodes else 'prefill'}, {worth.index(number) + 1} of {len(worth)}"
+            )
+            yield CompiledBlock(graph, block.shapes, self.backend, decodes, title).run_block

@@ -1,19 +1,50 @@
 """Choose how to multiply by the weights, by timing it on the machine at hand."""
 
+import contextlib
+import hashlib
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from ...files import parse_json, write_json
 from ...ops.products import Arrangement, linear_by_onednn, linear_in_slabs
+from .device import machine
 
 MANY_ROWS = 128  # from here on arithmetic and not memory sets the pace, and more change little
 SAMPLE_BYTES = 2**27  # more than a processor's caches hold, as a model's weights are
 # A close race goes to the earlier arrangement, so that processes agree and share compiled code.
 MARGIN_FOR_FEW, MARGIN_FOR_MANY = 1.15, 1.05  # the pace of memory varies more
 PLAIN = Arrangement(nn.functional.linear)
+NAMES: dict[Callable[..., Tensor], str] = {linear_by_onednn: "onednn", linear_in_slabs: "slabs"}
+
+
+def kept_arrangement(weights: Sequence[Tensor], rows: int) -> Arrangement | None:
+    """The choice is kept beside Inductor's cache, since another would mean compiling again."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    forms = [(type(w).__name__, w.dtype, w.device, w.shape, w.stride()) for w in weights]
+    question = repr((forms, rows, torch.get_num_threads(), machine())).encode()
+    path = Path(cache_dir(), f"sh_compile-{hashlib.sha256(question).hexdigest()[:32]}.json")
+    with contextlib.suppress(ValueError, KeyError):  # if there is none that can be used
+        return named_arrangement(str(parse_json(path)))
+    way = choose_arrangement(weights, rows)
+    with contextlib.suppress(OSError):
+        write_json(path, arrangement_name(way))
+    return way
+
+
+def arrangement_name(way: Arrangement | None) -> str:
+    return " ".join([NAMES[way.function], *map(str, way.settings)]) if way else "plain"
+
+
+def named_arrangement(text: str) -> Arrangement | None:
+    name, *settings = text.split()
+    functions = {name: function for function, name in NAMES.items()}
+    return None if name == "plain" else Arrangement(functions[name], tuple(map(int, settings)))
 
 
 def choose_arrangement(weights: Sequence[Tensor], rows: int) -> Arrangement | None:

@@ -14,17 +14,15 @@ import torch
 
 import sh_compile
 from sh_compile import Plan
-from sh_compile.backends.onnx.export import folder as export_module
-from sh_compile.backends.onnx.export.aliasing import find_hazard
 from sh_compile.backends.onnx.export.convert import convert_step
 from sh_compile.backends.onnx.export.rules import RULES
+from sh_compile.backends.onnx.run.aliasing import find_hazard
 from sh_compile.testing import assert_parity
 from ... import plain, zoo
 from ...models import original, transformed
 from ...promises import MAX_KL, assert_rows_independent, mean_kl, random_ids
 from .cuda_kernels import copied_between_devices, without_a_kernel
 
-TOPK = RULES["topk"]
 CASES = {
     "merge": ("llama", {}),
     "scissorhands": ("nano", {"policy": "scissorhands"}),
@@ -180,7 +178,7 @@ def test_a_failed_export_leaves_nothing_and_damages_nothing(folder, monkeypatch,
         raise error
 
     before = contents(folder.parent)
-    monkeypatch.setattr(export_module, "verify_export", fail)
+    monkeypatch.setattr("sh_compile.verify.Expected.verify", fail)
     for target in (folder, folder.with_name("new")):
         with pytest.raises(error):
             sh_compile.export_onnx(transformed("nano"), target)
@@ -220,8 +218,8 @@ def test_a_missing_provider_is_an_error(exported):
 
 
 def test_what_onnx_lacks_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="bfloat16"):
-        sh_compile.export_onnx(transformed("rotary", dtype=torch.bfloat16), tmp_path / "a")
+    with pytest.raises(ValueError, match="float64"):
+        sh_compile.export_onnx(transformed("rotary", dtype=torch.float64), tmp_path / "a")
     lm = sh_compile.transform(plain.Decoder(before=torch.lgamma, layers=1), 24, backend="eager")
     with pytest.raises(sh_compile.UnsupportedModelError, match="lgamma"):
         sh_compile.export_onnx(lm, tmp_path / "b")
@@ -258,7 +256,7 @@ def test_optimum(folder_model, tmp_path):
     ("operation", "wrong", "cause"),
     [
         ("gelu", lambda t, out, x, _: t("Relu", x), "logits differ"),
-        ("topk", lambda *given: TOPK(*given[:-2], True, True), "evicts other tokens"),
+        ("amin", RULES["amax"], "evicts other tokens"),
         ("gelu", lambda t, out, x, _: t("Gelu", x), "ONNX Runtime cannot load"),
     ],
 )
@@ -269,7 +267,7 @@ def test_an_export_that_is_wrong_is_refused(operation, wrong, cause, monkeypatch
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("gpt2", marks=pytest.mark.slow)])
 def test_an_export_is_the_same_with_and_without_repack(name):
     def nodes(repack):
         lm = sh_compile.transform(original(name), 24, backend="eager", repack=repack)

@@ -8,7 +8,7 @@ from torch._dynamo.backends.registry import register_backend
 
 import sh_compile
 from sh_compile import Plan
-from sh_compile.backends.torch import evictor
+from sh_compile.backends.torch import blocks, evictor
 from sh_compile.testing import assert_parity
 from ... import plain, zoo
 from ...models import original, transformed
@@ -30,6 +30,29 @@ def guarded(gm, example_inputs):
         return gm(*inputs)
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def _compiled_from_the_first_token(monkeypatch):
+    monkeypatch.setattr("sh_compile.backends.torch.runner.FIRST_TOKENS", 0)
+
+
+def test_a_short_first_prompt_does_not_wait_for_inductor(monkeypatch):
+    monkeypatch.setattr("sh_compile.backends.torch.runner.FIRST_TOKENS", 30)
+    monkeypatch.setattr(blocks.CompiledBlock, "_compile", lambda _, *given: counting(*given))
+    lm, tokens = transformed("nano", backend="inductor"), random_ids(1, 20)
+    COMPILED.clear()
+    first = lm(tokens).logits
+    assert not COMPILED
+    assert_close(lm(tokens).logits, first)
+    assert COMPILED
+
+
+def test_the_ends_of_a_deep_model_are_not_compiled():
+    COMPILED.clear()
+    model, tokens = plain.rotary(layers=8), random_ids(2, 4)
+    assert_close(sh_compile.transform(model, 24, backend="counting")(tokens).logits, model(tokens))
+    assert len(COMPILED) == 2
 
 
 def test_inductor_gives_the_logits_of_the_uncompiled_graph_and_updates_in_place():
@@ -119,7 +142,7 @@ def test_a_compiled_eviction_keeps_the_same_tokens(backend, settings, monkeypatc
     monkeypatch.setattr(evictor, "SLOTS_TO_COMPILE", 0)
     lm, reference = (transformed("rotary", dtype=torch.float64, **settings) for _ in range(2))
     runner, tokens = lm.engine.runner, random_ids(2, 70)
-    runner.evict = evictor.Evictor(runner.layout, lm.compiled.policy, backend, runner.device)
+    runner.evict = evictor.Evictor(runner.layout, runner.evict.functions, backend, runner.device)
     ours, theirs = lm(tokens), reference(tokens)
     assert runner.evict.compiled
     assert torch.equal(ours.cache.positions(1), theirs.cache.positions(1))

@@ -70,3 +70,13 @@ def test_only_a_sample_is_timed_and_nothing_for_a_small_model(choose):
 @pytest.mark.parametrize("odd", [torch.zeros(64, 32).half(), torch.zeros(64, 64)[:, ::2]])
 def test_onednn_is_left_out_if_it_cannot_take_every_weight(choose, odd):
     assert choose(4, [*WEIGHTS, odd], onednn=0.1) is None
+
+
+@pytest.mark.parametrize("way", [None, Arrangement(tuning.linear_in_slabs, (2,))])
+def test_a_choice_is_kept_for_later_processes(way, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    other = Arrangement(tuning.linear_by_onednn)
+    for chosen in (way, other):
+        monkeypatch.setattr(tuning, "choose_arrangement", lambda *_, chosen=chosen: chosen)
+        assert tuning.kept_arrangement(WEIGHTS, 4) == way
+    assert tuning.kept_arrangement(WEIGHTS, 8) == other

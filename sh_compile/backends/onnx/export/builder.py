@@ -1,7 +1,7 @@
 """Builds an ONNX graph, in which nothing is computed twice and sizes are symbols."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -49,15 +49,32 @@ class Builder:
         return value
 
     def op(self, kind: str, *inputs: ir.Value | None, outputs: int = 1, **attributes: Any) -> Any:
-        key = kind, inputs, repr(attributes)
+        key = kind, inputs, id(attributes["body"]) if "body" in attributes else repr(attributes)
         if key not in self._made:
             name = f"{kind}_{len(self._made)}"
             node = ir.node(kind, inputs, attributes, num_outputs=outputs, name=name)
             for number, value in enumerate(node.outputs):
                 value.name = f"{name}_{number}"
-            self.graph.append(node)
+            # Whatever does not depend on a loop's inputs is computed once, before it.
+            inside = [x.graph for x in inputs if x is not None and x.graph is not self.graph]
+            (inside[0] if inside else self.graph).append(node)  # type: ignore[union-attr]
             self._made[key] = node.outputs[0] if outputs == 1 else list(node.outputs)
         return self._made[key]
+
+    def body(
+        self, inputs: Sequence[Tensor], write: Callable[[list[ir.Value]], Sequence[ir.Value]]
+    ) -> ir.Graph:
+        """A loop's graph. ``write`` takes values like the inputs, and returns typed results."""
+        self._made[name := f"body_{len(self._made)}"] = None
+        given = [ir.val(f"{name}_{n}", from_torch_dtype(x.dtype)) for n, x in enumerate(inputs)]
+        for value, x in zip(given, inputs, strict=True):
+            self.note_shape(value, x.shape)
+        graph = ir.Graph(given, [], nodes=[], name=name)
+        for number, value in enumerate(write(given)):
+            own = ir.val(f"{name}_result_{number}", value.dtype, value.shape)
+            graph.append(ir.node("Identity", [value], outputs=[own], name=own.name))
+            graph.outputs.append(own)
+        return graph
 
     def weight(self, tensor: Tensor, name: str | None = None) -> ir.Value:
         """An initializer. Tied weights share their memory, and so become one."""

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator
 
 import onnx_ir as ir
+import torch
 from torch import fx
 
 from ....errors import UnsupportedModelError, first_line
@@ -16,15 +17,13 @@ from ....policies.eviction import Eviction
 from .recorder import Recorder, UntranslatableError
 
 
-def longest_step(gm: fx.GraphModule, layout: Layout) -> int:
-    """A scan would need a Loop, which CUDA graphs cannot hold, so it takes a token at a time."""
-    return 1 if gm.graph.find_nodes(op="call_module") else layout.longest_step
-
-
-def convert_step(gm: fx.GraphModule, layout: Layout) -> ir.Model:
-    gm = pipeline.lower_for_onnx(gm)
+def convert_step(gm: fx.GraphModule, layout: Layout, dtype: str | None = None) -> ir.Model:
+    """In the model's own type, or in ``dtype``."""
+    types = getattr(torch, layout.dtype), getattr(torch, dtype or layout.dtype)
+    gm = pipeline.convert(pipeline.lower_for_onnx(gm), *types)
+    layout = layout.converted(dtype or layout.dtype)
     recorder = Recorder(gm.state_dict(keep_vars=True), facts(gm).device)
-    dims = INPUT_DIMS if longest_step(gm, layout) > 1 else INPUT_DIMS._replace(tokens=("batch", 1))
+    dims = INPUT_DIMS if layout.longest_step > 1 else INPUT_DIMS._replace(tokens=("batch", 1))
     ports = dims._asdict()
     if layout.recall is None:  # a row's position is then the number of its tokens
         del ports["start"]

@@ -1,6 +1,9 @@
 """Writing an export folder, whole or not at all."""
 
+import gc
+import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -10,62 +13,100 @@ from torch import fx
 from ....errors import UnsupportedModelError, honest_about_memory
 from ....files import PathLike, atomic_folder
 from ....layout import Layout, output_name
-from ....layout.formats import manifest
-from ....layout.formats.manifest import EvictionGraphs, Port, StepGraph, check_replaceable
-from ....passes import facts
+from ....layout.formats.folders import check_replaceable
+from ....layout.formats.manifest import EvictionGraphs, Manifest, Port, StepGraph
+from ....ops.experts import EXPERT_LINEAR
+from ....passes import facts, find, pipeline
 from ....policies import Policy
 from ....policies.eviction import Eviction, eviction_kinds
-from ....report import Report
-from ....runtime import Engine, RecallEngine
+from ....report import Report, format_bytes
+from ....runtime import Engine, store_engine
+from ....verify import Expected, expect
+from ...source import Source
 from ...torch.device import TorchDevice
+from ...torch.runner import TorchRunner
+from ..run.aliasing import find_hazard
 from ..run.runner import open_folder
 from ..run.sessions import check_providers
-from .aliasing import find_hazard
-from .convert import convert_eviction, convert_step, longest_step
-from .verify_export import verify_export
+from .convert import convert_eviction, convert_step
 
 STEP_FILE = "model.onnx"
+# The model's type -> those that it can be exported in; by default the first.
+TYPES = {
+    "float32": ("float32",),
+    "float16": ("float16", "float32"),
+    "bfloat16": ("float32", "float16"),
+}
+
+Exportable = tuple[Source, fx.GraphModule, Policy]  # the graph has a cache
 
 
 @honest_about_memory()
-def export_folder(
-    folder: PathLike,
-    gm: fx.GraphModule,
-    engine: Engine,
-    policy: Policy,
-    report: Report,
-    source: str,
-    add_files: Callable[[Path], None],
-) -> None:
-    layout = engine.layout
-    if layout.dtype not in ("float32", "float16"):
-        raise ValueError(
-            f"ONNX Runtime lacks kernels for {layout.dtype}: load the model in float32 or float16"
-        )
+def export_folder(folder: PathLike, model: Callable[[], Exportable], dtype: str | None) -> None:
+    """If nothing else holds the model, it is freed before ONNX Runtime loads its own copy."""
     check_replaceable(folder)
     with atomic_folder(folder) as scratch:
-        step = _write_step(scratch, gm, layout)
-        evictions = _write_evictions(scratch, layout, policy)
-        add_files(scratch)
-        model, ends = (engine.weights.fingerprint(), engine.weights.behaviour()), None
-        if isinstance(engine, RecallEngine):
-            engine.lexicon.signatures.tofile(scratch / manifest.SIGNATURES)
-            ends = engine.lexicon.message_ends
-        described = manifest.Manifest.of(*model, source, layout, step, evictions, report, ends)
-        described.complete(scratch)
+        expected = _write(scratch, *model(), dtype)
+        gc.collect()  # graphs refer to themselves
         on_cpu = check_providers(None), TorchDevice("cpu"), torch.get_num_threads()
         try:
             exported, _ = open_folder(scratch, *on_cpu)
         except ValueError as error:
             reason = str(error).replace(str(scratch), str(folder))
-            raise UnsupportedModelError(report.model, "ONNX Runtime", reason) from error
-        verify_export(exported, gm, policy)
+            raise UnsupportedModelError(expected.model, "ONNX Runtime", reason) from error
+        expected.verify(exported, "ONNX Runtime")
         del exported  # it maps the files, which some systems will then not rename
         check_replaceable(folder)  # minutes have passed
 
 
-def _write_step(folder: Path, gm: fx.GraphModule, layout: Layout) -> StepGraph:
-    model = convert_step(gm, layout)
+def _write(
+    folder: Path, source: Source, gm: fx.GraphModule, policy: Policy, asked: str | None
+) -> Expected:
+    own, name = source.engine.layout, source.report.model
+    layout = own.converted(_choose_type(own, asked))
+
+    def uncompiled(wanted: Layout) -> Engine:
+        graph = pipeline.convert(gm, *(getattr(torch, x.dtype) for x in (own, wanted)))
+        runner = TorchRunner.of(graph, wanted, policy, "eager")
+        return Engine(runner, wanted, source.engine.weights, source.engine.bounds)
+
+    if layout != own:
+        before = expect(uncompiled(own), name, evictions=False)
+        before.verify(uncompiled(layout), f"conversion to {layout.dtype}")
+    step = _write_step(folder, gm, own, layout.dtype)
+    evictions = _write_evictions(folder, layout, policy)
+    source.add_files(folder)
+    report = _with_bytes(source.report, layout)
+    common = store_engine(folder, source.engine, layout, report, source.name)
+    Manifest(**common, step=step, evictions=evictions).complete(folder)
+    return expect(uncompiled(layout), name)
+
+
+def _choose_type(layout: Layout, asked: str | None) -> str:
+    if (own := layout.dtype) not in TYPES:
+        raise ValueError(f"ONNX Runtime lacks kernels for {own}: load the model in float32")
+    if asked not in (None, *TYPES[own]):
+        raise ValueError(
+            f"a model in {own} can be exported in {' or '.join(TYPES[own])}, but not in {asked}"
+            + (": load it in float16" if asked == "float16" else "")
+        )
+    if asked is None and own not in TYPES[own]:
+        warnings.warn(
+            f"ONNX Runtime lacks kernels for {own}, so the export is in float32, and its cache "
+            f"takes {format_bytes(layout.converted('float32').nbytes)} a sequence. Give "
+            'dtype="float32" to agree, or dtype="float16" for half the size.',
+            stacklevel=2,
+        )
+    return asked or TYPES[own][0]
+
+
+def _with_bytes(report: Report, layout: Layout) -> Report:
+    full = layout.full_cache_bytes(report.compared_at)
+    return replace(report, cache_bytes=layout.nbytes, full_cache_bytes=full)
+
+
+def _write_step(folder: Path, gm: fx.GraphModule, layout: Layout, dtype: str) -> StepGraph:
+    model = convert_step(gm, layout, dtype)
     written, in_place = {value.name for value in model.graph.outputs}, []
     for tensor in layout.tensors:
         if output_name(tensor.name) in written:
@@ -80,7 +121,8 @@ def _write_step(folder: Path, gm: fx.GraphModule, layout: Layout) -> StepGraph:
         inputs=list(map(_port, model.graph.inputs)),
         outputs=list(map(_port, model.graph.outputs)),
         in_place=in_place,
-        max_tokens=longest_step(gm, layout),
+        max_tokens=layout.longest_step,
+        varies=bool(find(gm, EXPERT_LINEAR) or gm.graph.find_nodes(op="call_module")) or None,
     )
 
 

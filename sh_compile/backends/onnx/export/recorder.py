@@ -5,6 +5,7 @@ cover more operations, but takes several times as long, and cannot be told to ke
 that the CUDA provider runs or to leave a state's scatter bare.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,9 +16,11 @@ from torch._decomp import decomposition_table
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from ....ops.loops import Body, Tensors, scan
 from ....passes import pipeline
 from .builder import Builder
 from .rules import RULES, Translator
@@ -48,7 +51,7 @@ class Recorder(TorchDispatchMode):
 
     def run(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
         # In inference mode, operations such as matmul reach us before torch takes them apart.
-        with torch.inference_mode(), self.fake_mode, self:
+        with torch.inference_mode(), self.fake_mode, self, _KeepLoops(self):
             results = function(*inputs)
         assert self.fake_mode.shape_env is not None
         others = {size.node._expr: 3 * size.node.hint + 2 for size in self.symbols.values()}
@@ -56,6 +59,27 @@ class Recorder(TorchDispatchMode):
             if not guard.expr.subs(others):
                 raise RuntimeError(f"the graph would hold only for some sizes: {guard.sloc}")
         return results
+
+    def scan(self, body: Body, state: Tensors, sequences: Tensors) -> tuple[Tensors, Tensors]:
+        """``ops.loops.scan``, as one Scan."""
+        with _disable_current_modes(), self.fake_mode:
+            items = [x.new_empty(x.shape[1:]) for x in sequences]
+            inputs, results = [*(x.new_empty(x.shape) for x in state), *items], list[Tensor]()
+
+        def write(values: list[ir.Value]) -> list[ir.Value]:
+            self.values |= {id(x): (x, value) for x, value in zip(inputs, values, strict=True)}
+            results.extend(itertools.chain(*body(inputs[: len(state)], items)))
+            return list(map(self.value, results))
+
+        how = {"body": self.builder.body(inputs, write), "num_scan_inputs": len(sequences)}
+        operands = map(self.value, (*state, *sequences))
+        values = tree_leaves(self.builder.op("Scan", *operands, outputs=len(results), **how))
+        with _disable_current_modes(), self.fake_mode:
+            last = [x.new_empty(x.shape) for x in state]
+            stacked = [x.new_empty(sequences[0].shape[0], *x.shape) for x in results[len(state) :]]
+        for x, value in zip((*last, *stacked), values, strict=True):
+            self.values[id(x)] = x, self.translator.typed(value, x)
+        return last, stacked
 
     def add_output(self, name: str, tensor: Tensor, dims: Dims) -> None:
         self.builder.add_output(name, self.value(tensor), tensor, dims)
@@ -103,3 +127,11 @@ class Recorder(TorchDispatchMode):
             symbol = env.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC)
             self.symbols[name] = env.create_symintnode(symbol, hint=hint)  # type: ignore[assignment]
         return self.symbols[name]
+
+
+class _KeepLoops(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self.recorder.scan if func is scan else func)(*args, **(kwargs or {}))

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -12,38 +13,29 @@ import onnxruntime as ort
 
 from ....files import PathLike
 from ....layout import LOGITS, StepInputs, dtype_name, output_name
-from ....layout.formats.manifest import HELD, SIGNATURES, Manifest
+from ....layout.formats.folders import read_manifest
+from ....layout.formats.manifest import HELD, Manifest
 from ....report import Report
-from ....runtime import (
-    Array,
-    BindingMemo,
-    Bounds,
-    Device,
-    Engine,
-    Job,
-    Lexicon,
-    RecallEngine,
-    State,
-    Weights,
-)
+from ....runtime import Array, BindingMemo, Device, Engine, Job, State, open_engine
 from .sessions import CUDA_GRAPH, Provider, bind, open_session
 
 NO_GRAPH, MOST_GRAPHS = -1, 64  # past so many CUDA graphs, steps run uncaptured
 
 
 def open_folder(
-    folder: PathLike, providers: list[Provider], device: Device, threads: int
-) -> tuple[Engine, Report]:
-    manifest = Manifest.read(folder)
-    manifest.check_files(folder)
-    layout, report = manifest.layout.load(), manifest.report.load()
+    folder: PathLike, providers: list[Provider], device: Device, threads: int,
+    modified: bool = False,
+) -> tuple[Engine, Report]:  # fmt: skip
+    if not isinstance(manifest := read_manifest(folder), Manifest):
+        raise ValueError(f"{folder} is a saved model, not an export: open it with sh_compile.load")
+    if modified:
+        from .modified import as_modified  # which takes time to import
+
+        manifest = as_modified(Path(folder), manifest)
+    else:
+        manifest.check_files(folder)
     runner = OnnxRunner(Path(folder), manifest, providers, device, threads)
-    bounds = Bounds(report.vocab_size, report.limit, report.context_length)
-    parts = runner, layout, Weights.known_as(manifest.model, manifest.behaviour), bounds
-    if layout.recall is None:
-        return Engine(*parts), report
-    signatures = np.fromfile(Path(folder, SIGNATURES), np.uint8).reshape(bounds.vocab_size, -1)
-    return RecallEngine(Lexicon(signatures, manifest.message_ends or ()), *parts), report
+    return open_engine(folder, manifest, runner)
 
 
 class OnnxRunner:
@@ -53,13 +45,19 @@ class OnnxRunner:
     ) -> None:  # fmt: skip
         self.device, self.threads = device, threads
         self.graph, self.longest_step = manifest.step, manifest.step.max_tokens
-        self.session = open_session(folder / manifest.step.file, providers, threads)
+        plain = [(n, {k: v for k, v in o.items() if k != CUDA_GRAPH}) for n, o in providers]
         self.captures = str(providers[0][1].get(CUDA_GRAPH, 0)).lower() in ("1", "true")
+        if self.captures and self.graph.varies:
+            warnings.warn(
+                f"{CUDA_GRAPH} is left off: no CUDA graph can hold experts or recurrent layers",
+                stacklevel=2,
+            )
+            self.captures, providers = False, plain
+        self.session = open_session(folder / manifest.step.file, providers, threads)
         self.captured, self.thread = dict[object, _StepBinding](), threading.get_ident()
         self.bindings = BindingMemo[_StepBinding]()
 
         # Eviction runs on another row each time, so it cannot be a CUDA graph.
-        plain = [(n, {k: v for k, v in o.items() if k != CUDA_GRAPH}) for n, o in providers]
         opened = functools.cache(lambda file: open_session(folder / file, plain, 1))
         self.evictions = {(entry.group, True): opened(entry.first) for entry in manifest.evictions}
         self.evictions |= {(e.group, False): opened(e.later) for e in manifest.evictions}

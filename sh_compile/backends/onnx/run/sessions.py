@@ -1,11 +1,14 @@
 """Providers, and sessions with our options."""
 
+import os
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
+import psutil
 
 from ....errors import first_line
 from ....layout import dtype_name
@@ -33,6 +36,14 @@ def device_name(providers: list[Provider]) -> str:
     """Where the state must be."""
     name, options = providers[0]
     return f"cuda:{options.get('device_id', 0)}" if name == CUDA else "cpu"
+
+
+def default_threads() -> int:
+    """As torch chooses: one for each physical core that the process may use."""
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
+        return int(asked)
+    cores = psutil.cpu_count(logical=False) or 1
+    return min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores
 
 
 def open_session(path: Path, providers: list[Provider], threads: int) -> ort.InferenceSession:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from .....ops.products import BY_GROUP
 from .translator import Translator, rule
@@ -42,6 +43,19 @@ def _(t: Translator, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None
     rows = t.builder.reshape(t.of(x), [math.prod(x.shape[:-1]), x.shape[-1]])
     product = t("Gemm", rows, weight, *([] if bias is None else [bias]), transB=1)
     return product if x.ndim == 2 else t.shaped(product, out)
+
+
+@rule("linear_by_expert")
+def _(t: Translator, out: Tensor, x: Tensor, weights: Sequence[Tensor], experts: Tensor) -> Any:
+    """Sort the rows by expert and cut them apart. A product with no rows reads no weight."""
+    chosen = t("Mod", t.of(experts, torch.int64), t.of(len(weights)))
+    _, order = t("TopK", chosen, t.sizes(experts.shape), outputs=2, largest=0)
+    is_its = t("Equal", chosen, t.constant([[number] for number in range(len(weights))]))
+    counts = t("ReduceSum", t.of(is_its, torch.int64), t.sizes([1]), keepdims=0)
+    parts = tree_leaves(t("Split", t("Gather", x, order), counts, outputs=len(weights)))
+    products = [t("MatMul", *pair) for pair in zip(parts, weights, strict=True)]
+    back = t("ScatterElements", order, order, t.builder.range(0, x.shape[0], 1, torch.int64))
+    return t("Gather", t("Concat", *products, axis=0), back)
 
 
 @rule("addmm")

@@ -6,11 +6,9 @@ every node that reads the old state must have an edge, however long, to the node
 
 import onnx_ir as ir
 
-from ....passes import reachable
-
 # These may hand on their input's memory, or be fused into the node that reads their result.
 VIEWS = frozenset({
-    "Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose",
+    "Cast", "Dropout", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose",
     "Unsqueeze",
 })  # fmt: skip
 READ_NO_DATA = frozenset({"Shape", "Size"})
@@ -27,7 +25,9 @@ def find_hazard(graph: ir.Graph, old_name: str, new_name: str) -> str | None:
     if writer.op_type == "ScatterND" and writer.inputs[0] is not old:
         return f"the scatter that writes {new_name} does not read {old_name} directly"
 
-    waited_for = reachable(writer.predecessors(), ir.Node.predecessors)
+    waited_for = {writer}
+    for node in reversed(graph):  # which is in topological order
+        waited_for.update(node.predecessors() if node in waited_for else ())
     aliases = [old]
     while aliases:
         alias = aliases.pop()
@@ -38,6 +38,8 @@ def find_hazard(graph: ir.Graph, old_name: str, new_name: str) -> str | None:
                 scatters = writer.op_type == "ScatterND" and operand == 0
                 if alias is not old or not (scatters or writer.op_type in ELEMENTWISE):
                     return f"{writer.op_type} would overwrite {old_name} while it reads it"
+            elif reader.domain:
+                return f"it is not known what {reader.op_type} does with {old_name}"
             elif reader.op_type in VIEWS:
                 aliases += reader.outputs
             elif reader.op_type not in READ_NO_DATA and reader not in waited_for:

@@ -1,0 +1,48 @@
+"""Questions about a graph that has been split into blocks."""
+
+import operator
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import Tensor, fx
+from torch.fx import Node
+
+from ..ir import facts, graphs
+from ..ir.meta import Block
+from ..ir.nodes import op, source
+from .projections import Projection, find_projections
+
+DEEP = 8  # layers
+
+
+def stored_projections(block: Block) -> Iterator[tuple[Projection, int]]:
+    """The products with a matrix of the model, each with the number of the input that has it."""
+    inputs = block.graph.graph.find_nodes(op="placeholder")
+    numbers = {inputs[number]: number for number in block.stored}
+    for p in find_projections(block.graph):
+        weight = source(p.weight) if p.transposed else p.weight
+        if op(p.node) == "linear" and weight in numbers:
+            yield p, numbers[weight]
+
+
+def projection_weights(split: fx.GraphModule) -> list[Tensor]:
+    """All those matrices, as [outputs, inputs], in the order in which a step reads them."""
+    found, weights = [list(stored_projections(block)) for block in facts(split).blocks], []
+    for call in graphs.find(split, operator.call):
+        for p, number in found[_number(call)]:
+            weight = graphs.attribute(split, source(call, 1 + number)).detach()
+            weights.append(weight.T if p.transposed else weight)
+    return weights
+
+
+def worth_compiling(split: fx.GraphModule) -> list[int]:
+    """The blocks' numbers, without those that a deep model runs only once, such as its ends."""
+    calls = Counter(map(_number, graphs.find(split, operator.call)))
+    is_deep = max(calls.values()) >= DEEP
+    return [number for number, count in calls.items() if count > 1 or not is_deep]
+
+
+def _number(call: Node) -> int:
+    number = source(call).args[1]
+    assert isinstance(number, int)
+    return number

@@ -1,0 +1,53 @@
+"""Peepholes that make a weight of what is computed from weights alone.
+
+Its values are computed only as the file is written, so that no second copy of a model is held.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+
+def convert_weight(node: ir.Node) -> ir.Value | None:
+    """Cast(weight) -> weight, between floating types."""
+    if node.op_type != "Cast" or not (stored := _own_weights(node)):
+        return None
+    (weight,), dtype = stored, ir.DataType(node.attributes["to"].as_int())
+    if not (weight.dtype.is_floating_point() and dtype.is_floating_point()):
+        return None
+    return _deferred(
+        node, lambda: weight.numpy().astype(dtype.numpy()), dtype, weight.shape.numpy()
+    )
+
+
+def join_weights(node: ir.Node) -> ir.Value | None:
+    """Concat(weights) -> weight"""
+    if (
+        node.op_type != "Concat"
+        or node.attributes["axis"].value
+        or not (parts := _own_weights(node))
+    ):
+        return None
+    shapes = [part.shape.numpy() for part in parts]
+    shape = sum(shape[0] for shape in shapes), *shapes[0][1:]
+    return _deferred(
+        node, lambda: np.concatenate([x.numpy() for x in parts]), parts[0].dtype, shape
+    )
+
+
+def _own_weights(node: ir.Node) -> list[ir.TensorProtocol]:
+    """Its inputs, if all are weights that nothing else reads."""
+    own = [x.const_value for x in node.inputs if x is not None and x.consumers() == (node,)]
+    weights = [x for x in own if x is not None]
+    return weights if len(weights) == len(node.inputs) else []
+
+
+def _deferred(
+    node: ir.Node, compute: Callable[[], np.ndarray], dtype: ir.DataType, shape: Sequence[int]
+) -> ir.Value:
+    assert node.graph is not None
+    name, own_shape = f"{node.outputs[0].name}_weight", ir.Shape(shape)
+    tensor = ir.LazyTensor(lambda: ir.Tensor(compute(), dtype), dtype, own_shape, name=name)
+    node.graph.register_initializer(value := ir.val(name, dtype, own_shape, const_value=tensor))
+    return value

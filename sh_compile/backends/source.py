@@ -1,0 +1,15 @@
+"""A transformed model, as the back ends that write folders take it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ..report import Report
+from ..runtime import Engine
+
+
+class Source(NamedTuple):
+    name: str  # the hub id or folder that it came from, if known
+    engine: Engine
+    report: Report
+    add_files: Callable[[Path], None]  # its tokenizer and settings

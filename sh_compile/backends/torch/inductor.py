@@ -1,0 +1,41 @@
+"""What Inductor needs, and how it is set."""
+
+import functools
+import platform
+import re
+import subprocess
+from typing import Any
+
+from .device import TorchDevice
+
+
+@functools.cache
+def inductor_options() -> dict[str, Any]:
+    options = {
+        "size_asserts": False,  # the guards have checked the sizes already
+        "emulate_precision_casts": True,  # or a step would use other numbers than it stores
+    }
+    # Inductor builds a trial program for each of the processor's instruction sets, which takes as
+    # long as our blocks do. GCC 12 has all of x86's.
+    if platform.machine() == "x86_64" and (compiler := _cpp_compiler()):
+        version = subprocess.run([compiler, "-v"], capture_output=True, text=True).stderr
+        if (found := re.search(r"gcc version (\d+)", version)) and int(found[1]) >= 12:
+            options["cpp.vec_isa_ok"] = True
+    return options
+
+
+def _cpp_compiler() -> str | None:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        return get_cpp_compiler()
+    except (RuntimeError, OSError):
+        return None
+
+
+def check_compiler(backend: str, device: TorchDevice) -> None:
+    if backend == "inductor" and device.type == "cpu" and _cpp_compiler() is None:
+        raise RuntimeError(
+            "torch.compile needs a C++ compiler, and none was found. Install g++ or clang++, or "
+            'run the graph uncompiled with backend="eager" (--backend eager).'
+        )

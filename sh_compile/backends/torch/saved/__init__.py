@@ -1,0 +1,1 @@
+"""A transformed model as a folder: graphs of ATen operations, weights and native code."""

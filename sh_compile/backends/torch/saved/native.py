@@ -1,0 +1,118 @@
+"""Blocks compiled ahead of time by AOTInductor, as libraries that need no compiler to load."""
+
+import functools
+import hashlib
+import itertools
+import shutil
+import tempfile
+import threading
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from ....frontend.decoder import quietly
+from ....layout.formats.saved import NATIVE, NativeCode, NativeStep
+from ....passes import facts, pipeline, worth_compiling
+from ....progress import stage
+from ..device import machine
+from ..inductor import check_compiler, inductor_options
+from ..runner import Step, TorchRunner
+from ..tuning import MANY_ROWS, arrangement_name, named_arrangement
+from . import tracing
+
+
+class Kind(NamedTuple):
+    """Of step. Its code is compiled for these sizes, and takes others unless one is 1."""
+
+    rows: int
+    tokens: int
+
+
+KINDS = {"single": Kind(1, 1), "batch": Kind(4, 1), "any": Kind(3, 128)}
+LARGEST_BATCH = 24  # rows; more are better multiplied as a prompt's tokens are
+
+
+class NativeRunner(TorchRunner):
+    """Runs a saved folder's own code."""
+
+    def open(self, folder: Path, code: NativeCode) -> None:
+        library = functools.cache(lambda name: _Library(folder / name))
+        for kind, step in code.steps.items():
+            way = named_arrangement(step.arrangement)
+            blocks = zip(step.libraries, facts(self.split).blocks, strict=True)
+            run = [
+                library(name) if name else pipeline.arrange(b, way).forward for name, b in blocks
+            ]
+            self.variants[kind] = functools.partial(self.split.forward, run)
+        kinds = {self.evict.kinds[group, False]: name for group, name in code.evictions.items()}
+        self.evict.compiled = {kind: library(name) for kind, name in kinds.items()}
+        self.evict.worth_compiling = set(kinds)
+
+    def _variant(self, rows: int, tokens: int) -> Step:
+        decodes = tokens == 1 and rows <= LARGEST_BATCH
+        return self.variants["any" if not decodes else "single" if rows == 1 else "batch"]
+
+
+class _Library:
+    def __init__(self, path: Path) -> None:
+        self.code = torch._C._aoti.AOTIModelContainerRunnerCpu(str(path.resolve()), 1)
+        # To wait in the library would keep the GIL from a thread that is in it, and calls Python.
+        self.lock = threading.Lock()
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        with self.lock:
+            return self.code.run([x.contiguous() for x in inputs])
+
+
+def compile_natively(runner: TorchRunner, folder: Path) -> NativeCode:
+    check_compiler(runner.backend, runner.device)
+    (folder / NATIVE).mkdir()
+    worth, evictor, done = worth_compiling(runner.split), runner.evict, itertools.count(1)
+    groups = {kind: group for (group, _), kind in evictor.kinds.items()}
+    with stage("Compiling ahead of time") as advance:
+
+        def library(*what: Any) -> str:
+            name = _compile(tracing.export(*what), folder)
+            advance(next(done), len(KINDS) * len(worth) + len(evictor.worth_compiling))
+            return name
+
+        steps, evictions = {}, {}
+        for name, (rows, tokens) in KINDS.items():
+            way = runner.arrangement(rows if tokens == 1 else MANY_ROWS)
+            examples = tracing.block_inputs(runner.split, runner.layout, rows, tokens)
+            libraries = [
+                library(pipeline.arrange(block, way).forward, examples[n], block.shapes)
+                if n in worth
+                else None
+                for n, block in enumerate(facts(runner.split).blocks)
+            ]
+            steps[name] = NativeStep(arrangement=arrangement_name(way), libraries=libraries)
+        for kind in evictor.worth_compiling:
+            inputs = tracing.eviction_inputs(
+                runner.layout.groups[groups[kind]], torch.device("cpu")
+            )
+            evictions[groups[kind]] = library(evictor.functions[kind], inputs)
+    return NativeCode(machine=machine(), steps=steps, evictions=evictions)
+
+
+def _compile(program: ExportedProgram, folder: Path) -> str:
+    """The library is named for its contents, since a process loads a path only once."""
+    options = inductor_options() | {"cpp.dynamic_threads": True}
+    with tempfile.TemporaryDirectory() as scratch, quietly():
+        package = torch._inductor.aoti_compile_and_package(
+            program, package_path=f"{scratch}/block.pt2", inductor_configs=options
+        )
+        with zipfile.ZipFile(package) as archive:
+            archive.extractall(scratch)
+        (library,) = Path(scratch).rglob("*.so")
+        name = f"{NATIVE}/{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
+        shutil.copyfile(library, folder / name)
+        # It lists the operations that the library leaves to torch.
+        if (calls := library.with_suffix(".json")).exists():
+            shutil.copyfile(calls, (folder / name).with_suffix(".json"))
+    return name

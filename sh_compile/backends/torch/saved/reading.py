@@ -1,0 +1,80 @@
+"""Opening a saved model."""
+
+import warnings
+from pathlib import Path
+from typing import TypeVar
+
+import safetensors.torch
+import torch
+
+from ....errors import first_line
+from ....files import PathLike
+from ....layout import Layout
+from ....layout.formats import saved
+from ....layout.formats.saved import NativeCode, Saved, StoredGraphs
+from ....passes import Block, Facts, set_facts
+from ....policies.eviction import eviction_kinds
+from ....report import Report
+from ....runtime import Engine, open_engine
+from ..device import machine, plain_mode
+from ..runner import TorchRunner
+from .graphs import read_graph
+from .native import NativeRunner
+
+Runner = TypeVar("Runner", bound=TorchRunner)
+
+
+@plain_mode()
+def open_saved(
+    folder: PathLike, device: torch.device, backend: str | None
+) -> tuple[Engine, Report]:
+    """By default with the back end that it was saved with."""
+    manifest = Saved.read(folder)
+    manifest.check_files(folder)
+    parts = Path(folder), manifest.layout.load(), backend or manifest.backend, device
+    if parts[2] == "inductor" and manifest.native is not None:
+        if (obstacle := _difference(manifest.native, device)) is None:
+            native = read_runner(NativeRunner, *parts)
+            try:
+                native.open(Path(folder), manifest.native)
+                return open_engine(folder, manifest, native)
+            except RuntimeError as error:
+                obstacle = f"cannot be loaded here ({first_line(error)})"
+        warnings.warn(
+            f"the code in {folder} {obstacle}, so the graph will be compiled again. Save it anew "
+            "to keep the result.",
+            stacklevel=2,
+        )
+    return open_engine(folder, manifest, read_runner(TorchRunner, *parts))
+
+
+def read_runner(
+    kind: type[Runner], folder: Path, layout: Layout, backend: str, device: torch.device
+) -> Runner:
+    weights = safetensors.torch.load_file(folder / saved.WEIGHTS, str(device))
+    try:
+        graphs = StoredGraphs.model_validate_json((folder / saved.GRAPHS).read_bytes())
+        step, kinds = read_graph(graphs.step, weights, device), eviction_kinds(layout)
+        blocks = [
+            Block(read_graph(b.nodes, weights, device), b.shapes, b.stored) for b in graphs.blocks
+        ]
+        evictions = {
+            kinds[e.group, e.first]: read_graph(e.nodes, weights, device).forward
+            for e in graphs.evictions
+        }
+    except (ValueError, LookupError, AttributeError) as error:
+        raise ValueError(
+            f"{folder / saved.GRAPHS} is damaged, or needs a newer torch: {first_line(error)}"
+        ) from error
+    set_facts(step, Facts(str(folder), device, None, blocks=(*blocks,)))
+    return kind(step, evictions, layout, backend)
+
+
+def _difference(code: NativeCode, device: torch.device) -> str | None:
+    if device.type != "cpu":
+        return "is for a CPU"
+    for what, here in machine().items():
+        if (then := code.machine.get(what)) != here:
+            both = "" if what == "processor" else f" ({then}, not {here})"
+            return f"was compiled for another {what}{both}"
+    return None

@@ -1,0 +1,53 @@
+"""Prompts as users give them: a text, token ids or chat messages, or a batch of those."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from ..runtime import Engine
+from .template import Message
+from .tokenizer import Tokenizer
+
+Prompt = str | Sequence[int] | np.ndarray | Sequence[Message]
+FORMS = "a prompt is a text, a list of token ids or a list of messages"
+
+
+def as_batch(given: Any) -> tuple[list[Prompt], bool]:
+    """The prompts, and whether they were given as a batch."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(given, str) or not isinstance(given, Sequence) or not given:
+        return [given], False
+    is_batch = not isinstance(given[0], Integral | Mapping)
+    return list(given) if is_batch else [given], is_batch
+
+
+def to_ids(
+    prompt: Any, history: list[int], tokenizer: Tokenizer | None, engine: Engine
+) -> np.ndarray:
+    """Checked ids. If a text begins with what ``history`` spells, they begin with that."""
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if not isinstance(prompt, str | list | tuple):
+        raise ValueError(f"{FORMS}, not a {type(prompt).__name__}")
+    if not prompt:
+        raise ValueError("the prompt is empty")
+    if (is_text := isinstance(prompt, str)) or isinstance(prompt[0], Mapping):
+        if tokenizer is None:
+            raise ValueError("this folder has no tokenizer.json: give the prompt as token ids")
+        text = prompt if isinstance(prompt, str) else tokenizer.render(_checked(prompt))
+        prompt = tokenizer.extend(history, text, is_text, engine.check_length)
+    if not all(isinstance(token, Integral) for token in prompt) or not prompt:
+        raise ValueError(f"{FORMS}, and gives at least one token")
+    engine.bounds.check_ids(ids := np.array(prompt))
+    engine.check_length(len(ids))
+    return ids.astype(np.int64)
+
+
+def _checked(messages: Sequence[Any]) -> Sequence[Message]:
+    """A template would write nothing for a field that is missing, or a list's repr."""
+    for number, message in enumerate(messages):
+        fields = message if isinstance(message, Mapping) else {}
+        if not all(isinstance(fields.get(name), str) for name in ("role", "content")):
+            raise ValueError(f"message {number} needs a 'role' and a 'content' that are strings")
+    return messages

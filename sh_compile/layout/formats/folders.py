@@ -1,0 +1,27 @@
+"""Either kind of folder: an export or a saved model."""
+
+from pathlib import Path
+
+from ...files import PathLike, parse_json, restore_folder
+from .contents import MANIFEST
+from .manifest import Manifest
+from .saved import Saved
+
+
+def read_manifest(folder: PathLike) -> Manifest | Saved:
+    restore_folder(folder)
+    content = parse_json(Path(folder, MANIFEST))
+    is_saved = isinstance(content, dict) and content.get("format") == Saved.NAME
+    return (Saved if is_saved else Manifest).read(folder)
+
+
+def check_replaceable(folder: PathLike) -> None:
+    """Raise unless the folder is absent, empty, or one of ours with nothing added."""
+    restore_folder(path := Path(folder))
+    if path.exists() and not path.is_dir():
+        raise ValueError(f"cannot write the folder {path}: it is a file")
+    leaves = (p for p in path.rglob("*") if not p.is_dir() or not any(p.iterdir()))
+    found = {p.relative_to(path).as_posix() for p in leaves}
+    ours = {MANIFEST, *read_manifest(path).files} if MANIFEST in found else set()
+    if others := sorted(found - ours):
+        raise ValueError(f"{path} is not overwritten: it holds other files, such as {others[0]}")

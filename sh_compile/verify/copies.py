@@ -1,0 +1,72 @@
+"""A folder that has just been written against the graph that it came from.
+
+What to expect is noted first, so that the two need not be in memory at once.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import UnsupportedModelError
+from ..layout import Group, Role, StateTensor
+from ..policies.eviction import eviction_kinds
+from ..runtime import Engine, Job
+from .numerics import OtherRounding, arithmetic, verify_numerics
+from .rewriting import exact_length, random_tokens, stepwise_logits
+
+LARGEST_FIRST = 4096  # slots; the time of a row's first eviction may grow with their square
+
+
+class Expected(NamedTuple):
+    model: str  # its name, for messages
+    logits: Tensor
+    rounded: Tensor  # the same, with other rounding
+    noise: torch.dtype
+    kept: dict[tuple[int, bool], Tensor]  # the positions after an eviction of each kind
+
+    def verify(self, copy: Engine, culprit: str) -> None:
+        pair = _logits(copy), self.logits
+        if difference := verify_numerics(*pair, self.noise, lambda: self.rounded):
+            raise UnsupportedModelError(self.model, culprit, difference)
+        for key, kept in self.kept.items():
+            heads = zip(_kept(copy, *key), kept, strict=True)
+            # Rounding may swap a near tie for the last place, and no more.
+            if any(int((~torch.isin(a, b)).sum()) > 1 for a, b in heads):
+                raise UnsupportedModelError(copy.layout.policy, culprit, "it evicts other tokens")
+
+
+def expect(engine: Engine, model: str, evictions: bool = True) -> Expected:
+    # In a quantised cache, a last-bit difference can round to the next level.
+    own = getattr(torch, engine.layout.dtype) if engine.layout.kv_bits is None else torch.bfloat16
+    with OtherRounding(noise := arithmetic(own, engine.device.name)):
+        rounded = _logits(engine)
+    kinds = {kind: key for key, kind in eviction_kinds(engine.layout).items() if evictions}
+    tried = (key for kind, key in kinds.items() if not kind.first or kind.slots <= LARGEST_FIRST)
+    kept = {key: _kept(engine, *key) for key in tried}
+    return Expected(model, _logits(engine), rounded, noise, kept)
+
+
+def _logits(engine: Engine) -> Tensor:
+    """Of a batch, and of a single row."""
+    tokens = random_tokens(engine, exact_length(engine, 16))
+    return torch.cat(
+        [stepwise_logits(engine, x)[0].flatten(0, 1) for x in (tokens, tokens[:1, :5])]
+    )
+
+
+def _kept(engine: Engine, number: int, first: bool) -> Tensor:
+    group = engine.layout.groups[number]
+    state = {t: engine.device.array(x) for t, x in _random_state(group).items()}
+    engine.runner.evict([Job(number, first, group.slots, 1, list(state.values()))])
+    return state[group[Role.POSITIONS]].cpu()
+
+
+def _random_state(group: Group) -> dict[StateTensor, Tensor]:
+    generator, state = torch.Generator().manual_seed(0), {}
+    for t in group.tensors:
+        values = torch.rand(t.shape, generator=generator) * (255 if t.dtype == "uint8" else 1)
+        if t.role is Role.POSITIONS:
+            values = torch.arange(group.slots).repeat(t.shape[0], 1)
+        state[t] = values.to(getattr(torch, t.dtype))
+    return state
