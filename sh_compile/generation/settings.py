@@ -82,5 +82,10 @@ class Settings(BaseModel):
 
 def unknown_defaults(config: Mapping[str, Any]) -> list[str]:
     """The fields of a ``generation_config.json`` that only transformers can honour."""
-    others = (name for name in config if name not in (*Settings.model_fields, *IGNORED))
-    return [name for name in others if config[name] and (name not in FACTORS or config[name] != 1)]
+
+    def is_off(name: str) -> bool:
+        if name.endswith("_id") or config[name] is None:
+            return config[name] is None
+        return config[name] == 1 if name in FACTORS else not config[name]
+
+    return [n for n in config if n not in (*Settings.model_fields, *IGNORED) and not is_off(n)]

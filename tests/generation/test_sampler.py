@@ -78,5 +78,6 @@ def test_defaults_come_from_the_config_and_a_sampling_setting_turns_sampling_on(
     assert base.is_greedy and (base.eos_token_id, base.top_k) == ((2,), 50)
     assert not base.but({"top_p": 0.9}).is_greedy and base.but({"temperature": 0}).is_greedy
     assert base.but({"eos_token_id": None}).eos_token_id == ()
+    assert unknown_defaults({"forced_bos_token_id": 0}) == ["forced_bos_token_id"]
     config = {"num_beams": 1, "max_length": 50, "min_length": 0, "no_repeat_ngram_size": 1}
     assert unknown_defaults(config | {"typical_p": 0.5}) == ["no_repeat_ngram_size", "typical_p"]
