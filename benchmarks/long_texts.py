@@ -78,16 +78,10 @@ def memory_and_search(texts: list[str], device: str) -> None:
     lm, tokens = sh_compile.transform(model, 800, recall=True), tokens_of(SMOL, texts)[0]
     reply = {"max_new_tokens": 16, "do_sample": False, "eos_token_id": None}
     lm.generate(tokens[:, :1200], **reply)
-    cache, read = lm.new_cache(), 0
     peak_bytes(device)
-    for length in (10_000, 100_000):  # in pieces, so that every token goes through the model
-        for piece in tokens[:, read : length - PIECE].split(PIECE, 1):
-            lm(piece, cache=cache, logits_to_keep=1)
-        read = (
-            lm.generate(tokens[:, :length], cache=cache, **reply | {"max_new_tokens": 1}).shape[1]
-            - 1
-        )
-        print(f"peak up to {length} tokens: {peak_bytes(device) / 1e6:.0f} MB; {cache}")
+    for length in (10_000, 100_000):
+        lm.generate(tokens[:, :length], cache=(cache := lm.new_cache()), **reply)
+        print(f"peak for a prompt of {length} tokens: {peak_bytes(device) / 1e6:.0f} MB; {cache}")
 
     def median_ms(work: Callable[[int], object]) -> float:
         ticks = [time.perf_counter()]

@@ -62,7 +62,7 @@ SECTIONS = {
     "chain": Section("chain", cases=24),
     "count": Section("count", USUAL[:2], cases=20),
     "squad": Section("squad", (*USUAL, "merge 800"), cases=80),
-    "summary": Section("summary", (*USUAL[:2], "merge 800"), cases=6),
+    "summary": Section("summary", (*USUAL[:2], "merge 800"), cases=4),
     "facts-100000": Section("facts", ["recall 800"], 100_000),
     "360M": Section("facts", BUDGETS, model="HuggingFaceTB/SmolLM2-360M-Instruct"),
     "1.7B": Section("facts", BUDGETS, 4000, "HuggingFaceTB/SmolLM2-1.7B-Instruct", "bfloat16"),

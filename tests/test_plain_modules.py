@@ -368,3 +368,18 @@ def test_generate_gives_the_tokens_of_a_plain_loop():
 def test_logits_for_one_row_or_shaped_like_another_tensor(shaped):
     model, tokens = Decoder(after=shaped, layers=1), random_ids(1, 20)
     assert_close(transform(model)(tokens).logits, model(tokens).view(1, 20, -1))
+
+
+def test_a_model_that_converts_its_buffer_as_it_runs_can_be_identified(tmp_path):
+    class Converting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("gain", torch.rand(32))
+
+        def forward(self, x):
+            self.gain = self.gain.to(x.dtype)
+            return x * self.gain
+
+    lm = transform(Decoder(before=Converting(), layers=1))
+    lm(random_ids(1, 9)).cache.save(tmp_path / "cache")
+    assert lm.load_cache(tmp_path / "cache").seen == [9]

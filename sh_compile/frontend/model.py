@@ -38,8 +38,8 @@ def capture_model(model: nn.Module, rank_device: torch.device | None = None) -> 
     adapted = adapt(model, description)
     cells = [capture_cell(cell, cell.example, path) for path, cell in adapted.cells.items()]
     graph = _capture(adapted, description.name, answer := Answer())
-    rows = _rows(answer.given_by(adapted.decoder), description.name)
     weights = identify(_in_use(adapted.decoder, graph, *cells), list(adapted.decoder.buffers()))
+    rows = _rows(answer.given_by(adapted.decoder), description.name)  # last: it may leave fakes
     read, at_hand = (read_from_memory, original) if checkpoint is None else (checkpoint.read, None)
     return Captured(description, graph, cells, weights, read, at_hand, rows, answer.admits)
 
