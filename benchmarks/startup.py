@@ -50,7 +50,8 @@ session = ort.InferenceSession(f"{sys.argv[1]}/model.onnx", options)
 tensors = [t for group in manifest["layout"]["groups"] for t in group["tensors"]]
 given = {t["name"]: np.ones([1, *t["shape"]], t["dtype"]) for t in tensors}
 given |= dict.fromkeys(["seen", "start", "pick"], np.zeros(1, int))
-given |= {"tokens": np.ones((1, 1), int), "count": np.ones(1, int)}
+chunk = manifest["step"]["max_tokens"]
+given |= {"tokens": np.ones((1, chunk), int), "count": np.array([chunk])}
 binding = session.io_binding()
 values = {name: ort.OrtValue.ortvalue_from_numpy(x) for name, x in given.items()}
 for port in session.get_inputs():

@@ -150,7 +150,7 @@ def tidy_onnx(model: "ir.Model") -> "ir.Model":
     """A graph as it was translated, one operation at a time -> the one that is saved."""
     from onnx_ir.passes import Sequential, common  # an optional dependency
 
-    from .lower.onnx import fold_weights, peepholes
+    from .lower.onnx import fold_weights, loop_peepholes, peepholes
 
     tidy = Sequential(
         peepholes.Peepholes(
@@ -162,6 +162,11 @@ def tidy_onnx(model: "ir.Model") -> "ir.Model":
             peepholes.transpose_last,
             peepholes.shorten_sort,
             peepholes.widen_codes_at_once,
+            in_loops=(
+                loop_peepholes.expand_last,
+                loop_peepholes.sum_as_product,
+                loop_peepholes.restore_rows,
+            ),
         ),
         common.CommonSubexpressionEliminationPass(),
         common.RemoveUnusedNodesPass(),

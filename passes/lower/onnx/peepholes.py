@@ -14,12 +14,12 @@ Peephole = Callable[[ir.Node], ir.Value | None]
 class Peepholes(ir.passes.InPlacePass):
     """Tries each peephole on each node. Then it drops the inner shapes, which were for them."""
 
-    def __init__(self, *peepholes: Peephole) -> None:
-        self.peepholes = peepholes
+    def __init__(self, *peepholes: Peephole, in_loops: Sequence[Peephole] = ()) -> None:
+        self.peepholes, self.in_loops = peepholes, in_loops
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        for node in list(model.graph):
-            for peephole in self.peepholes:
+        for node in list(model.graph.all_nodes()):
+            for peephole in self.peepholes if node.graph is model.graph else self.in_loops:
                 if (new := peephole(node)) is not None and _replace(node.outputs[0], new):
                     node = new.producer() or node
         for value in (value for node in model.graph.all_nodes() for value in node.outputs):
@@ -29,9 +29,11 @@ class Peepholes(ir.passes.InPlacePass):
 
 def merge_transposes(node: ir.Node) -> ir.Value | None:
     """Transpose(Transpose(x)) -> Transpose(x)"""
-    if (first := _fed_by(node, "Transpose", "Transpose")) is None:
+    if (first := fed_by(node, "Transpose", "Transpose")) is None:
         return None
-    return _add(node, "Transpose", first.inputs, perm=[_perm(first)[d] for d in _perm(node)])[0]
+    return add_before(node, "Transpose", first.inputs, perm=[_perm(first)[d] for d in _perm(node)])[
+        0
+    ]
 
 
 def transpose_as_reshape(node: ir.Node) -> ir.Value | None:
@@ -49,7 +51,7 @@ def transpose_as_reshape(node: ir.Node) -> ir.Value | None:
     sizes = [n if isinstance(n, int) else 0 if old.get(d) == n else -1 for d, n in enumerate(shape)]
     if sizes.count(-1) > 1 or 0 in shape:
         return None
-    return _add(node, "Reshape", [x, _integers(node, sizes)])[0]
+    return add_before(node, "Reshape", [x, _integers(node, sizes)])[0]
 
 
 def merge_reshapes(node: ir.Node) -> ir.Value | None:
@@ -62,40 +64,40 @@ def merge_reshapes(node: ir.Node) -> ir.Value | None:
     if x is node.inputs[0]:
         return None
     allowzero = node.attributes["allowzero"].value
-    return _add(node, "Reshape", [x, node.inputs[1]], allowzero=allowzero)[0]
+    return add_before(node, "Reshape", [x, node.inputs[1]], allowzero=allowzero)[0]
 
 
 def transpose_last(node: ir.Node) -> ir.Value | None:
     """Unsqueeze(Transpose(x)) -> Transpose(Unsqueeze(x)), which a MatMul after it takes in."""
-    first = _fed_by(node, "Unsqueeze", "Transpose")
-    if first is None or _perm(first) != [0, 1, 3, 2] or _constant(node.inputs[1]) != [2]:
+    first = fed_by(node, "Unsqueeze", "Transpose")
+    if first is None or _perm(first) != [0, 1, 3, 2] or constant(node.inputs[1]) != [2]:
         return None
-    wider = _add(node, "Unsqueeze", [first.inputs[0], node.inputs[1]])
-    return _add(node, "Transpose", wider, perm=[0, 1, 2, 4, 3])[0]
+    wider = add_before(node, "Unsqueeze", [first.inputs[0], node.inputs[1]])
+    return add_before(node, "Transpose", wider, perm=[0, 1, 2, 4, 3])[0]
 
 
 def shorten_sort(node: ir.Node) -> ir.Value | None:
     """TopK(x, n)[:k] -> TopK(x, k)"""
-    if (top := _fed_by(node, "Slice", "TopK")) is None or (shape := node.outputs[0].shape) is None:
+    if (top := fed_by(node, "Slice", "TopK")) is None or (shape := node.outputs[0].shape) is None:
         return None
-    start, _, axes, step = map(_constant, node.inputs[1:])
+    start, _, axes, step = map(constant, node.inputs[1:])
     how = {name: attribute.value for name, attribute in top.attributes.items()}
     axis = how["axis"] % len(shape)
     if (start, axes, step) != ([0], [axis], [1]) or not isinstance(count := shape[axis], int):
         return None
-    fewer = _add(node, "TopK", [top.inputs[0], _integers(node, [count])], outputs=2, **how)
-    return fewer[list(top.outputs).index(_input(node))]
+    fewer = add_before(node, "TopK", [top.inputs[0], _integers(node, [count])], outputs=2, **how)
+    return fewer[list(top.outputs).index(operand(node))]
 
 
 def widen_codes_at_once(node: ir.Node) -> ir.Value | None:
     """Mul(Cast(bytes), number) -> DequantizeLinear(bytes, number), in one pass and not two."""
-    if (cast := _fed_by(node, "Mul", "Cast")) is None:
+    if (cast := fed_by(node, "Mul", "Cast")) is None:
         return None
-    codes, factor = _input(cast), _input(node, 1)
+    codes, factor = operand(cast), operand(node, 1)
     if (codes.dtype, factor.dtype) != (ir.DataType.UINT8, ir.DataType.FLOAT):
         return None
-    is_number = isinstance(_constant(factor), float)
-    return _add(node, "DequantizeLinear", [codes, factor])[0] if is_number else None
+    is_number = isinstance(constant(factor), float)
+    return add_before(node, "DequantizeLinear", [codes, factor])[0] if is_number else None
 
 
 def _replace(old: ir.Value, new: ir.Value) -> bool:
@@ -108,28 +110,28 @@ def _replace(old: ir.Value, new: ir.Value) -> bool:
     return True
 
 
-def _input(node: ir.Node, number: int = 0) -> ir.Value:
+def operand(node: ir.Node, number: int = 0) -> ir.Value:
     value = node.inputs[number]
     assert value is not None
     return value
 
 
-def _fed_by(node: ir.Node, kind: str, earlier_kind: str) -> ir.Node | None:
+def fed_by(node: ir.Node, kind: str, earlier_kind: str) -> ir.Node | None:
     """The node that makes this one's first input, if both are of the given kinds."""
-    earlier = _input(node).producer() if node.op_type == kind else None
+    earlier = operand(node).producer() if node.op_type == kind else None
     return earlier if earlier is not None and earlier.op_type == earlier_kind else None
 
 
 def _unreshaped(node: ir.Node) -> ir.Value:
-    earlier = _fed_by(node, node.op_type, "Reshape")
-    return _input(node) if earlier is None else _unreshaped(earlier)
+    earlier = fed_by(node, node.op_type, "Reshape")
+    return operand(node) if earlier is None else _unreshaped(earlier)
 
 
 def _perm(node: ir.Node) -> list[int]:
     return list(node.attributes["perm"].as_ints())
 
 
-def _constant(value: ir.Value | None) -> Any:
+def constant(value: ir.Value | None) -> Any:
     tensor = None if value is None else value.const_value
     return tensor.numpy().tolist() if tensor is not None and tensor.size <= 1 else None
 
@@ -143,9 +145,12 @@ def _integers(node: ir.Node, values: list[int]) -> ir.Value:
     return node.graph.initializers[name]
 
 
-def _add(
+def add_before(
     node: ir.Node, kind: str, inputs: Sequence[ir.Value | None], outputs: int = 1, **attributes: Any
 ) -> Sequence[ir.Value]:
-    """A new node after ``node``'s inputs. The graph names it."""
-    node.prepend(new := ir.node(kind, inputs, attributes, num_outputs=outputs))
-    return new.outputs
+    """A new node after ``node``'s inputs. A loop's graph would give it a name that is taken."""
+    assert node.graph is not None
+    name = f"{node.name}_{len(node.graph)}"
+    results = [ir.val(f"{name}_{number}") for number in range(outputs)]
+    node.prepend(ir.node(kind, inputs, attributes, outputs=results, name=name))
+    return results

@@ -65,7 +65,7 @@ def test_experts_are_multiplied_where_they_lie(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("name", ["lfm2", "bamba"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "bamba"])
 def test_a_hybrid_reads_a_chunk_at_a_step(name, tmp_path):
     sh_compile.export_onnx(lm := transformed(name), tmp_path)
     assert (
@@ -74,6 +74,8 @@ def test_a_hybrid_reads_a_chunk_at_a_step(name, tmp_path):
     )
     step = json.loads((tmp_path / "manifest.json").read_text())["step"]
     assert operators(tmp_path)["Scan"] and (step["max_tokens"], step["varies"]) == (4, True)
+    graph = ir.load(tmp_path / "model.onnx").graph
+    assert "ScatterND" in {node.op_type for node in graph.all_nodes() if node.graph is not graph}
 
 
 def test_a_large_budget_loops_and_keeps_the_same_tokens(monkeypatch, tmp_path):
