@@ -23,7 +23,7 @@ def operators(folder):
     return Counter(node.op_type for node in ir.load(folder / "model.onnx").graph)
 
 
-@pytest.mark.parametrize("name", ["llama", "lfm2"])
+@pytest.mark.parametrize("name", ["lfm2", pytest.param("llama", marks=pytest.mark.slow)])
 def test_bfloat16_becomes_float32_and_says_so(name, tmp_path):
     with pytest.warns(UserWarning, match="bfloat16, so the export is in float32"):
         sh_compile.export_onnx(lm := transformed(name, dtype=torch.bfloat16), tmp_path)

@@ -14,6 +14,7 @@ import sh_compile
 from sh_compile import Plan
 from sh_compile.backends.torch import evictor
 from sh_compile.backends.torch.saved import graphs
+from sh_compile.backends.torch.saved import native as compiling
 from sh_compile.cli import main
 from sh_compile.policies import Policy
 from ... import plain, zoo
@@ -82,11 +83,15 @@ def test_native_code_takes_any_size(native, rows):
 def test_native_code_runs_without_a_compiler_unless_it_is_for_another_machine(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("sh_compile.backends.torch.saved.native.worth_compiling", lambda _: [1])
+    # To save time, only attention is compiled, and the code for any step serves all kinds.
+    monkeypatch.setattr(compiling, "worth_compiling", lambda _: [1])
+    monkeypatch.setattr(compiling, "KINDS", {"any": compiling.KINDS["any"]})
+    monkeypatch.setattr(compiling, "LARGEST_BATCH", 0)
     model, folder, tokens = plain.rotary(layers=1), tmp_path / "saved", random_ids(1, 20)
     sh_compile.transform(model, 24).save_pretrained(folder)
     script = (
         "import sys, torch, sh_compile; lm = sh_compile.load(sys.argv[1]); "
+        "sh_compile.backends.torch.saved.native.LARGEST_BATCH = 0; "
         f"print(lm.generate(torch.tensor({tokens.tolist()}), max_new_tokens=9).tolist())"
     )
     (empty := tmp_path / "empty").mkdir()
