@@ -81,3 +81,9 @@ def test_a_model_over_2_gb_exports_moves_and_runs(tmp_path):
     exported = sh_compile.load_onnx(moved)
     assert_parity(model, exported)
     assert exported(random_ids(1, 100)).logits.isfinite().all()
+
+
+@pytest.mark.slow
+def test_a_twentieth_of_the_bytes_holds_576_slots_and_the_ids():
+    lm = sh_compile.transform(pretrained(SMOL), 576, kv_bits=4, backend="eager", recall=True)
+    assert lm.new_cache().nbytes + 4 * 4000 <= 4000 * 30 * 3 * 2 * 64 * 2 / 20

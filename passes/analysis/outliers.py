@@ -12,8 +12,8 @@ from sh_compile.ops.attention import attention
 from ..ir import facts, steps
 
 TOKENS, PRIME, FARTHEST = 32, 7919, 2**15
-# Times a head's median channel. Those of SmolLM2, gpt2 and pythia stay under 20, and are rounded.
-HUGE, LARGE = 24, 5
+# Times a head's median channel. Those of SmolLM2-135M reach 26, and are rounded.
+HUGE, LARGE = 40, 5
 
 
 def find_outliers(gm: fx.GraphModule, needs: Needs, longest: int | None) -> Needs:
