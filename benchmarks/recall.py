@@ -52,7 +52,6 @@ class Section(NamedTuple):
     systems: Sequence[str] = USUAL
     length: int = 4000
     model: str = SMOL
-    dtype: str = "float32"
     cases: int = 60
 
 
@@ -65,7 +64,7 @@ SECTIONS = {
     "summary": Section("summary", (*USUAL[:2], "merge 800"), cases=4),
     "facts-100000": Section("facts", ["recall 800"], 100_000),
     "360M": Section("facts", BUDGETS, model="HuggingFaceTB/SmolLM2-360M-Instruct"),
-    "1.7B": Section("facts", BUDGETS, 4000, "HuggingFaceTB/SmolLM2-1.7B-Instruct", "bfloat16"),
+    "1.7B": Section("facts", BUDGETS, model="HuggingFaceTB/SmolLM2-1.7B-Instruct"),
     "gpt2": Section("facts", (FULL, "recall 160"), 900, GPT2),
     "gpt2-4000": Section("facts", ("recall 800", "recall 320"), model=GPT2),
     "kvzip": Section("facts", [KVZIP]),
@@ -75,8 +74,8 @@ SECTIONS = {
 class Bench:
     """One model, and the systems that are made of it."""
 
-    def __init__(self, name: str, dtype: str, device: str) -> None:
-        self.name, self.model = name, load_model(name, getattr(torch, dtype)).to(device)
+    def __init__(self, name: str, device: str) -> None:
+        self.name, self.model = name, load_model(name, torch.float32).to(device)
         self.wording, self.ours = Wording(load_tokenizer(name)), functools.cache(self._build)
 
     @functools.cached_property
@@ -158,7 +157,7 @@ class Job(NamedTuple):
     device: str
 
     def run(self) -> None:
-        bench = bench_for(self.section.model, self.section.dtype, self.device)
+        bench = bench_for(self.section.model, self.device)
         if self.systems == [KVZIP]:
             marks = bench.kvzip(self.document)
         else:
