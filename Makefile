@@ -18,7 +18,7 @@ $(VENV)/.base: pyproject.toml
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base
-	$(INSTALL) --editable '.[dev,onnx,optimum,plot]'
+	$(INSTALL) --editable '.[dev,onnx,optimum,plot,serve]'
 	touch $@
 
 # Ask about the beginning of a text of about five times the budget.

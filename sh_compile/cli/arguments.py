@@ -32,6 +32,20 @@ def at_least(least: int) -> Callable[[str], int]:
     return integer
 
 
+def size(text: str) -> int:
+    from ..layout.budget import parse_size  # which --help need not wait for
+
+    if not (count := parse_size(text)):
+        raise ArgumentTypeError(f"must be a size such as 2GiB, not {text!r}")
+    return count
+
+
+def port(text: str) -> int:
+    if not 0 <= int(text) < 2**16:
+        raise ArgumentTypeError(f"must be from 0 to 65535, not {text}")
+    return int(text)
+
+
 def several(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return lambda text: [convert(part) for part in text.split(",")]
 
@@ -59,11 +73,42 @@ def add_recall(parser: ArgumentParser) -> None:
                         help="read evicted text again when it is needed")  # fmt: skip
 
 
-def add_cache(parser: ArgumentParser) -> None:
+def add_slots(parser: ArgumentParser) -> None:
     parser.add_argument("--budget", type=budget, help=BUDGET)
     add_policy(parser)
     parser.add_argument("--kv-bits", type=bits, help="store keys and values in 8 or 4 bits")
+
+
+def add_cache(parser: ArgumentParser) -> None:
+    add_slots(parser)
     add_recall(parser)
+
+
+def add_running(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--backend", help="inductor (default), eager, or another of torch.compile's")
+    add("--tensor-parallel", action="store_true", help="shard over torchrun's processes")
+    add("--timeout", type=at_least(1), default=120, metavar="SECONDS",
+        help="how long a rank waits for the others (default: 120)")  # fmt: skip
+
+
+def add_serve(parser: ArgumentParser) -> None:
+    add_model(parser, exported=True)
+    add_slots(parser)
+    add_running(parser)
+    add, fits = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("--no-recall", action="store_true", help="evict for good")
+    add("--no-pin", action="store_true", help="let system messages be evicted")
+    fits("--memory", type=size, metavar="SIZE", help="for the caches, such as 2GiB")
+    fits("--max-batch", type=at_least(1), default=8, help="replies at a time (default: 8)")
+    add("--max-queue", type=at_least(0), default=64, help="requests that may wait (default: 64)")
+    add("--max-body", type=size, default="4MiB", metavar="SIZE", help="default: 4MiB")
+    add("--max-new-tokens", type=at_least(1), default=4096, help="of any reply (default: 4096)")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    add("--port", type=port, default=8000, help="0 for any free one (default: 8000)")
+    add("--api-key", help="that clients must give (default: $SH_COMPILE_API_KEY, if it is set)")
+    add("--name", help="of the model in requests (default: MODEL)")
+    parser.set_defaults(seed=None)
 
 
 def add_passages(parser: ArgumentParser, budget: str) -> None:
@@ -101,10 +146,9 @@ def build_parser() -> ArgumentParser:
     p.add_argument("--temperature", type=float, help="0 is greedy (default: the model's setting)")
     p.add_argument("--top-p", type=float)
     p.add_argument("--seed", type=int)
-    p.add_argument("--backend", help="inductor (default), eager, or another of torch.compile's")
-    p.add_argument("--tensor-parallel", action="store_true", help="shard over torchrun's processes")
-    p.add_argument("--timeout", type=at_least(1), default=120, metavar="SECONDS",
-                   help="how long a rank waits for the others (default: 120)")  # fmt: skip
+    add_running(p)
+
+    add_serve(command("serve", "answer requests in OpenAI's format over HTTP"))
 
     p = command("inspect", "show what the compiler finds in a model")
     add_model(p)

@@ -3,9 +3,8 @@
 import sys
 from collections.abc import Callable, Iterator
 
-from ..generation import Message, Tokenizer
+from ..generation import Message, Tokenizer, opening_length
 from ..progress import is_speaker, say
-from ..runtime import shared_length
 from .conversation import Conversation
 
 
@@ -16,13 +15,7 @@ def opening(tokenizer: Tokenizer, system: str | None) -> tuple[list[Message], in
     if not system:
         return [], 0
     messages: list[Message] = [{"role": "system", "content": system}]
-    try:  # some templates put it into the first turn, so it ends where two of those differ
-        texts = [tokenizer.render([*messages, _user(turn)]) for turn in "ab"]
-    except Exception as error:
-        raise ValueError(f"this model's chat template takes no --system: {error}") from error
-    if system.strip() not in texts[0]:
-        raise ValueError("this model's chat template leaves --system out")
-    return messages, shared_length(*(tokenizer.encode(text, special=False) for text in texts))
+    return messages, opening_length(messages, tokenizer)
 
 
 def chat(

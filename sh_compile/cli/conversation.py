@@ -6,7 +6,7 @@ import sys
 import textwrap
 from argparse import Namespace
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from ..generation import Tokenizer
 from ..progress import is_speaker, say, stage
@@ -16,17 +16,6 @@ CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 Show = Callable[[str], None]
 Write = Callable[[list[int], Cache, Show], list[int]]  # from a whole history to the reply's ids
-
-
-class Host(Protocol):
-    """What runs the model."""
-
-    def share(self, read: Callable[[], str]) -> str:
-        """Input, for every process that takes part."""
-
-    def tokenizer(self) -> Tokenizer: ...
-
-    def load(self) -> tuple[Engine, Write]: ...
 
 
 def sampling(args: Namespace) -> dict[str, Any]:

@@ -1,9 +1,7 @@
 """``sh-compile generate``: stream a continuation, or hold a conversation."""
 
-import contextlib
 import sys
 from argparse import Namespace
-from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -11,8 +9,8 @@ from ..progress import say
 from ..report import describe_saving, format_bytes
 from ..runtime import Cache
 from .chat import chat, joined, opening
-from .conversation import Conversation, Host
-from .session_host import SessionHost
+from .conversation import Conversation
+from .hosts import open_host
 from .text import read_text
 
 
@@ -21,28 +19,20 @@ def run(args: Namespace) -> None:
         raise ValueError("give --prompt, --prompt-file or --chat")
     if args.prompt == "":
         raise ValueError("the prompt is empty")
-    with _host(args) as host:
+    with open_host(args) as host:
         text = args.prompt_file and host.share(lambda: read_text(args.prompt_file))
         text, prompt, tokenizer = text or "", args.prompt or "", host.tokenizer()
         if args.chat:
             messages, pin = opening(tokenizer, args.system)
-            conversation = Conversation(*host.load(), tokenizer, pin)
+            conversation = Conversation(host.engine(), host.writer(), tokenizer, pin)
             chat(conversation, messages, text, prompt, lambda: host.share(sys.stdin.readline))
         else:
             system = f"{args.system}\n\n" if args.system else ""
             pin = len(tokenizer.encode(system)) if system else 0
-            conversation = Conversation(*host.load(), tokenizer, pin)
+            conversation = Conversation(host.engine(), host.writer(), tokenizer, pin)
             check = conversation.engine.check_length
             conversation.reply(tokenizer.encode(system + joined(text, prompt), check=check))
         say(summary(conversation.cache))
-
-
-def _host(args: Namespace) -> AbstractContextManager[Host]:
-    if SessionHost.suits(args):
-        return contextlib.nullcontext(SessionHost(args))
-    from .torch_host import torch_host  # which takes seconds
-
-    return torch_host(args)
 
 
 def summary(cache: Cache) -> str:

@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,8 @@ from . import models
 
 HEARTBEAT = 0.5  # seconds
 
+Value = TypeVar("Value")
+
 
 @contextlib.contextmanager
 def joined(args: Namespace) -> Iterator[None]:
@@ -27,7 +30,7 @@ def joined(args: Namespace) -> Iterator[None]:
     if "WORLD_SIZE" not in os.environ:
         raise ValueError(
             "--tensor-parallel needs torchrun: "
-            "torchrun --nproc-per-node 2 -m sh_compile generate ..."
+            f"torchrun --nproc-per-node 2 -m sh_compile {args.command} ..."
         )
     on_gpus = models.device_of(args).type == "cuda"
     if on_gpus:
@@ -67,9 +70,16 @@ def on_first_rank(read: Callable[[], str]) -> str:
 
     if is_first := dist.get_rank() == 0:
         threading.Thread(target=work, daemon=True).start()  # which Ctrl-C need not wait for
-    box: list[str | None] = [None]
-    while (text := box[0]) is None:
+    text = None
+    while text is None:
         with contextlib.suppress(TimeoutError):
-            box = [result.result(HEARTBEAT) if is_first else None]
-        dist.broadcast_object_list(box)
+            text = result.result(HEARTBEAT) if is_first else None
+        text = from_first_rank(text)
     return text
+
+
+def from_first_rank(value: Value) -> Value:
+    box = [value]
+    if dist.is_initialized():
+        dist.broadcast_object_list(box)
+    return box[0]

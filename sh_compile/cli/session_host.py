@@ -1,10 +1,11 @@
-"""``generate`` for an exported folder, without torch."""
+"""The host of an exported folder, without torch."""
 
 import functools
 import random
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ..files import parse_json
 from ..generation import GENERATION_CONFIG, TOKENIZER, Tokenizer, unknown_defaults
@@ -34,12 +35,21 @@ class SessionHost:
     def share(self, read: Callable[[], str]) -> str:
         return read()
 
+    def broadcast(self, value: Any) -> Any:
+        return value
+
     def tokenizer(self) -> Tokenizer:
         assert self.session.tokenizer is not None
         return self.session.tokenizer
 
-    def load(self) -> tuple[Engine, Write]:
-        return self.session.engine, self._write
+    def engine(self) -> Engine:
+        return self.session.engine
+
+    def generation_config(self) -> dict[str, Any]:
+        return parse_json(Path(self.args.model, GENERATION_CONFIG))
+
+    def writer(self) -> Write:
+        return self._write
 
     @functools.cached_property
     def session(self) -> Session:

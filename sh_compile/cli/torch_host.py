@@ -1,4 +1,4 @@
-"""``generate`` through transformers, for any model or folder."""
+"""The host of any model or folder, with torch and transformers."""
 
 import contextlib
 import functools
@@ -29,6 +29,9 @@ class TorchHost:
     def share(self, read: Callable[[], str]) -> str:
         return parallel.on_first_rank(read)
 
+    def broadcast(self, value: Any) -> Any:
+        return parallel.from_first_rank(value)
+
     def tokenizer(self) -> TransformersTokenizer:
         return TransformersTokenizer(self._theirs)
 
@@ -36,8 +39,14 @@ class TorchHost:
     def _theirs(self) -> Any:
         return models.load_tokenizer_early(self.args)
 
-    def load(self) -> tuple[Engine, Write]:
-        lm, options = self._model(), sampling(self.args) | {"num_beams": 1}
+    def engine(self) -> Engine:
+        return self._model.engine
+
+    def generation_config(self) -> dict[str, Any]:
+        return self._model.generation_config.to_diff_dict()
+
+    def writer(self) -> Write:
+        lm, options = self._model, sampling(self.args) | {"num_beams": 1}
         if lm.generation_config.pad_token_id is None:
             options["pad_token_id"] = self._theirs.eos_token_id
         if self.args.seed is not None:
@@ -52,8 +61,9 @@ class TorchHost:
             }
             return lm.generate(tokens, **given, **options)[0, len(history) :].tolist()
 
-        return lm.engine, write
+        return write
 
+    @functools.cached_property
     def _model(self) -> BudgetedModel:
         if folders.is_ours(self.args.model):
             return models.load_folder(self.args)

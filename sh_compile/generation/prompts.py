@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime import Engine
+from ..runtime import Engine, shared_length
 from .template import Message
 from .tokenizer import Tokenizer
 
@@ -42,6 +42,17 @@ def to_ids(
     engine.bounds.check_ids(ids := np.array(prompt))
     engine.check_length(len(ids))
     return ids.astype(np.int64)
+
+
+def opening_length(system: Sequence[Message], tokenizer: Tokenizer) -> int:
+    """The tokens that system messages take at the start of a chat."""
+    try:  # some templates put them into the first turn, so they end where two of those differ
+        texts = [tokenizer.render([*system, {"role": "user", "content": turn}]) for turn in "ab"]
+    except Exception as error:
+        raise ValueError(f"this model's chat template takes no system message: {error}") from error
+    if not all(message["content"].strip() in texts[0] for message in system):
+        raise ValueError("this model's chat template leaves a system message out")
+    return shared_length(*(tokenizer.encode(text, special=False) for text in texts))
 
 
 def _checked(messages: Sequence[Any]) -> Sequence[Message]:

@@ -53,11 +53,13 @@ class Tokenizer:
         return self.core.decode(ids, skip_special_tokens=not special)
 
     def extend(self, history: list[int], text: str, special: bool, check: Check = int) -> list[int]:
-        """``encode``, but with the ids of ``history`` if the text begins with what those spell.
+        return self.respell(self.encode(text, special, check), history)
+
+    def respell(self, ids: list[int], history: list[int]) -> list[int]:
+        """The same text, with the ids of ``history`` if it begins with what those spell.
 
         A model does not always write a word with the tokens that a tokenizer would give it.
         """
-        ids = self.encode(text, special, check)
         if ids[: len(history)] == history:
             return ids
         whole, past = self.decode(ids, special=True), self.decode(history, special=True)

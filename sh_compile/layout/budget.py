@@ -71,13 +71,19 @@ def default_budget(context_length: int | None) -> int:
     return 1024 if context_length is None else min(max(context_length // 5, 128), 4096)
 
 
+def parse_size(text: str) -> int | None:
+    """The bytes of a size such as ``"64MiB"``, if it is one."""
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmg]i?b|b)", text.strip().lower())
+    return int(float(size[1]) * UNITS[size[2]]) if size else None
+
+
 def parse_budget(budget: Budget) -> Parsed:
     """Check everything about a budget that can be checked without the model."""
     if isinstance(budget, Plan):
         return budget
     if isinstance(budget, str):
-        if size := re.fullmatch(r"(\d+(?:\.\d+)?) *([kmg]i?b|b)", budget.strip().lower()):
-            return Bytes(int(float(size[1]) * UNITS[size[2]]))
+        if (size := parse_size(budget)) is not None:
+            return Bytes(size)
         if ramp := re.fullmatch(r"ramp:(\d+)", budget):
             return Ramp(_slots(int(ramp[1])))
         if not budget.endswith(".json") and not os.path.isfile(budget):

@@ -35,6 +35,10 @@ class Device:
         """The first elements of a flat array, in this shape."""
         return memory[: math.prod(shape)].reshape(shape)
 
+    def part(self, memory: Array, start: int, stop: int) -> Array:
+        """Some elements of a flat array, as a flat array in the same memory."""
+        return memory[start:stop]
+
     def array(self, values: Array) -> Array:
         """A copy on this device, of one of its own arrays or of numpy's."""
         return values.copy()

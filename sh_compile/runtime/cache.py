@@ -68,7 +68,8 @@ class Cache:
         """If no row will take more than ``longest`` tokens, less memory may do."""
         _check_memory(rows * layout.nbytes, device)
         self.layout, self.weights, self.device = layout, weights, device
-        self.rows, self.state = (Row(ids=NO_IDS if layout.recall else None),) * rows, State()
+        self._empty_row = Row(ids=NO_IDS if layout.recall else None)
+        self.rows, self.state = (self._empty_row,) * rows, State()
         self.rewind: Callable[[Cache, Sequence[int]], None] | None = None  # an engine's, to go back
         self._weights_version = weights.changes()
         self._unfinished, self._updater = False, 0
@@ -205,12 +206,6 @@ class Cache:
         """Forget a sequence. The row's next one starts at ``position``."""
         self.set_rows([row], [replace(self.rows[row].emptied(), position=position, pinned=0)])
 
-    def move_row(self, source: int, target: int) -> None:
-        """Put a sequence in another's place, and leave its own row empty."""
-        if source != target:
-            self.copy_rows([target], self, [source])
-            self.reset_row(source)
-
     def copy_rows(self, targets: Sequence[int], other: Cache, sources: Sequence[int]) -> None:
         """Make each target a copy of a row of ``other``, which may be this cache."""
         other.check_fits(self.layout, self.weights, self.device)
@@ -226,17 +221,29 @@ class Cache:
 
     def reserve(self, tokens: int) -> None:
         """Make the views wide enough for sequences of this many tokens."""
-        if tokens <= self._slots_shown:
-            return
-        self._slots_shown, state = slots_in_use(tokens), State(self.state)
-        with self.device.plain_mode():
-            for t in self.layout.tensors:
-                shape = (self.batch_size, *t.narrowed(self._slots_shown))
-                if (old := state.get(t.name)) is None or old.shape != shape:
-                    old = None if old is None else self.device.array(old)  # the views overlap
-                    state[t.name] = self.device.view(self._memory[t.name], shape)
-                    self._fill(t, state[t.name], slice(None), self.rows, old)
-                    self.state = state
+        if tokens > self._slots_shown:
+            self._show(slots_in_use(tokens))
+
+    def part(self, start: int, stop: int) -> Cache:
+        """A cache of no rows yet, which takes over the memory that was reserved for these."""
+        part = Cache(self.layout, self.weights, self.device, 0)
+        for t in self.layout.tensors:
+            size = math.prod(t.shape)
+            part._memory[t.name] = self.device.part(self._memory[t.name], start * size, stop * size)
+        return part
+
+    def resize(self, rows: int) -> None:
+        """Drop the last rows, or add empty ones if the memory has room."""
+        added, self.rows = (
+            range(self.batch_size, rows),
+            (self.rows + (self._empty_row,) * rows)[:rows],
+        )
+        self.state = State(
+            (name, self.device.view(self._memory[name], (rows, *x.shape[1:])))
+            for name, x in self.state.items()
+        )
+        self.set_rows(added, self.rows[added.start :])
+        self._show(slots_in_use(max((row.taken for row in self.rows), default=0)))
 
     def advance(self, rows: Iterable[Row]) -> None:
         """Note what a step has made of the rows."""
@@ -316,6 +323,17 @@ class Cache:
                 given = None if contents is None else contents(t.name)
                 self._fill(t, self.state[t.name], list(targets), rows, given)
             self.rows = tuple(numbered)
+
+    def _show(self, slots: int) -> None:
+        self._slots_shown, state = slots, State(self.state)
+        with self.device.plain_mode():
+            for t in self.layout.tensors:
+                shape = (self.batch_size, *t.narrowed(slots))
+                if (old := state.get(t.name)) is None or old.shape != shape:
+                    old = None if old is None else self.device.array(old)  # the views overlap
+                    state[t.name] = self.device.view(self._memory[t.name], shape)
+                    self._fill(t, state[t.name], slice(None), self.rows, old)
+                    self.state = state
 
     def _fill(
         self, t: StateTensor, array: Array, at: Any, rows: Sequence[Row], contents: Array | None

@@ -86,9 +86,23 @@ class Engine:
     def check_length(self, tokens: int) -> None:
         self.bounds.check(tokens)
 
+    def check_pins(self, pins: Sequence[int]) -> None:
+        if max(pins) > self.most_pinned:
+            raise ValueError(
+                f"cannot pin {max(pins)} tokens: this model can spare {self.most_pinned} slots for "
+                "them. Pin fewer, or raise the budget."
+            )
+        if any(pins) and not self.runner.holds_slots:
+            raise ValueError("this folder was exported by a release without pins: export it again")
+        if any(pins) and not self.budgets:
+            warnings.warn(
+                "every layer of this model has a sliding window, which will pass the pinned tokens",
+                stacklevel=2,
+            )
+
     def pin(self, cache: Cache, pins: Sequence[int]) -> None:
         """Keep each row's first so many tokens as they are."""
-        self._check_pins(pins)
+        self.check_pins(pins)
         for row, pin in zip(cache.rows, pins, strict=True):
             if pin != row.pinned and row.seen > min(self.budgets, default=row.seen):
                 raise ValueError(
@@ -122,6 +136,16 @@ class Engine:
                     "cache has seen: give the whole history. To edit or shorten it, transform "
                     "with recall=True, or use a new cache."
                 )
+
+    def read_ahead(self, cache: Cache, prompt: np.ndarray) -> bool:
+        """Take one step towards a prompt that extends a cache's only row, if ``begin`` can wait.
+
+        A host can so do other work between the steps, and the reply stays the same.
+        """
+        coming, room = self._ahead(cache, prompt), self.room(cache.rows[0])
+        if is_far := len(coming) > room:
+            self.read(cache, [coming[:room]])
+        return is_far
 
     def begin(self, cache: Cache, prompts: Sequence[np.ndarray]) -> None:
         """Get ready to write after checked prompts. What is left of them is the caller's to feed.
@@ -179,19 +203,8 @@ class Engine:
     def _own(self, cache: Cache) -> Cache:
         return cache
 
-    def _check_pins(self, pins: Sequence[int]) -> None:
-        if max(pins) > self.most_pinned:
-            raise ValueError(
-                f"cannot pin {max(pins)} tokens: this model can spare {self.most_pinned} slots for "
-                "them. Pin fewer, or raise the budget."
-            )
-        if any(pins) and not self.runner.holds_slots:
-            raise ValueError("this folder was exported by a release without pins: export it again")
-        if any(pins) and not self.budgets:
-            warnings.warn(
-                "every layer of this model has a sliding window, which will pass the pinned tokens",
-                stacklevel=2,
-            )
+    def _ahead(self, cache: Cache, prompt: np.ndarray) -> np.ndarray:
+        return prompt[cache.seen[0] :]
 
     def _check_positions(self, cache: Cache, tokens: list[np.ndarray]) -> None:
         longest = max(row.position + len(ids) for row, ids in zip(cache.rows, tokens, strict=True))

@@ -23,7 +23,7 @@ MODELS = {
 }
 ROW, LENGTH = st.integers(0, 2), st.integers(1, 45)
 ACTIONS = st.tuples(
-    st.sampled_from(["feed", "feed", "reset", "move", "copy", "adopt"]), ROW, ROW, LENGTH
+    st.sampled_from(["feed", "feed", "reset", "shrink", "copy", "adopt"]), ROW, ROW, LENGTH
 )
 
 
@@ -44,10 +44,10 @@ def test_each_row_goes_on_as_its_own_tokens_would(name, actions):
         elif action == "reset":
             cache.reset_row(row)
             histories[row] = []
-        elif action == "move":
-            cache.move_row(other, row)
-            moved, histories[other] = histories[other], []
-            histories[row] = moved
+        elif action == "shrink":
+            cache.resize(row)
+            cache.resize(3)
+            histories[row:] = [[]] * (3 - row)
         elif action == "copy":
             cache.copy_rows([row], cache, [other])
             histories[row] = histories[other]

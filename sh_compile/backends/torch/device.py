@@ -34,6 +34,10 @@ class TorchDevice(Device):
         strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
         return memory.new_empty(0).set_(memory.untyped_storage(), 0, shape, strides)
 
+    def part(self, memory: Tensor, start: int, stop: int) -> Tensor:
+        part = memory.untyped_storage()[start * memory.itemsize : stop * memory.itemsize]
+        return memory.new_empty(0).set_(part)
+
     def array(self, values: Array) -> Tensor:
         return torch.as_tensor(values).to(self.name, copy=True)
 

@@ -41,7 +41,7 @@ class RecallEngine(Engine):
 
     def pin(self, cache: Cache, pins: Sequence[int]) -> None:
         """Only ``generate`` changes a pin, and it has the text to read again."""
-        self._check_pins(pins)
+        self.check_pins(pins)
         for number, (row, pin) in enumerate(zip(cache.rows, pins, strict=True)):
             if pin != row.pinned:
                 cache.set_rows([number], [replace(row.emptied(), pinned=pin)])
@@ -119,6 +119,14 @@ class RecallEngine(Engine):
     def _prefill(
         self, cache: Cache, tokens: list[np.ndarray], mask: np.ndarray, keep: int
     ) -> Array:
+        return super()._prefill(cache, self._skip(cache, tokens, keep), mask, keep)
+
+    def _ahead(self, cache: Cache, prompt: np.ndarray) -> np.ndarray:
+        _, stop = self._divide(cache.rows[0], prompt)
+        with cache.updating(), self.runner.running():
+            return self._skip(cache, [prompt[cache.seen[0] : stop]], keep=1)[0]
+
+    def _skip(self, cache: Cache, tokens: list[np.ndarray], keep: int) -> list[np.ndarray]:
         """A restart forgets the state, so tokens before one need reading only for their logits."""
         restarting, tokens = [], list(tokens)
         for number, row in enumerate(cache.rows if keep else ()):
@@ -128,7 +136,7 @@ class RecallEngine(Engine):
                 cache.note(number, **vars(row.after(unread)))
                 restarting.append(number)
         self._restart(cache, restarting)
-        return super()._prefill(cache, tokens, mask, keep)
+        return tokens
 
     def _make_room(self, cache: Cache, tokens: list[np.ndarray]) -> list[int]:
         coming = [ids[: self.longest_step] for ids in tokens]
