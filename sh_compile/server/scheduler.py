@@ -5,6 +5,7 @@ All follows from the order of its calls, so the ranks of a sharded model stay in
 
 import contextlib
 import logging
+import sys
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -101,8 +102,10 @@ class Scheduler:
     def warm_up(self) -> None:
         """Take each kind of step once, so that no request waits for a compiler."""
         engine, places = self.engine, self.places
-        length = max([2 * PIECE, *engine.budgets]) + 1
-        engine.read(places.reader, [np.zeros(min(length, engine.bounds.longest or length), int)])
+        length = min(max([PIECE, *engine.budgets]) + 1, engine.bounds.longest or sys.maxsize)
+        for _ in range(2 * PIECE // length + 1):  # the first few hundred tokens are read uncompiled
+            places.start(text := np.zeros(length, int), pin=0)
+            engine.read(places.reader, [text])
         for rows in sorted({min(2**n, places.rows) for n in range(places.rows.bit_length() + 1)}):
             places.batch.resize(rows)
             engine.next_logits(places.batch, list(np.zeros((rows, 1), int)))

@@ -57,6 +57,7 @@ def test_a_conversation_stays_on_its_replica(exported, tmp_path):
         kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
         own = "".join(f"{kind}_temp_path {tmp_path}/{kind};" for kind in kinds)
         (config := tmp_path / "nginx.conf").write_text(
+            f"user {tmp_path.owner()} {tmp_path.group()};"
             f"daemon off; master_process off; pid {tmp_path}/pid; events {{}}"
             f"http {{ access_log off; {own} {sites} }}"
         )

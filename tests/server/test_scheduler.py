@@ -123,6 +123,12 @@ def following(cache):
     return model("4 bits")(torch.tensor([[1]]), cache=cache).logits
 
 
+def test_a_type_that_numpy_lacks():
+    served = Served(lm := transformed("rotary", 40, torch.bfloat16), 1)
+    served.turn(0, text(20))
+    assert served.ids[0, 0] == alone(lm, text(20), 6)
+
+
 def test_others_write_while_a_prompt_is_read_and_only_running_rows_are_stepped():
     served = Served(lm := model("4 bits"), 8)
     served.ask(0, text(5), 50)

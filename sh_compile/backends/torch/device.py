@@ -42,7 +42,7 @@ class TorchDevice(Device):
         return torch.as_tensor(values).to(self.name, copy=True)
 
     def to_numpy(self, array: Tensor) -> np.ndarray:
-        return array.numpy(force=True)
+        return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
 
     def bytes_of(self, array: Tensor) -> memoryview:
         return (

@@ -1,0 +1,156 @@
+"""docs/serving.md: many clients, a late turn of a long chat, and a long run with bad requests.
+
+    python benchmarks/serving.py FOLDER TEXT [--only SECTION ...]
+
+FOLDER is an export with recall. The servers are its own, on loopback. `soak` needs schemathesis.
+"""
+
+import argparse
+import collections
+import contextlib
+import itertools
+import random
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from quality import paragraphs
+
+import sh_compile
+from sh_compile.cli.text import read_text
+from sh_compile.generation import Tokenizer
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.server.running import KEY, Server, serving, until
+
+CLIENTS, PROMPT, REPLY, TURNS, REQUESTS = 16, 4000, 128, 10, 2000
+GREEDY = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
+
+
+@contextlib.contextmanager
+def started(folder: str) -> Iterator[Server]:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        serving(folder, Path(scratch, "log"), "--max-batch", CLIENTS) as server,
+    ):
+        yield server
+
+
+def resident(server: Server) -> float:
+    return psutil.Process(server.process.pid).memory_info().rss / 1e6
+
+
+def ticks(stream: Any) -> list[float]:
+    """When each token came."""
+    return [time.perf_counter() for _ in stream]
+
+
+def load(folder: str, ids: list[int]) -> None:
+    prompts = [ids[n * PROMPT :][:PROMPT] for n in range(CLIENTS)]
+    with started(folder) as server, ThreadPoolExecutor(CLIENTS) as pool:
+        options, start = {"max_tokens": REPLY, "stream": True, **GREEDY}, time.perf_counter()
+        create = server.client.completions.create
+        times = np.array(list(pool.map(lambda x: ticks(create(prompt=x, **options)), prompts)))
+        print(f"{CLIENTS / (times.max() - start):.3f} requests a second, {resident(server):.0f} MB")
+        for name, gaps in (
+            ("first token", times[:, 0] - start),
+            ("between tokens", np.diff(times)),
+        ):
+            print(f"{name}: median, 99th percentile {np.percentile(gaps, [50, 99]).round(3)} s")
+        served = ticks(create(prompt=prompts[0], n=CLIENTS, **options))[2 * CLIENTS - 1 :]
+
+    session = sh_compile.Session(folder)
+    session.generate(prompts[0][:-200], 1, cache=(cache := session.new_cache()))
+    cache, steps = cache.select_rows([0] * CLIENTS), list[float]()
+    with cache.after_each_step(lambda: steps.append(time.perf_counter())):
+        session.generate(
+            [prompts[0]] * CLIENTS, REPLY, cache=cache, temperature=0, eos_token_id=None
+        )
+    share = (steps[-1] - steps[1 - REPLY]) / (served[-1] - served[0])
+    print(f"with all rows decoding: {share:.2f} of the throughput of the same batch offline")
+
+
+def turns(folder: str, ids: list[int]) -> None:
+    tokenizer, messages, size = Tokenizer.read(folder), list[Any](), PROMPT // TURNS - 50
+
+    def first_token(server: Server) -> float:
+        start, options = time.perf_counter(), {"max_tokens": 1, **GREEDY}
+        usage = server.client.chat.completions.create(messages=messages, **options).usage
+        print(f"{usage.prompt_tokens_details.cached_tokens} of {usage.prompt_tokens} tokens kept")
+        return time.perf_counter() - start
+
+    with started(folder) as warm, started(folder) as fresh:
+        for turn in range(TURNS):
+            messages.append(
+                {"role": "user", "content": tokenizer.decode(ids[turn * size :][:size])}
+            )
+            if turn < TURNS - 1:
+                options = {"model": "tiny", "temperature": 0, "max_tokens": 40}
+                reply = warm.client.chat.completions.create(messages=messages, **options)
+                messages.append(reply.choices[0].message)
+        soon, late = first_token(warm), first_token(fresh)
+    print(
+        f"turn {TURNS} starts in {soon:.2f} s, and afresh in {late:.2f} s: {late / soon:.1f} times"
+    )
+
+
+def soak(folder: str, ids: list[int]) -> None:
+    import hypothesis
+    import schemathesis
+
+    def send(number: int) -> str:
+        chance = random.Random(number)
+        if number % 10 == 0:
+            headers = {"Authorization": f"Bearer {KEY}"}
+            return f"malformed, {next(malformed).call(headers=headers, timeout=600).status_code}"
+        prompt = ids[chance.randrange(len(ids) // 2) :][: chance.randint(1, 2 * budget)]
+        count = 4000 if number % 10 == 1 else chance.randint(1, 16)
+        with create(prompt=prompt, max_tokens=count, stream=True, **GREEDY) as stream:
+            came = len(list(itertools.islice(stream, chance.randrange(4) if count > 16 else None)))
+        return "abandoned" if count > 16 else "whole" if came == count else "CUT SHORT"
+
+    def draw(path: str) -> list[Any]:
+        schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json", headers=authorized)
+        cases, wrong = list[Any](), schemathesis.GenerationMode.NEGATIVE
+        settings = {"derandomize": True, "suppress_health_check": list(hypothesis.HealthCheck)}
+        collect = hypothesis.given(schema[path]["POST"].as_strategy(wrong))(
+            lambda x: cases.append(x)
+        )
+        hypothesis.settings(max_examples=REQUESTS // 20, deadline=None, **settings)(collect)()
+        return cases
+
+    budget = sh_compile.Session(folder).engine.budgets[-1]
+    with started(folder) as server, ThreadPoolExecutor(CLIENTS) as pool:
+        authorized, create = {"Authorization": f"Bearer {KEY}"}, server.client.completions.create
+        malformed = itertools.cycle([*draw("/v1/completions"), *draw("/v1/chat/completions")])
+        outcomes, sizes = collections.Counter[str](), []
+        for start in range(0, REQUESTS, 200):
+            outcomes.update(pool.map(send, range(start, start + 200)))
+            until(lambda: not any(map(server.metric, ["rows_running", "requests_open"])))
+            sizes.append(round(resident(server)))
+        print(f"{dict(outcomes)}; no row is lost; MB after each 200: {sizes}")
+        print(f"tracebacks in the log: {server.log.read_text().count('File ')}")
+
+
+def main() -> None:
+    sections = {section.__name__: section for section in (load, turns, soak)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("text")
+    parser.add_argument("--only", nargs="+", choices=sections, default=sections)
+    args = parser.parse_args()
+    warnings.filterwarnings("ignore", category=DeprecationWarning)
+    ids = Tokenizer.read(args.folder).encode(paragraphs(read_text(args.text)))
+    for name in args.only:
+        sections[name](args.folder, ids)
+
+
+if __name__ == "__main__":
+    main()
