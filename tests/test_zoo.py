@@ -31,6 +31,7 @@ FORMS = {
 
 
 IN_ONNX_TOO = ("gpt_oss", "llama4_text", "deepseek_v3", "bloom", "lfm2", "qwen3_5_text")
+RECALLS = ("gemma2", "gemma3n_text", "llama4_text", "deepseek_v3", "bloom", "roberta", "lfm2")
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -42,7 +43,9 @@ def test_works(name, tmp_path):
         assert mean_kl(assert_works(model, sh_compile.load_onnx(tmp_path), 24), expected) <= MAX_KL
 
 
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in RECALLS)) for name in FORMS]
+)
 def test_recalls(name):
     assert_recalls(transformed(name, 40, recall=True))
 

@@ -72,7 +72,10 @@ def _small_pieces(monkeypatch):
     monkeypatch.setattr(scheduler, "PIECE", 32)
 
 
-@pytest.mark.parametrize(("name", "rows"), [("restarts", 16), ("4 bits", 3), ("hybrid", 5)])
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [("restarts", 16), ("4 bits", 3), pytest.param("hybrid", 5, marks=pytest.mark.slow)],
+)
 def test_a_reply_is_the_same_among_others_that_come_and_go(name, rows):
     served, prompts = Served(lm := model(name), rows), {}
     requests = np.random.default_rng(rows).integers([1, 1, 0, 0], [120, 25, 3, 5], (15, 4)).tolist()
