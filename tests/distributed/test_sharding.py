@@ -27,7 +27,7 @@ from .. import models, zoo
 from ..promises import assert_close, assert_recalls, random_ids
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-NAMES = ["llama mixtral", pytest.param("qwen3 gpt2 gemma2", marks=pytest.mark.slow)]
+NAMES = ["llama", pytest.param("mixtral qwen3 gpt2 gemma2", marks=pytest.mark.slow)]
 
 
 def both(model, mesh, budget=24, **settings):

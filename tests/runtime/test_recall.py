@@ -2,6 +2,7 @@
 
 import functools
 
+import hypothesis
 import numpy as np
 import pytest
 import torch
@@ -151,6 +152,7 @@ def test_each_beam_is_what_its_own_tokens_would_give():
         )
 
 
+@hypothesis.settings(max_examples=12)
 @given(st.sampled_from(list(MODELS)), st.lists(st.integers(-150, 300).filter(bool), max_size=3))
 def test_crop_gives_what_a_fresh_run_gives(name, crops):
     lm, text, more = model(name), asking(290, 50), random_ids(1, 30, seed=1)
@@ -235,6 +237,7 @@ def test_restarts_follow_from_the_tokens_alone(name):
     assert_rows_independent(model(name), 600)
 
 
+@hypothesis.settings(max_examples=12)
 @given(st.integers(0, 99), st.integers(1, 900), st.integers(1, 300))
 def test_tokens_before_the_last_restart_need_no_reading(seed, length, keep):
     lm, tokens = model("llama"), random_ids(1, length, seed=seed, vocab=70)

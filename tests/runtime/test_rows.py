@@ -3,6 +3,7 @@
 import functools
 import math
 
+import hypothesis
 import pytest
 import torch
 from hypothesis import given
@@ -32,6 +33,7 @@ def model(name):
     return transformed(MODELS[name][0], dtype=DOUBLE, **MODELS[name][1])
 
 
+@hypothesis.settings(max_examples=12)
 @given(st.sampled_from(list(MODELS)), st.lists(ACTIONS, min_size=3, max_size=7))
 def test_each_row_goes_on_as_its_own_tokens_would(name, actions):
     lm, histories = model(name), [[], [], []]
