@@ -18,9 +18,8 @@ def run(args: Namespace) -> None:
         import_extra(module, "serve")
     from .. import server
 
-    if (
-        key := os.environ.get("SH_COMPILE_API_KEY") if args.api_key is None else args.api_key
-    ) == "":
+    key = os.environ.get("SH_COMPILE_API_KEY") if args.api_key is None else args.api_key
+    if key == "":
         raise ValueError("the API key is empty")
     args.recall = _wants_recall(args)
     listener = _listen(args.host, args.port) if is_speaker() else None  # before time is spent

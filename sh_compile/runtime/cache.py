@@ -234,10 +234,8 @@ class Cache:
 
     def resize(self, rows: int) -> None:
         """Drop the last rows, or add empty ones if the memory has room."""
-        added, self.rows = (
-            range(self.batch_size, rows),
-            (self.rows + (self._empty_row,) * rows)[:rows],
-        )
+        added = range(self.batch_size, rows)
+        self.rows = self.rows[:rows] + (self._empty_row,) * len(added)
         self.state = State(
             (name, self.device.view(self._memory[name], (rows, *x.shape[1:])))
             for name, x in self.state.items()
