@@ -1,5 +1,6 @@
 """The numerical verifier."""
 
+import copy
 import math
 
 import pytest
@@ -84,16 +85,29 @@ def test_a_lack_of_memory_is_not_blamed_on_the_model():
         sh_compile.transform(plain.Decoder(layers=1, before=greedy), 24, backend="eager")
 
 
-def test_a_model_that_magnifies_rounding_is_held_to_its_own_noise(monkeypatch):
+def with_large_biases(of_keys, of_queries):
     rope = {"rope_type": "default", "rope_theta": 1e6}
     model = zoo.build("qwen2", initializer_range=0.15, rope_parameters=rope)
     for layer in model.model.layers:
-        layer.self_attn.k_proj.bias[7::8] += 400
-        layer.self_attn.q_proj.bias[7::8] += 30
-    tokens = random_ids(2, 24)
-    assert_close(
-        sh_compile.transform(model, 24, backend="eager")(tokens).logits, model(tokens).logits, 1e-2
-    )
-    monkeypatch.setattr("sh_compile.verify.numerics.NOISES", 0)
-    with pytest.raises(sh_compile.UnsupportedModelError, match="logits differ"):
-        sh_compile.transform(model, 24, backend="eager")
+        layer.self_attn.k_proj.bias[7::8] += of_keys
+        layer.self_attn.q_proj.bias[7::8] += of_queries
+    return model
+
+
+def test_a_model_that_magnifies_rounding_is_accepted():
+    model, tokens = with_large_biases(400, 30), random_ids(2, 24)
+    lm = sh_compile.transform(model, 24, backend="eager")
+    assert_close(lm(tokens).logits, model(tokens).logits, 1e-2)
+
+
+def test_such_a_model_is_held_to_its_own_noise():
+    """Against float64, since two runs in float32 round alike on some processors."""
+    model, tokens = with_large_biases(2000, 100), random_ids(1, 24)
+    precise = copy.deepcopy(model).double()(tokens).logits[0]
+
+    def again():
+        return model(tokens).logits[0]
+
+    assert "logits differ" in verify_numerics(precise, again(), torch.float32)
+    assert verify_numerics(precise, again(), torch.float32, again) is None
+    assert "logits differ" in verify_numerics(1.015 * precise, again(), torch.float32, again)
