@@ -2,12 +2,12 @@
 
 from . import pipeline
 from .analysis.blocks import projection_weights, worth_compiling
-from .analysis.describe_sites import describe_sites
+from .analysis.describe_sites import describe_lowerings, describe_sites
 from .analysis.embeddings import sign_embeddings
 from .analysis.find_needs import find_needs
 from .analysis.lengths import holds_up_to
 from .analysis.outliers import find_outliers
-from .analysis.projections import whole_projections
+from .analysis.projections import has_experts, whole_projections
 from .ir.graphs import attribute, find
 from .ir.meta import LONGEST, Block, Facts, Origin, Shape, facts, set_facts, set_origin
 from .ir.nodes import EXAMPLE_LENGTH

@@ -1,7 +1,7 @@
 """Every pass, in order.
 
-    understand -> [shard] -> make_step -> [repack] -> add_cache
-        -> lower_for_torch -> [split -> arrange]
+    understand -> [shard] -> make_step -> [repack or round_to] -> add_cache
+        -> [use_kernels] -> lower_for_torch -> [split -> arrange]
         or lower_for_onnx -> [convert] -> tidy_onnx
 
 A stage leaves the graph that it is given as it was. It returns another, which keeps the stage's
@@ -29,6 +29,7 @@ from .lower.onnx.fuse_rotations import fuse_rotations
 from .lower.onnx.put_tokens_first import put_tokens_first
 from .lower.onnx.separate_experts import separate_experts
 from .lower.torch.arrange_products import arrange_products
+from .lower.torch.fuse_attention import fuse_attention
 from .lower.torch.split_blocks import split_blocks
 from .lower.torch.update_in_place import update_in_place
 from .shard.cut_weights import Reader, cut_weights
@@ -48,6 +49,7 @@ from .understand.verify_locality import verify_locality
 from .understand.widen_logits import widen_logits
 from .weights.convert_type import convert_type
 from .weights.join_projections import join_projections
+from .weights.round_weights import round_weights
 from .weights.transpose_weights import transpose_weights
 
 if TYPE_CHECKING:
@@ -105,11 +107,25 @@ def repack(gm: fx.GraphModule) -> fx.GraphModule:
     return clone(gm)  # which holds only the weights that are still in use
 
 
+def round_to(gm: fx.GraphModule, bits: int) -> fx.GraphModule:
+    """A step graph -> one with weights of so many bits. Only one is copied in floats at a time."""
+    gm = run(join_projections, clone(gm), True)
+    gm = run(round_weights, gm, bits)
+    return contracts.step(clone(gm))
+
+
 def add_cache(gm: fx.GraphModule, layout: Layout, policy: Policy) -> fx.GraphModule:
     """A step graph -> one with a cache. Both back ends start from it."""
     gm = run(insert_cache, clone(gm), layout)
     gm = run(track_importance, gm, layout, policy)
     return contracts.cached(gm, layout)
+
+
+def use_kernels(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
+    """A graph with a cache -> one that calls the native kernels wherever they serve."""
+    gm = run(fuse_attention, clone(gm), layout)
+    gm = run(lower_nodes, gm, "kernels")
+    return contracts.lowered(gm, "kernels")
 
 
 def lower_for_torch(gm: fx.GraphModule) -> fx.GraphModule:

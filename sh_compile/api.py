@@ -34,6 +34,7 @@ def transform(
     repack: bool = False,
     mesh: DeviceMesh | None = None,
     recall: bool = False,
+    weight_bits: int | None = None,
 ) -> BudgetedModel:
     """Rewrite a decoder to use a KV cache of fixed size. The model itself is not changed.
 
@@ -49,13 +50,13 @@ def transform(
         mesh: Shard over the ranks of this one-dimensional mesh. All must make the same calls.
         recall: Keep the token ids, and bring evicted text back when it is needed. A text may then
             have any length, and a cache can go back.
+        weight_bits: Make a copy of the weights in 8 or 4 bits, and use that alone.
 
     Raises:
         UnsupportedModelError: The model cannot be rewritten wholly and correctly.
     """
-    settings = Settings.checked(budget, policy, kv_bits, backend, chunk, recall)
-    program = analyse(model, mesh)
-    return BudgetedModel.build(program.repacked() if repack else program, settings)
+    settings = Settings.checked(budget, policy, kv_bits, backend, chunk, recall, weight_bits)
+    return BudgetedModel.build(analyse(model, mesh), settings, repack)
 
 
 def export_onnx(

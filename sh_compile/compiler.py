@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .backends.torch.device import plain_mode
+from .backends.torch.kernels import uses_kernels
 from .backends.torch.runner import TorchRunner, check_backend
 from .distributed.ranks import Ranks
 from .distributed.sharding import Share, shard
@@ -28,6 +29,7 @@ from .layout import Behaviour, Layout, Needs, Recall
 from .layout import budget as budgets
 from .passes import (
     LONGEST,
+    describe_lowerings,
     describe_sites,
     facts,
     find_needs,
@@ -38,7 +40,7 @@ from .passes import (
     whole_sequence,
 )
 from .policies import Policy, resolve_policy
-from .report import Report
+from .report import Report, format_bytes
 from .runtime import Bounds, Engine, Lexicon, RecallEngine, Weights
 from .verify import arithmetic, observe, verify_batches, verify_far, verify_rewriting
 
@@ -53,6 +55,7 @@ class Settings:
     backend: str
     chunk: int | None
     recall: bool
+    weight_bits: int | None
 
     @classmethod
     def checked(
@@ -63,12 +66,14 @@ class Settings:
         backend: str = "inductor",
         chunk: int | None = None,
         recall: bool = False,
+        weight_bits: int | None = None,
     ) -> Settings:
         """Find what is wrong with the settings before time is spent on the model."""
         parsed = None if budget is None else budgets.parse_budget(budget)
         policy = resolve_policy(policy)
-        if kv_bits not in (None, 8, 4) or isinstance(kv_bits, float):
-            raise ValueError(f"kv_bits must be None, 8 or 4, not {kv_bits!r}")
+        for name, bits in (("kv_bits", kv_bits), ("weight_bits", weight_bits)):
+            if bits not in (None, 8, 4) or isinstance(bits, float):
+                raise ValueError(f"{name} must be None, 8 or 4, not {bits!r}")
         if chunk is not None:
             check_count("chunk", chunk)
         if isinstance(parsed, int):
@@ -76,7 +81,7 @@ class Settings:
         if not isinstance(recall, bool):
             raise ValueError(f"recall must be True or False, not {recall!r}")
         check_backend(backend)
-        return cls(parsed, policy, kv_bits, backend, chunk, recall)
+        return cls(parsed, policy, kv_bits, backend, chunk, recall, weight_bits)
 
 
 @dataclass(frozen=True)
@@ -110,13 +115,22 @@ class Program:
 
     def repacked(self) -> Program:
         """The program with its own copies of weights, where they are faster in another form."""
-        step, fingerprint = pipeline.repack(self.step), self.weights.fingerprint()
+        return self._with_copies(pipeline.repack(self.step), self.weights.fingerprint())
+
+    def _rounded(self, bits: int) -> Program:
+        fingerprint = f"{self.weights.fingerprint()} in {bits} bits"
+        return self._with_copies(pipeline.round_to(self.step, bits), fingerprint)
+
+    def _with_copies(self, step: fx.GraphModule, fingerprint: str) -> Program:
         weights = _observed(Weights.known_as(fingerprint), step, self.needs, self.share)
         return replace(self, step=step, weights=weights, is_repacked=True)
 
     @plain_mode(*AUTOCASTING)
     @honest_about_memory()
-    def build(self, settings: Settings) -> Compiled:
+    def build(self, settings: Settings, repack: bool = False) -> Compiled:
+        """Rounded weights are repacked anyway."""
+        if repack and settings.weight_bits is None:
+            return self.repacked().build(settings)
         budget, policy = settings.budget, settings.policy
         if budget is None:
             budget = budgets.default_budget(self.model.description.context_length)
@@ -133,9 +147,10 @@ class Program:
         _, engine = self._assemble(exact, own, policy, "eager", without_warning)
         verify_rewriting(engine, self.original, facts(self.whole))
 
-        graph, engine = self._assemble(layout, own, policy, settings.backend, self.bounds)
+        final = self if settings.weight_bits is None else self._rounded(settings.weight_bits)
+        graph, engine = final._assemble(layout, own, policy, settings.backend, self.bounds)
         ranks = None if self.share is None else self.share.ranks
-        return Compiled(engine, self._report(engine.layout), graph, policy, ranks)
+        return Compiled(engine, self._report(graph, engine.layout, settings), graph, policy, ranks)
 
     def _recall(self, layout: Layout) -> Recall:
         if layout.budgets:
@@ -163,19 +178,25 @@ class Program:
         lexicon = Lexicon(sign_embeddings(self.whole), self.model.description.message_ends)
         return graph, RecallEngine(lexicon, *parts)
 
-    def _report(self, layout: Layout) -> Report:
+    def _report(self, graph: fx.GraphModule, layout: Layout, settings: Settings) -> Report:
         compared_at = self.bounds.longest or round(5 * layout.mean_budget)
         notes = [*self.doubts, *(self.share.notes if self.share else ())]
         if scans := len(self.step.graph.find_nodes(op="call_module")):
             notes.append(f"{scans} recurrent layers carry their own state, which is counted")
         if layout.recall is not None:
             notes += self._notes_on_recall(layout, layout.recall)
+        if settings.weight_bits is not None:
+            notes.append(_note_on_weights(graph))
+        sites = describe_sites(self.whole, layout)
+        if uses_kernels(settings.backend, facts(graph).device):
+            pairs = zip(sites, describe_lowerings(graph, layout), strict=True)
+            sites = tuple(replace(site, lowering=lowering) for site, lowering in pairs)
         return Report(
             model=self.model.description.name,
             policy=layout.policy,
             chunk=layout.chunk,
             kv_bits=layout.kv_bits,
-            sites=describe_sites(self.whole, layout),
+            sites=sites,
             cache_bytes=layout.nbytes,
             full_cache_bytes=layout.full_cache_bytes(compared_at),
             compared_at=compared_at,
@@ -183,6 +204,7 @@ class Program:
             context_length=self.bounds.context_length,
             limit=self.bounds.limit,
             notes=tuple(notes),
+            weight_bits=settings.weight_bits,
         )
 
     def _notes_on_recall(self, layout: Layout, recall: Recall) -> list[str]:
@@ -216,6 +238,13 @@ def analyse(model: nn.Module, mesh: DeviceMesh | None = None) -> Program:
     for doubt in doubts:
         warnings.warn(f"{captured.description.name}: {doubt}", stacklevel=2)
     return program
+
+
+def _note_on_weights(gm: fx.GraphModule) -> str:
+    distinct = {x.data_ptr(): x for x in gm.state_dict().values()}.values()
+    floats = sum(x.nbytes for x in distinct if x.is_floating_point())
+    whole = format_bytes(sum(x.nbytes for x in distinct))
+    return f"weights: {whole}, of which {format_bytes(floats)} are not rounded"
 
 
 def _doubts(captured: Captured) -> Iterator[str]:

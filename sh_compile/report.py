@@ -33,6 +33,7 @@ class SiteReport:
     mask: str
     slots: tuple[int, ...]  # for each KV head
     notes: tuple[str, ...]
+    lowering: str | None = None  # where the native kernel is in use: whether this site has it
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Report:
     context_length: int | None  # what the model was trained for
     limit: Limit | None
     notes: tuple[str, ...]
+    weight_bits: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -60,8 +62,10 @@ class Report:
         for number, site in enumerate(self.sites):
             slots = site.slots[:1] if len(set(site.slots)) == 1 else site.slots
             cells = (number, site.module, site.heads, site.kv_heads, site.mask)
-            rows.append([*map(str, cells), " ".join(map(str, slots)), "; ".join(site.notes)])
+            notes = "; ".join(filter(None, [*site.notes, site.lowering]))
+            rows.append([*map(str, cells), " ".join(map(str, slots)), notes])
         bits = f", {self.kv_bits}-bit cache" if self.kv_bits else ""
+        bits += f", {self.weight_bits}-bit weights" if self.weight_bits else ""
         lines = [
             f"{self.model}: {len(self.sites)} attention sites, policy {self.policy}, "
             f"chunk {self.chunk}{bits}",

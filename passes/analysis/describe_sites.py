@@ -1,13 +1,16 @@
 """Say, for the report, what was found at each site."""
 
+from collections.abc import Iterator
+
 from torch import fx
 
 from sh_compile.layout import Layout
-from sh_compile.ops.attention import attention
+from sh_compile.ops.attention import BUDGETED_ATTENTION, attention
 from sh_compile.ops.formula import KEY, QUERY, SCORE, Apply, parse, walk
 from sh_compile.report import SiteReport
 from ..ir import graphs
 from ..ir.nodes import SiteForm, site_form, sizes, source
+from .kernels import kernel_obstacle
 
 
 def describe_sites(gm: fx.GraphModule, layout: Layout) -> tuple[SiteReport, ...]:
@@ -34,6 +37,14 @@ def describe_sites(gm: fx.GraphModule, layout: Layout) -> tuple[SiteReport, ...]
             )
         )
     return tuple(reports)
+
+
+def describe_lowerings(gm: fx.GraphModule, layout: Layout) -> Iterator[str]:
+    """For each site of a graph with a cache, what ``use_kernels`` does with it."""
+    nodes = iter(graphs.find(gm, BUDGETED_ATTENTION))
+    for store in layout.sites:
+        found = [kernel_obstacle(next(nodes), layout) for _ in layout.groups_of(store)]
+        yield "; ".join(dict.fromkeys(f"ATen, for {x}" if x else "native kernel" for x in found))
 
 
 def _mask_kind(form: SiteForm) -> str:

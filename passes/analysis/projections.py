@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from torch import Tensor, fx
 from torch.fx import Node
 
-from ..ir import facts, graphs
+from ..ir import facts, graphs, steps
 from ..ir.nodes import arguments, is_tensor, op, sizes, source, time_dims
+
+_PRODUCTS = "linear", "expert_linear", "matmul", "attention", "attend", "budgeted_attention"
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,31 @@ def weighs_tokens(x: Node, weight: Node) -> bool:
 
 def find_projections(gm: fx.GraphModule) -> list[Projection]:
     return list(filter(None, map(as_projection, gm.graph.nodes)))
+
+
+def has_experts(gm: fx.GraphModule) -> bool:
+    """In any form. The sizes of their products depend on the data."""
+    names = "expert_linear", "rounded_expert_linear", "experts_by_kernel"
+    return any(op(node) in names for node in gm.graph.nodes)
+
+
+def is_router(p: Projection) -> bool:
+    """Whether its result is ranked, to choose among experts."""
+    return any(op(node) in ("topk", "sort", "argsort", "argmax") for node in _up_to_next(p))
+
+
+def is_head(p: Projection) -> bool:
+    """Whether its result becomes the logits of a step graph."""
+    return steps.results(graphs.owner(p.node))[0] in _up_to_next(p)
+
+
+def _up_to_next(p: Projection) -> set[Node]:
+    """What is made of its result before that meets other weights or tokens."""
+
+    def onward(node: Node) -> list[Node]:
+        return [n for n in node.users if n.op == "call_function" and op(n) not in _PRODUCTS]
+
+    return graphs.reachable([p.node], onward)
 
 
 def whole_projections(gm: fx.GraphModule) -> list[str]:

@@ -8,7 +8,7 @@ import operator
 import torch
 from torch import fx
 
-from ..analysis.projections import Projection, find_projections
+from ..analysis.projections import Projection, find_projections, is_router
 from ..ir import before, graphs
 from ..ir.nodes import aten, is_tensor, op, sizes, source
 
@@ -18,7 +18,7 @@ def join_projections(gm: fx.GraphModule, deferred: bool = False) -> fx.GraphModu
     siblings: dict[object, list[Projection]] = {}
     for p in find_projections(gm):
         if p.matrix is not None and p.owns_weight and is_tensor(p.node) and _owns_bias(p):
-            siblings.setdefault((p.x, p.bias is None), []).append(p)
+            siblings.setdefault((p.x, p.bias is None, is_router(p)), []).append(p)
     for alike in siblings.values():
         if len(alike) > 1:
             _join(gm, alike, deferred)

@@ -73,10 +73,15 @@ def add_recall(parser: ArgumentParser) -> None:
                         help="read evicted text again when it is needed")  # fmt: skip
 
 
+def add_weight_bits(parser: ArgumentParser) -> None:
+    parser.add_argument("--weight-bits", type=bits, help="store the weights in 8 or 4 bits")
+
+
 def add_slots(parser: ArgumentParser) -> None:
     parser.add_argument("--budget", type=budget, help=BUDGET)
     add_policy(parser)
     parser.add_argument("--kv-bits", type=bits, help="store keys and values in 8 or 4 bits")
+    add_weight_bits(parser)
 
 
 def add_cache(parser: ArgumentParser) -> None:
@@ -180,6 +185,7 @@ def build_parser() -> ArgumentParser:
     p.add_argument("--facts", type=at_least(0), default=12,
                    help="to plant, two a passage (default: 12)")  # fmt: skip
     add_recall(p)
+    add_weight_bits(p)
     p.add_argument("--tasks", type=several(str), metavar="NAMES",
                    help="questions to ask: all, or some of facts, reworded, look-alike, chain, "
                    "quotation, count, summary (default: facts, with --recall)")  # fmt: skip

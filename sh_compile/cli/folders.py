@@ -8,7 +8,7 @@ from ..layout.formats.folders import read_manifest
 from ..layout.formats.manifest import Manifest
 from ..layout.formats.saved import Saved
 
-SETTINGS = ("budget", "policy", "kv_bits", "backend", "chunk", "recall")
+SETTINGS = ("budget", "policy", "kv_bits", "backend", "chunk", "recall", "weight_bits")
 
 
 def is_ours(name: str) -> bool:

@@ -68,7 +68,7 @@ def load_transformed(args: Namespace, settings: Settings, repack: bool = True) -
     """The model is ours alone, so weights that are repacked are freed on return."""
     program = load_program(args)
     with stage("Inserting the cache and verifying"):
-        return BudgetedModel.build(program.repacked() if repack else program, settings)
+        return BudgetedModel.build(program, settings, repack)
 
 
 def load_folder(args: Namespace) -> BudgetedModel:

@@ -47,7 +47,7 @@ def load_sharded(args: Namespace, settings: Settings) -> BudgetedModel:
     mesh = DeviceMesh.from_group(dist.group.WORLD, models.device_of(args).type)
     model = load_meta_model(args.model, models.dtype_of(args), args.trust_remote_code)
     with stage(f"Capturing the graph, and reading a share of {args.model} on each rank"):
-        lm = BudgetedModel.build(analyse(model, mesh).repacked(), settings)
+        lm = BudgetedModel.build(analyse(model, mesh), settings, repack=True)
     for note in lm.report.notes:
         say(note)
     return lm

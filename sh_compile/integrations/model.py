@@ -93,8 +93,8 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         return type(name, (BudgetedModel,), members)
 
     @staticmethod
-    def build(program: Program, settings: Settings) -> BudgetedModel:
-        compiled, about = program.build(settings), program.model.description
+    def build(program: Program, settings: Settings, repack: bool = False) -> BudgetedModel:
+        compiled, about = program.build(settings, repack), program.model.description
         return BudgetedModel.for_type(about.config.model_type)(
             compiled.engine, compiled.report, about.config, about.generation_config, compiled
         )

@@ -1,6 +1,6 @@
 """A linear layer whose weight is chosen for each row, as in a mixture of experts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,13 +8,20 @@ from torch import Tensor
 from . import as_node
 
 
-def grouped_linear(rows: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
-    """``rows[i] @ weights[experts[i]]`` for [R, I], [E, I, O] and [R], copying no weight."""
-    output = rows.new_empty(len(rows), weights.shape[2])
+def by_expert(
+    rows: Tensor, experts: Tensor, outputs: int, product: Callable[[Tensor, int], Tensor]
+) -> Tensor:
+    """One ``product`` for each chosen expert, with all of its rows."""
+    output = rows.new_empty(len(rows), outputs)
     chosen, counts = experts.unique(return_counts=True)
     for expert, mine in zip(chosen.tolist(), experts.argsort().split(counts.tolist()), strict=True):
-        output[mine] = rows[mine] @ weights[expert]
+        output[mine] = product(rows[mine], expert)
     return output
+
+
+def grouped_linear(rows: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+    """``rows[i] @ weights[experts[i]]`` for [R, I], [E, I, O] and [R], copying no weight."""
+    return by_expert(rows, experts, weights.shape[2], lambda x, expert: x @ weights[expert])
 
 
 def linear_by_expert(rows: Tensor, weights: Sequence[Tensor], experts: Tensor) -> Tensor:

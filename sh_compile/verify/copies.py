@@ -11,6 +11,7 @@ from torch import Tensor
 from ..errors import UnsupportedModelError
 from ..layout import Group, Role, StateTensor
 from ..policies.eviction import eviction_kinds
+from ..report import Report
 from ..runtime import Engine, Job
 from .numerics import OtherRounding, arithmetic, verify_numerics
 from .rewriting import exact_length, random_tokens, stepwise_logits
@@ -36,15 +37,16 @@ class Expected(NamedTuple):
                 raise UnsupportedModelError(copy.layout.policy, culprit, "it evicts other tokens")
 
 
-def expect(engine: Engine, model: str, evictions: bool = True) -> Expected:
-    # In a quantised cache, a last-bit difference can round to the next level.
-    own = getattr(torch, engine.layout.dtype) if engine.layout.kv_bits is None else torch.bfloat16
+def expect(engine: Engine, report: Report, evictions: bool = True) -> Expected:
+    # In a quantised cache, and in the inputs of rounded weights, a last bit can mean another level.
+    has_levels = report.kv_bits or report.weight_bits
+    own = torch.bfloat16 if has_levels else getattr(torch, engine.layout.dtype)
     with OtherRounding(noise := arithmetic(own, engine.device.name)):
         rounded = _logits(engine)
     kinds = {kind: key for key, kind in eviction_kinds(engine.layout).items() if evictions}
     tried = (key for kind, key in kinds.items() if not kind.first or kind.slots <= LARGEST_FIRST)
     kept = {key: _kept(engine, *key) for key in tried}
-    return Expected(model, _logits(engine), rounded, noise, kept)
+    return Expected(report.model, _logits(engine), rounded, noise, kept)
 
 
 def _logits(engine: Engine) -> Tensor:

@@ -82,7 +82,7 @@ def _acts_behind_time(node: Node, form: Form) -> bool:
 def _is_product(node: Node) -> bool:
     """A projection, or the product that ``fuse_rotations`` makes."""
     turns = op(node) == "matmul" and weighs_tokens(source(node), source(node, 1))
-    return turns or as_projection(node) is not None
+    return turns or op(node) == "rounded_linear" or as_projection(node) is not None
 
 
 def _operands(node: Node, form: Form) -> list[Node]:

@@ -15,6 +15,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
+from ...kernels import source_digest
 from ...runtime import Array, Device
 
 
@@ -86,7 +87,8 @@ def machine() -> dict[str, str]:
     """All that must be the same for native code to run here too."""
     features = (name for name, has in torch.cpu.get_capabilities().items() if has is True)
     processor = " ".join([platform.machine(), *sorted(features)])
-    return {"torch": str(torch.__version__), "system": sys.platform, "processor": processor}
+    versions = {"torch": str(torch.__version__), "set of kernels": source_digest()}
+    return versions | {"system": sys.platform, "processor": processor}
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import functools
 import platform
 import re
 import subprocess
+from pathlib import Path
 from typing import Any
 
 from .device import TorchDevice
@@ -17,14 +18,14 @@ def inductor_options() -> dict[str, Any]:
     }
     # Inductor builds a trial program for each of the processor's instruction sets, which takes as
     # long as our blocks do. GCC 12 has all of x86's.
-    if platform.machine() == "x86_64" and (compiler := _cpp_compiler()):
+    if platform.machine() == "x86_64" and (compiler := cpp_compiler()):
         version = subprocess.run([compiler, "-v"], capture_output=True, text=True).stderr
         if (found := re.search(r"gcc version (\d+)", version)) and int(found[1]) >= 12:
             options["cpp.vec_isa_ok"] = True
     return options
 
 
-def _cpp_compiler() -> str | None:
+def cpp_compiler() -> str | None:
     from torch._inductor.cpp_builder import get_cpp_compiler
 
     try:
@@ -33,8 +34,14 @@ def _cpp_compiler() -> str | None:
         return None
 
 
+def cache_folder() -> Path:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir())
+
+
 def check_compiler(backend: str, device: TorchDevice) -> None:
-    if backend == "inductor" and device.type == "cpu" and _cpp_compiler() is None:
+    if backend == "inductor" and device.type == "cpu" and cpp_compiler() is None:
         raise RuntimeError(
             "torch.compile needs a C++ compiler, and none was found. Install g++ or clang++, or "
             'run the graph uncompiled with backend="eager" (--backend eager).'

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, fx
 
 from ...layout import Layout, StepInputs
-from ...ops.experts import EXPERT_LINEAR
 from ...ops.products import Arrangement
-from ...passes import ALL_REDUCE, facts, find, pipeline, projection_weights, worth_compiling
+from ...passes import ALL_REDUCE, facts, find, has_experts, pipeline, projection_weights, worth_compiling
 from ...policies import Policy
 from ...policies.eviction import Eviction, eviction_kinds
 from ...runtime import BindingMemo, State
@@ -22,6 +21,7 @@ from .cuda_graphs import CapturedStep
 from .device import TorchDevice
 from .evictor import Evict, Evictor
 from .inductor import check_compiler
+from .kernels import load_kernels, uses_kernels
 from .tuning import MANY_ROWS, kept_arrangement
 
 Step = Callable[..., Any]
@@ -56,7 +56,7 @@ class TorchRunner:
         # Experts are grouped on the host, and a scan's cell is not compiled.
         parts = graph, *(block.graph for block in facts(graph).blocks)
         scans, self.is_sharded = graph.graph.find_nodes(op="call_module"), find(graph, ALL_REDUCE)
-        plain = not (scans or self.is_sharded or any(find(gm, EXPERT_LINEAR) for gm in parts))
+        plain = not (scans or self.is_sharded or any(map(has_experts, parts)))
         self.captures = self.device.type == "cuda" and backend == "inductor" and plain
         self.arrangement = functools.cache(self._arrangement)
         self.uncompiled: Step = functools.partial(graph, parts[1:]) if parts[1:] else graph
@@ -67,6 +67,8 @@ class TorchRunner:
         """For a graph with a cache."""
         kinds = eviction_kinds(layout).values()
         evictions = {kind: functools.partial(kind, policy) for kind in kinds}
+        if uses_kernels(backend, facts(gm).device):
+            gm = pipeline.use_kernels(gm, layout)
         return cls(pipeline.lower_for_torch(gm), evictions, layout, backend)
 
     @functools.cached_property
@@ -92,16 +94,21 @@ class TorchRunner:
         with self.lock:
             self.first_tokens -= rows * tokens * (tokens > 1)
             if tokens > 1 and self.first_tokens >= 0:
-                check_compiler(self.backend, self.device)
+                self._prepare()
                 return self.uncompiled
             # One choice serves all prompts, or a new length could mean compiling again.
             timed_at = min(1 << (rows - 1).bit_length(), MANY_ROWS) if tokens == 1 else MANY_ROWS
             way = self.arrangement(timed_at)
             if (key := (rows == 1, tokens == 1, way)) not in self.variants:
-                check_compiler(self.backend, self.device)
+                self._prepare()
                 compiled = list(self._compile(way, decodes=tokens == 1))
                 self.variants[key] = functools.partial(self.split.forward, compiled)
             return self.variants[key]
+
+    def _prepare(self) -> None:
+        check_compiler(self.backend, self.device)
+        if uses_kernels(self.backend, facts(self.graph).device):
+            load_kernels()
 
     def _arrangement(self, rows: int) -> Arrangement | None:
         """Ranks that chose differently would round differently, and could sample other tokens."""

@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from ...files import parse_json, write_json
 from ...ops.products import Arrangement, linear_by_onednn, linear_in_slabs
 from .device import machine
+from .inductor import cache_folder
 
 MANY_ROWS = 128  # from here on arithmetic and not memory sets the pace, and more change little
 SAMPLE_BYTES = 2**27  # more than a processor's caches hold, as a model's weights are
@@ -24,11 +24,9 @@ NAMES: dict[Callable[..., Tensor], str] = {linear_by_onednn: "onednn", linear_in
 
 def kept_arrangement(weights: Sequence[Tensor], rows: int) -> Arrangement | None:
     """The choice is kept beside Inductor's cache, since another would mean compiling again."""
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
     forms = [(type(w).__name__, w.dtype, w.device, w.shape, w.stride()) for w in weights]
     question = repr((forms, rows, torch.get_num_threads(), machine())).encode()
-    path = Path(cache_dir(), f"sh_compile-{hashlib.sha256(question).hexdigest()[:32]}.json")
+    path = cache_folder() / f"sh_compile-{hashlib.sha256(question).hexdigest()[:32]}.json"
     with contextlib.suppress(ValueError, KeyError):  # if there is none that can be used
         return named_arrangement(str(parse_json(path)))
     way = choose_arrangement(weights, rows)

@@ -32,6 +32,7 @@ class StoredSite(Schema):
     mask: str
     slots: tuple[int, ...]
     notes: tuple[str, ...]
+    lowering: str | None = added()
 
 
 class StoredReport(Schema):
@@ -49,6 +50,7 @@ class StoredReport(Schema):
     context_length: int | None
     limit: StoredLimit | None
     notes: tuple[str, ...]
+    weight_bits: int | None = added()
 
     def load(self) -> Report:
         sites = tuple(SiteReport(**dict(site)) for site in self.sites)

@@ -47,6 +47,7 @@ class NativeCode(Schema):
     machine: dict[str, str]  # what it was compiled for
     steps: dict[str, NativeStep]  # by kind
     evictions: dict[int, str]  # by group, for later evictions
+    kernels: str | None = None  # the library that the others call
 
 
 class Saved(Contents):

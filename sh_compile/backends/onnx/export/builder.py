@@ -88,6 +88,20 @@ class Builder:
             self._made[key] = value
         return self._made[key]
 
+    def later_weight(
+        self, compute: Callable[[], Tensor], dtype: ir.DataType, shape: Sequence[int]
+    ) -> ir.Value:
+        """An initializer whose values are computed only as the file is written."""
+        self._made[name := f"weight_{len(self._made)}"] = None
+
+        def values() -> ir.Tensor:
+            array = compute().numpy(force=True).astype(dtype.numpy(), order="C")
+            return ir.Tensor(array.reshape(shape), dtype)
+
+        tensor = ir.LazyTensor(values, dtype, ir.Shape(shape), name=name)
+        self.graph.register_initializer(value := ir.val(name, dtype, shape, const_value=tensor))
+        return value
+
     def constant(self, values: Any, dtype: torch.dtype = torch.int64) -> ir.Value:
         if isinstance(values, torch.SymInt):
             # Sizes are on the host. Only Range takes one to a GPU without a copy, and ONNX Runtime

@@ -15,8 +15,7 @@ from ....files import PathLike, atomic_folder
 from ....layout import Layout, output_name
 from ....layout.formats.folders import check_replaceable
 from ....layout.formats.manifest import EvictionGraphs, Manifest, Port, StepGraph
-from ....ops.experts import EXPERT_LINEAR
-from ....passes import facts, find, pipeline
+from ....passes import facts, has_experts, pipeline
 from ....policies import Policy
 from ....policies.eviction import Eviction, eviction_kinds
 from ....report import Report, format_bytes
@@ -62,7 +61,7 @@ def export_folder(folder: PathLike, model: Callable[[], Exportable], dtype: str 
 def _write(
     folder: Path, source: Source, gm: fx.GraphModule, policy: Policy, asked: str | None
 ) -> Expected:
-    own, name = source.engine.layout, source.report.model
+    own = source.engine.layout
     layout = own.converted(_choose_type(own, asked))
 
     def uncompiled(wanted: Layout) -> Engine:
@@ -71,15 +70,15 @@ def _write(
         return Engine(runner, wanted, source.engine.weights, source.engine.bounds)
 
     if layout != own:
-        before = expect(uncompiled(own), name, evictions=False)
+        before = expect(uncompiled(own), source.report, evictions=False)
         before.verify(uncompiled(layout), f"conversion to {layout.dtype}")
     step = _write_step(folder, gm, own, layout.dtype)
     evictions = _write_evictions(folder, layout, policy)
     source.add_files(folder)
-    report = _with_bytes(source.report, layout)
+    report = _as_exported(source.report, layout)
     common = store_engine(folder, source.engine, layout, report, source.name)
     Manifest(**common, step=step, evictions=evictions).complete(folder)
-    return expect(uncompiled(layout), name)
+    return expect(uncompiled(layout), source.report)
 
 
 def _choose_type(layout: Layout, asked: str | None) -> str:
@@ -100,9 +99,10 @@ def _choose_type(layout: Layout, asked: str | None) -> str:
     return asked or TYPES[own][0]
 
 
-def _with_bytes(report: Report, layout: Layout) -> Report:
+def _as_exported(report: Report, layout: Layout) -> Report:
     full = layout.full_cache_bytes(report.compared_at)
-    return replace(report, cache_bytes=layout.nbytes, full_cache_bytes=full)
+    sites = tuple(replace(site, lowering=None) for site in report.sites)
+    return replace(report, sites=sites, cache_bytes=layout.nbytes, full_cache_bytes=full)
 
 
 def _write_step(folder: Path, gm: fx.GraphModule, layout: Layout, dtype: str) -> StepGraph:
@@ -122,7 +122,7 @@ def _write_step(folder: Path, gm: fx.GraphModule, layout: Layout, dtype: str) ->
         outputs=list(map(_port, model.graph.outputs)),
         in_place=in_place,
         max_tokens=layout.longest_step,
-        varies=bool(find(gm, EXPERT_LINEAR) or gm.graph.find_nodes(op="call_module")) or None,
+        varies=bool(has_experts(gm) or gm.graph.find_nodes(op="call_module")) or None,
     )
 
 

@@ -54,9 +54,9 @@ def open_session(path: Path, providers: list[Provider], threads: int) -> ort.Inf
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = False  # a pattern would be kept for every shape of step
     options.add_session_config_entry("session.force_spinning_stop", "1")  # leave eviction the cores
-    options.add_session_config_entry("session.disable_quant_qdq", "1")  # it would quantise again
+    left_out = ["QDQPropagationTransformer"]  # it would quantise a cache's widened codes again
     try:
-        session = ort.InferenceSession(path, options, providers=providers, enable_fallback=False)
+        session = ort.InferenceSession(path, options, providers=providers, enable_fallback=False, disabled_optimizers=left_out)
     except Exception as error:
         raise ValueError(f"ONNX Runtime cannot load {path}: {first_line(error)}") from error
     for name, _ in providers:

@@ -21,6 +21,7 @@ from ....passes import facts, pipeline, worth_compiling
 from ....progress import stage
 from ..device import machine
 from ..inductor import check_compiler, inductor_options
+from ..kernels import built_kernels, load_kernels
 from ..runner import Step, TorchRunner
 from ..tuning import MANY_ROWS, arrangement_name, named_arrangement
 from . import tracing
@@ -41,6 +42,8 @@ class NativeRunner(TorchRunner):
     """Runs a saved folder's own code."""
 
     def open(self, folder: Path, code: NativeCode) -> None:
+        if code.kernels is not None:
+            load_kernels(folder / code.kernels)
         library = functools.cache(lambda name: _Library(folder / name))
         for kind, step in code.steps.items():
             way = named_arrangement(step.arrangement)
@@ -97,11 +100,18 @@ def compile_natively(runner: TorchRunner, folder: Path) -> NativeCode:
                 runner.layout.groups[groups[kind]], torch.device("cpu")
             )
             evictions[groups[kind]] = library(evictor.functions[kind], inputs)
-    return NativeCode(machine=machine(), steps=steps, evictions=evictions)
+    kernels = (built := built_kernels()) and _copy(built, folder)
+    return NativeCode(machine=machine(), steps=steps, evictions=evictions, kernels=kernels)
+
+
+def _copy(library: Path, folder: Path) -> str:
+    """It is named for its contents, since a process loads a path only once."""
+    name = f"{NATIVE}/{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
+    shutil.copyfile(library, folder / name)
+    return name
 
 
 def _compile(program: ExportedProgram, folder: Path) -> str:
-    """The library is named for its contents, since a process loads a path only once."""
     options = inductor_options() | {"cpp.dynamic_threads": True}
     with tempfile.TemporaryDirectory() as scratch, quietly():
         package = torch._inductor.aoti_compile_and_package(
@@ -110,8 +120,7 @@ def _compile(program: ExportedProgram, folder: Path) -> str:
         with zipfile.ZipFile(package) as archive:
             archive.extractall(scratch)
         (library,) = Path(scratch).rglob("*.so")
-        name = f"{NATIVE}/{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
-        shutil.copyfile(library, folder / name)
+        name = _copy(library, folder)
         # It lists the operations that the library leaves to torch.
         if (calls := library.with_suffix(".json")).exists():
             shutil.copyfile(calls, (folder / name).with_suffix(".json"))

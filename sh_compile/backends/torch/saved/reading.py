@@ -38,7 +38,7 @@ def open_saved(
             try:
                 native.open(Path(folder), manifest.native)
                 return open_engine(folder, manifest, native)
-            except RuntimeError as error:
+            except (RuntimeError, OSError) as error:
                 obstacle = f"cannot be loaded here ({first_line(error)})"
         warnings.warn(
             f"the code in {folder} {obstacle}, so the graph will be compiled again. Save it anew "

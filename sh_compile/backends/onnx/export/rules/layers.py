@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -47,6 +48,10 @@ def _(t: Translator, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None
 
 @rule("linear_by_expert")
 def _(t: Translator, out: Tensor, x: Tensor, weights: Sequence[Tensor], experts: Tensor) -> Any:
+    return by_expert(t, x, list(map(t.of, weights)), experts)
+
+
+def by_expert(t: Translator, x: Tensor, weights: Sequence[ir.Value], experts: Tensor) -> Any:
     """Sort the rows by expert and cut them apart. A product with no rows reads no weight."""
     chosen = t("Mod", t.of(experts, torch.int64), t.of(len(weights)))
     _, order = t("TopK", chosen, t.sizes(experts.shape), outputs=2, largest=0)

@@ -1,0 +1,32 @@
+"""Compiles the kernels for the processor at hand, with the compiler that Inductor uses."""
+
+import functools
+import hashlib
+import platform
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+SOURCES = Path(__file__).parent
+TORCH = Path(torch.__file__).parent
+FOR_THIS_PROCESSOR = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+
+
+@functools.cache
+def source_digest() -> str:
+    sources = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")])
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
+
+
+def build(compiler: str, library: Path, flags: Sequence[str] = (FOR_THIS_PROCESSOR,)) -> None:
+    result = subprocess.run(
+        [compiler, "-std=c++20", "-O3", "-ffp-contract=fast", "-fvisibility=hidden", "-shared",
+         "-fPIC", *flags, f"-I{TORCH / 'include'}", SOURCES / "operators.cpp", "-o", library,
+         f"-L{TORCH / 'lib'}", "-ltorch_cpu"],
+        capture_output=True, text=True,
+    )  # fmt: skip
+    if result.returncode:
+        lines = [line for line in result.stderr.splitlines() if "error" in line]
+        raise RuntimeError([*lines, result.stderr][0])

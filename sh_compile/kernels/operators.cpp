@@ -1,0 +1,147 @@
+// The kernels as torch's operators: checks of the operands, memory for the results, and threads.
+// `operators.py` declares them. torch's stable interface compiles in a fraction of ATen's time.
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <atomic>
+#include <memory>
+
+#include "attention.h"
+#include "linear.h"
+
+namespace sh {
+namespace {
+
+using torch::stable::Tensor;
+using Optional = std::optional<Tensor>;
+using Sizes = std::initializer_list<int64_t>;
+using Type = torch::headeronly::ScalarType;
+
+// The numbers of a tensor that must have this type and these sizes. It is made dense if need be.
+template <class T>
+const T* numbers(Tensor& x, Type type, Sizes sizes) {
+  const auto given = x.sizes();
+  const bool fits = std::equal(given.begin(), given.end(), sizes.begin(), sizes.end());
+  STD_TORCH_CHECK(fits && x.scalar_type() == type, "an operand has the wrong type or shape");
+  if (!x.is_contiguous()) x = torch::stable::contiguous(x);
+  return static_cast<const T*>(x.const_data_ptr());
+}
+
+const float* floats(Tensor& x, Sizes sizes) { return numbers<float>(x, Type::Float, sizes); }
+const float* floats(Optional& x, Sizes sizes) { return x ? floats(*x, sizes) : nullptr; }
+
+std::pair<Tensor, float*> new_floats(Sizes sizes) {
+  std::vector<int64_t> strides(sizes.size(), 1);
+  for (size_t d = sizes.size() - 1; d > 0; d--) strides[d - 1] = strides[d] * sizes.begin()[d];
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
+      sizes.size(), sizes.begin(), strides.data(), aoti_torch_dtype_float32(),
+      aoti_torch_device_type_cpu(), 0, &handle));
+  Tensor x(handle);
+  return {x, static_cast<float*>(x.mutable_data_ptr())};
+}
+
+// Calls `work(first, end)` on torch's threads, if each then has enough to repay waking it.
+template <class Work>
+void in_parallel(int64_t count, int64_t cost_of_one, const Work& work) {
+  torch::stable::parallel_for(0, count, parts(16384, std::max<int64_t>(cost_of_one, 1)), work);
+}
+
+Slots slots_of(Tensor& x, Optional& scales, int64_t bits, int64_t rows, int64_t heads, int64_t n) {
+  const Type type = x.scalar_type();
+  const bool is_float = type == Type::Float || type == Type::Half || type == Type::BFloat16;
+  STD_TORCH_CHECK(bits ? scales && (bits == 4 || bits == 8) : is_float, "unknown kind of slots");
+  const int64_t stored = x.size(3);
+  return {
+      numbers<uint8_t>(x, bits ? Type::Byte : type, {rows, heads, n, stored}),
+      bits == 4             ? Storage::kFourBits
+      : bits == 8           ? Storage::kEightBits
+      : type == Type::Float ? Storage::kFloat32
+      : type == Type::Half  ? Storage::kFloat16
+                            : Storage::kBfloat16,
+      bits == 4 ? 2 * stored : stored,
+      stored * int64_t(x.element_size()),
+      bits ? numbers<uint16_t>(*scales, Type::Half, {rows, heads, n, 1}) : nullptr};
+}
+
+std::tuple<Tensor, Tensor> native_attention(
+    Tensor query, Tensor query_positions, Tensor keys, Tensor values, Optional key_scales,
+    Optional value_scales, Optional residuals, Optional outliers, Optional basis,
+    Tensor key_positions, Optional bias, Optional tally, Optional weights, Optional fade,
+    double scale, int64_t bits, int64_t window, int64_t span) {
+  const int64_t B = keys.size(0), H = keys.size(1), S = keys.size(2), T = query_positions.size(1);
+  STD_TORCH_CHECK(H && S && (bits || !outliers), "a head needs slots, and outliers need codes");
+  const int64_t G = query.size(1) / H, C = tally ? tally->size(3) : 0;
+  Attention a{B, T, H, G, S};
+  a.keys = slots_of(keys, key_scales, bits, B, H, S);
+  a.values = slots_of(values, value_scales, bits, B, H, S);
+  a.query = floats(query, {B * T, H * G, a.keys.width});
+  a.query_positions = numbers<int64_t>(query_positions, Type::Long, {B, T});
+  a.key_positions = numbers<int32_t>(key_positions, Type::Int, {B, H, S});
+  a.bias = floats(bias, {B, H, S});
+  a.scale = scale, a.window = window, a.span = span;
+  if (Optional none; residuals) {
+    a.recent = residuals->size(2) - T;
+    a.residuals = slots_of(*residuals, none, 0, B, H, a.recent + T);
+    STD_TORCH_CHECK(a.recent >= 0 && a.residuals.width == a.keys.width, "wrong residuals");
+  }
+  a.apart = outliers && basis ? basis->size(1) : 0;
+  a.outliers = floats(outliers, {B, H, S, a.apart});
+  a.basis = floats(basis, {H, a.apart, a.keys.width});
+  STD_TORCH_CHECK(!tally == !weights, "a tally needs weights");
+  a.counters = C, a.weights = floats(weights, {B, C, T});
+  const float *old = floats(tally, {B, H, S, C}), *fades = floats(fade, {B, 1, 1, 1});
+
+  const auto output = new_floats({B * T, H * G, a.values.width}), counted = new_floats({B, H, S, C});
+  const std::unique_ptr<float[]> votes(new float[a.tasks() * a.votes_of_a_task()]);
+  a.output = output.second, a.votes = votes.get();
+  std::atomic<int64_t> next = 0;  // tasks differ in length, so a thread takes one when it is free
+  in_parallel(a.tasks(), S * a.keys.width, [&](int64_t, int64_t) {
+    Visitor visitor(a);
+    for (int64_t task; (task = next++) < a.tasks();) visitor.run(task);
+  });
+  in_parallel(B * H, S * C * a.tiles(), [&](int64_t head, int64_t end) {
+    for (; head < end; head++) {
+      const int64_t at = head * S * C;
+      count_votes(a, head, old + at, fades ? fades[head / H] : 1, counted.second + at);
+    }
+  });
+  return {output.first, counted.first};
+}
+
+template <int Bits>
+Tensor multiply_rounded(Tensor& x, Tensor& codes, Tensor& scales, int64_t outputs) {
+  const int64_t rows = x.size(0);
+  Linear<Bits> w{x.size(1), outputs};
+  const int64_t panels = w.panels(), blocks = w.blocks();
+  w.codes = numbers<uint8_t>(codes, Type::Byte, {panels, blocks, Bits, kPanelOutputs, 4});
+  w.scales = numbers<uint16_t>(scales, Type::Short, {panels, blocks, kPanelOutputs});
+  const float* given = floats(x, {rows, w.inputs});
+
+  const std::unique_ptr<InputBlock[]> rounded(new InputBlock[rows * blocks]);
+  in_parallel(rows, w.inputs, [&](int64_t row, int64_t end) {
+    for (; row < end; row++) w.round_row(given + row * w.inputs, &rounded[row * blocks]);
+  });
+  const auto y = new_floats({rows, outputs});
+  const int64_t band = padded(parts(200'000, w.inputs + 1), 6);  // rows that stay in L2
+  in_parallel(panels, rows * w.inputs * 8, [&](int64_t first, int64_t end) {
+    for (int64_t row = 0; row < rows; row += band)
+      for (int64_t panel = first; panel < end; panel++)
+        w.multiply(&rounded[row * blocks], std::min(band, rows - row), panel, y.second + row * outputs);
+  });
+  return y.first;
+}
+
+Tensor native_linear(Tensor x, Tensor codes, Tensor scales, int64_t outputs) {
+  return (codes.size(2) == 4 ? multiply_rounded<4> : multiply_rounded<8>)(x, codes, scales, outputs);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(sh_compile, CPU, library) {
+  library.impl("native_attention", TORCH_BOX(&native_attention));
+  library.impl("native_linear", TORCH_BOX(&native_linear));
+}
+
+}  // namespace sh

@@ -1,0 +1,190 @@
+// Vectors as wide as the processor has. Arithmetic on them is the compiler's own extension, so only
+// the few operations that it translates badly name an instruction set.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__ARM_NEON)
+#include <arm_neon.h>
+#endif
+
+#define SH_INLINE inline __attribute__((always_inline))
+#define SH_UNROLLED _Pragma("GCC unroll 16")
+
+namespace sh {
+
+#if defined(__AVX512BW__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#else
+constexpr int kLanes = 4, kRegisters = 32;
+#endif
+
+template <class T, int Count = kLanes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(sizeof(T) * Count)));
+};
+using Floats = VectorOf<float>::type;
+using Ints = VectorOf<int32_t>::type;
+
+template <class V = Floats>
+SH_INLINE V load(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+// The first `count` lanes, and zeros.
+template <class V, class T>
+SH_INLINE V load_first(const T* from, int64_t count) {
+  if (count >= kLanes) return load<V>(from);
+  V v{};
+  std::memcpy(&v, from, count * sizeof(T));
+  return v;
+}
+
+template <class V>
+SH_INLINE void store(void* to, V v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+SH_INLINE void store_first(float* to, Floats v, int64_t count) {
+  count >= kLanes ? store(to, v) : void(std::memcpy(to, &v, count * sizeof(float)));
+}
+
+SH_INLINE Floats splat(float x) { return x - Floats{}; }
+SH_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+SH_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// To the nearest, for magnitudes below 2^22: the sum's last bits are the integer.
+SH_INLINE Ints to_ints(Floats x) { return Ints(x + 0x1.8p23f) - 0x4b400000; }
+
+constexpr int64_t parts(int64_t count, int64_t size) { return (count + size - 1) / size; }
+constexpr int64_t padded(int64_t count, int64_t size = kLanes) { return parts(count, size) * size; }
+
+// --- Widening kLanes narrow numbers ---
+
+#if defined(__AVX512BW__)
+SH_INLINE Ints widen(const uint8_t* x) { return Ints(_mm512_cvtepu8_epi32(load<__m128i>(x))); }
+SH_INLINE Ints widen(const uint16_t* x) { return Ints(_mm512_cvtepu16_epi32(load<__m256i>(x))); }
+SH_INLINE Floats from_float16(const uint16_t* x) { return _mm512_cvtph_ps(load<__m256i>(x)); }
+#elif defined(__AVX2__)
+SH_INLINE Ints widen(const uint8_t* x) { return Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(x))); }
+SH_INLINE Ints widen(const uint16_t* x) { return Ints(_mm256_cvtepu16_epi32(load<__m128i>(x))); }
+SH_INLINE Floats from_float16(const uint16_t* x) { return _mm256_cvtph_ps(load<__m128i>(x)); }
+#else
+template <class T>
+SH_INLINE Ints widen(const T* x) {
+  return __builtin_convertvector(load<typename VectorOf<T>::type>(x), Ints);
+}
+SH_INLINE Floats from_float16(const uint16_t* x) {
+  return __builtin_convertvector(load<VectorOf<_Float16>::type>(x), Floats);
+}
+#endif
+
+SH_INLINE Floats from_bfloat16(const uint16_t* x) { return Floats(widen(x) * 65536); }
+
+// --- Each lane of `sums`, plus the products of its four bytes in `a` with those in `b` ---
+// The bytes of `b` are signed, and those of `a` as kUnsignedDot says. Neither is ever -128.
+
+#if defined(__AVX512BW__) && defined(__AVX512VNNI__)
+constexpr bool kUnsignedDot = true;
+SH_INLINE Ints dot_bytes(Ints sums, Ints a, Ints b) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+}
+#elif defined(__AVX512BW__)
+constexpr bool kUnsignedDot = false;
+SH_INLINE Ints dot_bytes(Ints sums, Ints a, Ints b) {
+  const __m512i x = __m512i(a), y = __m512i(b);
+  const __m512i turned = _mm512_mask_sub_epi8(y, _mm512_movepi8_mask(x), __m512i{}, y);
+  const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(x), turned);
+  return sums + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+}
+#elif defined(__AVXVNNI__)
+constexpr bool kUnsignedDot = true;
+SH_INLINE Ints dot_bytes(Ints sums, Ints a, Ints b) {
+  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+}
+#elif defined(__AVX2__)
+constexpr bool kUnsignedDot = false;
+SH_INLINE Ints dot_bytes(Ints sums, Ints a, Ints b) {
+  const __m256i x = __m256i(a), y = __m256i(b);
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(x), _mm256_sign_epi8(y, x));
+  return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+#elif defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kUnsignedDot = false;
+SH_INLINE Ints dot_bytes(Ints sums, Ints a, Ints b) {
+  return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(a), int8x16_t(b)));
+}
+#else
+constexpr bool kUnsignedDot = false;
+SH_INLINE Ints dot_bytes(Ints sums, Ints a, Ints b) {
+  SH_UNROLLED for (int up = 0; up < 32; up += 8) sums += (a << up >> 24) * (b << up >> 24);
+  return sums;
+}
+#endif
+
+// --- Across lanes ---
+
+// Every other lane of `a` and then of `b`.
+template <int First, int... Lane>
+SH_INLINE Floats alternate(Floats a, Floats b, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (2 * Lane + First)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(2 * Lane + First)...});
+#endif
+}
+
+// The results of `join` on neighbouring lanes, of `a` and then of `b`.
+template <class Join>
+SH_INLINE Floats fold(Floats a, Floats b, Join join) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+  return join(alternate<0>(a, b, lanes), alternate<1>(a, b, lanes));
+}
+
+// The result of `join` on all lanes, in every lane.
+template <class Join>
+SH_INLINE Floats across(Floats x, Join join) {
+  SH_UNROLLED for (int left = kLanes; left > 1; left /= 2) x = fold(x, x, join);
+  return x;
+}
+
+constexpr auto add = [](Floats a, Floats b) { return a + b; };
+constexpr auto greatest = [](Floats a, Floats b) { return larger(a, b); };
+
+// Lane i has the sum of the lanes of `each[i]`.
+template <int Count = kLanes>
+SH_INLINE Floats sums_of(const Floats* each) {
+  if constexpr (Count == 1) return *each;
+  else return fold(sums_of<Count / 2>(each), sums_of<Count / 2>(each + Count / 2), add);
+}
+
+// e^x for x <= 0, to 2e-7. Far below it is 0, as numbers near underflow slow a processor down.
+SH_INLINE Floats exp_of(Floats x) {
+  const Ints far = x < -60.f;
+  x = far ? Floats{} : x;
+  const Ints power = to_ints(x * 1.44269504f);
+  const Floats whole = to_floats(power), r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+  Floats series = r * (1.f / 720) + 1.f / 120;
+  SH_UNROLLED for (float term : {1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
+  return far ? Floats{} : series * Floats(((power + 127) & 255) << 23);
+}
+
+// Calls `work(first, size)` for pieces of at most `Most` that cover the range, with `size` as a
+// constant, so that a piece's sums can stay in registers.
+template <int Most, class Work>
+SH_INLINE void in_pieces(int64_t first, int64_t end, Work work) {
+  for (; first + Most <= end; first += Most) work(first, std::integral_constant<int, Most>{});
+  if constexpr (Most > 1) in_pieces<Most - 1>(first, end, work);
+}
+
+}  // namespace sh

@@ -1,0 +1,80 @@
+// Reading a cache's vectors as floats, a few slots at a time, however they are stored.
+#pragma once
+
+#include "products.h"
+
+namespace sh {
+
+enum class Storage { kFloat32, kFloat16, kBfloat16, kEightBits, kFourBits };
+
+// The slots of all rows and heads, one after another. `ops/quantize.py` defines the codes.
+struct Slots {
+  const uint8_t* data;
+  Storage storage;
+  int64_t width, bytes;    // of one vector
+  const uint16_t* scales;  // float16, one for each slot, if they hold codes
+
+  // `count` vectors from `first` on, as rows that are padded to whole lanes in both directions:
+  // where they lie if that will do, or else in `buffer`, whose columns past the width stay zero.
+  Matrix read(int64_t first, int64_t count, Matrix buffer) const {
+    if (storage == Storage::kFloat32 && width % kLanes == 0 && count % kLanes == 0)
+      return {reinterpret_cast<float*>(const_cast<uint8_t*>(data + first * bytes)), width};
+    copy(first, count, buffer);
+    return buffer;
+  }
+
+  void copy(int64_t first, int64_t count, Matrix to) const {
+    switch (storage) {
+      case Storage::kFloat32:
+        return convert<float>(first, count, to, width, [](auto x, float) { return load(x); });
+      case Storage::kFloat16:
+        return convert<uint16_t>(first, count, to, width, [](auto x, float) {
+          return from_float16(x);
+        });
+      case Storage::kBfloat16:
+        return convert<uint16_t>(first, count, to, width, [](auto x, float) {
+          return from_bfloat16(x);
+        });
+      case Storage::kEightBits:
+        return convert<uint8_t>(first, count, to, width, [](auto x, float scale) {
+          return (to_floats(widen(x)) - 127.5f) * scale;
+        });
+      case Storage::kFourBits:  // the first half of a vector is in the low bits
+        convert<uint8_t>(first, count, to, bytes, [](auto x, float scale) {
+          return (to_floats(widen(x) & 15) - 7.5f) * scale;
+        });
+        return convert<uint8_t>(first, count, to.from(0, bytes), bytes, [](auto x, float scale) {
+          return (to_floats(widen(x) >> 4) - 7.5f) * scale;
+        });
+    }
+  }
+
+ private:
+  static constexpr int64_t kAhead = 4096;  // bytes that are asked for before they are needed
+
+  template <class T, class Decode>
+  void convert(int64_t first, int64_t count, Matrix to, int64_t numbers, Decode decode) const {
+    const int64_t whole = numbers - numbers % kLanes, step = bytes;
+    const uint8_t* slot = data + first * step;
+    for (int64_t row = 0; row < count; row += kLanes) {
+      const int64_t some = std::min<int64_t>(kLanes, count - row);
+      uint16_t halves[kLanes] = {};
+      if (scales) store(halves, load_first<VectorOf<uint16_t>::type>(scales + first + row, some));
+      const Floats factors = from_float16(halves);
+      for (int64_t i = 0; i < some; i++, slot += step) {
+        const T* from = reinterpret_cast<const T*>(slot);
+        const float scale = factors[i];
+        float* vector = to[row + i];
+        for (int64_t line = 0; line < step; line += 64) __builtin_prefetch(slot + kAhead + line);
+        for (int64_t k = 0; k < whole; k += kLanes) store(vector + k, decode(from + k, scale));
+        if (whole < numbers) {
+          T last[kLanes] = {};
+          std::copy(from + whole, from + numbers, last);
+          store_first(vector + whole, decode(last, scale), numbers - whole);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace sh

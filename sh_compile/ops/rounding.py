@@ -1,0 +1,112 @@
+"""How a weight is stored in 8 or 4 bits, and the nodes that read it.
+
+Each ``BLOCK`` neighbouring inputs of an output share a scale: weight = (code - offset) * scale.
+Codes lie as a processor's byte products take them, four inputs of each of a panel's outputs:
+
+    codes   uint8 [panels, blocks, bits, PANEL, 4]   at 4 bits, a block's second half is the high one
+    scales  int16 [panels, blocks, PANEL]            bfloat16's bits, which no change of type touches
+
+Both sizes are filled up with zeros. Experts have one more dimension in front.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import as_node
+from .experts import by_expert
+
+BLOCK = PANEL = 32
+# Steps from zero to a block's largest weight. With few levels, the best of several is worth finding.
+REACHES = {8: (127.0,), 4: (7.0, 7.4, 7.8, 8.2, 8.6)}
+AT_A_TIME = 2**18  # weights, which then stay in the processor's cache
+
+
+class Rounded(NamedTuple):
+    codes: Tensor
+    scales: Tensor
+
+
+def round_matrix(weight: Tensor, bits: int) -> Rounded:
+    """Of [outputs, inputs]."""
+    some_rows = weight.split(PANEL * max(AT_A_TIME // PANEL // weight.shape[1], 1))
+    parts = (_round_panels(rows.float(), bits) for rows in some_rows)
+    return Rounded(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _round_panels(weight: Tensor, bits: int) -> Rounded:
+    filled = nn.functional.pad(weight, (0, -weight.shape[1] % BLOCK, 0, -len(weight) % PANEL))
+    blocks, offset = filled.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, PANEL)), 2 ** (bits - 1)
+    low, high = blocks.amin(-1, keepdim=True), blocks.amax(-1, keepdim=True)
+    # 4 bits have one more level below zero than above, and the largest weight gets that side.
+    largest = torch.where(high > -low, -high if bits == 4 else high, -low)
+
+    def levels_for(scales: Tensor) -> Tensor:
+        levels = (blocks / torch.where(scales == 0, 1, scales)).round_()
+        return levels.clamp_(-8 if bits == 4 else -127, offset - 1)
+
+    scales, *others = tried = [(largest / reach).bfloat16().float() for reach in REACHES[bits]]
+    if others:
+        errors = [(levels_for(s) * s - blocks).square().sum(-1, keepdim=True) for s in tried]
+        scales = torch.cat(tried, -1).gather(-1, torch.cat(errors, -1).argmin(-1, keepdim=True))
+    codes = (levels_for(scales) + offset).to(torch.uint8)
+    if bits == 4:
+        codes = codes[..., : BLOCK // 2] + 16 * codes[..., BLOCK // 2 :]
+    codes = codes.unflatten(-1, (bits, 4)).permute(0, 2, 3, 1, 4)
+    return Rounded(codes.contiguous(), scales[..., 0].mT.contiguous().bfloat16().view(torch.int16))
+
+
+def bits_of(codes: Tensor) -> int:
+    return codes.shape[-3]
+
+
+def by_output(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 levels [outputs, blocks, BLOCK] and float32 scales [outputs, blocks], still filled up."""
+    return _levels(codes.permute(0, 3, 1, 2, 4).flatten(0, 1)), _scales(scales.mT.flatten(0, 1))
+
+
+def _levels(codes: Tensor) -> Tensor:
+    """[..., bits, 4] -> [..., BLOCK]"""
+    bits, codes = codes.shape[-2], codes.flatten(-2)
+    codes = torch.cat([codes & 15, codes >> 4], -1) if bits == 4 else codes
+    return (codes - 2 ** (bits - 1)).view(torch.int8)
+
+
+def _scales(stored: Tensor) -> Tensor:
+    return stored.view(torch.bfloat16).float()
+
+
+def _widen(levels: Tensor, scales: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:
+    return (levels * scales[..., None]).flatten(-2)[..., :inputs].to(dtype)
+
+
+def rounded_linear(x: Tensor, codes: Tensor, scales: Tensor, outputs: int) -> Tensor:
+    return nn.functional.linear(x, _widen(*by_output(codes, scales), x.shape[-1], x.dtype)[:outputs])
+
+
+def rounded_expert_linear(
+    rows: Tensor, codes: Tensor, scales: Tensor, outputs: int, experts: Tensor
+) -> Tensor:
+    return by_expert(rows, experts, outputs, lambda x, e: rounded_linear(x, codes[e], scales[e], outputs))
+
+
+def rounded_embedding(
+    ids: Tensor, codes: Tensor, scales: Tensor, width: int, dtype: torch.dtype
+) -> Tensor:
+    """The rows ``ids`` of the matrix."""
+    panel, output = ids // PANEL, ids % PANEL
+    return _widen(_levels(codes[panel, :, :, output]), _scales(scales[panel, :, output]), width, dtype)
+
+
+def product_like(x: Tensor, codes: Tensor, scales: Tensor, outputs: int, *_: Tensor) -> Tensor:
+    return x.new_empty(*x.shape[:-1], outputs)
+
+
+def _rows_like(ids: Tensor, codes: Tensor, scales: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    return ids.new_empty(*ids.shape, width, dtype=dtype)
+
+
+ROUNDED_LINEAR = as_node("rounded_linear", rounded_linear, product_like)
+ROUNDED_EXPERT_LINEAR = as_node("rounded_expert_linear", rounded_expert_linear, product_like)
+ROUNDED_EMBEDDING = as_node("rounded_embedding", rounded_embedding, _rows_like)

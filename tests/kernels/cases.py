@@ -1,0 +1,96 @@
+"""Random operands for the kernels, and what to expect of them.
+
+As a program, it tries a library that was built with other flags: ``cases LIBRARY COUNT``.
+"""
+
+import random
+import sys
+
+import torch
+
+from sh_compile.kernels import NATIVE_ATTENTION, NATIVE_LINEAR
+from sh_compile.kernels.operators import attend_and_tally
+from sh_compile.layout import RECENT
+from sh_compile.ops import quantize, rounding
+
+STORAGES = [torch.float32, torch.float16, torch.bfloat16, 8, 4]
+
+
+def attention_operands(seed):
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    storage, pick = STORAGES[seed % len(STORAGES)], chance.choice
+    rows, heads, group = chance.randint(1, 3), chance.randint(1, 3), pick([1, 2, 3, 8, 13])
+    tokens, bits = pick([1, 1, 2, 5, 23, 70]), storage if storage in (4, 8) else 0
+    slots = tokens + pick([0, 1, 15, 47, 96 - tokens % 16, 200])
+    width, value_width = (pick([2, 6, 16, 24, 64, 80]) for _ in range(2))
+
+    def stored(width):
+        x = torch.randn(rows, heads, slots, width)
+        return quantize.encode(x, bits) if bits else (x.to(storage), None)
+
+    def maybe(x):
+        return pick([x, None])
+
+    # Older tokens with gaps, the step's own, and free slots.
+    start, older = torch.randint(400, 2**30, (rows, 1)), chance.randint(0, slots - tokens)
+    gaps = -1 - torch.rand(rows, heads, 400).argsort(-1)[..., :older]
+    offsets = torch.cat([gaps, torch.arange(slots - older).expand(rows, heads, -1)], -1)
+    (keys, key_scales), (values, value_scales) = stored(width), stored(value_width)
+    apart, counters = pick([0, 2]) if bits else 0, pick([0, 1, 1, 7])
+    residuals = 0.1 * torch.randn(rows, heads, RECENT + tokens, width).half()
+    return {
+        "query": torch.randn(heads * group, rows * tokens, width).transpose(0, 1),
+        "query_positions": start + torch.arange(tokens),
+        "keys": keys, "values": values, "key_scales": key_scales, "value_scales": value_scales,
+        "residuals": residuals if bits == 4 else None,
+        "outliers": torch.randn(rows, heads, slots, apart) if apart else None,
+        "basis": torch.randn(heads, apart, width) if apart else None,
+        "key_positions": (start[..., None] + offsets).int(),
+        "bias": maybe(torch.rand(rows, heads, slots)),
+        "tally": torch.rand(rows, heads, slots, counters) if counters else None,
+        "weights": torch.rand(rows, counters, tokens) if counters else None,
+        "fade": maybe(torch.rand(rows, 1, 1, 1)),
+        "scale": pick([1.0, width**-0.5]), "bits": bits,
+        "window": pick([0, 0, 1, 30]), "span": pick([0, 0, 50]),
+    }  # fmt: skip
+
+
+def check_attention(seed):
+    """Against the ATen lowering, in float64."""
+    operands = attention_operands(seed)
+    precise = {
+        name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x
+        for name, x in operands.items()
+    }
+    for ours, expected in zip(NATIVE_ATTENTION(**operands), attend_and_tally(**precise), strict=True):
+        torch.testing.assert_close(ours.double(), expected, rtol=1e-4, atol=1e-4)
+
+
+def check_linear(seed):
+    """The inputs are of the kind that 8 bits hold exactly, so nothing but the sums is rounded."""
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    rows, inputs = chance.choice([0, 1, 2, 5, 6, 13, 150]), chance.choice([1, 31, 32, 100, 2048])
+    outputs, bits = chance.choice([1, 17, 32, 70, 256]), (8, 4)[seed % 2]
+    weight = rounding.round_matrix(torch.randn(outputs, inputs), bits)
+    levels = torch.randint(-127, 128, (rows, inputs))
+    levels[:, :: rounding.BLOCK] = chance.choice([127, -127])
+    x = levels * torch.rand(rows, inputs).repeat_interleave(rounding.BLOCK, 1)[:, :inputs]
+    expected = rounding.rounded_linear(x.double(), *weight, outputs)
+    ours = NATIVE_LINEAR(x, *weight, outputs).double()
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-3 * inputs**0.5)
+
+
+def has_kernels():
+    names = (operator.name() for operator in (NATIVE_ATTENTION, NATIVE_LINEAR))
+    return all(torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU") for name in names)
+
+
+if __name__ == "__main__":
+    torch.ops.load_library(sys.argv[1])
+    torch.set_num_threads(2)
+    assert has_kernels()
+    for seed in range(int(sys.argv[2])):
+        check_attention(seed)
+        check_linear(seed)
