@@ -29,7 +29,10 @@ def measure_machine(device: str, threads: int) -> tuple[float, float]:
     )
 
 
-def best_possible(work: Workload, bandwidth: float, rate: float) -> tuple[float, float]:
+def best_possible(
+    work: Workload, bandwidth: float, rate: float, bits: int | None = None,
+    cache_bits: int | None = None,
+) -> tuple[float, float]:  # fmt: skip
     """Seconds a decode step, and prompt tokens a second, with a cache of the workload's budget.
 
     A step must read every weight and the cache once. A prompt token needs two operations for each
@@ -44,4 +47,6 @@ def best_possible(work: Workload, bandwidth: float, rate: float) -> tuple[float,
     cache = 2 * work.batch * work.budget * kv_width * config.num_hidden_layers
     slots = work.budget * (1 - work.budget / work.prompt / 2)  # on average over the prompt
     operations = 2 * layers + 4 * slots * config.hidden_size * config.num_hidden_layers
-    return (layers + head.numel() + cache) * head.element_size() / bandwidth, rate / operations
+    own = 8 * head.element_size()
+    read = ((layers + head.numel()) * (bits or own) + cache * (cache_bits or own)) / 8
+    return read / bandwidth, rate / operations

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from quality import GPT2, SMOL, paragraphs
-from speed import python_for, run
+from peers import python_for, run
 
 from sh_compile.cli.tasks import table
 from sh_compile.cli.text import read_text

@@ -1,11 +1,12 @@
 """Run one system on one workload, in this process.
 
 ``speed.py`` runs this file in each system's own environment, so imports are made where needed.
-A system is a function that loads a model and returns ``generate(prompts, steps, tick)``, which
-calls ``tick`` each time that all rows have a new token.
+A system loads a model and returns ``generate(prompts, steps, tick)``, which calls ``tick`` each
+time that all rows have a new token.
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import sys
@@ -13,7 +14,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from turns import Stages
@@ -33,6 +34,7 @@ class Workload:
     device: str = "cpu"
     threads: int = 2
     text: str | None = None  # a file of token ids; by default the prompts are random
+    passages: str | None = None  # a file of token ids, whose logits are wanted afterwards
     grow_batch: bool = False  # afterwards, until the device's memory runs out
 
     def prompts(self, length: int) -> np.ndarray:
@@ -41,6 +43,11 @@ class Workload:
                 [part[:length] for part in np.array_split(np.load(self.text), self.batch)]
             )
         return np.random.default_rng(0).integers(100, 20_000, (self.batch, length))
+
+
+class Loaded(NamedTuple):
+    generate: Generate
+    logits: Callable[[np.ndarray], np.ndarray] | None = None  # [T] -> [T, vocabulary]
 
 
 def load(work: Workload) -> Any:
@@ -61,7 +68,7 @@ def load(work: Workload) -> Any:
 
 def through_generate(
     model: Any, context: Callable[[], Any] = contextlib.nullcontext, **options: Any
-) -> Generate:
+) -> Loaded:
     import torch
 
     def generate(prompts: np.ndarray, steps: int, tick: Tick) -> None:
@@ -78,14 +85,16 @@ def through_generate(
                 stopping_criteria=[never], **options,
             )  # fmt: skip
 
-    return generate
+    return Loaded(
+        generate, lambda ids: model(torch.from_numpy(ids)[None]).logits[0].numpy(force=True)
+    )
 
 
-def stock(work: Workload, folder: str) -> Generate:
+def stock(work: Workload, folder: str) -> Loaded:
     return through_generate(load(work))
 
 
-def static(work: Workload, folder: str) -> Generate:
+def static(work: Workload, folder: str) -> Loaded:
     from transformers import CompileConfig
 
     config = CompileConfig(mode="default" if work.device == "cpu" else "reduce-overhead")
@@ -95,14 +104,14 @@ def static(work: Workload, folder: str) -> Generate:
     return through_generate(load(work), **options)
 
 
-def kvpress(work: Workload, folder: str) -> Generate:
+def kvpress(work: Workload, folder: str) -> Loaded:
     from kvpress import SnapKVPress
 
     model, press = load(work), SnapKVPress(compression_ratio=1 - work.budget / work.prompt)
     return through_generate(model, lambda: press(model))
 
 
-def genai(work: Workload, folder: str) -> Generate:
+def genai(work: Workload, folder: str) -> Loaded:
     import onnxruntime_genai as og
 
     config = og.Config(folder)
@@ -121,10 +130,17 @@ def genai(work: Workload, folder: str) -> Generate:
             generator.generate_next_token()
             tick()
 
-    return generate
+    def logits(ids: np.ndarray) -> np.ndarray:
+        generator, each = og.Generator(model, og.GeneratorParams(model)), []
+        for token in ids.astype(np.int32):  # its graph gives those of the last token alone
+            generator.append_tokens(token[None])
+            each.append(generator.get_logits().ravel().copy())
+        return np.stack(each)
+
+    return Loaded(generate, logits)
 
 
-def openvino(work: Workload, folder: str, cache_type: str = "f32") -> Generate:
+def openvino(work: Workload, folder: str, **properties: Any) -> Loaded:
     import openvino as ov
     import openvino_genai as og
 
@@ -132,7 +148,6 @@ def openvino(work: Workload, folder: str, cache_type: str = "f32") -> Generate:
     sizes = 32, 32 * max(blocks // 4, 1), 32 * blocks
     scheduler.use_cache_eviction = True
     scheduler.cache_eviction_config = og.CacheEvictionConfig(*sizes, og.AggregationMode.NORM_SUM)
-    properties = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": cache_type}
     properties["INFERENCE_NUM_THREADS"] = work.threads
     pipeline = og.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
 
@@ -153,35 +168,139 @@ def openvino(work: Workload, folder: str, cache_type: str = "f32") -> Generate:
         while pipeline.has_non_finished_requests():
             pipeline.step()
 
-    return generate
+    def logits(ids: np.ndarray) -> np.ndarray:
+        """The pipeline gives none, so they come from the same model and settings without it."""
+        model = ov.compile_model(Path(folder, "openvino_model.xml"), "CPU", properties)
+        given = {"input_ids": ids[None], "attention_mask": np.ones_like(ids[None])}
+        given |= {"position_ids": np.arange(len(ids))[None], "beam_idx": np.zeros(1, np.int32)}
+        return model(given)["logits"][0]
+
+    return Loaded(generate, logits)
 
 
-def openvino_8_bit(work: Workload, folder: str) -> Generate:
-    return openvino(work, folder, "u8")
+def llama_cpp(work: Workload, folder: str, flash_attention: bool) -> Loaded:
+    import llama_cpp as lc
+
+    lc.llama_backend_init()
+    path = str(Path(folder, "model.gguf")).encode()
+    model = lc.llama_model_load_from_file(path, lc.llama_model_default_params())
+    settings = lc.llama_context_default_params()
+    settings.n_seq_max, settings.n_ctx = work.batch, work.batch * (work.prompt + work.steps + 1)
+    settings.n_threads = settings.n_threads_batch = work.threads
+    settings.flash_attn_type = int(flash_attention)
+    context, most = lc.llama_init_from_model(model, settings), settings.n_batch
+    batch = lc.llama_batch_init(most, 0, 1)
+    vocabulary = lc.llama_vocab_n_tokens(lc.llama_model_get_vocab(model))
+
+    def decode(entries: list[tuple[int, int, int]], wanted: int) -> np.ndarray:
+        """(row, position, token) for each, and the logits of so many last ones."""
+        batch.n_tokens = len(entries)
+        for i, (row, position, token) in enumerate(entries):
+            batch.token[i], batch.pos[i], batch.n_seq_id[i] = token, position, 1
+            batch.seq_id[i][0], batch.logits[i] = row, i >= len(entries) - wanted
+        assert lc.llama_decode(context, batch) == 0
+        return np.ctypeslib.as_array(lc.llama_get_logits(context), (wanted, vocabulary))
+
+    def read(row: int, ids: np.ndarray, wanted: int = 1) -> np.ndarray:
+        lc.llama_memory_seq_rm(lc.llama_get_memory(context), row, -1, -1)
+        entries = [(row, position, token) for position, token in enumerate(ids.tolist())]
+        return [decode(entries[i : i + most], wanted) for i in range(0, len(ids), most)][-1].copy()
+
+    def generate(prompts: np.ndarray, steps: int, tick: Tick) -> None:
+        tokens = [int(read(row, ids).argmax()) for row, ids in enumerate(prompts)]
+        tick()
+        for position in range(prompts.shape[1], prompts.shape[1] + steps):
+            entries = [(row, position, token) for row, token in enumerate(tokens)]
+            tokens = decode(entries, len(entries)).argmax(1).tolist()
+            tick()
+
+    return Loaded(generate, lambda ids: read(0, ids, len(ids)))
 
 
-def ours_torch(work: Workload, folder: str) -> Generate:
+def ours_torch(work: Workload, folder: str, recall: bool = False) -> Loaded:
     import sh_compile
 
-    return through_generate(sh_compile.transform(load(work), work.budget, repack=True))
+    return through_generate(
+        sh_compile.transform(load(work), work.budget, repack=True, recall=recall)
+    )
 
 
-def ours_torch_recall(work: Workload, folder: str) -> Generate:
-    import sh_compile
-
-    return through_generate(sh_compile.transform(load(work), work.budget, repack=True, recall=True))
-
-
-def ours_onnx(work: Workload, folder: str) -> Generate:
+def ours_loaded(work: Workload, folder: str) -> Loaded:
     import torch
 
     import sh_compile
 
     torch.set_num_threads(work.threads)
-    return through_generate(sh_compile.load_onnx(folder))
+    return through_generate(sh_compile.load(folder))
 
 
-ours_onnx_recall = ours_onnx  # the folder has the setting
+def ours_session(work: Workload, folder: str) -> Loaded:
+    import sh_compile
+
+    session = sh_compile.Session(folder, threads=work.threads)
+
+    def generate(prompts: np.ndarray, steps: int, tick: Tick) -> None:
+        cache, greedy = session.new_cache(len(prompts)), {"temperature": 0, "eos_token_id": None}
+        with cache.after_each_step(lambda: min(cache.seen) >= prompts.shape[1] and tick()):
+            session.generate(prompts.tolist(), steps + 1, cache=cache, **greedy)
+
+    def logits(ids: np.ndarray) -> np.ndarray:
+        return session.engine.feed(session.new_cache(), ids[None], ids[None] >= 0, keep=0)[0]
+
+    return Loaded(generate, logits)
+
+
+class System(NamedTuple):
+    title: str
+    load: Callable[[Workload, str], Loaded]
+    peer: str | None = None  # in `peers.py`
+    bits: int | None = None  # of its weights, if they are not floats
+    cache_bits: int | None = None
+    command: tuple[str, ...] = ()  # of ours, that writes its folder
+
+
+def _openvino(cache: str) -> Callable[[Workload, str], Loaded]:
+    return functools.partial(openvino, INFERENCE_PRECISION_HINT="f32", KV_CACHE_PRECISION=cache)
+
+
+_LLAMA, _FLASH = (functools.partial(llama_cpp, flash_attention=on) for on in (False, True))
+_ROUNDED = "--weight-bits", "8"
+SYSTEMS = {
+    "stock": System("transformers, full cache", stock),
+    "static": System("transformers, static cache, torch.compile", static),
+    "kvpress": System("kvpress, SnapKV", kvpress, "kvpress"),
+    "genai": System("onnxruntime-genai, full cache", genai, "genai"),
+    "openvino": System("OpenVINO GenAI, eviction", _openvino("f32"), "openvino"),
+    "openvino_8_bit": System(
+        "OpenVINO GenAI, eviction, 8-bit cache", _openvino("u8"), "openvino", None, 8
+    ),
+    "ours_torch": System("sh_compile, torch.compile", ours_torch),
+    "ours_onnx": System("sh_compile, ONNX Runtime", ours_loaded, command=("export",)),
+    "ours_torch_recall": System(
+        "sh_compile, torch.compile, recall", functools.partial(ours_torch, recall=True)
+    ),
+    "ours_onnx_recall": System(
+        "sh_compile, ONNX Runtime, recall", ours_loaded, command=("export", "--recall")
+    ),
+    "llama_cpp": System("llama.cpp, full cache", _LLAMA, "llama_cpp", 8, 16),
+    "llama_cpp_flash": System("llama.cpp, flash attention", _FLASH, "llama_cpp", 8, 16),
+    "genai_int8": System("onnxruntime-genai, full cache", genai, "genai", 8),
+    "openvino_int8": System("OpenVINO GenAI, eviction", openvino, "openvino", 8, 8),
+    "openvino_int8_f32": System(
+        "OpenVINO GenAI, eviction, without bfloat16", _openvino("u8"), "openvino", 8, 8
+    ),
+    "ours_session": System(
+        "sh_compile, ONNX Runtime", ours_session, None, 8, None, ("export", *_ROUNDED)
+    ),
+    "ours_saved": System(
+        "sh_compile, torch, 8-bit cache",
+        ours_loaded,
+        None,
+        8,
+        8,
+        ("save", *_ROUNDED, "--kv-bits", "8"),
+    ),
+}
 
 
 def peak_bytes(device: str) -> int:
@@ -217,10 +336,10 @@ def largest_batch(generate: Generate, work: Workload) -> int:
     return batch
 
 
-def main(system: str, workload: str, folder: str) -> None:
+def main(system: str, workload: str, folder: str, logits_file: str) -> None:
     """The stages: loading and compiling, the prompt, the steps, and the report."""
     stages, work = Stages(), Workload(**json.loads(workload))
-    generate = globals()[system](work, folder)
+    generate, logits = SYSTEMS[system].load(work, folder)
     timed(generate, work.prompts(work.budget + 200), 4)  # evicts more than once
     peak_bytes(work.device)
     prompts, ticks = work.prompts(work.prompt), itertools.count()
@@ -233,6 +352,8 @@ def main(system: str, workload: str, folder: str) -> None:
     generate(prompts, work.steps, tick)
     assert next(ticks) == work.steps + 1
     result = {"peak": peak_bytes(work.device)}
+    if work.passages and logits:
+        np.save(logits_file, [logits(ids) for ids in np.load(work.passages)])
     if work.grow_batch:
         result["largest_batch"] = largest_batch(generate, work)
     stages.end(**result)

@@ -77,5 +77,7 @@ def _value(node: Node) -> Tensor:
     gm = graphs.owner(node)
     for part in (n for n in graphs.ancestors([node]) if n.op == "get_attr"):
         if (kind := type(graphs.attribute(gm, part))) not in (Tensor, nn.Parameter):
-            raise ValueError(f"weight_bits needs plain weights, but {part.target} is a {kind.__name__}")
+            raise ValueError(
+                f"weight_bits needs plain weights, but {part.target} is a {kind.__name__}"
+            )
     return graphs.compute(gm, node).detach()

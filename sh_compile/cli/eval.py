@@ -85,7 +85,9 @@ def _exported(args: Namespace) -> tuple[nn.Module, list[Candidate]]:
         raise ValueError(f"{args.model} does not name its original model: give --reference")
     model = models.load_model(args, source)
     try:
-        assert_parity(model, lm, tolerance=0.5 if lm.report.kv_bits or lm.report.weight_bits else None)
+        assert_parity(
+            model, lm, tolerance=0.5 if lm.report.kv_bits or lm.report.weight_bits else None
+        )
     except (AssertionError, IndexError, RuntimeError) as error:
         raise ValueError(f"{source} is not the original of {args.model}: {error}") from error
     budget = str(round(lm.engine.layout.mean_budget))

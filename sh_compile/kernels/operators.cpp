@@ -9,6 +9,7 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "nearest.h"
 
 namespace sh {
 namespace {
@@ -31,15 +32,17 @@ const T* numbers(Tensor& x, Type type, Sizes sizes) {
 const float* floats(Tensor& x, Sizes sizes) { return numbers<float>(x, Type::Float, sizes); }
 const float* floats(Optional& x, Sizes sizes) { return x ? floats(*x, sizes) : nullptr; }
 
-std::pair<Tensor, float*> new_floats(Sizes sizes) {
+// A dense result, of floats or of int64.
+template <class T = float>
+std::pair<Tensor, T*> result(Sizes sizes) {
+  const int32_t type = std::is_same_v<T, float> ? aoti_torch_dtype_float32() : aoti_torch_dtype_int64();
   std::vector<int64_t> strides(sizes.size(), 1);
   for (size_t d = sizes.size() - 1; d > 0; d--) strides[d - 1] = strides[d] * sizes.begin()[d];
   AtenTensorHandle handle;
   TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
-      sizes.size(), sizes.begin(), strides.data(), aoti_torch_dtype_float32(),
-      aoti_torch_device_type_cpu(), 0, &handle));
+      sizes.size(), sizes.begin(), strides.data(), type, aoti_torch_device_type_cpu(), 0, &handle));
   Tensor x(handle);
-  return {x, static_cast<float*>(x.mutable_data_ptr())};
+  return {x, static_cast<T*>(x.mutable_data_ptr())};
 }
 
 // Calls `work(first, end)` on torch's threads, if each then has enough to repay waking it.
@@ -93,7 +96,7 @@ std::tuple<Tensor, Tensor> native_attention(
   a.counters = C, a.weights = floats(weights, {B, C, T});
   const float *old = floats(tally, {B, H, S, C}), *fades = floats(fade, {B, 1, 1, 1});
 
-  const auto output = new_floats({B * T, H * G, a.values.width}), counted = new_floats({B, H, S, C});
+  const auto output = result({B * T, H * G, a.values.width}), counted = result({B, H, S, C});
   const std::unique_ptr<float[]> votes(new float[a.tasks() * a.votes_of_a_task()]);
   a.output = output.second, a.votes = votes.get();
   std::atomic<int64_t> next = 0;  // tasks differ in length, so a thread takes one when it is free
@@ -123,7 +126,7 @@ Tensor multiply_rounded(Tensor& x, Tensor& codes, Tensor& scales, int64_t output
   in_parallel(rows, w.inputs, [&](int64_t row, int64_t end) {
     for (; row < end; row++) w.round_row(given + row * w.inputs, &rounded[row * blocks]);
   });
-  const auto y = new_floats({rows, outputs});
+  const auto y = result({rows, outputs});
   const int64_t band = padded(parts(200'000, w.inputs + 1), 6);  // rows that stay in L2
   in_parallel(panels, rows * w.inputs * 8, [&](int64_t first, int64_t end) {
     for (int64_t row = 0; row < rows; row += band)
@@ -137,10 +140,27 @@ Tensor native_linear(Tensor x, Tensor codes, Tensor scales, int64_t outputs) {
   return (codes.size(2) == 4 ? multiply_rounded<4> : multiply_rounded<8>)(x, codes, scales, outputs);
 }
 
+std::tuple<Tensor, Tensor> native_gaps(Tensor some, Tensor keys, Tensor norms, Tensor ends) {
+  const int64_t heads = keys.size(0);
+  Nearest n{some.size(1), keys.size(1), keys.size(2)};
+  n.some = floats(some, {heads, n.count, n.width});
+  n.keys = floats(keys, {heads, n.slots, n.width});
+  n.norms = floats(norms, {heads, n.slots});
+  n.ends = numbers<int64_t>(ends, Type::Long, {heads, n.count});
+  const auto gaps = result({heads, n.count});
+  const auto found = result<int64_t>({heads, n.count});
+  n.gaps = gaps.second, n.found = found.second;
+  in_parallel(heads * n.tiles(), n.slots * n.width, [&](int64_t task, int64_t end) {
+    for (; task < end; task++) n.run(task);
+  });
+  return {gaps.first, found.first};
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(sh_compile, CPU, library) {
   library.impl("native_attention", TORCH_BOX(&native_attention));
+  library.impl("native_gaps", TORCH_BOX(&native_gaps));
   library.impl("native_linear", TORCH_BOX(&native_linear));
 }
 

@@ -14,6 +14,7 @@ from ..ops import as_node
 from ..ops.attention import attend, slot_mask
 from ..ops.experts import by_expert
 from ..ops.importance import tally_votes
+from ..ops.nearest import least_gaps
 from ..ops.rounding import product_like, rounded_linear
 
 
@@ -52,6 +53,10 @@ def _linear(x: Tensor, codes: Tensor, scales: Tensor, outputs: int) -> Tensor:
     return rounded_linear(x, codes, scales, outputs)
 
 
+def _gaps_like(some: Tensor, keys: Tensor, norms: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+    return some.new_empty(ends.shape), ends.new_empty(ends.shape)
+
+
 def _declare(name: str, body: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Not by ``custom_op``, which would put Python before the kernel in every call."""
     qualified = f"sh_compile::{name}"
@@ -62,6 +67,7 @@ def _declare(name: str, body: Callable[..., Any], fake: Callable[..., Any]) -> A
 
 
 NATIVE_ATTENTION = _declare("native_attention", attend_and_tally, _attention_like)
+NATIVE_GAPS = _declare("native_gaps", least_gaps, _gaps_like)
 NATIVE_LINEAR = _declare("native_linear", _linear, product_like)
 
 

@@ -50,28 +50,32 @@ struct Slots {
   }
 
  private:
-  static constexpr int64_t kAhead = 4096;  // bytes that are asked for before they are needed
+  static constexpr int64_t kAhead = 4096;  // numbers that are asked for before they are needed
 
   template <class T, class Decode>
   void convert(int64_t first, int64_t count, Matrix to, int64_t numbers, Decode decode) const {
     const int64_t whole = numbers - numbers % kLanes, step = bytes;
-    const uint8_t* slot = data + first * step;
     for (int64_t row = 0; row < count; row += kLanes) {
       const int64_t some = std::min<int64_t>(kLanes, count - row);
+      const uint8_t* slots = data + (first + row) * step;
+      const auto from = [=](int64_t i) { return reinterpret_cast<const T*>(slots + i * step); };
       uint16_t halves[kLanes] = {};
       if (scales) store(halves, load_first<VectorOf<uint16_t>::type>(scales + first + row, some));
-      const Floats factors = from_float16(halves);
-      for (int64_t i = 0; i < some; i++, slot += step) {
-        const T* from = reinterpret_cast<const T*>(slot);
-        const float scale = factors[i];
-        float* vector = to[row + i];
-        for (int64_t line = 0; line < step; line += 64) __builtin_prefetch(slot + kAhead + line);
-        for (int64_t k = 0; k < whole; k += kLanes) store(vector + k, decode(from + k, scale));
-        if (whole < numbers) {
-          T last[kLanes] = {};
-          std::copy(from + whole, from + numbers, last);
-          store_first(vector + whole, decode(last, scale), numbers - whole);
+      float factors[kLanes];
+      store(factors, from_float16(halves));
+      in_pieces<4>(0, whole / kLanes, [&](int64_t vector, auto vectors) {
+        constexpr int kNumbers = vectors() * kLanes;
+        for (int64_t i = 0; i < some; i++) {
+          const T* in = from(i) + vector * kLanes;
+          float *out = to[row + i] + vector * kLanes, scale = factors[i];
+          __builtin_prefetch(in + kAhead);
+          SH_UNROLLED for (int k = 0; k < kNumbers; k += kLanes) store(out + k, decode(in + k, scale));
         }
+      });
+      for (int64_t i = 0; whole < numbers && i < some; i++) {
+        T last[kLanes] = {};
+        std::copy(from(i) + whole, from(i) + numbers, last);
+        store_first(to[row + i] + whole, decode(last, factors[i]), numbers - whole);
       }
     }
   }

@@ -3,8 +3,8 @@
 Each ``BLOCK`` neighbouring inputs of an output share a scale: weight = (code - offset) * scale.
 Codes lie as a processor's byte products take them, four inputs of each of a panel's outputs:
 
-    codes   uint8 [panels, blocks, bits, PANEL, 4]   at 4 bits, a block's second half is the high one
-    scales  int16 [panels, blocks, PANEL]            bfloat16's bits, which no change of type touches
+    codes   uint8 [panels, blocks, bits, PANEL, 4]   at 4 bits, a block's second half lies high
+    scales  int16 [panels, blocks, PANEL]            bfloat16's bits, safe from changes of type
 
 Both sizes are filled up with zeros. Experts have one more dimension in front.
 """
@@ -18,7 +18,7 @@ from . import as_node
 from .experts import by_expert
 
 BLOCK = PANEL = 32
-# Steps from zero to a block's largest weight. With few levels, the best of several is worth finding.
+# Steps from zero to a block's largest weight. With few levels, the best of several is taken.
 REACHES = {8: (127.0,), 4: (7.0, 7.4, 7.8, 8.2, 8.6)}
 AT_A_TIME = 2**18  # weights, which then stay in the processor's cache
 
@@ -62,7 +62,7 @@ def bits_of(codes: Tensor) -> int:
 
 
 def by_output(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 levels [outputs, blocks, BLOCK] and float32 scales [outputs, blocks], still filled up."""
+    """int8 levels [outputs, blocks, BLOCK] and float32 scales [outputs, blocks], filled up."""
     return _levels(codes.permute(0, 3, 1, 2, 4).flatten(0, 1)), _scales(scales.mT.flatten(0, 1))
 
 
@@ -82,13 +82,17 @@ def _widen(levels: Tensor, scales: Tensor, inputs: int, dtype: torch.dtype) -> T
 
 
 def rounded_linear(x: Tensor, codes: Tensor, scales: Tensor, outputs: int) -> Tensor:
-    return nn.functional.linear(x, _widen(*by_output(codes, scales), x.shape[-1], x.dtype)[:outputs])
+    return nn.functional.linear(
+        x, _widen(*by_output(codes, scales), x.shape[-1], x.dtype)[:outputs]
+    )
 
 
 def rounded_expert_linear(
     rows: Tensor, codes: Tensor, scales: Tensor, outputs: int, experts: Tensor
 ) -> Tensor:
-    return by_expert(rows, experts, outputs, lambda x, e: rounded_linear(x, codes[e], scales[e], outputs))
+    return by_expert(
+        rows, experts, outputs, lambda x, e: rounded_linear(x, codes[e], scales[e], outputs)
+    )
 
 
 def rounded_embedding(
@@ -96,14 +100,18 @@ def rounded_embedding(
 ) -> Tensor:
     """The rows ``ids`` of the matrix."""
     panel, output = ids // PANEL, ids % PANEL
-    return _widen(_levels(codes[panel, :, :, output]), _scales(scales[panel, :, output]), width, dtype)
+    return _widen(
+        _levels(codes[panel, :, :, output]), _scales(scales[panel, :, output]), width, dtype
+    )
 
 
 def product_like(x: Tensor, codes: Tensor, scales: Tensor, outputs: int, *_: Tensor) -> Tensor:
     return x.new_empty(*x.shape[:-1], outputs)
 
 
-def _rows_like(ids: Tensor, codes: Tensor, scales: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+def _rows_like(
+    ids: Tensor, codes: Tensor, scales: Tensor, width: int, dtype: torch.dtype
+) -> Tensor:
     return ids.new_empty(*ids.shape, width, dtype=dtype)
 
 

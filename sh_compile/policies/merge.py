@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..layout import SINKS
 from ..ops.loops import in_blocks
+from ..ops.nearest import FAR, gap_to_earlier, nearest_key
 from .base import BIAS, Policy, Slots, Update, held, newest, take
 
-FAR = 1e30  # the distance to a slot that is out of the question
 BLOCK = 256  # keys compared with all others at a time, which keeps memory linear in the budget
 STAGES = 8  # the most runs of such blocks, each compared only with the keys up to its own end
 
@@ -39,7 +39,7 @@ class Merge(Policy):
         novelty = [slots.notes["novelty"][:, :old]] if old else []
         for start in range(old, slots.budget, stage):
             end = min(start + stage, slots.budget)
-            nearest = functools.partial(_gap_to_earlier, keys, norms, start, end)
+            nearest = functools.partial(gap_to_earlier, keys, norms, start, end)
             gap = in_blocks(nearest, order[start:end], BLOCK)
             own = norms[:, start:end]
             # The floor is above rounding noise, which would otherwise rank repeated keys.
@@ -86,7 +86,7 @@ class Merge(Policy):
         order = torch.arange(slots.budget, device=keys.device).type_as(keys)
         tilt = 1 - 1e-6 * order / slots.budget
         norms = torch.where(closed, FAR, norms * tilt).scatter(1, dropped, FAR)
-        gap, nearest = _gaps(take(keys, dropped), keys, norms).min(-1)
+        gap, nearest = nearest_key(take(keys, dropped), keys, norms)
         found = gap < FAR / 2
         if slots.expired is not None:
             found = found & ~slots.expired.gather(1, dropped)
@@ -106,17 +106,3 @@ def _centred(keys: Tensor) -> tuple[Tensor, Tensor]:
     """Keys less their mean, and their squared norms. Some models' keys share a huge offset."""
     keys = keys - keys.mean(1, keepdim=True)
     return keys, (keys * keys).sum(-1)
-
-
-def _gap_to_earlier(keys: Tensor, norms: Tensor, start: int, end: int, numbers: Tensor) -> Tensor:
-    """[H, n]: the least of ``_gaps``, for some slots from ``start`` to ``end``."""
-    some = keys.index_select(1, numbers)
-    before = torch.arange(start, end, device=keys.device) < numbers[:, None]
-    within = _gaps(some, keys[:, start:end], norms[:, start:end]) + torch.where(before, 0.0, FAR)
-    gap = within.amin(-1)
-    return gap.minimum(_gaps(some, keys[:, :start], norms[:, :start]).amin(-1)) if start else gap
-
-
-def _gaps(some: Tensor, keys: Tensor, norms: Tensor) -> Tensor:
-    """Squared distances [H, n, S] from ``some`` to ``keys``, less the squared norms of ``some``."""
-    return torch.baddbmm(norms[:, None, :], -2 * some, keys.mT)

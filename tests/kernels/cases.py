@@ -8,10 +8,11 @@ import sys
 
 import torch
 
-from sh_compile.kernels import NATIVE_ATTENTION, NATIVE_LINEAR
+from sh_compile.kernels import NATIVE_ATTENTION, NATIVE_GAPS, NATIVE_LINEAR
 from sh_compile.kernels.operators import attend_and_tally
 from sh_compile.layout import RECENT
 from sh_compile.ops import quantize, rounding
+from sh_compile.ops.nearest import least_gaps
 
 STORAGES = [torch.float32, torch.float16, torch.bfloat16, 8, 4]
 
@@ -63,7 +64,9 @@ def check_attention(seed):
         name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x
         for name, x in operands.items()
     }
-    for ours, expected in zip(NATIVE_ATTENTION(**operands), attend_and_tally(**precise), strict=True):
+    for ours, expected in zip(
+        NATIVE_ATTENTION(**operands), attend_and_tally(**precise), strict=True
+    ):
         torch.testing.assert_close(ours.double(), expected, rtol=1e-4, atol=1e-4)
 
 
@@ -82,8 +85,18 @@ def check_linear(seed):
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-3 * inputs**0.5)
 
 
+def check_gaps(seed):
+    """Small whole numbers, whose products are exact, and many of whose gaps are equal."""
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    count, slots, width = (chance.choice([1, 7, 48, 65, 130]) for _ in range(3))
+    some, keys = (torch.randint(-2, 3, (2, n, width)).float() for n in (count, slots))
+    operands = some, keys, keys.square().sum(-1), torch.randint(slots + 1, (2, count))
+    torch.testing.assert_close(NATIVE_GAPS(*operands), (*least_gaps(*operands),), rtol=0, atol=0)
+
+
 def has_kernels():
-    names = (operator.name() for operator in (NATIVE_ATTENTION, NATIVE_LINEAR))
+    names = (operator.name() for operator in (NATIVE_ATTENTION, NATIVE_GAPS, NATIVE_LINEAR))
     return all(torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU") for name in names)
 
 
@@ -94,3 +107,4 @@ if __name__ == "__main__":
     for seed in range(int(sys.argv[2])):
         check_attention(seed)
         check_linear(seed)
+        check_gaps(seed)

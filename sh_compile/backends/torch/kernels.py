@@ -32,7 +32,8 @@ def built_kernels() -> Path | None:
                 kernels.build(cpp_compiler() or "c++", scratch)
         except (RuntimeError, OSError) as error:
             warnings.warn(
-                f"the native kernels cannot be built here, so slower code runs: {error}", stacklevel=2
+                f"the native kernels cannot be built here, so slower code runs: {error}",
+                stacklevel=2,
             )
             return None
     return library

@@ -10,9 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
+from ...kernels import evict_by_kernel
 from ...layout import Layout, StepInputs
 from ...ops.products import Arrangement
-from ...passes import ALL_REDUCE, facts, find, has_experts, pipeline, projection_weights, worth_compiling
+from ...passes import (
+    ALL_REDUCE,
+    facts,
+    find,
+    has_experts,
+    pipeline,
+    projection_weights,
+    worth_compiling,
+)
 from ...policies import Policy
 from ...policies.eviction import Eviction, eviction_kinds
 from ...runtime import BindingMemo, State
@@ -69,6 +78,7 @@ class TorchRunner:
         evictions = {kind: functools.partial(kind, policy) for kind in kinds}
         if uses_kernels(backend, facts(gm).device):
             gm = pipeline.use_kernels(gm, layout)
+            evictions = {k: functools.partial(evict_by_kernel, f) for k, f in evictions.items()}
         return cls(pipeline.lower_for_torch(gm), evictions, layout, backend)
 
     @functools.cached_property

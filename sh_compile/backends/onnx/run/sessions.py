@@ -56,7 +56,9 @@ def open_session(path: Path, providers: list[Provider], threads: int) -> ort.Inf
     options.add_session_config_entry("session.force_spinning_stop", "1")  # leave eviction the cores
     left_out = ["QDQPropagationTransformer"]  # it would quantise a cache's widened codes again
     try:
-        session = ort.InferenceSession(path, options, providers=providers, enable_fallback=False, disabled_optimizers=left_out)
+        session = ort.InferenceSession(
+            path, options, providers=providers, enable_fallback=False, disabled_optimizers=left_out
+        )
     except Exception as error:
         raise ValueError(f"ONNX Runtime cannot load {path}: {first_line(error)}") from error
     for name, _ in providers:

@@ -44,6 +44,7 @@ class NativeRunner(TorchRunner):
     def open(self, folder: Path, code: NativeCode) -> None:
         if code.kernels is not None:
             load_kernels(folder / code.kernels)
+        vars(self.split).update(self.split.named_buffers())  # a module is slow to look them up
         library = functools.cache(lambda name: _Library(folder / name))
         for kind, step in code.steps.items():
             way = named_arrangement(step.arrangement)
@@ -75,13 +76,16 @@ class _Library:
 def compile_natively(runner: TorchRunner, folder: Path) -> NativeCode:
     check_compiler(runner.backend, runner.device)
     (folder / NATIVE).mkdir()
-    worth, evictor, done = worth_compiling(runner.split), runner.evict, itertools.count(1)
+    evictor, done = runner.evict, itertools.count(1)
+    # Beside a decode step, even the blocks that run once take time.
+    everything = range(len(facts(runner.split).blocks))
+    worth = {n: everything if k.tokens == 1 else worth_compiling(runner.split) for n, k in KINDS.items()}
     groups = {kind: group for (group, _), kind in evictor.kinds.items()}
     with stage("Compiling ahead of time") as advance:
 
         def library(*what: Any) -> str:
             name = _compile(tracing.export(*what), folder)
-            advance(next(done), len(KINDS) * len(worth) + len(evictor.worth_compiling))
+            advance(next(done), sum(map(len, worth.values())) + len(evictor.worth_compiling))
             return name
 
         steps, evictions = {}, {}
@@ -90,7 +94,7 @@ def compile_natively(runner: TorchRunner, folder: Path) -> NativeCode:
             examples = tracing.block_inputs(runner.split, runner.layout, rows, tokens)
             libraries = [
                 library(pipeline.arrange(block, way).forward, examples[n], block.shapes)
-                if n in worth
+                if n in worth[name]
                 else None
                 for n, block in enumerate(facts(runner.split).blocks)
             ]

@@ -44,7 +44,9 @@ def save_folder(folder: PathLike, source: Source, runner: TorchRunner) -> None:
 
         with stage("Verifying"):
             uncompiled = TorchRunner(runner.graph, runner.evict.functions, own.layout, "eager")
-            expected = expect(Engine(uncompiled, own.layout, own.weights, own.bounds), source.report)
+            expected = expect(
+                Engine(uncompiled, own.layout, own.weights, own.bounds), source.report
+            )
             for backend in ("eager", "inductor") if native else ("eager",):
                 expected.verify(open_saved(scratch, device, backend)[0], "save_pretrained")
         check_replaceable(folder)  # minutes have passed

@@ -49,7 +49,10 @@ def _(t: Translator, out: Tensor, ids: Tensor, codes: Tensor, scales: Tensor, *_
 
 
 def _matrix(t: Translator, x: Tensor, codes: Tensor, scales: Tensor, outputs: int) -> ir.Value:
-    t.builder.graph.opset_imports[""], t.builder.model.ir_version = BLOCKED_OPSET, BLOCKED_IR_VERSION
+    t.builder.graph.opset_imports[""], t.builder.model.ir_version = (
+        BLOCKED_OPSET,
+        BLOCKED_IR_VERSION,
+    )
     inputs, later = int(x.shape[-1]), t.builder.later_weight
 
     def levels() -> Tensor:

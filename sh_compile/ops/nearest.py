@@ -1,0 +1,37 @@
+"""Distances among a head's keys, for the policies that merge them. A back end may replace both.
+
+``keys`` is [H, S, D] and ``norms`` [H, S] has their squares. A *gap* is a squared distance, less the
+squared norm of the key that it is measured from.
+"""
+
+import torch
+from torch import Tensor
+from torch.overrides import wrap_torch_function
+
+FAR = 1e30  # the gap to a slot that is out of the question
+
+
+@wrap_torch_function(lambda *operands: operands)
+def nearest_key(some: Tensor, keys: Tensor, norms: Tensor) -> tuple[Tensor, Tensor]:
+    """For each of ``some`` [H, n, D], the least gap and the first slot that has it."""
+    return _gaps(some, keys, norms).min(-1)
+
+
+@wrap_torch_function(lambda *operands: operands)
+def gap_to_earlier(keys: Tensor, norms: Tensor, start: int, end: int, numbers: Tensor) -> Tensor:
+    """[H, n]: the least gap to an earlier key, for some slots from ``start`` to ``end``."""
+    some = keys.index_select(1, numbers)
+    before = torch.arange(start, end, device=keys.device) < numbers[:, None]
+    within = _gaps(some, keys[:, start:end], norms[:, start:end]) + torch.where(before, 0.0, FAR)
+    gap = within.amin(-1)
+    return gap.minimum(_gaps(some, keys[:, :start], norms[:, :start]).amin(-1)) if start else gap
+
+
+def least_gaps(some: Tensor, keys: Tensor, norms: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in one: ``nearest_key``, where each of ``some`` sees the slots before its end [H, n]."""
+    sees = torch.arange(keys.shape[1], device=keys.device) < ends[..., None]
+    return torch.where(sees, _gaps(some, keys, norms), FAR).min(-1)
+
+
+def _gaps(some: Tensor, keys: Tensor, norms: Tensor) -> Tensor:
+    return torch.baddbmm(norms[:, None, :], -2 * some, keys.mT)
