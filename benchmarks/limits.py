@@ -1,5 +1,6 @@
 """What this machine allows: its bandwidth and GEMM rate, and the work that a workload needs."""
 
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -29,6 +30,11 @@ def measure_machine(device: str, threads: int) -> tuple[float, float]:
     )
 
 
+@functools.cache
+def _shapes(work: Workload) -> torch.nn.Module:
+    return load(replace(work, device="meta"))
+
+
 def best_possible(
     work: Workload, bandwidth: float, rate: float, bits: int | None = None,
     cache_bits: int | None = None,
@@ -38,7 +44,7 @@ def best_possible(
     A step must read every weight and the cache once. A prompt token needs two operations for each
     weight of the layers, and four for each number of the keys that each query head attends to.
     """
-    model = load(replace(work, device="meta"))
+    model = _shapes(work)
     config, head = model.config, model.get_output_embeddings().weight
     tables = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)} | {head}
     layers = sum(weight.numel() for weight in model.parameters() if weight not in tables)

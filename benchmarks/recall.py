@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from quality import GPT2, SMOL, paragraphs
 from peers import python_for, run
+from quality import GPT2, SMOL, paragraphs
 
 from sh_compile.cli.tasks import table
 from sh_compile.cli.text import read_text

@@ -129,7 +129,7 @@ def read_a_prompt(back_end: str, length: int) -> tuple[float, int]:
         if back_end == "onnx":
             sh_compile.export_onnx(lm, folder)
             lm = sh_compile.load_onnx(folder)
-        generate = through_generate(lm)
+        generate = through_generate(lm).generate
         timed(generate, ids(1, 400).numpy(), 2)
         peak_bytes("cpu")
         return timed(generate, ids(1, length).numpy(), 2)[0], peak_bytes("cpu")

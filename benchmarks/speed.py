@@ -44,14 +44,15 @@ PASSAGES = 3, 384  # on which the KL is taken: so many, of so many tokens
 Result = dict[str, Any]  # step, prefill, peak and perhaps kl, or an error
 
 
-def prepare(name: str, work: Workload, scratch: Path) -> tuple[Path, Path, dict[str, str]]:
+def prepare(name: str, work: Workload, ours: Path) -> tuple[Path, Path, dict[str, str]]:
     """A system's Python, the folder that it loads and its environment."""
     system, environment = SYSTEMS[name], os.environ | peers.QUIET
     if system.peer is None:
-        if system.command:  # anew each time, as the code may change
-            settings = "--budget", work.budget, "-o", scratch / "model"
+        folder = ours / f"{name}-{Path(work.model).name}-{work.budget}"
+        if system.command and not folder.exists():
+            settings = "--budget", work.budget, "-o", folder
             peers.run(sys.executable, "-m", "sh_compile", *system.command, work.model, *settings)
-        return Path(sys.executable), scratch / "model", environment
+        return Path(sys.executable), folder, environment
     python = peers.python_for(system.peer)
     if system.peer == "llama_cpp":
         source = peers.llama_cpp_source(python)
@@ -59,14 +60,14 @@ def prepare(name: str, work: Workload, scratch: Path) -> tuple[Path, Path, dict[
     return python, peers.converted(system.peer, work.model, system.bits), environment
 
 
-def measure(systems: list[str], work: Workload) -> dict[str, Result]:
+def measure(systems: list[str], work: Workload, ours: Path) -> dict[str, Result]:
     """The results of systems that are all loaded, and then take turns."""
     results, processes, logits = {}, {}, {}
     with contextlib.ExitStack() as stack:
         for system in systems:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             try:
-                python, folder, environment = prepare(system, work, scratch)
+                python, folder, environment = prepare(system, work, ours)
             except RuntimeError as error:
                 results[system] = {"error": str(error)}
                 continue
@@ -153,6 +154,8 @@ def main() -> None:
     parser.add_argument("--largest-batch", action="store_true", help="find it too, on a GPU")
     parser.add_argument("--text", help="take the prompts from past 40%% of this file")
     parser.add_argument("--kl-text", default=str(peers.ROOT / "examples/story.txt"))
+    scratch = tempfile.TemporaryDirectory()  # by default anew in each run, as the code may change
+    parser.add_argument("--folders", default=scratch.name, help="keep our own folders there")
     args = parser.parse_args()
     bits = 8 if args.weights == "8" else None
     systems = [name for name, system in SYSTEMS.items() if system.bits == bits]
@@ -173,7 +176,7 @@ def main() -> None:
         work = with_passages(work, args.kl_text) if bits and name == "batch-1" else work
         # A GPU goes on working for a stopped process, and has memory for only one.
         for together in [systems] if args.device == "cpu" else [[one] for one in systems]:
-            results |= measure(together, work)
+            results |= measure(together, work, Path(args.folders))
         report(work, results, machine)
         write_json(peers.RESULTS / f"speed-{name}-{args.weights}.json", results)
 

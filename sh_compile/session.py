@@ -10,6 +10,7 @@ from . import generation
 from .errors import check_count, import_extra
 from .files import PathLike, parse_json
 from .generation import Prompt, Reply, Settings, Stream, Tokenizer
+from .memory import release_freed_memory
 from .runtime import Cache, Device, Pin, RecallEngine, check_pin
 
 Prompts = Prompt | Sequence[Prompt]
@@ -39,6 +40,7 @@ class Session:
         has_tokenizer = Path(folder, generation.TOKENIZER).exists()
         self.tokenizer = Tokenizer.read(folder) if has_tokenizer else None
         self._written = weakref.WeakKeyDictionary[Cache, list[Reply]]()  # the last, in each cache
+        release_freed_memory()
 
     def new_cache(self, batch_size: int = 1, pin: Pin = 0) -> Cache:
         """An empty cache for so many sequences. Each one's first ``pin`` tokens will stay."""

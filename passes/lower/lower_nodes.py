@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from torch import fx
 
 from sh_compile import kernels
-from sh_compile.ops import rounding
+from sh_compile.ops import quantize, rounding
 from sh_compile.ops.attention import BUDGETED_ATTENTION, attend
 from sh_compile.ops.importance import TRACK_IMPORTANCE, tally_votes
 from sh_compile.ops.slots import SCATTER_SLOTS, write_slots
@@ -26,6 +26,8 @@ class Lowering(NamedTuple):
 
 
 LOWERINGS = (
+    Lowering(quantize.rotate, kernels.rotate_by_kernel, ("kernels",)),
+    Lowering(quantize.encode_together, kernels.encode_by_kernel, ("kernels",)),
     Lowering(rounding.ROUNDED_LINEAR, kernels.linear_by_kernel, ("kernels",)),
     Lowering(rounding.ROUNDED_EXPERT_LINEAR, kernels.EXPERTS_BY_KERNEL, ("kernels",)),
     Lowering(rounding.ROUNDED_LINEAR, rounding.rounded_linear, ("torch",)),

@@ -2,4 +2,5 @@
 
 from .build import build, source_digest
 from .eviction import evict_by_kernel
-from .operators import EXPERTS_BY_KERNEL, NATIVE_ATTENTION, NATIVE_GAPS, NATIVE_LINEAR, linear_by_kernel
+from .lowerings import EXPERTS_BY_KERNEL, encode_by_kernel, linear_by_kernel, rotate_by_kernel
+from .operators import NATIVE_ATTENTION

@@ -170,14 +170,16 @@ class Visitor {
       Floats top[kVectors], sum[kVectors] = {};
       Ints from[kVectors], to[kVectors];
       SH_UNROLLED for (int j = 0; j < kVectors; j++) {
-        from[j] = load<Ints>(earliest + q + j * kLanes), to[j] = load<Ints>(latest + q + j * kLanes);
+        from[j] = load<Ints>(earliest + q + j * kLanes);
+        to[j] = load<Ints>(latest + q + j * kLanes);
         top[j] = splat(kHidden);
       }
       for (int64_t s = 0; s < slots; s++) {
         const int32_t at = positions[s];
         const float bias = biases ? biases[s] : 0;
         SH_UNROLLED for (int j = 0; j < kVectors; j++) {
-          const Floats x = masked(load(own[s] + j * kLanes) + bias, (at <= to[j]) & (at >= from[j]));
+          const Ints visible = (at <= to[j]) & (at >= from[j]);
+          const Floats x = masked(load(own[s] + j * kLanes) + bias, visible);
           store(own[s] + j * kLanes, x), top[j] = larger(x, top[j]);
         }
       }
@@ -240,7 +242,8 @@ class Visitor {
 };
 
 // One head's tally [S, C] after the step, from its tasks' votes.
-inline void count_votes(const Attention& a, int64_t head, const float* old, float fade, float* now) {
+inline void count_votes(
+    const Attention& a, int64_t head, const float* old, float fade, float* now) {
   const int64_t slots = a.slots, counters = a.counters;
   for (int64_t i = 0; i < slots * counters; i++) now[i] = old[i] * fade;
   for (int64_t task = head * a.tiles(); task < (head + 1) * a.tiles(); task++)

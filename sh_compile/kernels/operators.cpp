@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "attention.h"
+#include "encode.h"
 #include "linear.h"
 #include "nearest.h"
 
@@ -32,10 +33,12 @@ const T* numbers(Tensor& x, Type type, Sizes sizes) {
 const float* floats(Tensor& x, Sizes sizes) { return numbers<float>(x, Type::Float, sizes); }
 const float* floats(Optional& x, Sizes sizes) { return x ? floats(*x, sizes) : nullptr; }
 
-// A dense result, of floats or of int64.
+// A dense result, of floats, bytes or int64.
 template <class T = float>
 std::pair<Tensor, T*> result(Sizes sizes) {
-  const int32_t type = std::is_same_v<T, float> ? aoti_torch_dtype_float32() : aoti_torch_dtype_int64();
+  const int32_t type = std::is_same_v<T, float>     ? aoti_torch_dtype_float32()
+                       : std::is_same_v<T, uint8_t> ? aoti_torch_dtype_uint8()
+                                                    : aoti_torch_dtype_int64();
   std::vector<int64_t> strides(sizes.size(), 1);
   for (size_t d = sizes.size() - 1; d > 0; d--) strides[d - 1] = strides[d] * sizes.begin()[d];
   AtenTensorHandle handle;
@@ -49,6 +52,14 @@ std::pair<Tensor, T*> result(Sizes sizes) {
 template <class Work>
 void in_parallel(int64_t count, int64_t cost_of_one, const Work& work) {
   torch::stable::parallel_for(0, count, parts(16384, std::max<int64_t>(cost_of_one, 1)), work);
+}
+
+// The same with `work(next)`, where each thread takes a task whenever it is free: `next()` is the
+// number of one, or `count` or more.
+template <class Work>
+void in_turns(int64_t count, int64_t cost_of_one, const Work& work) {
+  std::atomic<int64_t> taken = 0;
+  in_parallel(count, cost_of_one, [&](int64_t, int64_t) { work([&] { return taken++; }); });
 }
 
 Slots slots_of(Tensor& x, Optional& scales, int64_t bits, int64_t rows, int64_t heads, int64_t n) {
@@ -96,13 +107,13 @@ std::tuple<Tensor, Tensor> native_attention(
   a.counters = C, a.weights = floats(weights, {B, C, T});
   const float *old = floats(tally, {B, H, S, C}), *fades = floats(fade, {B, 1, 1, 1});
 
-  const auto output = result({B * T, H * G, a.values.width}), counted = result({B, H, S, C});
+  const auto output = result({B * T, H * G, a.values.width});
+  const auto counted = result({B, H, S, C});
   const std::unique_ptr<float[]> votes(new float[a.tasks() * a.votes_of_a_task()]);
   a.output = output.second, a.votes = votes.get();
-  std::atomic<int64_t> next = 0;  // tasks differ in length, so a thread takes one when it is free
-  in_parallel(a.tasks(), S * a.keys.width, [&](int64_t, int64_t) {
+  in_turns(a.tasks(), S * a.keys.width, [&](auto next) {
     Visitor visitor(a);
-    for (int64_t task; (task = next++) < a.tasks();) visitor.run(task);
+    for (int64_t task; (task = next()) < a.tasks();) visitor.run(task);
   });
   in_parallel(B * H, S * C * a.tiles(), [&](int64_t head, int64_t end) {
     for (; head < end; head++) {
@@ -128,16 +139,51 @@ Tensor multiply_rounded(Tensor& x, Tensor& codes, Tensor& scales, int64_t output
   });
   const auto y = result({rows, outputs});
   const int64_t band = padded(parts(200'000, w.inputs + 1), 6);  // rows that stay in L2
-  in_parallel(panels, rows * w.inputs * 8, [&](int64_t first, int64_t end) {
-    for (int64_t row = 0; row < rows; row += band)
-      for (int64_t panel = first; panel < end; panel++)
-        w.multiply(&rounded[row * blocks], std::min(band, rows - row), panel, y.second + row * outputs);
-  });
+  const int64_t tasks = parts(rows, band) * panels, cost = std::min(rows, band) * w.inputs * 8;
+  const auto run = [&](int64_t task) {
+    const int64_t row = task / panels * band, some = std::min(band, rows - row);
+    w.multiply(&rounded[row * blocks], some, task % panels, y.second + row * outputs);
+  };
+  if (rows <= 16) {  // memory sets the pace, and is fastest in one long run for each thread
+    in_parallel(tasks, cost, [&](int64_t task, int64_t end) { while (task < end) run(task++); });
+  } else {
+    in_turns(tasks, cost, [&](auto next) { for (int64_t t; (t = next()) < tasks;) run(t); });
+  }
   return y.first;
 }
 
 Tensor native_linear(Tensor x, Tensor codes, Tensor scales, int64_t outputs) {
-  return (codes.size(2) == 4 ? multiply_rounded<4> : multiply_rounded<8>)(x, codes, scales, outputs);
+  if (codes.size(2) == 4) return multiply_rounded<4>(x, codes, scales, outputs);
+  return multiply_rounded<8>(x, codes, scales, outputs);
+}
+
+Tensor native_rotate(Tensor vectors, Tensor matrix) {
+  const int64_t rows = vectors.size(0), width = vectors.size(1);
+  STD_TORCH_CHECK(width % kLanes == 0, "the width must fill whole vectors");
+  const Strided x{const_cast<float*>(floats(vectors, {rows, width})), width, 1};
+  const Matrix turn{const_cast<float*>(floats(matrix, {width, width})), width};
+  const auto y = result({rows, width});
+  in_parallel(rows, width * width / 16, [&](int64_t row, int64_t end) {
+    const Matrix to{y.second + row * width, width};
+    multiply(x.from(row), turn, to, end - row, width, width, Into::kEmpty);
+  });
+  return y.first;
+}
+
+std::tuple<Tensor, Tensor> native_encode(Tensor vectors, int64_t bits) {
+  const int64_t rows = vectors.size(0), width = vectors.size(1), bytes = width * bits / 8;
+  STD_TORCH_CHECK(bits == 8 || (bits == 4 && width % 2 == 0), "unknown kind of codes");
+  const float* x = floats(vectors, {rows, width});
+  const auto codes = result<uint8_t>({rows, bytes});
+  const auto scales = result({rows, 1});
+  in_parallel(rows, 4 * width, [&](int64_t row, int64_t end) {
+    for (std::vector<uint8_t> each(width); row < end; row++) {
+      scales.second[row] = encode(x + row * width, width, bits, each.data());
+      for (int64_t k = 0; bits == 4 && k < bytes; k++) each[k] += 16 * each[bytes + k];
+      std::copy_n(each.data(), bytes, codes.second + row * bytes);
+    }
+  });
+  return {codes.first, scales.first};
 }
 
 std::tuple<Tensor, Tensor> native_gaps(Tensor some, Tensor keys, Tensor norms, Tensor ends) {
@@ -160,8 +206,10 @@ std::tuple<Tensor, Tensor> native_gaps(Tensor some, Tensor keys, Tensor norms, T
 
 STABLE_TORCH_LIBRARY_IMPL(sh_compile, CPU, library) {
   library.impl("native_attention", TORCH_BOX(&native_attention));
+  library.impl("native_encode", TORCH_BOX(&native_encode));
   library.impl("native_gaps", TORCH_BOX(&native_gaps));
   library.impl("native_linear", TORCH_BOX(&native_linear));
+  library.impl("native_rotate", TORCH_BOX(&native_rotate));
 }
 
 }  // namespace sh

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import as_node
 from ..ops.attention import attend, slot_mask
-from ..ops.experts import by_expert
 from ..ops.importance import tally_votes
 from ..ops.nearest import least_gaps
+from ..ops.quantize import find_codes, rotate
 from ..ops.rounding import product_like, rounded_linear
 
 
@@ -69,22 +68,5 @@ def _declare(name: str, body: Callable[..., Any], fake: Callable[..., Any]) -> A
 NATIVE_ATTENTION = _declare("native_attention", attend_and_tally, _attention_like)
 NATIVE_GAPS = _declare("native_gaps", least_gaps, _gaps_like)
 NATIVE_LINEAR = _declare("native_linear", _linear, product_like)
-
-
-def linear_by_kernel(x: Tensor, codes: Tensor, scales: Tensor, outputs: int) -> Tensor:
-    """``rounded_linear``. Whoever computes in float64 wants no inputs rounded."""
-    if x.dtype == torch.float64:
-        return rounded_linear(x, codes, scales, outputs)
-    y = NATIVE_LINEAR(x.reshape(-1, x.shape[-1]).float(), codes, scales, outputs)
-    return y.reshape(*x.shape[:-1], outputs).to(x.dtype)
-
-
-def _experts_by_kernel(
-    rows: Tensor, codes: Tensor, scales: Tensor, outputs: int, experts: Tensor
-) -> Tensor:
-    return by_expert(
-        rows, experts, outputs, lambda x, e: linear_by_kernel(x, codes[e], scales[e], outputs)
-    )
-
-
-EXPERTS_BY_KERNEL = as_node("experts_by_kernel", _experts_by_kernel, product_like)
+NATIVE_ROTATE = _declare("native_rotate", rotate, rotate)
+NATIVE_ENCODE = _declare("native_encode", find_codes, find_codes)

@@ -17,7 +17,9 @@ struct Strided {
   float* data;
   int64_t down, right;
   float& operator()(int64_t row, int64_t column) const { return data[row * down + column * right]; }
-  Strided from(int64_t row, int64_t column = 0) const { return {&(*this)(row, column), down, right}; }
+  Strided from(int64_t row, int64_t column = 0) const {
+    return {&(*this)(row, column), down, right};
+  }
 };
 
 enum class Into { kEmpty, kSum };

@@ -55,8 +55,9 @@ SH_INLINE void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
 
-SH_INLINE void store_first(float* to, Floats v, int64_t count) {
-  count >= kLanes ? store(to, v) : void(std::memcpy(to, &v, count * sizeof(float)));
+template <class V, class T>
+SH_INLINE void store_first(T* to, V v, int64_t count) {
+  count >= kLanes ? store(to, v) : void(std::memcpy(to, &v, count * sizeof(T)));
 }
 
 SH_INLINE Floats splat(float x) { return x - Floats{}; }
@@ -85,7 +86,11 @@ SH_INLINE Ints widen(const T* x) {
   return __builtin_convertvector(load<typename VectorOf<T>::type>(x), Ints);
 }
 SH_INLINE Floats from_float16(const uint16_t* x) {
+#if defined(__ARM_NEON)
+  return Floats(vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(x))));
+#else
   return __builtin_convertvector(load<VectorOf<_Float16>::type>(x), Floats);
+#endif
 }
 #endif
 

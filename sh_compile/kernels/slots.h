@@ -69,7 +69,8 @@ struct Slots {
           const T* in = from(i) + vector * kLanes;
           float *out = to[row + i] + vector * kLanes, scale = factors[i];
           __builtin_prefetch(in + kAhead);
-          SH_UNROLLED for (int k = 0; k < kNumbers; k += kLanes) store(out + k, decode(in + k, scale));
+          SH_UNROLLED for (int k = 0; k < kNumbers; k += kLanes)
+            store(out + k, decode(in + k, scale));
         }
       });
       for (int64_t i = 0; whole < numbers && i < some; i++) {

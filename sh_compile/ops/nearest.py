@@ -1,7 +1,7 @@
 """Distances among a head's keys, for the policies that merge them. A back end may replace both.
 
-``keys`` is [H, S, D] and ``norms`` [H, S] has their squares. A *gap* is a squared distance, less the
-squared norm of the key that it is measured from.
+``keys`` is [H, S, D] and ``norms`` [H, S] has their squares. A *gap* is a squared distance, less
+the squared norm of the key that it is measured from.
 """
 
 import torch

@@ -5,7 +5,7 @@ then rounded to evenly spaced levels around zero with one float16 scale. The rot
 orthogonal, so dot products, distances and means can all be taken on the rotated vectors.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -29,6 +29,17 @@ def rotate(vectors: Tensor, matrix: Tensor) -> Tensor:
 
 def encode(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """[..., width] -> uint8 codes [..., packed width] and scales [..., 1]."""
+    codes, scale = find_codes(vectors, bits)
+    return codes, as_stored(scale)
+
+
+def as_stored(scale: Tensor) -> Tensor:
+    stored = getattr(torch, SCALE_DTYPE)
+    return scale.clamp_max(torch.finfo(stored).max).to(stored)
+
+
+def find_codes(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """``encode``, with scales that are not yet rounded."""
     vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
     top = 2**bits - 1
     reach = vectors.abs().amax(-1, keepdim=True)
@@ -43,11 +54,12 @@ def encode(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     if bits == 4:
         half = codes.shape[-1] // 2
         codes = codes[..., :half] + 16 * codes[..., half:]
-    stored = getattr(torch, SCALE_DTYPE)
-    return codes.to(torch.uint8), scale.clamp_max(torch.finfo(stored).max).to(stored)
+    return codes.to(torch.uint8), scale
 
 
-def encode_together(parts: Sequence[Tensor], bits: int) -> tuple[Tensor, ...]:
+def encode_together(
+    parts: Sequence[Tensor], bits: int, encode: Callable[..., tuple[Tensor, Tensor]] = encode
+) -> tuple[Tensor, ...]:
     """``encode`` for several [N, H, width], with the kernels of one: their codes, then scales."""
     codes, scales = encode(torch.cat(list(parts), 1), bits)
     return *codes.chunk(len(parts), 1), *scales.chunk(len(parts), 1)

@@ -8,8 +8,13 @@ import sys
 
 import torch
 
-from sh_compile.kernels import NATIVE_ATTENTION, NATIVE_GAPS, NATIVE_LINEAR
-from sh_compile.kernels.operators import attend_and_tally
+from sh_compile.kernels import encode_by_kernel, operators, rotate_by_kernel
+from sh_compile.kernels.operators import (
+    NATIVE_ATTENTION,
+    NATIVE_GAPS,
+    NATIVE_LINEAR,
+    attend_and_tally,
+)
 from sh_compile.layout import RECENT
 from sh_compile.ops import quantize, rounding
 from sh_compile.ops.nearest import least_gaps
@@ -95,8 +100,25 @@ def check_gaps(seed):
     torch.testing.assert_close(NATIVE_GAPS(*operands), (*least_gaps(*operands),), rtol=0, atol=0)
 
 
+def check_codes(seed):
+    """A number that lies between two levels may take either, in one vector of a hundred."""
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    bits, width = (8, 4)[seed % 2], chance.choice([2, 6, 16, 48, 80, 128])
+    x = torch.randn(chance.choice([1, 7, 300]), 3, width) * chance.choice([0, 1e-3, 1, 1e7])
+    turn = quantize.rotation(width).float()
+    close = {"rtol": 0, "atol": 1e-5 * float(x.abs().max())}
+    torch.testing.assert_close(rotate_by_kernel(x, turn), x @ turn, **close)
+    (codes, scales), (expected, its_scales) = encode_by_kernel([x], bits), quantize.encode(x, bits)
+    assert (codes != expected).any(-1).float().mean() <= 0.01
+    torch.testing.assert_close(scales, its_scales, rtol=1e-2, atol=0)
+
+
+CHECKS = check_attention, check_linear, check_gaps, check_codes
+
+
 def has_kernels():
-    names = (operator.name() for operator in (NATIVE_ATTENTION, NATIVE_GAPS, NATIVE_LINEAR))
+    names = [x.name() for name, x in vars(operators).items() if name.startswith("NATIVE_")]
     return all(torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU") for name in names)
 
 
@@ -105,6 +127,5 @@ if __name__ == "__main__":
     torch.set_num_threads(2)
     assert has_kernels()
     for seed in range(int(sys.argv[2])):
-        check_attention(seed)
-        check_linear(seed)
-        check_gaps(seed)
+        for check in CHECKS:
+            check(seed)

@@ -15,6 +15,7 @@ from ....files import PathLike
 from ....layout import LOGITS, StepInputs, dtype_name, output_name
 from ....layout.formats.folders import read_manifest
 from ....layout.formats.manifest import HELD, Manifest
+from ....memory import release_freed_memory
 from ....report import Report
 from ....runtime import Array, BindingMemo, Device, Engine, Job, State, open_engine
 from .sessions import CUDA_GRAPH, Provider, bind, open_session
@@ -54,6 +55,7 @@ class OnnxRunner:
             )
             self.captures, providers = False, plain
         self.session = open_session(folder / manifest.step.file, providers, threads)
+        release_freed_memory()
         self.captured, self.thread = dict[object, _StepBinding](), threading.get_ident()
         self.bindings = BindingMemo[_StepBinding]()
 

@@ -79,7 +79,9 @@ def compile_natively(runner: TorchRunner, folder: Path) -> NativeCode:
     evictor, done = runner.evict, itertools.count(1)
     # Beside a decode step, even the blocks that run once take time.
     everything = range(len(facts(runner.split).blocks))
-    worth = {n: everything if k.tokens == 1 else worth_compiling(runner.split) for n, k in KINDS.items()}
+    worth = {
+        n: everything if k.tokens == 1 else worth_compiling(runner.split) for n, k in KINDS.items()
+    }
     groups = {kind: group for (group, _), kind in evictor.kinds.items()}
     with stage("Compiling ahead of time") as advance:
 

@@ -1,0 +1,48 @@
+"""Nodes in terms of the native operators, which take matrices of float32. float64 stays ATen's."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..ops import as_node, quantize
+from ..ops.experts import by_expert
+from ..ops.rounding import product_like, rounded_linear
+from .operators import NATIVE_ENCODE, NATIVE_LINEAR, NATIVE_ROTATE
+
+MOST_LANES = 16
+
+
+def linear_by_kernel(x: Tensor, codes: Tensor, scales: Tensor, outputs: int) -> Tensor:
+    if x.dtype == torch.float64:
+        return rounded_linear(x, codes, scales, outputs)
+    y = NATIVE_LINEAR(x.reshape(-1, x.shape[-1]).float(), codes, scales, outputs)
+    return y.reshape(*x.shape[:-1], outputs).to(x.dtype)
+
+
+def _experts_by_kernel(
+    rows: Tensor, codes: Tensor, scales: Tensor, outputs: int, experts: Tensor
+) -> Tensor:
+    return by_expert(
+        rows, experts, outputs, lambda x, e: linear_by_kernel(x, codes[e], scales[e], outputs)
+    )
+
+
+EXPERTS_BY_KERNEL = as_node("experts_by_kernel", _experts_by_kernel, product_like)
+
+
+def rotate_by_kernel(vectors: Tensor, matrix: Tensor) -> Tensor:
+    if matrix.dtype == torch.float64 or len(matrix) % MOST_LANES:
+        return quantize.rotate(vectors, matrix)
+    return NATIVE_ROTATE(vectors.flatten(0, -2).float(), matrix).reshape(vectors.shape)
+
+
+def encode_by_kernel(parts: Sequence[Tensor], bits: int) -> tuple[Tensor, ...]:
+    is_float32 = parts[0].dtype == torch.float32
+    return quantize.encode_together(parts, bits, _encode if is_float32 else quantize.encode)
+
+
+def _encode(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    flat = NATIVE_ENCODE(vectors.flatten(0, -2), bits)
+    codes, scales = (x.unflatten(0, vectors.shape[:-1]) for x in flat)
+    return codes, quantize.as_stored(scales)

@@ -1,0 +1,109 @@
+"""The native kernels against their ATen bodies."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from sh_compile import kernels
+from sh_compile.backends.torch import kernels as loading
+from sh_compile.backends.torch.inductor import cpp_compiler
+from sh_compile.kernels.operators import NATIVE_ATTENTION, NATIVE_LINEAR
+from sh_compile.ops.rounding import round_matrix
+from . import cases
+
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+
+
+@pytest.fixture(autouse=True)
+def _loaded():
+    loading.load_kernels()
+    assert cases.has_kernels()
+
+
+@pytest.mark.parametrize("check", cases.CHECKS)
+def test_random_shapes(check):
+    for seed in range(150):
+        check(seed)
+
+
+def run_build(folder, flags, needs=None, **environment):
+    if needs and not (platform.machine() == "x86_64" and torch.cpu.get_capabilities().get(needs)):
+        pytest.skip(f"needs {needs}")
+    kernels.build(cpp_compiler(), library := folder / "kernels.so", flags)
+    command = [sys.executable, "-m", cases.__name__, library, "100"]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert not result.returncode, result.stderr[-3000:]
+
+
+@pytest.mark.parametrize(
+    ("flags", "needs"),
+    [
+        pytest.param(AVX2, "avx2", id="8 lanes"),
+        pytest.param([], None, id="4 lanes, as NEON has", marks=pytest.mark.slow),
+        pytest.param(AVX512, "avx512_bw", id="16 lanes without VNNI", marks=pytest.mark.slow),
+        pytest.param([*AVX2, "-mavxvnni"], "avx_vnni", id="8 with VNNI", marks=pytest.mark.slow),
+    ],
+)
+def test_other_instruction_sets(tmp_path, flags, needs):
+    run_build(tmp_path, flags, needs)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizer's library")
+def test_under_address_sanitizer(tmp_path):
+    ask = [cpp_compiler(), "-print-file-name=libasan.so"]
+    if not os.path.isabs(runtime := subprocess.check_output(ask, text=True).strip()):
+        pytest.skip("the compiler has no AddressSanitizer")
+    flags = ["-O1", "-march=native", "-fsanitize=address"]
+    run_build(tmp_path, flags, LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0")
+
+
+def test_threads_and_neighbours_change_no_bit():
+    weight, x, results = round_matrix(torch.randn(256, 512), 8), torch.randn(40, 512), []
+    operands, before = (
+        [cases.attention_operands(seed) for seed in range(30)],
+        torch.get_num_threads(),
+    )
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(
+                [NATIVE_LINEAR(x, *weight, 256), *(NATIVE_ATTENTION(**o) for o in operands)]
+            )
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert torch.equal(NATIVE_LINEAR(x[7:8], *weight, 256), results[0][0][7:8])
+
+
+@pytest.mark.parametrize("flaw", [torch.nan, torch.inf])
+def test_a_flaw_reaches_the_result_of_its_own_row(flaw):
+    x = torch.randn(3, 70)
+    x[1, 40] = flaw
+    finite = NATIVE_LINEAR(x, *round_matrix(torch.randn(5, 70), 8), 5).isfinite()
+    assert finite.tolist() == [[True] * 5, [False] * 5, [True] * 5]
+    for seed in range(20):
+        operands = cases.attention_operands(seed)
+        operands["query"][0, 0, 0] = flaw
+        finite = NATIVE_ATTENTION(**operands)[0].isfinite().flatten(0, 1)
+        assert finite[1:].all() and (not finite[0].any() or flaw == torch.inf)
+
+
+def test_operands_that_do_not_fit_are_refused():
+    operands = cases.attention_operands(0)
+    with pytest.raises(RuntimeError, match="wrong type or shape"):
+        NATIVE_ATTENTION(**operands | {"key_positions": operands["key_positions"][..., 1:]})
+    with pytest.raises(RuntimeError, match="wrong type or shape"):
+        NATIVE_LINEAR(torch.ones(1, 64), *round_matrix(torch.ones(5, 64), 8), 33)
+
+
+def test_a_build_that_fails_is_a_warning(monkeypatch, tmp_path):
+    monkeypatch.setattr(loading, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(loading, "cpp_compiler", lambda: "false")
+    with pytest.warns(UserWarning, match="cannot be built here"):
+        assert loading.built_kernels.__wrapped__() is None
+    assert not list(tmp_path.iterdir())
