@@ -138,7 +138,22 @@ def drift(study: Callable[[str], Study], budget: int = 205) -> None:
         print(f"bits {bits}, KL to the {name} cache, {span} budgets: {mean:.4f} ± {error:.4f}")
 
 
-SECTIONS = {f.__name__: f for f in (five_times, other_models, twenty_times, drift)}
+@torch.no_grad()
+def weights(study: Callable[[str], Study], length: int = 384) -> None:
+    """Nothing is evicted. The native kernels run, so the products' inputs are rounded too."""
+    for size in ("135M", "360M", "1.7B"):
+        model = study(SMOL.replace("135M", size))
+        passages = model.passages(REFERENCE, length)
+        expected = model.program.original(passages)
+        for bits in (8, 4):
+            lm = BudgetedModel.build(model.program, Settings.checked(length, weight_bits=bits))
+            lm.engine.runner.first_tokens = passages.numel() + 1000  # so that nothing is compiled
+            rows = zip(lm(passages).logits, expected, passages, strict=True)
+            loss, kl, _ = map(Estimate.of, zip(*(compare(*row) for row in rows), strict=True))
+            print(f"{size}, {bits} bits: KL {astuple(kl)}, log perplexity ratio {astuple(loss)}", flush=True)
+
+
+SECTIONS = {f.__name__: f for f in (five_times, other_models, twenty_times, drift, weights)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -44,6 +44,11 @@ OURS: dict[str, dict[str, Any]] = {
     "recall, 4 bits": {"budget": 576, "kv_bits": 4, "recall": True},
     "merge 800": {"budget": 800},
 }
+# With the native kernels, which round the products' inputs too.
+ROUNDED = {
+    f"{name}, 8-bit weights": OURS[name] | {"weight_bits": 8, "backend": "inductor"}
+    for name in ("recall 800", "recall 320")
+}
 USUAL, BUDGETS = (FULL, "recall 800", RETRIEVED), (FULL, "recall 800", "recall 320")
 
 
@@ -63,6 +68,7 @@ SECTIONS = {
     "squad": Section("squad", (*USUAL, "merge 800"), cases=80),
     "summary": Section("summary", (*USUAL[:2], "merge 800"), cases=4),
     "facts-100000": Section("facts", ["recall 800"], 100_000),
+    "weights": Section("facts", [*ROUNDED]),
     "360M": Section("facts", BUDGETS, model="HuggingFaceTB/SmolLM2-360M-Instruct"),
     "1.7B": Section("facts", BUDGETS, model="HuggingFaceTB/SmolLM2-1.7B-Instruct"),
     "gpt2": Section("facts", (FULL, "recall 160"), 900, GPT2),
@@ -83,7 +89,8 @@ class Bench:
         return analyse(self.model)
 
     def _build(self, system: str) -> BudgetedModel:
-        return BudgetedModel.build(self.program, Settings.checked(backend="eager", **OURS[system]))
+        settings = {"backend": "eager"} | (OURS | ROUNDED)[system]
+        return BudgetedModel.build(self.program, Settings.checked(**settings))
 
     def reader(self, system: str) -> Callable[[Ids], Reader]:
         if system == RETRIEVED:

@@ -106,7 +106,7 @@ def long_sequences(args: argparse.Namespace) -> None:
 
 def bits_and_plans(args: argparse.Namespace) -> None:
     for name in BACK_ENDS:
-        sides = {"float32": (800,), "4-bit": (800, 4), "plan": (str(args.plan),)}
+        sides = {"float32": (800,), "8-bit": (800, 8), "4-bit": (800, 4), "plan": (str(args.plan),)}
         decodings = {}
         for side, settings in sides.items():
             lm = build(name, *settings)
