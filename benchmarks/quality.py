@@ -148,9 +148,12 @@ def weights(study: Callable[[str], Study], length: int = 384) -> None:
         for bits in (8, 4):
             lm = BudgetedModel.build(model.program, Settings.checked(length, weight_bits=bits))
             lm.engine.runner.first_tokens = passages.numel() + 1000  # so that nothing is compiled
-            rows = zip(lm(passages).logits, expected, passages, strict=True)
+            rows = zip(lm(passages).logits[:, :-1], expected[:, :-1], passages[:, 1:], strict=True)
             loss, kl, _ = map(Estimate.of, zip(*(compare(*row) for row in rows), strict=True))
-            print(f"{size}, {bits} bits: KL {astuple(kl)}, log perplexity ratio {astuple(loss)}", flush=True)
+            print(
+                f"{size}, {bits} bits: KL {astuple(kl)}, log perplexity ratio {astuple(loss)}",
+                flush=True,
+            )
 
 
 SECTIONS = {f.__name__: f for f in (five_times, other_models, twenty_times, drift, weights)}

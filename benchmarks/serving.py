@@ -2,14 +2,18 @@
 
     python benchmarks/serving.py FOLDER TEXT [--only SECTION ...]
 
-FOLDER is an export with recall. The servers are its own, on loopback. `soak` needs schemathesis.
+FOLDER is saved or exported with recall. The servers are its own, on loopback.
+`soak` needs schemathesis.
 """
 
 import argparse
 import collections
 import contextlib
 import itertools
+import os
 import random
+import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -17,18 +21,22 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import peers
 import psutil
+import torch
 from quality import paragraphs
 
 import sh_compile
 from sh_compile.cli.text import read_text
 from sh_compile.generation import Tokenizer
+from sh_compile.layout.formats.folders import read_manifest
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.server.running import KEY, Server, serving, until
+from tests.server.running import KEY, Server, client_of, serving, until
 
 CLIENTS, PROMPT, REPLY, TURNS, REQUESTS = 16, 4000, 128, 10, 2000
 GREEDY = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
@@ -52,28 +60,81 @@ def ticks(stream: Any) -> list[float]:
     return [time.perf_counter() for _ in stream]
 
 
-def load(folder: str, ids: list[int]) -> None:
-    prompts = [ids[n * PROMPT :][:PROMPT] for n in range(CLIENTS)]
-    with started(folder) as server, ThreadPoolExecutor(CLIENTS) as pool:
-        options, start = {"max_tokens": REPLY, "stream": True, **GREEDY}, time.perf_counter()
-        create = server.client.completions.create
-        times = np.array(list(pool.map(lambda x: ticks(create(prompt=x, **options)), prompts)))
-        print(f"{CLIENTS / (times.max() - start):.3f} requests a second, {resident(server):.0f} MB")
-        for name, gaps in (
-            ("first token", times[:, 0] - start),
-            ("between tokens", np.diff(times)),
-        ):
-            print(f"{name}: median, 99th percentile {np.percentile(gaps, [50, 99]).round(3)} s")
-        served = ticks(create(prompt=prompts[0], n=CLIENTS, **options))[2 * CLIENTS - 1 :]
+@contextlib.contextmanager
+def started_llama_cpp(model: str) -> Iterator[Any]:
+    """With a full cache for each client. Flash attention reads these prompts fastest."""
+    program = peers.llama_cpp_source(peers.python_for("llama_cpp")) / "build/bin/llama-server"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [program, "-m", peers.converted("llama_cpp", model, 8) / "model.gguf", "--port", port]
+    command += [
+        "-np",
+        CLIENTS,
+        "-c",
+        CLIENTS * (PROMPT + 2 * REPLY),
+        "-fa",
+        "on",
+        "-t",
+        os.cpu_count(),
+    ]
+    command += ["--host", "127.0.0.1", "--cache-ram", 0, "--log-disable"]
+    with subprocess.Popen(list(map(str, command))) as process:
+        server = SimpleNamespace(process=process, client=client_of(f"http://127.0.0.1:{port}"))
+        try:
+            server.client.with_options(max_retries=8).completions.create(
+                prompt="A", max_tokens=1, **GREEDY
+            )
+            yield server
+        finally:
+            process.kill()
 
-    session = sh_compile.Session(folder)
-    session.generate(prompts[0][:-200], 1, cache=(cache := session.new_cache()))
-    cache, steps = cache.select_rows([0] * CLIENTS), list[float]()
-    with cache.after_each_step(lambda: steps.append(time.perf_counter())):
-        session.generate(
-            [prompts[0]] * CLIENTS, REPLY, cache=cache, temperature=0, eos_token_id=None
-        )
-    share = (steps[-1] - steps[1 - REPLY]) / (served[-1] - served[0])
+
+def prompts_of(ids: list[int]) -> list[list[int]]:
+    return [ids[n * PROMPT :][:PROMPT] for n in range(CLIENTS)]
+
+
+def all_at_once(server: Server, ids: list[int]) -> None:
+    def ask(prompt: list[int]) -> list[float]:
+        options = {"max_tokens": REPLY, "stream": True, "timeout": 3600, **GREEDY}
+        return ticks(server.client.completions.create(prompt=prompt, **options))
+
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        start, times = time.perf_counter(), list(pool.map(ask, prompts_of(ids)))
+    rate = CLIENTS / (max(map(max, times)) - start)
+    print(f"{rate:.3f} requests a second, {sum(map(len, times))} chunks, {resident(server):.0f} MB")
+    for name, gaps in (
+        ("first token", [own[0] - start for own in times]),
+        ("between tokens", np.concatenate(list(map(np.diff, times)))),
+    ):
+        print(f"{name}: median, 99th percentile {np.percentile(gaps, [50, 99]).round(3)} s")
+
+
+def llama_cpp(folder: str, ids: list[int]) -> None:
+    with started_llama_cpp(read_manifest(folder).source) as server:
+        all_at_once(server, ids)
+
+
+def load(folder: str, ids: list[int]) -> None:
+    prompt, steps = prompts_of(ids)[0], list[float]()
+    lm = sh_compile.load(folder)
+    cache = lm(torch.tensor([prompt[:-200]]), logits_to_keep=1).cache.select_rows([0] * CLIENTS)
+    with started(folder) as server:
+        all_at_once(server, ids)
+        options = {"n": CLIENTS, "max_tokens": REPLY, "stream": True, **GREEDY}
+        served = ticks(server.client.completions.create(prompt=prompt, **options))[
+            2 * CLIENTS - 1 :
+        ]
+
+    def note(*_: object) -> bool:
+        steps.append(time.perf_counter())
+        return False
+
+    tokens, greedy = torch.tensor([prompt] * CLIENTS), {"do_sample": False, "eos_token_id": None}
+    lm.generate(
+        tokens, attention_mask=torch.ones_like(tokens), cache=cache, max_new_tokens=REPLY,
+        stopping_criteria=[note], **greedy,
+    )  # fmt: skip
+    share = (steps[-1] - steps[1]) / (served[-1] - served[0])
     print(f"with all rows decoding: {share:.2f} of the throughput of the same batch offline")
 
 
@@ -126,7 +187,7 @@ def soak(folder: str, ids: list[int]) -> None:
         hypothesis.settings(max_examples=REQUESTS // 20, deadline=None, **settings)(collect)()
         return cases
 
-    budget = sh_compile.Session(folder).engine.budgets[-1]
+    budget = read_manifest(folder).layout.load().budgets[-1]
     with started(folder) as server, ThreadPoolExecutor(CLIENTS) as pool:
         authorized, create = {"Authorization": f"Bearer {KEY}"}, server.client.completions.create
         malformed = itertools.cycle([*draw("/v1/completions"), *draw("/v1/chat/completions")])
@@ -140,7 +201,7 @@ def soak(folder: str, ids: list[int]) -> None:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (load, turns, soak)}
+    sections = {section.__name__: section for section in (load, llama_cpp, turns, soak)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
     parser.add_argument("text")

@@ -1,6 +1,6 @@
 """What the compiler found in a model, and what the cache will cost."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 
@@ -77,6 +77,11 @@ class Report:
         if self.limit is not None:
             lines.append(f"limit: {self.limit.tokens} tokens, because {self.limit.reason}")
         return "\n".join([*lines, *self.notes])
+
+
+def without_kernels(report: Report) -> Report:
+    """For a back end or device that has none."""
+    return replace(report, sites=tuple(replace(site, lowering=None) for site in report.sites))
 
 
 def describe_saving(ours: int, full: int) -> str:

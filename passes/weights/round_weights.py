@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
-from sh_compile.ops import rounding
+from sh_compile.ops import rounding, slots
 from ..analysis.projections import Projection, find_projections, is_head, is_router
 from ..ir import Emitter, before, facts, graphs
 from ..ir.nodes import aten, op, source
@@ -24,8 +24,11 @@ def round_weights(gm: fx.GraphModule, bits: int) -> fx.GraphModule:
     for p, keep_eight in [(p, is_head(p)) for p in chosen]:
         with before(gm, p.node) as emit:
             p.node.replace_all_uses_with(_product(emit, stored, p, keep_eight))
+    by_position = graphs.descendants(gm, graphs.find(gm, slots.token_positions))
     for node in graphs.find(gm, aten.embedding.default):
-        if _is_constant(source(node)) and _holds_tokens(gm, table := _value(source(node))):
+        if node in by_position or not _is_constant(source(node)):
+            continue
+        if len(table := _value(source(node))) >= facts(gm).vocab_size and table.is_floating_point():
             with before(gm, node) as emit:
                 operands = source(node, 1), *stored(emit, table, True), table.shape[1], table.dtype
                 node.replace_all_uses_with(_like(emit, node, rounding.ROUNDED_EMBEDDING, *operands))
@@ -63,10 +66,6 @@ def _product(emit: Emitter, stored: _Stored, p: Projection, keep_eight: bool) ->
 
 def _like(emit: Emitter, old: Node, target: torch._ops.OpOverload, *args: object) -> Node:
     return emit.shaped(old.meta.get("val"), target, *args)
-
-
-def _holds_tokens(gm: fx.GraphModule, table: Tensor) -> bool:
-    return len(table) >= facts(gm).vocab_size and table.is_floating_point()
 
 
 def _is_constant(node: Node) -> bool:

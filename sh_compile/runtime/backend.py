@@ -82,6 +82,7 @@ class Runner(Protocol):
 
     longest_step: int
     holds_slots: bool  # whether its evictions heed `Job.held`
+    first_tokens: int  # of prompts, which it will still read without waiting for a compiler
 
     @property
     def device(self) -> Device: ...

@@ -102,10 +102,11 @@ class Scheduler:
     def warm_up(self) -> None:
         """Take each kind of step once, so that no request waits for a compiler."""
         engine, places = self.engine, self.places
-        length = min(max([PIECE, *engine.budgets]) + 1, engine.bounds.longest or sys.maxsize)
-        for _ in range(2 * PIECE // length + 1):  # the first few hundred tokens are read uncompiled
-            places.start(text := np.zeros(length, int), pin=0)
-            engine.read(places.reader, [text])
+        twice_evicted = max([PIECE, *engine.budgets]) + engine.layout.chunk
+        length = min(twice_evicted + 1, engine.bounds.longest or sys.maxsize)
+        engine.runner.first_tokens = 0
+        places.start(text := np.zeros(length, int), pin=0)
+        engine.read(places.reader, [text])
         for rows in sorted({min(2**n, places.rows) for n in range(places.rows.bit_length() + 1)}):
             places.batch.resize(rows)
             engine.next_logits(places.batch, list(np.zeros((rows, 1), int)))

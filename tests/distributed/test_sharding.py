@@ -89,6 +89,14 @@ def check_plans_sampling_and_replicas(mesh, folder):
     assert "0 of 2 attention sites" in str(sharded.report) and "replicated" in str(sharded.report)
 
 
+def check_rounded_weights(mesh, folder):
+    """Each rank's inputs are whole blocks, so it rounds as one process does."""
+    sharded, single = both(zoo.build("llama").double(), mesh, weight_bits=4)
+    assert_same_logits(sharded, single)
+    codes = (sum(x.numel() for x in lm.graph_module.buffers()) for lm in (sharded, single))
+    assert next(codes) < 0.8 * next(codes)
+
+
 def check_recall(mesh, folder):
     model, tokens = models.original("gemma2", torch.float64), random_ids(2, 300)
     plan = Plan([[18, 48], [20, 48]], 4)  # only one rank takes spans
@@ -119,7 +127,8 @@ def check_that_a_user_may_pause(mesh, folder):
 
 
 CHECKS = [check_halves_from_checkpoints, check_plans_sampling_and_replicas]
-CHECKS += [check_recall, check_that_a_user_may_pause, check_that_a_death_is_an_error]
+CHECKS += [check_rounded_weights, check_recall]
+CHECKS += [check_that_a_user_may_pause, check_that_a_death_is_an_error]
 
 
 def rank_main(rank, folder):

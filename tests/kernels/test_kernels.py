@@ -101,6 +101,13 @@ def test_operands_that_do_not_fit_are_refused():
         NATIVE_LINEAR(torch.ones(1, 64), *round_matrix(torch.ones(5, 64), 8), 33)
 
 
+def test_a_kernel_that_is_built_wrongly_is_noticed(monkeypatch):
+    kernels.check_kernels()
+    monkeypatch.setattr(kernels.operators, "NATIVE_LINEAR", lambda *x: 1.01 * NATIVE_LINEAR(*x))
+    with pytest.raises(RuntimeError, match="gives wrong results"):
+        kernels.check_kernels()
+
+
 def test_a_build_that_fails_is_a_warning(monkeypatch, tmp_path):
     monkeypatch.setattr(loading, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(loading, "cpp_compiler", lambda: "false")

@@ -85,6 +85,8 @@ SHOWN = {
     "join_projections fuse_norms fuse_rotations put_tokens_first": lambda: pipeline.lower_for_onnx(
         transform(plain.rotary(layers=1, before=like_a_llama)).graph_module
     ),
+    "round_weights": lambda: transform(one_layer(after=plain.Experts()), weight_bits=4),
+    "fuse_attention": lambda: transform(plain.nano(layers=1), backend="inductor"),
     "arrange_products split_blocks": for_torch,
     "separate_experts convert_type": for_another_type,
     "shard_blocks cut_weights": for_ranks,

@@ -44,4 +44,5 @@ def load_kernels(library: Path | None = None) -> None:
     with _LOCK:
         if not _loaded and (library := library or built_kernels()):
             torch.ops.load_library(library)
+            kernels.check_kernels()
             _loaded.append(library)

@@ -18,7 +18,7 @@ from ....layout.formats.manifest import EvictionGraphs, Manifest, Port, StepGrap
 from ....passes import facts, has_experts, pipeline
 from ....policies import Policy
 from ....policies.eviction import Eviction, eviction_kinds
-from ....report import Report, format_bytes
+from ....report import Report, format_bytes, without_kernels
 from ....runtime import Engine, store_engine
 from ....verify import Expected, expect
 from ...source import Source
@@ -101,8 +101,7 @@ def _choose_type(layout: Layout, asked: str | None) -> str:
 
 def _as_exported(report: Report, layout: Layout) -> Report:
     full = layout.full_cache_bytes(report.compared_at)
-    sites = tuple(replace(site, lowering=None) for site in report.sites)
-    return replace(report, sites=sites, cache_bytes=layout.nbytes, full_cache_bytes=full)
+    return replace(without_kernels(report), cache_bytes=layout.nbytes, full_cache_bytes=full)
 
 
 def _write_step(folder: Path, gm: fx.GraphModule, layout: Layout, dtype: str) -> StepGraph:

@@ -40,6 +40,8 @@ def open_folder(
 
 
 class OnnxRunner:
+    first_tokens = 0
+
     def __init__(
         self, folder: Path, manifest: Manifest, providers: list[Provider], device: Device,
         threads: int,

@@ -14,9 +14,10 @@ from ....layout.formats import saved
 from ....layout.formats.saved import NativeCode, Saved, StoredGraphs
 from ....passes import Block, Facts, set_facts
 from ....policies.eviction import eviction_kinds
-from ....report import Report
+from ....report import Report, without_kernels
 from ....runtime import Engine, open_engine
 from ..device import machine, plain_mode
+from ..kernels import uses_kernels
 from ..runner import TorchRunner
 from .graphs import read_graph
 from .native import NativeRunner
@@ -45,7 +46,8 @@ def open_saved(
             "to keep the result.",
             stacklevel=2,
         )
-    return open_engine(folder, manifest, read_runner(TorchRunner, *parts))
+    engine, report = open_engine(folder, manifest, read_runner(TorchRunner, *parts))
+    return engine, report if uses_kernels(parts[2], device) else without_kernels(report)
 
 
 def read_runner(

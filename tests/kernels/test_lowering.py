@@ -1,0 +1,61 @@
+"""Whole models with the kernels, against the same with the ATen lowering, well past the budget."""
+
+import pytest
+import torch
+
+from sh_compile import Plan
+from ..models import transformed
+from ..promises import MAX_KL, assert_close, assert_rows_independent, mean_kl, random_ids
+
+NATIVE = "native kernel"
+CASES = {
+    "merge": ("llama", {}, {NATIVE}),
+    "no votes": ("nano", {"policy": "window"}, {NATIVE}),
+    "8 bits": ("llama", {"kv_bits": 8, "policy": "h2o"}, {NATIVE}),
+    "a plan at 4 bits": (
+        "rotary",
+        {"budget": Plan([[20, 28], [32, 24]], 4), "kv_bits": 4},
+        {NATIVE},
+    ),
+    "latents": ("deepseek_v3", {}, {NATIVE}),
+    "a window past the budget": ("mistral", {"budget": 6, "policy": "h2o"}, {NATIVE}),
+    "own votes": ("nano", {"policy": "scissorhands"}, {"ATen, for the policy's own votes"}),
+    "sinks": ("gpt_oss", {}, {"ATen, for a ring", "ATen, for sinks"}),
+    "float64": ("rotary", {"dtype": torch.float64}, {"ATen, for float64"}),
+}
+
+
+@pytest.fixture(autouse=True)
+def _uncompiled(monkeypatch):
+    """The kernels run from the first token on, and Inductor has tests of its own."""
+    monkeypatch.setattr("sh_compile.backends.torch.runner.FIRST_TOKENS", 10**9)
+
+
+def both(name, **settings):
+    native = transformed(name, backend="inductor", **settings)
+    runner = native.engine.runner
+    runner._variant(2, 2)
+    runner._variant = lambda rows, tokens: runner.uncompiled
+    return native, transformed(name, **settings)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_report_says_which_site_has_the_kernel_and_the_logits_stay(case):
+    name, settings, expected = CASES[case]
+    native, plain = both(name, **settings)
+    assert {site.lowering for site in native.report.sites} == expected
+    assert ("native_attention" in native.engine.runner.graph.code) == (NATIVE in expected)
+    assert all(lowering in str(native.report) for lowering in expected)
+    assert mean_kl(*(assert_rows_independent(lm, 96) for lm in (native, plain))) <= MAX_KL
+
+
+def test_the_tally_is_the_same():
+    ours, expected = (lm(random_ids(2, 23)).cache.state for lm in both("llama"))
+    assert_close(ours["g1_tally"], expected["g1_tally"], 1e-5)
+
+
+def test_recalled_spans_and_pins():
+    pair, tokens = both("llama", budget=60, recall=True), random_ids(2, 400)
+    options = {"max_new_tokens": 12, "pin": 3, "output_logits": True}
+    ours, expected = (lm.generate(tokens, return_dict_in_generate=True, **options) for lm in pair)
+    assert mean_kl(torch.stack(ours.logits), torch.stack(expected.logits)) <= MAX_KL

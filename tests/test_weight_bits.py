@@ -1,0 +1,128 @@
+"""``weight_bits``, against the original with its weights rounded likewise."""
+
+import copy
+import gc
+import weakref
+from collections import Counter
+
+import onnx_ir as ir
+import onnxruntime as ort
+import pytest
+import torch
+from transformers.pytorch_utils import Conv1D
+
+import sh_compile
+from sh_compile.cli import main
+from . import plain, zoo
+from .models import original, transformed
+from .ops.test_rounding import widened
+from .promises import assert_close, assert_rows_independent, mean_kl, random_ids
+
+INPUTS_ROUNDED = 0.01  # of KL; these random models are far more sensitive than trained ones
+
+
+def rounded_likewise(model, bits):
+    model = copy.deepcopy(model)
+    ends = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    turned = [m.weight for m in model.modules() if isinstance(m, Conv1D)]
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1 and not name.endswith(("wpe.weight", ".gate.weight", "conv.weight")):
+            own = 8 if any(weight is end for end in ends) else bits
+            matrices = weight.T if any(weight is x for x in turned) else weight
+            for matrix in matrices if weight.ndim == 3 else [matrices]:
+                matrix.copy_(widened(matrix, own)[1])
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"), [("llama", 8), ("llama", 4), ("gpt2", 4), ("mixtral", 8), ("lfm2", 4)]
+)
+def test_every_back_end_is_the_model_rounded_likewise(name, bits, tmp_path, monkeypatch):
+    tokens = random_ids(2, 24)
+    expected = rounded_likewise(original(name), bits)(tokens).logits
+    assert_close((lm := transformed(name, weight_bits=bits))(tokens).logits, expected)
+    native = transformed(name, weight_bits=bits, backend="inductor")(tokens).logits
+    assert 0 < mean_kl(native, expected) < INPUTS_ROUNDED
+
+    sh_compile.export_onnx(lm, tmp_path / "export")
+    kinds = kinds_as_run(tmp_path, monkeypatch)
+    stored = Counter(node.op_type for node in ir.load(tmp_path / "export/model.onnx").graph)
+    assert kinds["MatMulNBits"] == stored["DequantizeLinear"] > 4 and not kinds["DequantizeLinear"]
+    exported = sh_compile.load_onnx(tmp_path / "export")
+    assert mean_kl(exported(tokens).logits, expected) < INPUTS_ROUNDED
+    assert exported.report.weight_bits == bits
+    assert_rows_independent(exported, 60)
+
+
+def kinds_as_run(folder, monkeypatch):
+    """The operators that ONNX Runtime makes of an export's step, with our own options."""
+    real = ort.InferenceSession
+
+    def keeping(path, options, **others):
+        if path.name == "model.onnx":
+            options.optimized_model_filepath = str(folder / "optimised.onnx")
+        return real(path, options, **others)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ort, "InferenceSession", keeping)
+        sh_compile.load_onnx(folder / "export")
+    return Counter(node.op_type for node in ir.load(folder / "optimised.onnx").graph)
+
+
+def test_a_quantised_cache_is_not_quantised_again(tmp_path, monkeypatch):
+    sh_compile.export_onnx(transformed("rotary", kv_bits=4, weight_bits=8), tmp_path / "export")
+    kinds = kinds_as_run(tmp_path, monkeypatch)
+    assert kinds["MatMulNBits"] and not kinds["QuantizeLinear"]
+
+
+@pytest.mark.filterwarnings("ignore:ONNX Runtime lacks kernels")
+@pytest.mark.parametrize("exported", [None, "float16"])
+def test_a_model_in_bfloat16(exported, tmp_path):
+    tokens = random_ids(2, 24)
+    lm = transformed("llama", dtype=torch.bfloat16, weight_bits=8, backend="inductor")
+    expected = rounded_likewise(original("llama", torch.bfloat16), 8).float()(tokens).logits
+    sh_compile.export_onnx(lm, tmp_path, dtype=exported)
+    for model in (lm, sh_compile.load_onnx(tmp_path)):
+        assert mean_kl(model(tokens).logits, expected) < 3 * INPUTS_ROUNDED
+
+
+def test_no_float_copy_stays_and_a_tied_head_is_stored_once():
+    model = zoo.build("llama", tie_word_embeddings=True)
+    matrices = [weakref.ref(p.untyped_storage()) for p in model.parameters() if p.ndim > 1]
+    numbers = sum(p.numel() for p in model.parameters() if p.ndim > 1)
+    lm = sh_compile.transform(model, 24, backend="eager", weight_bits=8, recall=True)
+    del model
+    gc.collect()
+    assert not any(matrix() for matrix in matrices)
+    codes = {x.data_ptr(): x for x in lm.graph_module.buffers() if x.dtype == torch.uint8}
+    assert numbers <= sum(x.numel() for x in codes.values()) < 1.03 * numbers
+    assert lm.generate(random_ids(1, 60), max_new_tokens=3).shape == (1, 63)
+
+
+def test_a_change_to_the_original_is_noticed():
+    lm = sh_compile.transform(model := plain.rotary(layers=1), 24, backend="eager", weight_bits=8)
+    model.blocks[0].up.weight.mul_(2)
+    with pytest.raises(ValueError, match="transform it again"):
+        lm(random_ids(1, 5))
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_a_cache_belongs_to_its_own_rounding(bits):
+    cache = transformed("rotary", weight_bits=8)(random_ids(1, 5)).cache
+    assert transformed("rotary", weight_bits=8)(random_ids(1, 5), cache=cache).cache.seen == [10]
+    with pytest.raises(ValueError, match="another model"):
+        transformed("rotary", weight_bits=bits)(random_ids(1, 5), cache=cache)
+
+
+@pytest.mark.parametrize("bits", [16, 8.0, "8", True])
+def test_other_widths_are_refused(bits):
+    with pytest.raises(ValueError, match="weight_bits must be None, 8 or 4"):
+        sh_compile.transform(plain.rotary(), weight_bits=bits)
+
+
+def test_from_the_command_line(folder_model, tmp_path, capsys):
+    settings = ["--budget", "24", "--weight-bits", "4", "--backend", "eager"]
+    assert main(["save", str(folder_model), *settings, "-o", str(tmp_path)]) == 0
+    assert "4-bit weights" in str(sh_compile.load(tmp_path).report)
+    assert main(["generate", str(tmp_path), "--prompt", "A", "--weight-bits", "8"]) != 0
+    assert "its settings are fixed" in capsys.readouterr().err
