@@ -30,7 +30,6 @@ LOWERINGS = (
     Lowering(quantize.encode_together, kernels.encode_by_kernel, ("kernels",)),
     Lowering(rounding.ROUNDED_LINEAR, kernels.linear_by_kernel, ("kernels",)),
     Lowering(rounding.ROUNDED_EXPERT_LINEAR, kernels.EXPERTS_BY_KERNEL, ("kernels",)),
-    Lowering(rounding.ROUNDED_LINEAR, rounding.rounded_linear, ("torch",)),
     Lowering(rounding.ROUNDED_EMBEDDING, rounding.rounded_embedding, ("torch",)),
     Lowering(BUDGETED_ATTENTION, attend),
     Lowering(TRACK_IMPORTANCE, tally_votes),

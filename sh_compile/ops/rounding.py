@@ -20,7 +20,7 @@ from .experts import by_expert
 BLOCK = PANEL = 32
 # Steps from zero to a block's largest weight. With few levels, the best of several is taken.
 REACHES = {8: (127.0,), 4: (7.0, 7.4, 7.8, 8.2, 8.6)}
-AT_A_TIME = 2**18  # weights, which then stay in the processor's cache
+AT_A_TIME = 2**19  # weights, which then stay in the processor's cache
 
 
 class Rounded(NamedTuple):
@@ -30,9 +30,13 @@ class Rounded(NamedTuple):
 
 def round_matrix(weight: Tensor, bits: int) -> Rounded:
     """Of [outputs, inputs]."""
-    some_rows = weight.split(PANEL * max(AT_A_TIME // PANEL // weight.shape[1], 1))
+    some_rows = weight.split(PANEL * _panels_at_a_time(weight.shape[1]))
     parts = (_round_panels(rows.float(), bits) for rows in some_rows)
     return Rounded(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _panels_at_a_time(inputs: int) -> int:
+    return max(AT_A_TIME // PANEL // inputs, 1)
 
 
 def _round_panels(weight: Tensor, bits: int) -> Rounded:
@@ -63,7 +67,8 @@ def bits_of(codes: Tensor) -> int:
 
 def by_output(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     """int8 levels [outputs, blocks, BLOCK] and float32 scales [outputs, blocks], filled up."""
-    return _levels(codes.permute(0, 3, 1, 2, 4).flatten(0, 1)), _scales(scales.mT.flatten(0, 1))
+    fours = codes.view(torch.int32).permute(0, 3, 1, 2, 4).flatten(0, 1)  # faster than single bytes
+    return _levels(fours.contiguous().view(torch.uint8)), _scales(scales.mT.flatten(0, 1))
 
 
 def _levels(codes: Tensor) -> Tensor:
@@ -82,9 +87,11 @@ def _widen(levels: Tensor, scales: Tensor, inputs: int, dtype: torch.dtype) -> T
 
 
 def rounded_linear(x: Tensor, codes: Tensor, scales: Tensor, outputs: int) -> Tensor:
-    return nn.functional.linear(
-        x, _widen(*by_output(codes, scales), x.shape[-1], x.dtype)[:outputs]
-    )
+    """On a CPU, widening a few panels at a time is ten times as fast as widening all."""
+    panels = _panels_at_a_time(x.shape[-1]) if x.is_cpu else len(codes)
+    parts = zip(codes.split(panels), scales.split(panels), strict=True)
+    weights = (_widen(*by_output(*part), x.shape[-1], x.dtype) for part in parts)
+    return torch.cat([nn.functional.linear(x, w) for w in weights], -1)[..., :outputs].contiguous()
 
 
 def rounded_expert_linear(

@@ -75,6 +75,7 @@ class TorchRunner:
     def of(cls, gm: fx.GraphModule, layout: Layout, policy: Policy, backend: str) -> Self:
         """For a graph with a cache."""
         kinds = eviction_kinds(layout).values()
+        evictions: dict[Eviction, Evict]
         evictions = {kind: functools.partial(kind, policy) for kind in kinds}
         if uses_kernels(backend, facts(gm).device):
             gm = pipeline.use_kernels(gm, layout)

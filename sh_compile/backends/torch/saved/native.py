@@ -106,7 +106,7 @@ def compile_natively(runner: TorchRunner, folder: Path) -> NativeCode:
                 runner.layout.groups[groups[kind]], torch.device("cpu")
             )
             evictions[groups[kind]] = library(evictor.functions[kind], inputs)
-    kernels = (built := built_kernels()) and _copy(built, folder)
+    kernels = _copy(built, folder) if (built := built_kernels()) else None
     return NativeCode(machine=machine(), steps=steps, evictions=evictions, kernels=kernels)
 
 
