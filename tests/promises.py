@@ -5,6 +5,7 @@ import torch
 from sh_compile.testing import assert_parity
 
 MAX_KL = 0.002
+INPUTS_ROUNDED = 0.01  # the KL of a random model whose products round their inputs to 8 bits
 
 
 def random_ids(*shape, seed=0, vocab=50):

@@ -16,9 +16,7 @@ from sh_compile.cli import main
 from . import plain, zoo
 from .models import original, transformed
 from .ops.test_rounding import widened
-from .promises import assert_close, assert_rows_independent, mean_kl, random_ids
-
-INPUTS_ROUNDED = 0.01  # of KL; these random models are far more sensitive than trained ones
+from .promises import INPUTS_ROUNDED, assert_close, assert_rows_independent, mean_kl, random_ids
 
 
 def rounded_likewise(model, bits):

@@ -16,7 +16,7 @@ import sh_compile
 from sh_compile import Plan
 from .. import plain
 from ..models import transformed
-from ..promises import MAX_KL, mean_kl, random_ids
+from ..promises import INPUTS_ROUNDED, MAX_KL, mean_kl, random_ids
 
 STORED = Path(__file__).parents[1] / "stored"
 VERSIONS = sorted(STORED.glob("version-*"))
@@ -130,3 +130,11 @@ def test_a_stored_model_goes_on_as_it_did():
     then = safetensors.torch.load_file(VERSIONS[1] / "continuation.safetensors")
     cache = lm.load_cache(VERSIONS[1] / "cache.safetensors")
     assert mean_kl(lm(then["tokens"], cache=cache).logits, then["logits"]) <= MAX_KL
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_stored_codes_of_weights_mean_what_they_did(backend):
+    """Its graph names the native operators, so their arguments are a part of the format."""
+    lm = sh_compile.load(STORED / "model-1-rounded", backend=backend)
+    then = safetensors.torch.load_file(STORED / "model-1-rounded.safetensors")
+    assert mean_kl(lm(then["tokens"]).logits, then["logits"]) <= INPUTS_ROUNDED
