@@ -21,6 +21,7 @@ from ....runtime import Array, BindingMemo, Device, Engine, Job, State, open_eng
 from .sessions import CUDA_GRAPH, Provider, bind, open_session
 
 NO_GRAPH, MOST_GRAPHS = -1, 64  # past so many CUDA graphs, steps run uncaptured
+ENOUGH_TOKENS = 128  # in one run; on a CPU, more are no faster
 
 
 def open_folder(
@@ -72,8 +73,26 @@ class OnnxRunner:
     def step(self, inputs: StepInputs[np.ndarray], state: State) -> Array:
         if not self.takes_start and (inputs.start != inputs.seen).any():
             raise ValueError("in a folder without recall, every row starts at position 0")
+        rows, tokens = inputs.tokens.shape
+        at_once = -(-ENOUGH_TOKENS // tokens)
+        if tokens > 1 and rows > at_once and self.device.name == "cpu" and not self.graph.varies:
+            return self._in_parts(inputs, state, at_once)
         binding = self.bindings.get(inputs, state, lambda: self._bind(inputs, state))
         return binding.run(inputs, state)
+
+    def _in_parts(self, inputs: StepInputs[np.ndarray], state: State, at_once: int) -> Array:
+        """A few rows at a time, so that the scores' memory does not grow with the batch."""
+        (rows, tokens), port = inputs.tokens.shape, self.graph.outputs[0]
+        logits = self.device.empty((len(inputs.pick), int(port.shape[1])), port.dtype)
+        for first in range(0, rows, at_once):
+            some, pick = slice(first, first + at_once), inputs.pick - first * tokens
+            own = np.flatnonzero((pick >= 0) & (pick < at_once * tokens))
+            if len(own) or inputs.count[some].any():
+                picked = pick[own] if len(own) else np.zeros(1, np.int64)
+                part = StepInputs(*(x[some] for x in inputs))._replace(pick=picked)
+                views = State((name, x[some]) for name, x in state.items())
+                logits[own] = _StepBinding(self, part, views, NO_GRAPH).run(part, views)[: len(own)]
+        return logits
 
     def running(self) -> AbstractContextManager[object]:
         """The host's other threads would go on spinning while ONNX Runtime works."""
