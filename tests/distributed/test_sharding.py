@@ -91,7 +91,7 @@ def check_plans_sampling_and_replicas(mesh, folder):
 
 def check_rounded_weights(mesh, folder):
     """Each rank's inputs are whole blocks, so it rounds as one process does."""
-    sharded, single = both(zoo.build("llama").double(), mesh, weight_bits=4)
+    sharded, single = both(zoo.build("llama", intermediate_size=128).double(), mesh, weight_bits=4)
     assert_same_logits(sharded, single)
     codes = (sum(x.numel() for x in lm.graph_module.buffers()) for lm in (sharded, single))
     assert next(codes) < 0.8 * next(codes)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from sh_compile import Plan
+from sh_compile.backends.torch.kernels import load_kernels
 from ..models import transformed
 from ..promises import MAX_KL, assert_close, assert_rows_independent, mean_kl, random_ids
 
@@ -25,16 +26,11 @@ CASES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _uncompiled(monkeypatch):
-    """The kernels run from the first token on, and Inductor has tests of its own."""
-    monkeypatch.setattr("sh_compile.backends.torch.runner.FIRST_TOKENS", 10**9)
-
-
 def both(name, **settings):
+    """Uncompiled, since Inductor has tests of its own."""
+    load_kernels()
     native = transformed(name, backend="inductor", **settings)
     runner = native.engine.runner
-    runner._variant(2, 2)
     runner._variant = lambda rows, tokens: runner.uncompiled
     return native, transformed(name, **settings)
 

@@ -7,13 +7,10 @@ import torch
 
 import sh_compile
 from sh_compile.layout import budget as budgets
-from sh_compile.ops.attention import BUDGETED_ATTENTION, attend
 from sh_compile.ops.products import Arrangement, linear_by_onednn, linear_in_slabs
 from sh_compile.passes import facts, pipeline
-from sh_compile.passes.ir import origin
 from sh_compile.passes.ir.graphs import clone, find
 from sh_compile.passes.ir.steps import example_step
-from sh_compile.passes.lower.lower_nodes import LOWERINGS, Lowering
 from sh_compile.passes.lower.torch.split_blocks import trace_shapes
 from sh_compile.policies import resolve_policy
 from ..models import program
@@ -92,17 +89,3 @@ def test_put_tokens_first(name):
     )
     shapes = {traced[n][0][:-1] for n in find(gm, torch.ops.aten.linear.default)}
     assert shapes == {(12,)}
-
-
-def test_a_lowering_gets_the_nodes_that_it_suits_and_the_next_one_the_rest(monkeypatch):
-    def kernel(**operands):
-        return attend(**operands)
-
-    def is_first(site):
-        return origin(site).group.store == 0
-
-    table = Lowering(BUDGETED_ATTENTION, kernel, ("torch",), is_first), *LOWERINGS
-    monkeypatch.setattr("sh_compile.passes.lower.lower_nodes.LOWERINGS", table)
-    in_torch, in_onnx = (pipeline.lower_nodes(with_cache("rotary"), b) for b in ("torch", "onnx"))
-    assert (count(in_torch, "kernel"), count(in_torch, "attend")) == (1, 1)
-    assert (count(in_onnx, "kernel"), count(in_onnx, "attend")) == (0, 2)

@@ -67,6 +67,7 @@ class TorchRunner:
         scans, self.is_sharded = graph.graph.find_nodes(op="call_module"), find(graph, ALL_REDUCE)
         plain = not (scans or self.is_sharded or any(map(has_experts, parts)))
         self.captures = self.device.type == "cuda" and backend == "inductor" and plain
+        self.has_rounded_weights = any(x.dtype == torch.uint8 for x in graph.buffers())
         self.arrangement = functools.cache(self._arrangement)
         self.uncompiled: Step = functools.partial(graph, parts[1:]) if parts[1:] else graph
         self.first_tokens = FIRST_TOKENS if backend == "inductor" else 0
@@ -105,20 +106,21 @@ class TorchRunner:
         with self.lock:
             self.first_tokens -= rows * tokens * (tokens > 1)
             if tokens > 1 and self.first_tokens >= 0:
-                self._prepare()
+                self._prepare(with_kernels=self.has_rounded_weights)
                 return self.uncompiled
             # One choice serves all prompts, or a new length could mean compiling again.
             timed_at = min(1 << (rows - 1).bit_length(), MANY_ROWS) if tokens == 1 else MANY_ROWS
             way = self.arrangement(timed_at)
             if (key := (rows == 1, tokens == 1, way)) not in self.variants:
-                self._prepare()
+                self._prepare(with_kernels=True)
                 compiled = list(self._compile(way, decodes=tokens == 1))
                 self.variants[key] = functools.partial(self.split.forward, compiled)
             return self.variants[key]
 
-    def _prepare(self) -> None:
+    def _prepare(self, with_kernels: bool) -> None:
+        """The first tokens wait for the kernels' build only where ATen would be far slower."""
         check_compiler(self.backend, self.device)
-        if uses_kernels(self.backend, facts(self.graph).device):
+        if with_kernels and uses_kernels(self.backend, facts(self.graph).device):
             load_kernels()
 
     def _arrangement(self, rows: int) -> Arrangement | None:
