@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY = 1
 INSTALL = $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow gpu lint layers snapshots sweep fuzz oldest newest
+.PHONY: demo test test-slow gpu lint layers snapshots sweep outside fuzz oldest newest
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -57,6 +57,13 @@ snapshots: $(VENV)/.dev
 # Run every model type through both back ends, and renew the table in docs/models.md.
 sweep: $(VENV)/.dev
 	$(BIN)/python -m tests.sweep
+
+# Public packages' decoders. Only they are installed, apart: their dependencies conflict.
+OUTSIDE = x-transformers==2.35.29 litgpt==0.5.13 torchtune==0.6.1 ai2-olmo==0.6.0 \
+	llms-from-scratch==1.0.19 einx frozendict loguru torch-einops-utils
+outside: $(VENV)/.dev
+	$(INSTALL) --no-deps --upgrade --target build/outside $(OUTSIDE)
+	PYTHONPATH=build/outside $(BIN)/python -m tests.outside
 
 # Random decoders against their originals, and random damage to stored files.
 fuzz: $(VENV)/.dev

@@ -4,6 +4,7 @@ from . import pipeline
 from .analysis.blocks import projection_weights, worth_compiling
 from .analysis.describe_sites import describe_lowerings, describe_sites
 from .analysis.embeddings import sign_embeddings
+from .analysis.equality import compute_the_same
 from .analysis.find_needs import find_needs
 from .analysis.lengths import holds_up_to
 from .analysis.outliers import find_outliers

@@ -40,10 +40,12 @@ from .step.pick_logits import pick_logits
 from .step.scan_recurrent_layers import scan_recurrent_layers
 from .understand.absorb_latents import absorb_latents
 from .understand.bound_positions import bound_positions
+from .understand.carry_shifts import carry_shifts
 from .understand.lift_masks import lift_masks
 from .understand.match_attention import match_attention
 from .understand.normalize import normalize
 from .understand.route_experts import route_experts
+from .understand.route_selections import route_selections
 from .understand.unify_projections import unify_projections
 from .understand.verify_locality import verify_locality
 from .understand.widen_logits import widen_logits
@@ -59,6 +61,8 @@ if TYPE_CHECKING:
 def understand(gm: fx.GraphModule) -> fx.GraphModule:
     """A captured graph -> one of the same whole sequence, with its attention in one form."""
     gm = run(normalize, clone(gm))
+    gm = run(route_selections, gm)
+    gm = run(carry_shifts, gm)
     gm = run(match_attention, gm)
     gm = run(lift_masks, gm)
     gm = run(route_experts, gm)

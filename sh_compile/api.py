@@ -13,6 +13,7 @@ from .backends.torch.saved.reading import open_saved
 from .compiler import Settings, analyse
 from .errors import import_extra
 from .files import PathLike
+from .frontend.decoder import CallModel
 from .integrations.loading import load_settings
 from .integrations.model import BudgetedModel
 from .layout import dtype_name
@@ -35,13 +36,15 @@ def transform(
     mesh: DeviceMesh | None = None,
     recall: bool = False,
     weight_bits: int | None = None,
+    call: CallModel | None = None,
 ) -> BudgetedModel:
     """Rewrite a decoder to use a KV cache of fixed size. The model itself is not changed.
 
     Args:
         model: A transformers causal LM, or any module from token ids to logits.
         budget: Slots for each KV head, a list with one number a layer, a size such as ``"64MiB"``,
-            ``"ramp:SLOTS"``, or a plan or its path. By default a fifth of the context length.
+            a share of the context length such as ``0.2``, ``"ramp:SLOTS"``, or a plan or its path.
+            By default a fifth of the context length.
         policy: ``"merge"``, ``"scissorhands"``, ``"h2o"``, ``"window"``, or a ``Policy``.
         kv_bits: Store keys and values in 8 or 4 bits.
         backend: A torch.compile back end, or ``"eager"`` to run the graph uncompiled.
@@ -51,12 +54,14 @@ def transform(
         recall: Keep the token ids, and bring evicted text back when it is needed. A text may then
             have any length, and a cache can go back.
         weight_bits: Make a copy of the weights in 8 or 4 bits, and use that alone.
+        call: ``call(model, ids)`` gives the logits for ids [batch, tokens] from position 0, where
+            ``model(ids)`` does not. It gets a copy of the model, and must use that one.
 
     Raises:
         UnsupportedModelError: The model cannot be rewritten wholly and correctly.
     """
     settings = Settings.checked(budget, policy, kv_bits, backend, chunk, recall, weight_bits)
-    return BudgetedModel.build(analyse(model, mesh), settings, repack)
+    return BudgetedModel.build(analyse(model, mesh, call), settings, repack)
 
 
 def export_onnx(

@@ -20,8 +20,10 @@ from .backends.torch.kernels import uses_kernels
 from .backends.torch.runner import TorchRunner, check_backend
 from .distributed.ranks import Ranks
 from .distributed.sharding import Share, shard
-from .errors import check_count, honest_about_memory
-from .frontend.decoder import Decoder
+from .errors import check_count, honest_about_memory, refusing
+from .frontend import lines
+from .frontend.branches import past_branches
+from .frontend.decoder import CallModel, Decoder
 from .frontend.hf.rope import scratch_buffers
 from .frontend.model import Captured, capture_model
 from .frontend.weights import watch_missed
@@ -134,6 +136,8 @@ class Program:
         budget, policy = settings.budget, settings.policy
         if budget is None:
             budget = budgets.default_budget(self.model.description.context_length)
+        elif isinstance(budget, budgets.Share):
+            budget = budget.of(self.bounds.longest)
         own = self.needs
         if settings.kv_bits is not None:
             own = find_outliers(self.step, own, self.bounds.longest)
@@ -144,8 +148,9 @@ class Program:
         # Rounding would hide an error, so a quantised cache's slots are verified unquantised.
         exact = needs.lay_out(layout.slots, layout.chunk, policy, None)
         without_warning = self.bounds._replace(context_length=None)
-        _, engine = self._assemble(exact, own, policy, "eager", without_warning)
-        verify_rewriting(engine, self.original, facts(self.whole))
+        with refusing(self.model.description.name, lines.of_model(self.source)):
+            _, engine = self._assemble(exact, own, policy, "eager", without_warning)
+            verify_rewriting(engine, self.original, facts(self.whole))
 
         final = self if settings.weight_bits is None else self._rounded(settings.weight_bits)
         graph, engine = final._assemble(layout, own, policy, settings.backend, self.bounds)
@@ -169,6 +174,7 @@ class Program:
         graph = pipeline.add_cache(self.step, layout, policy)
         shared = set() if self.is_repacked else {x.data_ptr() for x in graph.state_dict().values()}
         shared |= {x.data_ptr() for x in scratch_buffers(self.source)}
+        shared -= {x.data_ptr() for x in self.model.asked}
         theirs = (*self.source.parameters(), *self.source.buffers())
         missed = watch_missed(self.source, (x for x in theirs if x.data_ptr() not in shared))
         runner = TorchRunner.of(graph, layout, policy, backend)
@@ -217,12 +223,30 @@ class Program:
 
 @plain_mode(*AUTOCASTING)
 @honest_about_memory()
-def analyse(model: nn.Module, mesh: DeviceMesh | None = None) -> Program:
+def analyse(
+    model: nn.Module, mesh: DeviceMesh | None = None, call: CallModel | None = None
+) -> Program:
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+    if not (call is None or callable(call)):
+        raise ValueError(f"call must be a function of the model and the ids, not {call!r}")
     ranks = None if mesh is None else Ranks(mesh)
-    captured = capture_model(model, None if ranks is None else ranks.device)
+    with refusing(type(model).__name__, lines.of_model(model)):
+        program = _analyse(model, ranks, call)
+    for doubt in program.doubts:
+        warnings.warn(f"{program.model.description.name}: {doubt}", stacklevel=2)
+    return program
+
+
+def _analyse(model: nn.Module, ranks: Ranks | None, call: CallModel | None) -> Program:
+    captured = capture_model(model, None if ranks is None else ranks.device, call)
     cells = list(map(pipeline.understand_cell, captured.cells))
-    whole, weights, share = pipeline.understand(captured.graph), captured.weights, None
-    doubts = tuple(_doubts(captured))
+    whole = past_branches(captured, pipeline.understand(captured.traces.graph))
+    doubts, weights, share = (
+        (*_doubts(captured.traces.rows), *captured.doubts),
+        captured.weights,
+        None,
+    )
     if ranks is not None:
         whole, cells, weights, share = shard(whole, cells, ranks, captured.read)
     step = pipeline.make_step(whole, cells)
@@ -235,8 +259,6 @@ def analyse(model: nn.Module, mesh: DeviceMesh | None = None) -> Program:
         verify_far(step, original, _arithmetic(step, needs), program.bounds.longest or LONGEST)
         if doubts:
             verify_batches(step, original, _arithmetic(step, needs))
-    for doubt in doubts:
-        warnings.warn(f"{captured.description.name}: {doubt}", stacklevel=2)
     return program
 
 
@@ -247,17 +269,12 @@ def _note_on_weights(gm: fx.GraphModule) -> str:
     return f"weights: {whole}, of which {format_bytes(floats)} are not rounded"
 
 
-def _doubts(captured: Captured) -> Iterator[str]:
-    rows = captured.rows if isinstance(captured.rows, str) else verify_rows(captured.rows)
+def _doubts(trace: fx.GraphModule | str) -> Iterator[str]:
+    rows = trace if isinstance(trace, str) else verify_rows(trace)
     if rows is not None:
         yield (
             "each row gets the logits that the model gives it alone. That the model gives the "
             f"same in a batch was tried, but not proved: {rows}"
-        )
-    if captured.for_compilers:
-        yield (
-            "only the path behind is_compiling() can be captured. That it equals the other was "
-            "tried, but not proved"
         )
 
 

@@ -8,19 +8,26 @@ from types import ModuleType
 
 # In the words of Python, torch on a GPU and on a CPU, and ONNX Runtime.
 OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|bad_alloc|Failed to allocate")
+HOW_TO_CALL = (
+    "If the model does not take ids as [batch, tokens] and nothing else, say how it is called, as "
+    "in transform(model, call=lambda model, ids: model(ids.T).transpose(0, 1))"
+)
 
 
 class UnsupportedModelError(ValueError):
     """The model cannot be rewritten wholly and correctly, so it is not rewritten at all."""
 
-    def __init__(self, module: str, operation: str, reason: str) -> None:
+    def __init__(self, module: str, operation: str, reason: str, line: str = "") -> None:
+        """``line`` is FILE:NUMBER in the model's own code."""
         super().__init__(module, operation, reason)
         self.module = module
         self.operation = operation
         self.reason = reason
+        self.line = line
 
     def __str__(self) -> str:
-        return f"cannot rewrite {self.module}, operation {self.operation}: {self.reason}"
+        line = f" (at {self.line})" if self.line else ""
+        return f"cannot rewrite {self.module}, operation {self.operation}: {self.reason}{line}"
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
@@ -45,6 +52,21 @@ def first_line(error: BaseException) -> str:
     """A foreign exception in one line, to quote in a message of ours."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+@contextmanager
+def refusing(model: str, line: str) -> Iterator[None]:
+    """Whatever stops a rewriting is a refusal. One that knows no line of its own gets this one."""
+    try:
+        yield
+    except UnsupportedModelError as error:
+        error.line = error.line or line
+        raise
+    except (MemoryError, OSError, Warning):
+        raise
+    except Exception as error:
+        reason = f"it has a form that sh_compile does not foresee ({first_line(error)})"
+        raise UnsupportedModelError(model, "forward", reason, line) from error
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from . import verify
 from .files import PathLike, atomic_file
+from .frontend.decoder import CallModel
 from .frontend.hf.adapt import as_decoder
 from .integrations.inputs import check_tokens
 from .integrations.model import BudgetedModel
@@ -21,12 +22,14 @@ def assert_parity(
     input_ids: Tensor | None = None,
     *,
     tolerance: float | None = None,
+    call: CallModel | None = None,
 ) -> float:
     """Check that ``lm`` gives the logits of ``model`` while nothing has been evicted.
 
     ``input_ids`` [batch, tokens] must fit the budget; by default they are random, up to 256 a row.
     They go through a padded batch, chunked prefill and decode. Returns the largest error as a share
     of the logit scale, and raises ``AssertionError`` above ``tolerance`` (1e-4 for float32).
+    ``call`` is as in ``transform``.
     """
     engine = lm.engine
     if input_ids is None:
@@ -36,7 +39,7 @@ def assert_parity(
         raise ValueError(
             f"input_ids has {tokens.shape[1]} tokens, but lm is exact only up to {exact}"
         )
-    pairs = verify.paired_logits(engine, as_decoder(model), tokens)
+    pairs = verify.paired_logits(engine, as_decoder(model, call), tokens)
     error = max(verify.logit_error(ours, expected, lm.dtype) for ours, expected, _ in pairs)
     tolerance = (
         verify.TOLERANCES[verify.arithmetic(lm.dtype, lm.device)]

@@ -56,13 +56,13 @@ def try_type(name, backend):
 
     def with_torch():
         built = functools.partial(BudgetedModel.build, program := analyse(model))
-        assert not program.doubts, program.doubts
         lm = found["lm"] = built(Settings.checked(BUDGET, backend=backend))
         found["logits"] = assert_works(model, lm, BUDGET)
         assert_recalls(built(Settings.checked(40, backend=backend, recall=True)))
         forms = [form for site in lm.report.sites for form in (*site.mask.split(", "), *site.notes)]
         forms = [re.sub(r" (of site )?\d+", "", form) for form in forms]
         forms = [form.replace("reads the slots", "shared keys") for form in forms]
+        forms += ["a warning"] * bool(program.doubts)
         return ", ".join(sorted(set(forms) - {"causal", "exact at any length"}))
 
     def with_onnx():

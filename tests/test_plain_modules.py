@@ -102,7 +102,6 @@ REFUSED = {
     "not causal": (lambda: Decoder(lambda: plain.Encoder(causal=False)), "not causal"),
     "one step ahead": (lambda: Decoder(masked(lambda d: d >= -1)), "not causal"),
     "far ahead": (lambda: Decoder(masked(lambda d: (d >= 0) | (d < -300))), "not causal"),
-    "shift": (lambda: Decoder(before=lambda x: x + F.pad(x, (0, 0, 1, -1))), "mixes positions"),
     "roll": (lambda: Decoder(before=lambda x: x.roll(1, 1)), "mixes positions"),
     "flip": (lambda: Decoder(before=lambda x: x.flip(1)), "mixes positions"),
     "pooling": (lambda: Decoder(before=lambda x: x - x.mean(1, True)), "mixes positions"),

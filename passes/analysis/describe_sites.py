@@ -5,26 +5,27 @@ from collections.abc import Iterator
 from torch import fx
 
 from sh_compile.layout import Layout
-from sh_compile.ops.attention import BUDGETED_ATTENTION, attention
+from sh_compile.ops.attention import BUDGETED_ATTENTION, attention, score_learned_keys
 from sh_compile.ops.formula import KEY, QUERY, SCORE, Apply, parse, walk
 from sh_compile.report import SiteReport
-from ..ir import graphs
+from ..ir import graphs, origin
 from ..ir.nodes import SiteForm, site_form, sizes, source
 from .kernels import kernel_obstacle
 
 
 def describe_sites(gm: fx.GraphModule, layout: Layout) -> tuple[SiteReport, ...]:
-    reports = []
+    reports, learning = [], set(map(origin, graphs.find(gm, score_learned_keys)))
     for number, site in enumerate(graphs.find(gm, attention)):
         index = layout.sites[number]
         store, groups = layout.stores[index], layout.groups_of(index)
         first = layout.sites.index(index)
+        uses_normalizer = any(user.args[1] == 1 for user in site.users)
         notes = {
             f"reads the slots of site {first}": first < number,
             "stores the latent": not store.value_width,
             "sets outlying channels apart": store.outliers is not None,
             "exact at any length": all(group.ring for group in groups),
-            "sinks": any(user.args[1] == 1 for user in site.users),
+            "learned keys" if origin(site) in learning else "sinks": uses_normalizer,
         }
         reports.append(
             SiteReport(

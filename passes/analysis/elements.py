@@ -6,6 +6,7 @@ does and runs nothing, so the formula holds at every position and not just at th
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -188,6 +189,38 @@ class Elements:
     def _select_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
         x, dim = source(node), named["dim"] % (len(index) + 1)
         return self.at(x, (*index[:dim], self._offset(x, dim, named["index"]), *index[dim:]))
+
+    def _cat_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        dim, pieces = named["dim"], [x for x in named["tensors"] if Size(0, 0) not in sizes(x)]
+        starts = [0, *itertools.accumulate(sizes(x)[dim].fixed for x in pieces[:-1])]
+        if any(sizes(x)[dim].per_token for x in pieces[:-1]):
+            raise refusal(node, "an attention mask or bias is extended past the last token")
+        found: Formula | None = None
+        for x, start in zip(pieces, starts, strict=True):
+            inner, size = list(index), sizes(x)[dim]
+            inner[dim] = call("add", index[dim], -start)
+            if not size.per_token:
+                inner[dim] = call("minimum", call("maximum", inner[dim], 0), size.fixed - 1)
+            own = _cast(self.at(x, tuple(inner)), x, node)
+            found = (
+                own if found is None else call("where", call("lt", index[dim], start), found, own)
+            )
+        assert found is not None
+        return found
+
+    def _pad_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        lefts, rights, inner = named["pad"][::2], named["pad"][1::2], list(index)
+        is_plain = named.get("mode", "constant") == "constant" and not any(rights)
+        if not is_plain or not all(isinstance(n, int) for n in lefts):
+            raise refusal(node, "an attention mask or bias is padded, but not at its start")
+        outside: Formula = False
+        for dim, left in enumerate(lefts, 1):
+            inner[-dim] = call("add", index[-dim], -left)
+            outside = call("bitwise_or", outside, left > 0 and call("lt", index[-dim], left))
+        value = _cast(named["value"] or 0, node, node, force=True)
+        return call("where", outside, value, self.at(source(node), tuple(inner)))
+
+    _constant_pad_nd_at = _pad_at
 
     def _tril_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
         above = call("sub", index[-1], index[-2])

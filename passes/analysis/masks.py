@@ -6,7 +6,7 @@ the score vanishes. No position is tried, so a window of 4096 cannot pass for a 
 
 import bisect
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from sh_compile.ops.formula import (
     rewrite,
     walk,
 )
-from .algebra import affine, call, known
+from .algebra import affine, call, is_known, known
 
 FAR = 2**31  # further than any two positions are apart
 VANISHING = -1e4 * 0.99  # the mildest number that models add to hide a score; 16 bits round it
@@ -37,7 +37,7 @@ class MaskProver:
 
     def hides(self, near: int, far: int) -> bool:
         """Whether the score is shown to vanish wherever ``near <= query - key <= far``."""
-        return _hidden(self.assume(near, far))
+        return self._hidden(near, far)
 
     def find_window(self) -> int:
         """The least distance from which on all keys are hidden, or ``FAR``."""
@@ -56,7 +56,7 @@ class MaskProver:
     def find_span(self) -> int | None:
         """The length of the aligned runs within which alone positions see each other."""
         spans = {span for part in walk(self.formula) if (span := _span(part))}
-        return next((s for s in spans if _hidden(self.assume(0, FAR, s, same_span=False))), None)
+        return next((s for s in spans if self._hidden(0, FAR, s, same_span=False)), None)
 
     def assume(
         self, near: int, far: int, span: int | None = None, same_span: bool = True
@@ -79,17 +79,32 @@ class MaskProver:
 
         return rewrite(self.formula, rule)
 
+    def _hidden(self, near: int, far: int, span: int | None = None, same_span: bool = True) -> bool:
+        def greatest(table: Apply) -> float:
+            values = self._bounds(table, near, far)
+            return 0 if values is None else float(values.max())
+
+        return _offset(self.assume(near, far, span, same_span), greatest) <= VANISHING
+
     def _table(self, part: Apply, near: int, far: int) -> Formula:
-        """A table of (query, key) is finite, so each of its diagonals is checked in full."""
+        values = self._bounds(part, near, far)
+        return known(values) if values is not None and (values == values[0, 0]).all() else part
+
+    def _bounds(self, part: Apply, near: int, far: int) -> Tensor | None:
+        """A table of (query, key) is finite, so each of its diagonals is checked in full.
+
+        It may have heads before those two. The bounds are over all of them.
+        """
         number, *index = part.args
-        if index not in ([QUERY, KEY], [KEY, QUERY]):
-            return part
-        if index[0] == KEY:
-            near, far = -far, -near
+        if len(index) < 2 or not all(map(is_known, index[:-2])):
+            return None
+        if (ends := _ends(call("sub", *index[-2:]), near, far)) is None:
+            return None
+        if any(min((affine(i) or {None: -1}).values()) < 0 for i in index[-2:]):
+            return None  # it may count from the end
         first, bounds = self.diagonals(number)
-        start, end = (min(max(d - first, 0), len(bounds) - 1) for d in (near, far))
-        values = bounds[start : end + 1]
-        return known(values) if bool((values == values[0, 0]).all()) else part
+        start, end = (int(min(max(d - first, 0), len(bounds) - 1)) for d in ends)
+        return bounds[start : end + 1]
 
 
 def first_empty_row(formula: Formula, tables: Sequence[Tensor], queries: int) -> int:
@@ -109,42 +124,43 @@ def first_empty_row(formula: Formula, tables: Sequence[Tensor], queries: int) ->
     return queries
 
 
-def _hidden(formula: Formula) -> bool:
-    return _offset(formula) <= VANISHING
-
-
-def _offset(formula: Formula) -> float:
+def _offset(formula: Formula, greatest: Callable[[Apply], float]) -> float:
     """The number that a formula adds to the score, as a mask does; the greater of two choices."""
     if not isinstance(formula, Apply):
         return formula if isinstance(formula, Number) else 0
     terms, last = affine(formula) or {}, formula.args[-1]
     if SCORE not in terms and terms.keys() & {QUERY, KEY} and terms.get(None, 0) > -1e8:
         return 0  # `key - 20000` is a position, and hides nothing
+    of = functools.partial(_offset, greatest=greatest)
+    if formula.op == "table":
+        return greatest(formula)
     if formula.op in ("add", "float", "bfloat16", "float16"):
-        return sum(map(_offset, formula.args))
+        return sum(map(of, formula.args))
     if formula.op in ("where", "maximum"):
-        return max(map(_offset, formula.args[-2:]))
+        return max(map(of, formula.args[-2:]))
     if formula.op == "sub":
-        return _offset(formula.args[0]) - (last if isinstance(last, Number) else 0)
+        return of(formula.args[0]) - (last if isinstance(last, Number) else 0)
     if formula.op in ("mul", "div") and isinstance(last, Number) and last > 0:
-        return _offset(formula.args[0]) * (last if formula.op == "mul" else 1 / last)
+        return of(formula.args[0]) * (last if formula.op == "mul" else 1 / last)
     return 0
 
 
 def _diagonals(table: Tensor) -> tuple[int, Tensor]:
     """The least ``row - column``, and from there on each diagonal's least and greatest value."""
-    rows, columns = table.shape
-    bounds = [torch.stack(table.diagonal(-d).aminmax()) for d in range(1 - columns, rows)]
+    rows, columns = table.shape[-2:]
+    bounds = [torch.stack(table.diagonal(-d, -2, -1).aminmax()) for d in range(1 - columns, rows)]
     return 1 - columns, torch.stack(bounds).cpu()
 
 
 def _ends(formula: Formula, near: int, far: int) -> tuple[float, float] | None:
-    """The values at both ends, of a formula that is affine in the distance."""
+    """The least and greatest value of an affine formula, over those distances and any key."""
     terms = affine(formula)
     if terms is None or not set(terms) <= {QUERY, KEY, None}:
         return None
     slope, offset = terms.get(QUERY, 0), terms.get(None, 0)
-    return (slope * near + offset, slope * far + offset) if slope == -terms.get(KEY, 0) else None
+    drift = slope + terms.get(KEY, 0)
+    corners = [slope * d + drift * key + offset for d in (near, far) for key in (0, FAR)]
+    return min(corners), max(corners)
 
 
 def _compare(part: Apply, near: int, far: int) -> Formula:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 
 from torch.fx import Node
 
-from sh_compile.ops.attention import attention
+from sh_compile.ops.attention import attention, score_learned_keys
+from sh_compile.ops.shifts import previous
 from ..ir.nodes import arguments, is_pointwise, is_tensor, named_dims, op, sizes, source, time_dims
 
 Dims = Iterable[int]
@@ -19,6 +20,10 @@ def mixed_dims(node: Node) -> list[tuple[Node, set[int]]] | None:
     """For each tensor that the node reads. None if there is no rule for it."""
     if is_pointwise(node) or op(node) == "getitem":
         return []
+    if node.target is previous:  # time is its own business, as it is attention's
+        return []
+    if node.target is score_learned_keys:
+        return [(source(node), {1, 2})]
     if node.target is attention:
         return [(source(node, i), {1, 2}) for i in range(3)]
     if getattr(node.target, "namespace", None) not in ("aten", "sh_compile"):
@@ -34,6 +39,11 @@ def mixed_dims(node: Node) -> list[tuple[Node, set[int]]] | None:
         for x in (value if isinstance(value, list | tuple) else [value])
         if is_tensor(x) and sizes(x)
     ]
+
+
+def mixes_time(node: Node) -> bool:
+    """Whether its rule says so. An operation may have no rule."""
+    return any(dim in time_dims(x) for x, dims in mixed_dims(node) or () for dim in dims)
 
 
 def _fixed(**dims: Dims) -> Rule:

@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from ..ir import graphs, nodes
 from ..ir.nodes import TOKENS, dtype, is_pointwise, is_size, measure, op, sizes, time_dims
+from .mixing import mixes_time
 
 LENGTH = 2  # of the sequence on which numbers are worked out; 1 would confuse squeeze
 MOVES = frozenset({
@@ -52,7 +53,7 @@ class Provenance:
         return min(holders, key=lambda n: dtype(n).itemsize, default=None)
 
     def _parents(self, node: Node) -> list[Node]:
-        if node.op != "call_function" or node not in self.varying:
+        if node.op != "call_function" or node not in self.varying or mixes_time(node):
             return []
         inputs = [n for n in node.all_input_nodes if not is_size(n)]
         if op(node) == "getitem":

@@ -16,7 +16,7 @@ from torch.fx import Node
 from sh_compile.ops.formula import KEY, QUERY, SCORE, Formula, Variable
 from ..ir import graphs
 from ..ir.graphs import refusal
-from ..ir.nodes import TOKENS, arguments, dtype, named_dims, op, sizes, source, time_dims
+from ..ir.nodes import Size, arguments, dtype, named_dims, op, sizes, source, time_dims
 from .algebra import affine, as_tensor, call, known
 from .elements import Elements, Index, broadcast, ravel, unravel
 
@@ -31,6 +31,11 @@ class Operand:
     time: int
     width: int
     heads: tuple[int, ...]  # for each head of the site, which of this tensor's heads it uses
+
+    @property
+    def learned(self) -> int:
+        """The keys or values that stand before the first token's."""
+        return sizes(self.node)[self.time].fixed
 
     @property
     def order(self) -> list[int]:
@@ -93,12 +98,16 @@ def find_sites(gm: fx.GraphModule) -> list[Site]:
     varying = graphs.descendants(gm, [tokens], sizes=True)
     sites, weights = [], {n for n in from_tokens if len(time_dims(n)) == 2}
     for node in gm.graph.nodes:
-        if op(node) == "scaled_dot_product_attention" and time_dims(source(node, 1)):
+        if op(node) == "scaled_dot_product_attention" and _runs_over_tokens(source(node, 1)):
             sites.append(_Matcher(gm, from_tokens, varying, node, -2, -1).match_sdpa())
         elif (product := as_product(node)) and weights & set(node.all_input_nodes):
             time, width = _time_and_width(node, product)
             sites.append(_Matcher(gm, from_tokens, varying, node, time, width).match(product))
     return sites
+
+
+def _runs_over_tokens(keys: Node) -> bool:
+    return bool(sizes(keys)[-2].per_token)
 
 
 def _weights_and_values(product: Product) -> list[tuple[Node, str]]:
@@ -133,14 +142,22 @@ class _Matcher:
         index |= zip(heads, numbers, strict=True)
         self.index: Index = tuple(index[d] for d in range(len(shape)))
         # What has been met on the way back from the output, in this order:
+        self.learned = 0  # keys, which have negative positions
         self.in_softmax = False
         self.query_and_key: tuple[Operand, Operand] | None = None
         self.scores: Scores | None = None
 
-    def _operand(self, node: Node, index: Sequence[Formula], time: int, width: int) -> Operand:
+    @property
+    def key(self) -> Formula:
+        """A key's index."""
+        return call("add", KEY, self.learned)
+
+    def _operand(
+        self, node: Node, index: Sequence[Formula], time: int, width: int, learned: int = 0
+    ) -> Operand:
         shape = sizes(node)
         time, width = time % len(shape), width % len(shape)
-        if time_dims(node) != [time] or shape[time] != TOKENS:
+        if time_dims(node) != [time] or shape[time] != Size(1, learned):
             raise refusal(node, "attention needs exactly one query, key and value for each token")
         rest = [d for d in range(len(shape)) if d not in (time, width)]
         flat = ravel([index[d] for d in rest], [shape[d].fixed for d in rest])
@@ -151,24 +168,25 @@ class _Matcher:
         if named["dropout_p"]:
             raise refusal(node, "attention uses dropout even in evaluation mode")
 
-        def operand(x: Node) -> Operand:
+        def operand(x: Node, learned: int = 0) -> Operand:
             inner = list(broadcast(index, x))
             if named.get("enable_gqa"):
                 group = sizes(node)[-3].fixed // sizes(x)[-3].fixed
                 inner[-3] = call("floor_divide", index[-3], group)
-            return self._operand(x, inner, -2, -1)
+            return self._operand(x, inner, -2, -1, learned)
 
-        output, value = operand(node), operand(named["value"])
-        query, key = operand(named["query"]), operand(named["key"])
+        self.learned = max(sizes(named["key"])[-2].fixed, 0)
+        output, query = operand(node), operand(named["query"])
+        key, value = (operand(named[name], self.learned) for name in ("key", "value"))
         scale = named["scale"]
         if isinstance(scale, Node):
             raise refusal(node, "the scale of the scores depends on the length of the sequence")
         scale = sizes(named["query"])[-1].fixed ** -0.5 if scale is None else scale
         score = call("mul", SCORE, scale)
         if named["is_causal"]:
-            score = call("where", call("le", KEY, QUERY), score, -math.inf)
+            score = call("where", call("le", self.key, QUERY), score, -math.inf)
         if (mask := named["attn_mask"]) is not None:
-            entry = self.elements.at(mask, broadcast((*index[:-1], KEY), mask))
+            entry = self.elements.at(mask, broadcast((*index[:-1], self.key), mask))
             if dtype(mask) == torch.bool:
                 score = call("where", entry, score, -math.inf)
             else:
@@ -178,10 +196,11 @@ class _Matcher:
     def match(self, product: Product) -> Site:
         (weights, w), (values, v) = _weights_and_values(product)
         summed, width = product.summed[0], product.result[self.width]
-        by_letter = dict(zip(product.result, self.index, strict=True)) | {summed: KEY}
+        self.learned = max(sizes(values)[v.index(summed)].fixed, 0)
+        by_letter = dict(zip(product.result, self.index, strict=True)) | {summed: self.key}
         output = self._operand(self.node, self.index, self.time, self.width)
         value_index = broadcast(tuple(by_letter[c] for c in v), values)
-        value = self._operand(values, value_index, v.index(summed), v.index(width))
+        value = self._operand(values, value_index, v.index(summed), v.index(width), self.learned)
         weight = self.elements.at(weights, broadcast(tuple(by_letter[c] for c in w), weights))
         if weight != PROBABILITY or self.scores is None:
             raise refusal(self.node, "the attention weights are changed after the softmax")
@@ -205,9 +224,9 @@ class _Matcher:
             pieces = list(arguments(scores)["tensors"])
             scores = max(pieces, key=lambda piece: sizes(piece)[dim])
         offset = sum(sizes(piece)[dim].fixed for piece in pieces[: pieces.index(scores)])
-        if affine(call("sub", index[dim], offset)) != {KEY: 1} or QUERY not in index:
+        if affine(call("sub", index[dim], offset)) != affine(self.key) or QUERY not in index:
             raise refusal(node, "the softmax is not taken over the keys of each query")
-        index = (*index[:dim], KEY, *index[dim + 1 :])
+        index = (*index[:dim], self.key, *index[dim + 1 :])
         time = index.index(QUERY)
         sinks = [self._operand(p, index, time, dim) for p in pieces if p is not scores]
         formula = self.elements.at(scores, index)
@@ -231,10 +250,10 @@ class _Matcher:
         found = {}
         for x, letters in product.operands:
             inner = broadcast(tuple(by_letter[c] for c in letters), x)
-            for role in {QUERY, KEY}.intersection(inner):
-                width = letters.index(product.summed[0])
-                found[role] = self._operand(x, inner, inner.index(role), width)
+            for role in {QUERY, self.key}.intersection(inner):
+                width, learned = letters.index(product.summed[0]), self.learned * (role != QUERY)
+                found[role] = self._operand(x, inner, inner.index(role), width, learned)
         if len(found) != 2:
             raise refusal(node, "the attention scores are shifted along time")
-        self.query_and_key = found[QUERY], found[KEY]
+        self.query_and_key = found[QUERY], found[self.key]
         return SCORE

@@ -55,6 +55,10 @@ class Emitter:
         node = node if size.per_token == 1 else self(operator.mul, node, size.per_token)
         return self(operator.add, node, size.fixed) if size.fixed else node
 
+    def places(self, count: Size = TOKENS) -> Node:
+        """``arange``: by default the tokens' positions."""
+        return self(aten.arange.default, self.size(count), device=facts(self.gm).device)
+
     def reshape(self, node: Node, shape: Iterable[Size | int]) -> Node:
         wanted = [Size(0, s) if isinstance(s, int) else s for s in shape]
         if wanted == sizes(node):
@@ -89,4 +93,4 @@ class Emitter:
 def before(gm: fx.GraphModule, node: Node, group: Group | None = None) -> Iterator[Emitter]:
     """Add nodes before ``node``, as a part of its module."""
     with gm.graph.inserting_before(node):
-        yield Emitter(gm, Origin(origin(node).module, group))
+        yield Emitter(gm, Origin(origin(node).module, group, line=origin(node).line))

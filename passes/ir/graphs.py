@@ -88,7 +88,7 @@ def module_path(node: Node) -> str:
 
 def refusal(node: Node, reason: str) -> UnsupportedModelError:
     name = str(node.target) if str(node.target).startswith("aten.") else op(node)
-    return UnsupportedModelError(module_path(node), name, reason)
+    return UnsupportedModelError(module_path(node), name, reason, origin(node).line)
 
 
 def add_input(gm: fx.GraphModule, name: str) -> Node:

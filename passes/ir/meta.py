@@ -43,6 +43,7 @@ class Facts:
     fake_mode: FakeTensorMode | None  # works out shapes, until nodes have sizes that it lacks
     limit: Limit | None = None  # the passes that find a table's end lower it
     doubtful_lengths: tuple[int, ...] = ()  # short ones, for which the trace may not hold
+    branch: Limit | None = None  # where the model's code takes another path
     # From bound_positions:
     vocab_size: int = 0
     # From shard_blocks:
@@ -69,6 +70,7 @@ class Origin:
     module: str = ""  # the innermost one of the user's model
     group: Group | None = None  # if it works on one group of heads
     joins_groups: bool = False  # if it puts the results of several groups together
+    line: str = ""  # FILE:NUMBER in the model's own code
 
 
 def facts(gm: fx.GraphModule) -> Facts:

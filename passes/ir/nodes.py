@@ -12,6 +12,7 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 EXAMPLE_LENGTH = 13  # the number of tokens with which a graph is captured
 aten = torch.ops.aten
@@ -66,6 +67,11 @@ def is_size(node: object) -> bool:
     return isinstance(node, Node) and isinstance(node.meta.get("val"), torch.SymInt | int)
 
 
+def is_selected(node: Node) -> bool:
+    """Whether its size depends on the values of the tokens, as that of ``x[mask]`` does."""
+    return has_free_unbacked_symbols(node.meta.get("val"))
+
+
 def is_pointwise(node: Node) -> bool:
     untagged = ("_to_copy", "masked_fill", "where", "floor_divide", "multiply", "polar", "min",
                 "max", "__and__", "__or__", "gelu", "rsub", "hardswish", "complex")  # fmt: skip
@@ -89,6 +95,10 @@ def _measure(expr: sympy.Expr) -> Size:
         for length in (EXAMPLE_LENGTH, EXAMPLE_LENGTH + 1)
     )
     return Size(further - here, here - (further - here) * EXAMPLE_LENGTH)
+
+
+def as_size(argument: Node | int) -> Size:
+    return measure(argument.meta["val"] if isinstance(argument, Node) else argument)
 
 
 def sizes(node: Node) -> list[Size]:

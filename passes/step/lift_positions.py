@@ -4,6 +4,7 @@
     arange(T)                       ->     positions, from each row's `start` on
     table[:T]                              table[positions]
     cumsum(x)                              running_sum(x, carried total)
+    previous(x)                            carry_previous(x, carried last)
 
 The rows' tokens are packed into one sequence of B * T. The model's own position arithmetic stays in
 the graph, and every operation that ``verify_locality`` has passed works on it unchanged.
@@ -18,6 +19,7 @@ from torch.fx import Node
 
 from sh_compile.ops import slots
 from sh_compile.ops.attention import precise
+from sh_compile.ops.shifts import carry_previous, previous
 from ..analysis.positions import counts_positions, sums_over_time
 from ..ir import Emitter, before, graphs, steps
 from ..ir.nodes import TOKENS, arguments, aten, dtype, op, sizes, source, time_dims
@@ -39,6 +41,8 @@ def lift_positions(gm: fx.GraphModule) -> fx.GraphModule:
                 node.replace_all_uses_with(_at_positions(emit, node, positions))
             elif sums_over_time(node):
                 node.replace_all_uses_with(_running_sum(emit, node, real))
+            elif node.target is previous:
+                node.replace_all_uses_with(_carry_previous(emit, node, real))
     return graphs.finish(gm)
 
 
@@ -51,6 +55,13 @@ def _at_positions(emit: Emitter, node: Node, positions: Node) -> Node:
     if op(node) == "arange":
         return emit.cast(positions, dtype(node))
     return emit(aten.index_select.default, source(node), named["dim"], positions)
+
+
+def _carry_previous(emit: Emitter, node: Node, real: Node) -> Node:
+    last = steps.carry(emit.gm, "last", (sizes(node)[1].fixed,), dtype(node))
+    step = emit(carry_previous, source(node), last, real)
+    steps.update(emit.gm, last, emit(operator.getitem, step, 1))
+    return emit.shaped(node.meta["val"], operator.getitem, step, 0)
 
 
 def _running_sum(emit: Emitter, node: Node, real: Node) -> Node:

@@ -5,7 +5,7 @@
     out = softmax(s) @ v
 
 Queries, keys and values become [tokens, heads, width]. Sites that read the same keys and values are
-given the same nodes. Sinks in the softmax become a factor on the output.
+given the same nodes. Sinks in the softmax become a factor on the output, and learned keys a term.
 """
 
 import math
@@ -16,14 +16,15 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from sh_compile.errors import UnsupportedModelError
+from sh_compile.errors import HOW_TO_CALL, UnsupportedModelError
 from sh_compile.ops.attention import attention, precise
 from sh_compile.ops.formula import select_heads
 from ..analysis.provenance import Provenance
 from ..analysis.sites import Operand, Site, find_sites
 from ..ir import Emitter, before, facts, graphs
 from ..ir.graphs import refusal
-from ..ir.nodes import TOKENS, aten, dtype, sizes
+from ..ir.nodes import aten, dtype, op, sizes
+from .learned_keys import Learned, attend_to_learned, set_apart
 
 
 @dataclass(frozen=True)
@@ -36,23 +37,24 @@ class Vectors:
 
 
 def match_attention(gm: fx.GraphModule) -> fx.GraphModule:
-    sites = find_sites(gm)
-    if not sites:
-        raise UnsupportedModelError(
-            facts(gm).model, "forward", "no attention was found, so there is no cache to bound"
-        )
+    if not (found := find_sites(gm)):
+        reason = "no attention was found, so there is no cache to bound"
+        if any(op(node) in ("softmax", "scaled_dot_product_attention") for node in gm.graph.nodes):
+            reason = f"no attention was found along the tokens. {HOW_TO_CALL}"
+        raise UnsupportedModelError(facts(gm).model, "forward", reason)
+    sites, learned = zip(*(set_apart(gm, site) for site in found), strict=True)
     provenance = Provenance(gm)
     plans = [_kv_heads(site, provenance) for site in sites]
     shared: dict[bytes, Node] = {}
     replacements: dict[Node, Node] = {}
-    for site, (order, keys, values) in zip(sites, plans, strict=True):
+    for site, first, (order, keys, values) in zip(sites, learned, plans, strict=True):
         with before(gm, min([site.output.node, *site.scores.normalizers])) as emit:
             stored = []
             for vectors in (keys, values):
                 name = vectors.numbers.numpy().tobytes() + bytes(len(vectors.numbers))
                 stored.append(shared[name] if name in shared else _stored(emit, vectors))
                 shared[name] = stored[-1]
-            replacements |= _emit_site(emit, site, order, *stored)
+            replacements |= _emit_site(emit, site, first, order, *stored)
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
     return graphs.finish(gm)
@@ -86,9 +88,9 @@ def _reorder(operand: Operand, heads: list[int]) -> Operand:
 
 
 def _by_head(emit: Emitter, operand: Operand) -> Node:
-    *heads, width = (sizes(operand.node)[d].fixed for d in operand.order[1:])
+    count, *heads, width = (sizes(operand.node)[d] for d in operand.order)
     node = emit.permute(operand.node, operand.order)
-    node = emit.reshape(node, [TOKENS, math.prod(heads), width])
+    node = emit.reshape(node, [count, math.prod(size.fixed for size in heads), width])
     return emit.select(node, 1, list(operand.heads))
 
 
@@ -98,7 +100,9 @@ def _stored(emit: Emitter, vectors: Vectors) -> Node:
     return emit.time_first(vectors.holder, tuple(vectors.numbers.shape))
 
 
-def _emit_site(emit: Emitter, site: Site, order: list[int], k: Node, v: Node) -> dict[Node, Node]:
+def _emit_site(
+    emit: Emitter, site: Site, learned: Learned | None, order: list[int], k: Node, v: Node
+) -> dict[Node, Node]:
     q = _by_head(emit, _reorder(site.scores.query, order))
     tables = [emit.constant("table", table) for table in site.tables]
     like = q.meta["val"].to(precise(dtype(q)))
@@ -108,6 +112,10 @@ def _emit_site(emit: Emitter, site: Site, order: list[int], k: Node, v: Node) ->
     back = sorted(range(len(order)), key=order.__getitem__)
     output, lse = (emit.select(emit(operator.getitem, node, i), 1, back) for i in range(2))
 
+    if learned is not None:
+        query, keys, values = (_by_head(emit, x) for x in (site.scores.query, *learned))
+        form = {"score": repr(site.scores.formula), "tables": tables}
+        output, lse = attend_to_learned(emit, query, keys, values, output, lse, **form)
     if site.scores.sinks:  # softmax over [scores, sinks] leaves the scores this share
         sinks = emit(aten.cat.default, [_by_head(emit, sink) for sink in site.scores.sinks], 2)
         sinks = emit(aten.logsumexp.default, emit.cast(sinks, like.dtype), [2])

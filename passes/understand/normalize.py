@@ -1,6 +1,7 @@
 """Spell each thing in one way, so that later passes have fewer forms to know.
 
 x.contiguous().view(s)                      x.reshape(s)
+x[-T:], of T rows                           x
 ones_like(tokens)                     ->    full([1, T], 1)
 e = exp(s - s.amax(-1)); e / e.sum(-1)      softmax(s, -1)
 baddbmm(bias, q, k, alpha=a)                bmm(q, k) * a + bias
@@ -79,7 +80,10 @@ def _is_linear(size: int | torch.SymInt) -> bool:
 
 def _fill(emit: Emitter, node: Node) -> Node:
     value = FILLS[op(node).removeprefix("new_").removesuffix("_like")]
-    value = arguments(node)["fill_value"] if value is None else value
+    return _full(emit, node, arguments(node)["fill_value"] if value is None else value)
+
+
+def _full(emit: Emitter, node: Node, value: object) -> Node:
     val, shape = node.meta["val"], [emit.size(size) for size in sizes(node)]
     return emit.shaped(val, aten.full.default, shape, value, dtype=val.dtype, device=val.device)
 
@@ -106,19 +110,24 @@ def _view(emit: Emitter, node: Node) -> Node | None:
 def _squeeze(emit: Emitter, node: Node) -> Node | None:
     """In a step of one token, it could take the time dimension too."""
     takes_time = set(named_dims(node)) & set(time_dims(source(node)))
-    return emit.reshape(source(node), sizes(node)) if takes_time else None
+    if not takes_time:
+        return None
+    shape = [emit.size(size) for size in sizes(node)]
+    return emit.shaped(node.meta["val"], aten.reshape.default, source(node), shape)
 
 
 def _slice(emit: Emitter, node: Node) -> Node | None:
     named = arguments(node)
     start, end, whole = named["start"], named["end"], sizes(source(node))[named["dim"]]
-    if start not in (None, 0) or named["step"] != 1:
-        return None
-    if nodes.is_size(end):
-        return source(node) if measure(end.meta["val"]) == whole else None
-    # x[:100] is no identity along time, though it looks like one at the example's length.
-    reaches = end is None or end >= (sys.maxsize if whole.per_token else whole.fixed)
-    return source(node) if reaches else None
+
+    def reaches(bound: Node | int, sign: int) -> bool:
+        # x[:100] is no identity along time, though it looks like one at the example's length.
+        per_token, fixed = (sign * n for n in nodes.as_size(bound))
+        return fixed >= sys.maxsize or (per_token >= whole.per_token and fixed >= whole.fixed)
+
+    from_first = start in (None, 0) or reaches(start, -1)
+    is_all = from_first and named["step"] == 1 and (end is None or reaches(end, 1))
+    return source(node) if is_all else None
 
 
 def _concat(emit: Emitter, node: Node) -> Node:
@@ -131,6 +140,19 @@ def _copy(emit: Emitter, node: Node) -> Node:
     if sizes(x) != sizes(node):
         x = emit(aten.expand.default, x, [emit.size(size) for size in sizes(node)])
     return x
+
+
+def _filled(emit: Emitter, node: Node) -> Node:
+    return _copy(emit, node) if nodes.is_tensor(node.args[1]) else _full(emit, node, node.args[1])
+
+
+def _select_scatter(emit: Emitter, node: Node) -> Node | None:
+    """Along time, as a slice of one."""
+    x, part, dim, index = arguments(node).values()
+    if (dim := dim % len(sizes(x))) not in time_dims(x) or not isinstance(index, int) or index < 0:
+        return None
+    part = emit(aten.unsqueeze.default, part, dim)
+    return emit.shaped(node.meta["val"], aten.slice_scatter.default, x, part, dim, index, index + 1)
 
 
 def _baddbmm(emit: Emitter, node: Node) -> Node:
@@ -191,6 +213,8 @@ RULES: dict[str, Callable[[Emitter, Node], Node | None]] = {
     "slice": _slice,
     "squeeze": _squeeze,
     "copy": _copy,
+    "fill": _filled,
+    "select_scatter": _select_scatter,
     "baddbmm": _baddbmm,
     "div": _div,
     "exp": _exp,

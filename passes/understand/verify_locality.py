@@ -9,7 +9,7 @@ from torch import fx
 from torch.fx import Node
 
 from ..analysis.growing import growing_size, run_after_reshape
-from ..analysis.mixing import mixed_dims
+from ..analysis.mixing import mixed_dims, mixes_time
 from ..analysis.positions import counts_positions, sums_over_time
 from ..ir import graphs
 from ..ir.graphs import refusal
@@ -86,9 +86,9 @@ def _follow(node: Node, inputs: list[Node], runs: dict[Node, int | None], size: 
         raise refusal(node, MIXES)
     if sums_over_time(node):
         return run
-    if (mixed := mixed_dims(node)) is None:
+    if mixed_dims(node) is None:
         raise refusal(node, "it is not known to treat each position on its own")
-    if any(dim in time_dims(x) for x, dims in mixed for dim in dims):
+    if mixes_time(node):
         raise refusal(node, MIXES)
     return run
 

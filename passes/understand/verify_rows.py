@@ -13,7 +13,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from ..analysis.growing import growing_size, run_after_reshape
-from ..analysis.mixing import mixed_dims
+from ..analysis.mixing import mixed_dims, mixes_time
 from ..ir import graphs
 from ..ir.graphs import refusal
 from ..ir.nodes import (
@@ -21,6 +21,7 @@ from ..ir.nodes import (
     arguments,
     dtype,
     is_pointwise,
+    is_selected,
     is_tensor,
     named_dims,
     op,
@@ -72,14 +73,16 @@ def verify_rows(gm: fx.GraphModule) -> str | None:
                 known[node] = rows
         except NoRuleError:
             doubt = doubt or f"{node.target} in {graphs.module_path(node)} has no rule"
-            if growing_size(node) != Size(1, 0):  # so the rows cannot be followed further
-                break
+            if is_selected(node) or growing_size(node) != Size(1, 0):
+                break  # the rows cannot be followed further
             known[node] = Rows(Kind.OWN)
     return doubt
 
 
 def _follow(node: Node, known: dict[Node, Rows]) -> Rows | None:
     """What a node holds along the rows; None if it has no such dimension."""
+    if is_selected(node):
+        raise NoRuleError
     name = op(node).removesuffix("_")
     read = [source(node)] if name in LIKE_ANOTHER else node.all_input_nodes
     inputs = {x: known[x] for x in read if x in known}
@@ -162,6 +165,6 @@ def _acts_along_rows(node: Node, name: str) -> bool:
     if name in ("scaled_dot_product_attention", "tril", "triu"):  # on the last two dimensions
         ends = (x for x in node.all_input_nodes if time_dims(x))
         return any(time_dims(x)[0] >= x.meta["val"].ndim - 2 for x in ends)
-    if (mixed := mixed_dims(node)) is None:
+    if mixed_dims(node) is None:
         raise NoRuleError
-    return any(dim in time_dims(x) for x, dims in mixed for dim in dims)
+    return mixes_time(node)

@@ -6,12 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 BUDGET = (
-    "slots for each KV head; or one number a layer, joined by ':'; a size such as 64MiB; "
-    "ramp:SLOTS; or a plan from `calibrate` (default: a fifth of the context, 128 to 4096)"
+    "slots for each KV head; or one number a layer, joined by ':'; a size such as 64MiB; a share "
+    "of the context such as 0.2; ramp:SLOTS; "
+    "or a plan from `calibrate` (default: a fifth of the context, 128 to 4096)"
 )
 
 
-def budget(text: str) -> int | str | list[int]:
+def budget(text: str) -> int | float | str | list[int]:
+    if re.fullmatch(r"\d*\.\d+", text):
+        return float(text)
     if re.fullmatch(r"[-+]?\d+", text):
         return int(text)
     return list(map(int, text.split(":"))) if re.fullmatch(r"\d+(:\d+)+", text) else text

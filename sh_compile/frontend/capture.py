@@ -1,8 +1,7 @@
 """Capture a model's cache-free forward pass over one sequence, as a functional ATen graph."""
 
-import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,18 +13,30 @@ from torch.utils._pytree import tree_map
 from ..errors import UnsupportedModelError, first_line
 from ..passes import EXAMPLE_LENGTH, Facts, Origin, facts, set_facts, set_origin
 from ..report import Limit
+from . import lines
 from .decoder import Decoder, device_of, module_name, quietly
 from .lengths import traced_lengths
+from .tracing import ASKS_FOR_VALUES
 
 VIEW_OR_COPY = ("to", "type_as", "reshape", "contiguous", "dropout", "detach_")
+FIXES_LENGTH = (
+    "it loops over the tokens or fixes their number. Compute all positions at once, as with "
+    "torch.arange(tokens), and keep their number out of range() and int()"
+)
+WRITES = (
+    "the forward pass changes this tensor. If it is a cache, switch that off, or attend to the "
+    "keys and values that were just computed and store nothing"
+)
 
 
-def capture(decoder: Decoder, name: str, limits: Sequence[Limit] = ()) -> fx.GraphModule:
+def capture(
+    decoder: Decoder, name: str, limits: Sequence[Limit] = (), length: int = EXAMPLE_LENGTH
+) -> fx.GraphModule:
     """``forward(tokens [1, T]) -> logits``. Its facts say for which lengths the graph holds."""
     for module in decoder.modules():
         if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder):
             _read_mask_as_given(module)
-    example = torch.arange(EXAMPLE_LENGTH, device=device_of(decoder))[None] % 2
+    example = torch.arange(length, device=device_of(decoder))[None] % 2
     program = _export(decoder, (example,), ({1: Dim.DYNAMIC},), name)
     gm = _to_graph_module(program, name)
     (tokens,) = gm.graph.find_nodes(op="placeholder")
@@ -34,6 +45,7 @@ def capture(decoder: Decoder, name: str, limits: Sequence[Limit] = ()) -> fx.Gra
     output.args = (output.args[0][0],)  # type: ignore[index]
     gm.recompile()
     traced, facts(gm).doubtful_lengths = traced_lengths(program, tokens.meta["val"].shape[1])
+    facts(gm).branch = traced
     facts(gm).limit = min(filter(None, [traced, *limits]), key=lambda x: x.tokens, default=None)
     return gm
 
@@ -46,20 +58,39 @@ def capture_cell(cell: nn.Module, example: tuple[Any, ...], name: str) -> fx.Gra
 
 def _export(module: nn.Module, args: tuple[Any, ...], shapes: Any, name: str) -> ExportedProgram:
     try:
-        with quietly(), no_fast_path(), torch.inference_mode(False), torch.no_grad():
+        with (
+            lines.fixing_sizes() as fixing, lines.kept_in_nodes(), quietly(),
+            torch.inference_mode(False), torch.no_grad(),
+        ):  # fmt: skip
             program = torch.export.export(module, args, dynamic_shapes=shapes)
+            _refuse_writes(program)
             # Functionalising takes twice as long as the export, and most models do not need it.
             return program if _is_functional(program) else program.run_decompositions({})
     except UnsupportedModelError:
         raise
     except Exception as error:
-        reason = first_line(error)
+        reason, line = first_line(error), lines.of_error(error)
         if "specialized it to be a constant" in str(error):
-            reason = "it loops over the tokens or fixes their number"
+            reason, line = FIXES_LENGTH, next(iter(fixing), line)
         elif "data-dependent" in str(error):
-            reason = "its Python code branches or loops on the values in a tensor"
+            reason = ASKS_FOR_VALUES
         culprit = _culprit(error, module) or name
-        raise UnsupportedModelError(culprit, "torch.export", reason) from error
+        raise UnsupportedModelError(culprit, "torch.export", reason, line) from error
+
+
+def _refuse_writes(program: ExportedProgram) -> None:
+    """To a weight, a buffer or an attribute, or to a view of one."""
+    stored = {s.arg.name: s.target for s in program.graph_signature.input_specs if s.target}
+    for node in program.graph.nodes:
+        schema = getattr(node.target, "_schema", None)
+        alias = schema.arguments[0].alias_info if schema and schema.arguments else None
+        if not alias or (path := stored.get(getattr(node.args[0], "name", ""))) is None:
+            continue
+        if (name := node.target.overloadpacket.__name__) in VIEW_OR_COPY:
+            continue
+        if alias.is_write and not path.startswith("lifted_tensor"):
+            raise UnsupportedModelError(module_name(path), name, WRITES, lines.of_node(node))
+        stored[node.name] = path
 
 
 def _is_functional(program: ExportedProgram) -> bool:
@@ -83,7 +114,7 @@ def _to_graph_module(program: ExportedProgram, name: str) -> fx.GraphModule:
     for spec in program.graph_signature.output_specs:
         if spec.kind != OutputKind.USER_OUTPUT:
             target = str(spec.target).removeprefix("model.")
-            raise UnsupportedModelError(target, "copy_", "the forward pass changes this tensor")
+            raise UnsupportedModelError(target, "copy_", WRITES)
     stored = {**program.state_dict, **program.constants}
     specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
     graph, attributes, new = fx.Graph(), {}, dict[fx.Node, Any]()
@@ -100,8 +131,8 @@ def _to_graph_module(program: ExportedProgram, name: str) -> fx.GraphModule:
         stack = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         module = module_name(stack[-1]) if stack else ""
         new[node].meta = {"val": node.meta.get("val")}
-        set_origin(new[node], Origin(module))
-        _check_static(new[node], module or name)
+        set_origin(new[node], Origin(module, line=lines.of_node(node)))
+        _check_static(new[node], module or name, lines.of_node(node))
     gm = fx.GraphModule(attributes, graph)
     first = next(iter(graph.nodes)).meta["val"]
     set_facts(gm, Facts(name, first.device, first.fake_mode))
@@ -112,11 +143,12 @@ def _is_input(node: fx.Node, specs: dict[str, Any]) -> bool:
     return node.op == "placeholder" and specs[node.name].kind == InputKind.USER_INPUT
 
 
-def _check_static(node: fx.Node, module: str) -> None:
+def _check_static(node: fx.Node, module: str, line: str) -> None:
+    operation = str(node.target)
     if node.op == "get_attr" and node.meta["val"] is None:
-        raise UnsupportedModelError(module, str(node.target), "it has control flow in its graph")
-    if torch.fx.experimental.symbolic_shapes.has_free_unbacked_symbols(node.meta["val"]):
-        raise UnsupportedModelError(module, str(node.target), "a size depends on the tokens")
+        raise UnsupportedModelError(module, operation, "it has control flow in its graph", line)
+    if operation.startswith(("aten.item", "aten._local_scalar_dense", "aten._unique")):
+        raise UnsupportedModelError(module, operation, ASKS_FOR_VALUES, line)
 
 
 def _culprit(error: BaseException, root: nn.Module) -> str | None:
@@ -140,14 +172,3 @@ def _read_mask_as_given(module: nn.Module) -> None:
         return forward(*bound.args, **bound.kwargs)
 
     module.forward = hinted
-
-
-@contextlib.contextmanager
-def no_fast_path() -> Iterator[None]:
-    """torch's fused transformer layers would hide their attention in one opaque operation."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)

@@ -5,12 +5,11 @@ takes without. torch and transformers ask only to leave out checks that cannot b
 """
 
 import sys
+from contextlib import AbstractContextManager
 from types import FrameType
 from unittest import mock
 
 import torch
-
-from .decoder import Decoder
 
 
 def is_library(frame: FrameType) -> bool:
@@ -28,12 +27,6 @@ class Answer(int):
         self.was_asked = True
         return self.admits
 
-    def given_by(self, decoder: Decoder) -> Decoder:
-        def call(model: torch.nn.Module, tokens: torch.Tensor) -> object:
-            # Only in here, since an export sets the flags itself.
-            with mock.patch.multiple(
-                torch.compiler, _is_compiling_flag=self, _is_exporting_flag=self
-            ):
-                return decoder.call(model, tokens)
-
-        return Decoder(decoder.model, call)
+    def given(self) -> AbstractContextManager[object]:
+        """Only around the model's own call, since an export sets the flags itself."""
+        return mock.patch.multiple(torch.compiler, _is_compiling_flag=self, _is_exporting_flag=self)

@@ -21,7 +21,7 @@ def traced_lengths(
     for guard in guards:
         # table[:T] is contiguous just when it is the whole table. That is no branch of the model's.
         last = top - isinstance(guard, sympy.Ne)
-        if (end := holds_up_to(guard, EXAMPLE_LENGTH, last)) < last:
+        if (end := holds_up_to(guard, length.node.hint, last)) < last:
             good = min(good, end)
 
     def is_doubtful(tokens: int) -> bool:

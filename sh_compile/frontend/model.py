@@ -1,63 +1,98 @@
 """From the user's model to all that the compiler needs of it: adapt it, then trace it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
-from ..errors import UnsupportedModelError
-from ..passes import Reader, attribute, read_from_memory
+from ..errors import HOW_TO_CALL, UnsupportedModelError, first_line
+from ..passes import EXAMPLE_LENGTH, Reader, attribute, read_from_memory
 from ..runtime import Weights
-from .capture import capture, capture_cell, no_fast_path
-from .compiling import Answer
-from .decoder import Decoder
+from . import lines
+from .capture import capture, capture_cell
+from .decoder import CallModel, Decoder, device_of, quietly
 from .hf.adapt import Adapted, Description, adapt, as_decoder, describe
 from .hf.checkpoint import Checkpoint
 from .rows import UntracedError, trace_rows
+from .tracing import Tracing
 from .weights import identify
+
+
+class Traces(NamedTuple):
+    graph: fx.GraphModule  # of one whole sequence
+    rows: fx.GraphModule | str  # of a batch, or why there is none
 
 
 @dataclass(frozen=True)
 class Captured:
     description: Description
-    graph: fx.GraphModule  # of one whole sequence
+    traces: Traces
     cells: list[fx.GraphModule]  # of its recurrent layers
     weights: Weights
     read: Reader  # gives the graphs' weights, which may be stand-ins
     original: Decoder | None  # to compare with; None if its weights are still in a checkpoint
-    rows: fx.GraphModule | str  # the trace of a batch, or why there is none
-    for_compilers: bool  # whether the graph is a path that the model takes only for a compiler
+    doubts: tuple[str, ...]  # what capture had to take on trust
+    asked: frozenset[Tensor]  # the constants whose values decided the model's path
+    trace: Callable[[int], Traces]  # again, on an example of another length
 
 
-def capture_model(model: nn.Module, rank_device: torch.device | None = None) -> Captured:
+def capture_model(
+    model: nn.Module, rank_device: torch.device | None = None, call: CallModel | None = None
+) -> Captured:
     """A rank of a sharded model names its device, and may then give a model without weights."""
     checkpoint = _checkpoint(model, rank_device)
     model = model if checkpoint is None else checkpoint.model
-    original = as_decoder(model)
+    original = as_decoder(model, call)
     description = describe(original.model)
-    adapted = adapt(model, description)
+    adapted = adapt(model, description, call)
     cells = [capture_cell(cell, cell.example, path) for path, cell in adapted.cells.items()]
-    graph = _capture(adapted, description.name, answer := Answer())
+    tracing, name = Tracing(adapted.decoder), description.name
+    graph = _capture(tracing, adapted, name, original if checkpoint is None else None)
     weights = identify(_in_use(adapted.decoder, graph, *cells), list(adapted.decoder.buffers()))
-    rows = _rows(answer.given_by(adapted.decoder), description.name)  # last: it may leave fakes
+    asked = frozenset(tracing.questions.asked if tracing.questions else ())
+    rows = _rows(tracing.decoder, name)  # last: it may leave fakes
     read, at_hand = (read_from_memory, original) if checkpoint is None else (checkpoint.read, None)
-    return Captured(description, graph, cells, weights, read, at_hand, rows, answer.admits)
+
+    def trace(length: int) -> Traces:
+        anew = adapt(model, description, call)
+        decoder = Tracing(anew.decoder).decoder
+        return Traces(capture(decoder, name, anew.limits, length), _rows(decoder, name, length))
+
+    traces, doubts = Traces(graph, rows), tuple(tracing.doubts)
+    return Captured(description, traces, cells, weights, read, at_hand, doubts, asked, trace)
 
 
-def _capture(adapted: Adapted, name: str, answer: Answer) -> fx.GraphModule:
+def _capture(
+    tracing: Tracing, adapted: Adapted, name: str, original: Decoder | None
+) -> fx.GraphModule:
+    while True:
+        try:
+            return capture(tracing.decoder, name, adapted.limits)
+        except UnsupportedModelError as error:
+            if not tracing.concede(error):
+                if original is not None and error.operation == "torch.export":
+                    _check_call(original, name)
+                raise
+
+
+def _check_call(original: Decoder, name: str) -> None:
+    """A trace may fail only because the call itself does."""
+    tokens = torch.zeros(1, EXAMPLE_LENGTH, dtype=torch.int64, device=device_of(original))
     try:
-        return capture(answer.given_by(adapted.decoder), name, adapted.limits)
-    except UnsupportedModelError:
-        if answer.admits or not answer.was_asked:
-            raise
-    answer.admits = True
-    return _capture(adapted, name, answer)
+        with torch.no_grad(), quietly():
+            original(tokens)
+    except Exception as error:
+        reason = (
+            f"it fails on ids of shape {list(tokens.shape)} ({first_line(error)}). {HOW_TO_CALL}"
+        )
+        raise UnsupportedModelError(name, "forward", reason, lines.of_error(error)) from error
 
 
-def _rows(decoder: Decoder, name: str) -> fx.GraphModule | str:
+def _rows(decoder: Decoder, name: str, length: int = EXAMPLE_LENGTH) -> fx.GraphModule | str:
     try:
-        with no_fast_path():
-            return trace_rows(decoder, name)
+        return trace_rows(decoder, name, length)
     except UntracedError as error:
         return str(error)
 

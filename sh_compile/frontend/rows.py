@@ -4,7 +4,6 @@ The trace is only read, never run. So it need not be functional, and takes a six
 time.
 """
 
-import builtins
 import contextlib
 import operator
 import sys
@@ -23,6 +22,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..errors import UnsupportedModelError, first_line
 from ..passes import EXAMPLE_LENGTH, Facts, Origin, holds_up_to, overwritten, set_facts, set_origin
+from . import lines
 from .compiling import is_library
 from .decoder import Decoder, device_of, module_name, quietly
 
@@ -34,12 +34,12 @@ class UntracedError(Exception):
     """The model has no trace that holds for any number of rows."""
 
 
-def trace_rows(decoder: Decoder, name: str) -> fx.GraphModule:
-    """``forward(tokens [B, 13]) -> logits``, for every B from 2 on."""
+def trace_rows(decoder: Decoder, name: str, length: int = EXAMPLE_LENGTH) -> fx.GraphModule:
+    """``forward(tokens [B, length]) -> logits``, for every B from 2 on."""
     for rows in EXAMPLE_ROWS:  # the second shows whether the model only branches at the first
         try:
             with _conditions() as tested:
-                gm, guards = _trace(decoder, name, rows)
+                gm, guards = _trace(decoder, name, rows, length)
         except Exception as error:
             raise UntracedError(first_line(error)) from error
         if guards is None:
@@ -66,20 +66,22 @@ def _conditions() -> Iterator[set[Any]]:
         yield tested
 
 
-def _trace(decoder: Decoder, name: str, rows: int) -> tuple[fx.GraphModule, list[Any] | None]:
+def _trace(
+    decoder: Decoder, name: str, rows: int, length: int
+) -> tuple[fx.GraphModule, list[Any] | None]:
     """With its guards, or None if it holds for this number of rows alone."""
     env, kinds = symbolic_shapes.ShapeEnv(), symbolic_shapes.DimDynamic
     fake = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True, static_shapes=True)
     tokens = fake.from_tensor(
-        torch.zeros(rows, EXAMPLE_LENGTH, dtype=torch.int64, device=device_of(decoder)),
+        torch.zeros(rows, length, dtype=torch.int64, device=device_of(decoder)),
         static_shapes=False,
         symbolic_context=symbolic_shapes.StatelessSymbolicContext([kinds.DYNAMIC, kinds.STATIC]),
     )
-    tracer = _Tracer(tokens)
+    tracer = _Tracer(tokens, env)
     # In inference mode operations arrive whole, as they do in an export.
     with (
-        quietly(), torch.inference_mode(), enable_python_dispatcher(), _symbolic_len(),
-        tracer.watching(decoder), fake, tracer,
+        quietly(), torch.inference_mode(), enable_python_dispatcher(),
+        torch.compiler.set_stance("force_eager"), tracer.watching(decoder), fake, tracer,
     ):  # fmt: skip
         tracer.graph.output(tracer.read(decoder(tokens)))
     gm = fx.GraphModule(torch.nn.Module(), fx.Graph())
@@ -91,15 +93,17 @@ def _trace(decoder: Decoder, name: str, rows: int) -> tuple[fx.GraphModule, list
 
 
 class _Tracer(TorchDispatchMode):
-    def __init__(self, tokens: Tensor) -> None:
+    def __init__(self, tokens: Tensor, env: symbolic_shapes.ShapeEnv) -> None:
         super().__init__()
-        self.graph, self.modules = fx.Graph(), [""]
+        self.graph, self.modules, self.env = fx.Graph(), [""], env
         self.nodes: dict[int, Node] = {}  # by the tensor's id; the node keeps the tensor alive
         self.writes: dict[int, Node] = {}  # the last one to each storage
         self._note(self.graph.placeholder("tokens"), tokens)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
+        # torch chooses a convolution's kernel by the number of rows, which changes no result.
+        with self.env.suppress_guards() if "conv" in op.__name__ else contextlib.nullcontext():
+            result = op(*args, **(kwargs or {}))
         if isinstance(result, Tensor | list | tuple):
             given = tree_map_only(Tensor, self.read, (args, kwargs or {}))
             node = self._note(self.graph.call_function(op, *given), result)
@@ -129,7 +133,7 @@ class _Tracer(TorchDispatchMode):
 
     def _note(self, node: Node, value: Any) -> Node:
         node.meta["val"] = value
-        set_origin(node, Origin(module_name(self.modules[-1])))
+        set_origin(node, Origin(module_name(self.modules[-1]), line=lines.of_caller()))
         if isinstance(value, Tensor):
             self.nodes[id(value)] = node
         else:
@@ -141,13 +145,3 @@ class _Tracer(TorchDispatchMode):
 
 def _storage(x: Tensor) -> int:
     return x.untyped_storage()._cdata
-
-
-def _symbolic_len() -> contextlib.AbstractContextManager[object]:
-    """Python's ``len`` gives only plain numbers, and would fix the number of rows."""
-    plain = len
-
-    def symbolic(x: Any, /) -> Any:
-        return x.shape[0] if type(x) is FakeTensor and x.ndim else plain(x)
-
-    return mock.patch.object(builtins, "len", symbolic)

@@ -10,6 +10,7 @@ from ..runtime import Bounds, hash_tokens
 from ..runtime.row import Row
 
 MOST_GUESSES = 4096
+IGNORED = -100  # a label, as in torch and transformers
 
 
 def check_tokens(tokens: object, mask: object, vocab_size: int) -> tuple[Tensor, Tensor]:
@@ -33,6 +34,18 @@ def check_tokens(tokens: object, mask: object, vocab_size: int) -> tuple[Tensor,
     mask = mask.cpu().bool()
     Bounds(vocab_size).check_ids(tokens.numpy()[mask.numpy()[:, -tokens.shape[1] :]])
     return tokens, mask
+
+
+def next_labels(labels: object, mask: Tensor, vocab_size: int) -> Tensor:
+    """For each real token, the label of its row's next real one; elsewhere ``IGNORED``."""
+    if not isinstance(labels, Tensor) or labels.shape != mask.shape or labels.is_floating_point():
+        raise ValueError(f"labels must be a tensor of integers of shape {list(mask.shape)}")
+    targets = torch.full(mask.shape, IGNORED)
+    for target, row, shown in zip(targets, labels.cpu().long(), mask, strict=True):
+        places = shown.nonzero()[:, 0]
+        target[places[:-1]] = row[places[1:]]
+    Bounds(vocab_size).check_ids(targets[targets != IGNORED].numpy())
+    return targets
 
 
 def real_rows(tokens: Tensor, mask: Tensor) -> list[np.ndarray]:

@@ -21,17 +21,19 @@ from ..backends.torch.saved.writing import save_folder
 from ..compiler import Compiled, Program, Settings
 from ..errors import check_count
 from ..files import PathLike
+from ..ops.attention import precise
 from ..passes import pipeline
 from ..report import Report
 from ..runtime import Cache, Engine, Pin, RecallEngine, check_pin
 from .generate import BudgetedGenerationMixin, one_cache
-from .inputs import check_tokens, real_rows
+from .inputs import check_tokens, next_labels, real_rows
 from .loading import find_tokenizer, save_settings
 from .refusals import refuse_keywords
 
 
 @dataclass
 class Output(ModelOutput):
+    loss: Tensor | None = None
     logits: Tensor | None = None
     cache: Cache | None = None
 
@@ -141,19 +143,24 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         past_key_values: Cache | None = None,
         use_cache: bool | None = None,
         return_dict: bool | None = None,
+        labels: Tensor | None = None,
         generating: bool = False,
         **unknown: Any,
     ) -> Output | tuple[Any, ...]:
         """Add tokens to ``cache``, or to a new one, and return their logits and the cache.
 
         ``attention_mask`` covers the new tokens, or the whole history as in transformers. Padding
-        gets logits of zero. ``logits_to_keep=n`` keeps each row's last n real tokens.
+        gets logits of zero. ``logits_to_keep=n`` keeps each row's last n real tokens. ``labels``
+        gives the mean loss of each real token's prediction of the next, without gradients.
         """
         refuse_keywords(unknown)
         check_count("logits_to_keep", logits_to_keep, least=0)
         engine, cache = self.engine, one_cache(cache, past_key_values)
         tokens, mask = check_tokens(input_ids, attention_mask, engine.bounds.vocab_size)
         earlier, mask = mask.split([mask.shape[1] - tokens.shape[1], tokens.shape[1]], 1)
+        if labels is not None and logits_to_keep:
+            raise ValueError("labels needs the logits of all tokens: leave out logits_to_keep")
+        targets = None if labels is None else next_labels(labels, mask, engine.bounds.vocab_size)
         if cache is not None and use_cache is False:
             raise ValueError("use_cache=False contradicts the cache that was given")
         if cache is None and not mask.any(1).all():
@@ -173,7 +180,8 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         trained = (p for p in self.parameters() if p.requires_grad)
         if torch.is_grad_enabled() and (weight := next(trained, None)) is not None:
             logits = _NoGradient.apply(logits, weight)
-        output = Output(logits, None if use_cache is False else cache)
+        loss = None if targets is None else _loss(logits, targets)
+        output = Output(loss, logits, None if use_cache is False else cache)
         return output.to_tuple() if return_dict is False else output
 
     def train(self, mode: bool = True) -> BudgetedModel:
@@ -232,6 +240,11 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
 
     def __repr__(self) -> str:
         return f"BudgetedModel({self.report.model}, {self.report.policy}, {self.device})"
+
+
+def _loss(logits: Tensor, targets: Tensor) -> Tensor:
+    flat = logits.flatten(0, 1).to(precise(logits.dtype))
+    return torch.nn.functional.cross_entropy(flat, targets.flatten().to(flat.device))
 
 
 def _keep_last_logits(cache: Cache, logits: Tensor, mask: Tensor, kept: int) -> None:

@@ -10,7 +10,7 @@ KNOWN_MODES = "only greedy search, sampling and beam search are known to be righ
 REFUSED = {
     "output_attentions": "attention is over slots, which stop being positions after eviction",
     "output_hidden_states": "the rewritten graph returns only logits",
-    "labels": "there are no gradients; compute a loss from the logits",
+    "labels": "generate computes no loss: call the model itself",
     "inputs_embeds": "the rewritten graph starts from token ids",
     "position_ids": "each row's positions follow from its real tokens",
     "assistant_model": ROLLS_BACK,

@@ -63,8 +63,24 @@ class Ramp:
     mean: int
 
 
-Budget = int | str | os.PathLike[str] | Sequence[int] | Plan
-Parsed = int | tuple[int, ...] | Plan | Bytes | Ramp
+@dataclass(frozen=True)
+class Share:
+    """Of the context length."""
+
+    fraction: float
+
+    def of(self, context_length: int | None) -> int:
+        if context_length is None:
+            raise ValueError(
+                f"budget={self.fraction} is a share of the context length, and this model has "
+                "none: give a number of slots"
+            )
+        return max(round(self.fraction * context_length), 1)
+
+
+Budget = int | float | str | os.PathLike[str] | Sequence[int] | Plan
+Sized = int | tuple[int, ...] | Plan | Bytes | Ramp
+Parsed = Sized | Share
 
 
 def default_budget(context_length: int | None) -> int:
@@ -81,6 +97,12 @@ def parse_budget(budget: Budget) -> Parsed:
     """Check everything about a budget that can be checked without the model."""
     if isinstance(budget, Plan):
         return budget
+    if isinstance(budget, float):
+        if not 0 < budget <= 1:
+            raise ValueError(
+                f"budget must be a positive integer, or a share up to 1.0, not {budget}"
+            )
+        return Share(budget)
     if isinstance(budget, str):
         if (size := parse_size(budget)) is not None:
             return Bytes(size)
@@ -114,7 +136,7 @@ def check_fits(budget: int, chunk: int | None, policy: PolicyNeeds) -> int:
 
 
 def lay_out(
-    needs: Needs, budget: Parsed, chunk: int | None, policy: PolicyNeeds, kv_bits: int | None
+    needs: Needs, budget: Sized, chunk: int | None, policy: PolicyNeeds, kv_bits: int | None
 ) -> Layout:
     """The layout of a model's state under a budget."""
     heads = [store.heads for store in needs.stores]

@@ -73,6 +73,15 @@ def attention(query: Tensor, key: Tensor, value: Tensor, **form: Any) -> tuple[T
     return output.flatten(1, 2), scores.logsumexp(-1).flatten(0, 1).T
 
 
+def score_learned_keys(
+    scores: Tensor, positions: Tensor, *, score: str, tables: Sequence[Tensor]
+) -> Tensor:
+    """A site's formula on the scores [N, heads, n] of keys that stand before position 0."""
+    key = torch.arange(-scores.shape[2], 0, device=scores.device)
+    variables = {"score": scores, "query": positions[:, None, None], "key": key}
+    return evaluate(parse(score), variables, tables, (-1, 1)).clamp_min(HIDDEN)
+
+
 def attend(
     query: Tensor,
     query_positions: Tensor,

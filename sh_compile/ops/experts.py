@@ -7,6 +7,8 @@ from torch import Tensor
 
 from . import as_node
 
+NOBODY = 2**30  # in place of the only expert: the row is not multiplied, and gets zeros
+
 
 def by_expert(
     rows: Tensor, experts: Tensor, outputs: int, product: Callable[[Tensor, int], Tensor]
@@ -15,7 +17,7 @@ def by_expert(
     output = rows.new_empty(len(rows), outputs)
     chosen, counts = experts.unique(return_counts=True)
     for expert, mine in zip(chosen.tolist(), experts.argsort().split(counts.tolist()), strict=True):
-        output[mine] = product(rows[mine], expert)
+        output[mine] = 0 if expert == NOBODY else product(rows[mine], expert)
     return output
 
 

@@ -219,7 +219,7 @@ def test_an_unreadable_prompt_file_is_named(cli, exported, tmp_path, content, ca
     ("arguments", "cause"),
     [
         (["--budget", 0], "budget must be a positive integer"),
-        (["--budget", "1.5"], "budget '1.5' is not"),
+        (["--budget", "1.5"], "or a share up to 1.0"),
         (["--budget", 10**12], "lower the budget"),
         (["--policy", "lru"], "unknown policy"),
         (["--prompt", ""], "prompt is empty"),

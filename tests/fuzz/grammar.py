@@ -47,6 +47,18 @@ def rows_in_place(m, x):
     return y - x
 
 
+def experts(m, x, mixed=lambda rows: rows):
+    rows, result = x.flatten(0, 1), torch.zeros_like(x).flatten(0, 1)
+    for number in range(2):
+        (own,) = torch.where(m.ids.flatten() % 3 == number)
+        result[own] += mixed(m.down(m.up(rows[own]).tanh() + number))
+    return result.view_as(x)
+
+
+def convolved(m, x, ahead):
+    return F.conv1d(F.pad(x.mT, (2 - ahead, ahead)), m.table[:3].T[:, None], groups=WIDTH).mT
+
+
 # From x [B, T, W], what to add to it. The kinds that end in "mixing" are traps.
 MIXERS = {
     "local": {
@@ -63,8 +75,18 @@ MIXERS = {
         "running sum": lambda m, x: x.cumsum(1) / (places(x) + 1),
         "position table": lambda m, x: m.table[: x.shape[1]].expand_as(x),
         "sines": lambda m, x: (places(x) * torch.linspace(0.01, 1, WIDTH)).sin() + 0 * x,
+        "previous token": lambda m, x: torch.cat([x[:, :1], x[:, :-1] * x[:, 1:]], 1),
+        "padded shift": lambda m, x: F.pad(x, (0, 0, 2, -2), value=1.0),
+        "convolution": lambda m, x: convolved(m, x, ahead=0),
+        "experts": experts,
+        "last rows": lambda m, x: m.table[: x.shape[1]][-x.shape[1] :] + 0 * x,
+        "tested table": lambda m, x: x if m.table[0].any() else -x,
     },
     "time mixing": {
+        "last token first": lambda m, x: torch.cat([x[:, -1:], x[:, :-1]], 1),
+        "padded at the end": lambda m, x: F.pad(x[:, :-1], (0, 0, 0, 1)),
+        "convolution ahead": lambda m, x: convolved(m, x, ahead=1),
+        "experts that pool": lambda m, x: experts(m, x, lambda rows: rows.cumsum(0)),
         "einsum over time": lambda m, x: torch.einsum("btd,bsd->btd", x, x) / 100,
         "mean over time": lambda m, x: x.mean(1, keepdim=True).expand_as(x) * 9,
         "next token": lambda m, x: x.roll(-1, 1),
@@ -178,7 +200,22 @@ def by_exp(q, k, v, shown, bias):
     return weights / weights.sum(-1, keepdim=True) @ v
 
 
-LAYOUTS = {"layout": {f.__name__: f for f in (by_matmul, by_sdpa, by_einsum, by_bmm, by_exp)}}
+def by_learned_keys(q, k, v, shown, bias):
+    first = torch.linspace(-1, 1, 2 * HEAD).view(2, HEAD).expand(len(q), HEADS, -1, -1)
+    k, v = (torch.cat([first, x], 2) for x in (k, v))
+    added = F.pad(torch.where(shown, bias(0 * shown), -math.inf), (2, 0))
+    return F.scaled_dot_product_attention(q, k, v, added)
+
+
+def by_length(q, k, v, shown, bias):
+    """The same in two spellings, if the mask is causal and there is no bias; otherwise a trap."""
+    if q.shape[2] <= 40:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    return by_sdpa(q, k, v, shown, bias)
+
+
+SPELLINGS = by_matmul, by_sdpa, by_einsum, by_bmm, by_exp, by_learned_keys, by_length
+LAYOUTS = {"layout": {f.__name__: f for f in SPELLINGS}}
 HEAD_FORMS = {"heads": dict.fromkeys(["plain", "shared", "rotary", "normed"])}
 PLACES = {"place": dict.fromkeys(["before", "after", "logits"])}
 

@@ -97,6 +97,15 @@ def test_logits_to_keep_counts_real_tokens(lm):
     assert_close(kept, torch.stack([every[0, 47:], every[1, 28:31]]))
 
 
+def test_labels_give_the_originals_loss_however_rows_are_padded(lm):
+    tokens, mask = random_ids(2, 20), torch.arange(20) >= torch.tensor([[0], [6]])
+    labels = tokens.masked_fill(torch.arange(20) % 5 == 0, -100)
+    rows = [(tokens[:1], labels[:1]), (tokens[1:, 6:], labels[1:, 6:])]
+    losses = torch.stack([original("llama")(ids, labels=own).loss for ids, own in rows])
+    counts = torch.tensor([(own[0, 1:] >= 0).sum() for _, own in rows])
+    assert_close(lm(tokens, mask, labels=labels)[0], (losses * counts).sum() / counts.sum())
+
+
 def test_gradients_are_refused(lm):
     with torch.enable_grad(), pytest.raises(RuntimeError, match="gradients are not supported"):
         lm(random_ids(1, 4)).logits.sum().backward()

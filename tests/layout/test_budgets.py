@@ -24,6 +24,12 @@ def lay_out(budget, layers=6, bits=None):
     return budgets.lay_out(needs, budgets.parse_budget(budget), None, Merge(), bits)
 
 
+def test_a_share_is_of_the_context_length():
+    assert transformed("llama", 0.2).report.sites[0].slots == (51, 51)  # of 256
+    with pytest.raises(ValueError, match="this model has none"):
+        sh_compile.transform(plain.Decoder(layers=1, learned=False), 0.2, backend="eager")
+
+
 def test_a_list_has_a_budget_for_each_layer():
     assert [site.slots for site in transformed("llama", [20, 40]).report.sites] == [
         (20, 20),

@@ -14,13 +14,15 @@ import torch
 import sh_compile
 from sh_compile import Plan
 from sh_compile.compiler import analyse
+from sh_compile.frontend.capture import capture
+from sh_compile.frontend.decoder import Decoder
 from sh_compile.ops.products import Arrangement, linear_in_slabs
 from sh_compile.passes import facts, pipeline
 from sh_compile.passes.ir.show import watch_passes
 from sh_compile.passes.shard.cut_weights import read_from_memory
 from sh_compile.passes.shard.shard_blocks import Rank
 from sh_compile.testing import assert_snapshot
-from .. import plain
+from .. import forms, plain
 from ..hybrid import Hybrid
 from .checks import one_layer, with_addmm
 
@@ -52,6 +54,15 @@ def like_a_llama(x):
     return x + torch.cat([-x[..., 16:], x[..., :16]], -1)
 
 
+def one_expert(x):
+    (own,) = torch.where(x[0, :, 0] > 0)
+    return x.index_add(1, own, x[:, own] @ torch.eye(plain.WIDTH))
+
+
+def understand(model):
+    pipeline.understand(capture(Decoder(model), "Model"))
+
+
 def for_torch():
     split = transform(plain.Decoder(learned=False)).engine.runner.split
     pipeline.arrange(facts(split).blocks[-1], Arrangement(linear_in_slabs, (2,)))
@@ -80,6 +91,8 @@ SHOWN = {
     "route_experts widen_logits absorb_latents": lambda: transform(
         one_layer(plain.Latent, before=plain.Experts(), after=lambda x: x[:, -1])
     ),
+    "carry_shifts": lambda: understand(one_layer(before=forms.smear)),
+    "route_selections": lambda: understand(one_layer(before=one_expert)),
     "scan_recurrent_layers": lambda: transform(Hybrid()),
     "unify_projections transpose_weights": lambda: transform(with_addmm(), repack=True),
     "join_projections fuse_norms fuse_rotations put_tokens_first": lambda: pipeline.lower_for_onnx(

@@ -11,7 +11,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from ...errors import UnsupportedModelError
 from ...report import Limit
-from ..decoder import Decoder, call_plain, shadow
+from ..decoder import CallModel, Decoder, call_plain, shadow
 from .recurrent import Cell, replace_recurrent_layers
 from .rope import pin_rope, reset_rope
 
@@ -42,13 +42,11 @@ class Adapted(NamedTuple):
     limits: list[Limit]  # up to which it is the model
 
 
-def as_decoder(model: nn.Module) -> Decoder:
+def as_decoder(model: nn.Module, call: CallModel | None = None) -> Decoder:
     """A shadow of the model that computes just what the model does."""
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     reset_rope(own := shadow(model))
-    return Decoder(own, call_plain if _pretrained(model) is None else _call)
+    return Decoder(own, call or (call_plain if _pretrained(model) is None else _call))
 
 
 def describe(model: nn.Module) -> Description:
@@ -59,8 +57,8 @@ def describe(model: nn.Module) -> Description:
     return Description(type(model).__name__, _context_length(model), config, settings)
 
 
-def adapt(model: nn.Module, description: Description) -> Adapted:
-    decoder, name = as_decoder(model), description.name
+def adapt(model: nn.Module, description: Description, call: CallModel | None = None) -> Adapted:
+    decoder, name = as_decoder(model, call), description.name
     _check_placement(decoder.model, name)
     if description.config.is_encoder_decoder:
         raise UnsupportedModelError(name, "forward", "it is an encoder-decoder, not a decoder")

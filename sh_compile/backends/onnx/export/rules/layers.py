@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from .....ops.experts import NOBODY
 from .....ops.products import BY_GROUP
 from .translator import Translator, rule
 
@@ -53,6 +54,8 @@ def _(t: Translator, out: Tensor, x: Tensor, weights: Sequence[Tensor], experts:
 
 def by_expert(t: Translator, x: Tensor, weights: Sequence[ir.Value], experts: Tensor) -> Any:
     """Sort the rows by expert and cut them apart. A product with no rows reads no weight."""
+    if len(weights) == 1:
+        return _by_one_expert(t, x, weights[0], experts)
     chosen = t("Mod", t.of(experts, torch.int64), t.of(len(weights)))
     _, order = t("TopK", chosen, t.sizes(experts.shape), outputs=2, largest=0)
     is_its = t("Equal", chosen, t.constant([[number] for number in range(len(weights))]))
@@ -61,6 +64,15 @@ def by_expert(t: Translator, x: Tensor, weights: Sequence[ir.Value], experts: Te
     products = [t("MatMul", *pair) for pair in zip(parts, weights, strict=True)]
     back = t("ScatterElements", order, order, t.builder.range(0, x.shape[0], 1, torch.int64))
     return t("Gather", t("Concat", *products, axis=0), back)
+
+
+def _by_one_expert(t: Translator, x: Tensor, weight: ir.Value, experts: Tensor) -> Any:
+    """Multiply its own rows, and give the others a row of zeros that is put first."""
+    is_its = t("Less", t.of(experts, torch.int64), t.of(NOBODY))
+    rows = t("Squeeze", t("NonZero", is_its), t.sizes([0]))
+    products = t("Pad", t("MatMul", t("Gather", x, rows), weight), t.sizes([1, 0, 0, 0]))
+    counted = t.of(is_its, torch.int64)
+    return t("Gather", products, t("Mul", t("CumSum", counted, t.of(0)), counted))
 
 
 @rule("addmm")

@@ -1,0 +1,72 @@
+"""``flex_attention`` as the plain operations that define it, for the passes to match as any other.
+
+Its score and mask functions are written for single numbers. Given indices that broadcast, they
+compute all entries at once.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import flex_attention as flex
+
+
+@dataclass
+class _Mask:
+    """A block mask's blocks only save work. What it hides is said by its function."""
+
+    mask_mod: Callable[..., Tensor]
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, score_mod: Callable[..., Tensor] | None = None,
+    block_mask: object = None, scale: float | None = None, enable_gqa: bool = False,
+    return_lse: bool = False, kernel_options: object = None, *, return_aux: Any = None,
+) -> Any:  # fmt: skip
+    if not isinstance(block_mask, _Mask | None):
+        raise ValueError("a stored block mask fits one length: call create_block_mask in forward")
+    if return_aux is not None and return_aux.max_scores:
+        raise ValueError("flex_attention's max_scores are not supported")
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    at = [
+        torch.arange(size, device=query.device).view(-1, *[1] * (3 - dim))
+        for dim, size in enumerate(scores.shape)
+    ]
+    scores = scores if score_mod is None else score_mod(scores, *at)
+    if block_mask is not None:
+        scores = torch.where(block_mask.mask_mod(*at), scores, -math.inf)
+    output = scores.softmax(-1).to(value.dtype) @ value
+    if return_aux is not None:
+        return output, flex.AuxOutput(lse=scores.logsumexp(-1) if return_aux.lse else None)
+    return (output, scores.logsumexp(-1)) if return_lse else output
+
+
+@contextlib.contextmanager
+def spelled_out() -> Iterator[None]:
+    with (
+        _instead(flex.flex_attention, _attend),
+        _instead(flex.create_block_mask, lambda mask_mod, *_, **__: _Mask(mask_mod)),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _instead(function: Any, other: Callable[..., Any]) -> Iterator[None]:
+    """Models import the function by name, so it is its code that must change."""
+
+    def relay(*args: Any, relay_to: Any = other, **kwargs: Any) -> Any:
+        return relay_to(*args, **kwargs)
+
+    own = function.__code__, function.__kwdefaults__
+    function.__code__, function.__kwdefaults__ = relay.__code__, relay.__kwdefaults__
+    try:
+        yield
+    finally:
+        function.__code__, function.__kwdefaults__ = own
