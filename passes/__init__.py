@@ -9,8 +9,9 @@ from .analysis.find_needs import find_needs
 from .analysis.lengths import holds_up_to
 from .analysis.outliers import find_outliers
 from .analysis.projections import has_experts, whole_projections
+from .analysis.seams import find_cuts
 from .ir.graphs import attribute, find
-from .ir.meta import LONGEST, Block, Facts, Origin, Shape, facts, set_facts, set_origin
+from .ir.meta import LONGEST, Block, Facts, Origin, Seams, Shape, facts, set_facts, set_origin
 from .ir.nodes import EXAMPLE_LENGTH
 from .ir.show import show_graph, watch_passes
 from .ir.steps import first_step, whole_sequence

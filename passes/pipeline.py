@@ -1,7 +1,7 @@
 """Every pass, in order.
 
     understand -> [shard] -> make_step -> [repack or round_to] -> add_cache
-        -> [use_kernels] -> lower_for_torch -> [split -> arrange]
+        -> [widen] -> [use_kernels] -> lower_for_torch -> [split -> arrange]
         or lower_for_onnx -> [convert] -> tidy_onnx
 
 A stage leaves the graph that it is given as it was. It returns another, which keeps the stage's
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, fx
 
-from sh_compile.layout import Layout
+from sh_compile.layout import Layout, Ports
 from sh_compile.ops.products import Arrangement
 from sh_compile.policies import Policy
 from . import contracts
@@ -36,6 +36,7 @@ from .shard.cut_weights import Reader, cut_weights
 from .shard.shard_blocks import Rank, shard_blocks
 from .step.isolate_sites import isolate_sites
 from .step.lift_positions import lift_positions
+from .step.open_ports import open_ports
 from .step.pick_logits import pick_logits
 from .step.scan_recurrent_layers import scan_recurrent_layers
 from .understand.absorb_latents import absorb_latents
@@ -123,6 +124,11 @@ def add_cache(gm: fx.GraphModule, layout: Layout, policy: Policy) -> fx.GraphMod
     gm = run(insert_cache, clone(gm), layout)
     gm = run(track_importance, gm, layout, policy)
     return contracts.cached(gm, layout)
+
+
+def widen(gm: fx.GraphModule, ports: Ports) -> fx.GraphModule:
+    """A step graph, with a cache or not -> a wide one."""
+    return run(open_ports, clone(gm), ports)
 
 
 def use_kernels(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:

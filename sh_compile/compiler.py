@@ -24,7 +24,9 @@ from .errors import check_count, honest_about_memory, refusing
 from .frontend import lines
 from .frontend.branches import past_branches
 from .frontend.decoder import CallModel, Decoder
+from .frontend.hf.adapt import seams_of, towers_of
 from .frontend.hf.rope import scratch_buffers
+from .frontend.hf.towers import Towers
 from .frontend.model import Captured, capture_model
 from .frontend.weights import watch_missed
 from .layout import Behaviour, Layout, Needs, Recall
@@ -44,7 +46,14 @@ from .passes import (
 from .policies import Policy, resolve_policy
 from .report import Report, format_bytes
 from .runtime import Bounds, Engine, Lexicon, RecallEngine, Weights
-from .verify import arithmetic, observe, verify_batches, verify_far, verify_rewriting
+from .verify import (
+    arithmetic,
+    observe,
+    verified_ports,
+    verify_batches,
+    verify_far,
+    verify_rewriting,
+)
 
 AUTOCASTING = "cpu", "cuda", "mps", "xpu"
 
@@ -95,6 +104,7 @@ class Compiled:
     graph: fx.GraphModule
     policy: Policy
     ranks: Ranks | None
+    towers: Towers | None
 
 
 @dataclass(frozen=True)
@@ -155,7 +165,9 @@ class Program:
         final = self if settings.weight_bits is None else self._rounded(settings.weight_bits)
         graph, engine = final._assemble(layout, own, policy, settings.backend, self.bounds)
         ranks = None if self.share is None else self.share.ranks
-        return Compiled(engine, self._report(graph, engine.layout, settings), graph, policy, ranks)
+        towers = towers_of(self.original.model) if engine.runner.ports.width else None
+        report = self._report(graph, engine.layout, settings)
+        return Compiled(engine, report, graph, policy, ranks, towers)
 
     def _recall(self, layout: Layout) -> Recall:
         if layout.budgets:
@@ -257,6 +269,9 @@ def _analyse(model: nn.Module, ranks: Ranks | None, call: CallModel | None) -> P
     program = Program(captured, whole, step, needs, weights, original, model, share, doubts)
     if captured.original is not None:
         verify_far(step, original, _arithmetic(step, needs), program.bounds.longest or LONGEST)
+        if call is None:
+            facts(step).seams = seams_of(original.model)
+            facts(step).ports = verified_ports(step, original, _arithmetic(step, needs))
         if doubts:
             verify_batches(step, original, _arithmetic(step, needs))
     return program

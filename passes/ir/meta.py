@@ -10,7 +10,7 @@ from torch import fx
 from torch._subclasses import FakeTensorMode
 from torch.fx import Node
 
-from sh_compile.layout import Group, StateTensor
+from sh_compile.layout import Group, Ports, StateTensor
 from sh_compile.report import Limit
 
 LONGEST = 2**31  # stands for any length
@@ -33,6 +33,15 @@ class Block:
     stored: tuple[int, ...]  # the inputs that are weights of the model
 
 
+@dataclass(frozen=True)
+class Seams:
+    """The modules of the user's model at whose edges a graph can be given more than ids."""
+
+    embedding: tuple[str, ...] = ()  # all paths of the one module
+    rotary: tuple[str, ...] = ()
+    body: tuple[str, ...] = ()  # which has all the layers, and not the head
+
+
 @dataclass
 class Facts:
     """About a whole graph. Each field is immutable, so that a copy of the graph may share it."""
@@ -50,6 +59,9 @@ class Facts:
     sharding: Sharding | None = None
     # From the passes that make a step:
     recurrent: tuple[StateTensor, ...] = ()
+    # From the compiler, once it has tried them:
+    seams: Seams = Seams()
+    ports: Ports = Ports()  # noqa: RUF009
     # From split_blocks:
     blocks: tuple[Block, ...] = ()
 

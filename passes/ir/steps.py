@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from sh_compile.layout import Layout, Role, StateTensor, StepInputs, dtype_name
+from sh_compile.layout import Extras, Layout, Role, StateTensor, StepInputs, dtype_name
 from sh_compile.ops import slots
 from . import graphs
 from .meta import facts
@@ -82,6 +82,14 @@ def first_step(
 def whole_sequence(gm: fx.GraphModule, tokens: Tensor, pick: Tensor) -> list[Tensor]:
     """For a step graph without a cache, and ``tokens`` [T]."""
     return first_step(tokens[None].to(facts(gm).device), pick, facts(gm).recurrent)
+
+
+def example_extras(gm: fx.GraphModule, tokens: Tensor) -> list[Tensor]:
+    """What follows the state, if the graph is wide."""
+    if max(gm.graph.find_nodes(op="placeholder")).target != Extras._fields[-1]:
+        return []
+    count, ports = tokens.numel(), facts(gm).ports
+    return [tokens.new_zeros(count, ports.width).float(), tokens.new_zeros(count, ports.axes)]
 
 
 def example_step(

@@ -15,9 +15,11 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, MaxLengthCriteria, StoppingCriteriaList
 
 from ..distributed.ranks import Ranks
-from ..runtime import Cache, Engine, RecallEngine, check_pin
+from ..frontend.hf.towers import Towers
+from ..runtime import NO_VECTORS, Cache, Engine, RecallEngine, check_pin
 from .inputs import check_tokens, mask_as_seen, real_rows
 from .refusals import REFUSED, refuse_keywords, refuse_settings
+from .vectors import Named, name_embeddings, name_pictures
 
 _parameters = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 CACHE = "cache" if "cache" in _parameters else "past_key_values"
@@ -44,6 +46,7 @@ class _WatchedCriteria(StoppingCriteriaList):
 class BudgetedGenerationMixin(GenerationMixin):
     engine: Engine
     ranks: Ranks | None
+    towers: Towers | None
 
     @torch.compiler.disable
     def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -51,10 +54,16 @@ class BudgetedGenerationMixin(GenerationMixin):
 
         ``pin`` is the number of first tokens that stay as they are, or one number for each row.
         """
+        pictures = self._take_pictures(kwargs)
         given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
         refuse_keywords({name: value for name, value in given.items() if name in REFUSED})
         cache = one_cache(kwargs.pop("cache", None), kwargs.pop("past_key_values", None))
-        if (tokens := kwargs.get("input_ids", inputs)) is not None:
+        tokens, embeddings = kwargs.get("input_ids", inputs), kwargs.get("inputs_embeds")
+        if pictures or embeddings is not None:
+            named = self._name(tokens, kwargs.get("attention_mask"), embeddings, pictures, [])
+            tokens, kwargs["named"] = named.tokens, named
+            kwargs["attention_mask"] = named.mask.long().to(self.engine.device.name)
+        elif tokens is not None:
             check_tokens(tokens, kwargs.get("attention_mask"), self.engine.bounds.vocab_size)
         if cache is not None:
             kwargs[CACHE] = self.engine.check_cache(cache)
@@ -75,6 +84,27 @@ class BudgetedGenerationMixin(GenerationMixin):
             raise RuntimeError("the ranks chose different tokens: give all the same settings")
         return output
 
+    def _take_pictures(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        """Remove the keywords that are for the towers, and return those that are set."""
+        names = [name for name in keywords if self.towers and name in self.towers.inputs]
+        return {name: x for name in names if (x := keywords.pop(name)) is not None}
+
+    def _name(
+        self, ids: Tensor | None, mask: Tensor | None, embeddings: Tensor | None,
+        keywords: dict[str, Any], offsets: list[int],
+    ) -> Named:  # fmt: skip
+        """Check a call's tokens, in whichever form they come, after rows with these offsets."""
+        pictures = self._take_pictures(keywords := dict(keywords))
+        refuse_keywords(keywords)
+        if embeddings is not None:
+            for name in [*pictures, *["input_ids"] * (ids is not None)]:
+                raise ValueError(f"{name} would be ignored beside inputs_embeds: give only one")
+            return name_embeddings(self.engine, embeddings, mask, offsets)
+        checked = check_tokens(ids, mask, self.engine.bounds.vocab_size)
+        if self.towers and pictures:
+            return name_pictures(self.engine, self.towers, *checked, pictures, offsets)
+        return Named(*checked, NO_VECTORS)
+
     def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
         config, model_kwargs = super()._prepare_generation_config(*args, **kwargs)
         refuse_settings(config)
@@ -91,7 +121,8 @@ class BudgetedGenerationMixin(GenerationMixin):
         return torch.tensor(np.stack([mask_as_seen(*row) for row in rows])).to(mask)
 
     def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
-        super()._validate_model_kwargs({k: v for k, v in model_kwargs.items() if k != "pins"})
+        theirs = {k: v for k, v in model_kwargs.items() if k not in ("pins", "named")}
+        super()._validate_model_kwargs(theirs)
 
     def _prepare_generated_length(self, *args: Any, **kwargs: Any) -> GenerationConfig:
         """transformers cuts a default length to the model's positions, which recall outlasts."""
@@ -121,12 +152,15 @@ class BudgetedGenerationMixin(GenerationMixin):
         config.prefill_chunk_size = None  # the engine chunks by itself
         ours = ("logits_processor", "stopping_criteria", "generation_config", "synced_gpus",
                 "streamer", "attention_mask", "logits_to_keep", "use_cache", "tokenizer",
-                "pins", CACHE)  # fmt: skip
+                "pins", "named", "inputs_embeds", CACHE)  # fmt: skip
         refuse_keywords({k: v for k, v in kwargs.items() if k not in ours and v is not None})
         copies = max(config.num_beams or 1, config.num_return_sequences or 1)
-        given = input_ids, kwargs.get("attention_mask")
-        tokens, mask = check_tokens(*given, engine.bounds.vocab_size)
-        tokens, mask = tokens[::copies], mask[::copies]
+        if (named := kwargs.get("named")) is None:
+            checked = check_tokens(
+                input_ids, kwargs.get("attention_mask"), engine.bounds.vocab_size
+            )
+            named = Named(checked[0][::copies], checked[1][::copies], NO_VECTORS)
+        tokens, mask, vectors = named
         if mask.shape != tokens.shape:
             raise ValueError(
                 "generate needs the whole history, with an attention_mask of its shape"
@@ -141,7 +175,7 @@ class BudgetedGenerationMixin(GenerationMixin):
         cache = engine.cache_for(kwargs.get(CACHE), prompts, apart=copies > 1)
         engine.check_prompts(cache, prompts)
         may_end_early = any(type(c) is not MaxLengthCriteria for c in kwargs["stopping_criteria"])
-        certain = 0 if may_end_early else config.max_length - tokens.shape[1] - 1
+        certain = 0 if may_end_early else config.max_length - input_ids.shape[1] - 1
         engine.check_length(int(mask.sum(1).max()) + certain)
         if (pins := kwargs.pop("pins", None)) is not None:
             engine.pin(cache, pins)
@@ -151,22 +185,29 @@ class BudgetedGenerationMixin(GenerationMixin):
 
         engine.begin(cache, prompts)
         if copies > 1:  # read each prompt once, up to its last token
-            engine.read(cache, [p[seen:-1] for p, seen in zip(prompts, cache.seen, strict=True)])
+            unseen = [p[seen:-1] for p, seen in zip(prompts, cache.seen, strict=True)]
+            engine.read(cache, unseen, vectors)
             cache = cache.select_rows([row for row in range(len(tokens)) for _ in range(copies)])
-        kwargs |= {CACHE: cache, "prompt_width": tokens.shape[1]}
+        named = named._replace(tokens=tokens.repeat_interleave(copies, 0))
+        kwargs |= {CACHE: cache, "named": named, "prompt_width": input_ids.shape[1]}
 
     def prepare_inputs_for_generation(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
-    ) -> dict[str, Any]:
-        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        self, input_ids: Tensor, attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None, **kwargs: Any,
+    ) -> dict[str, Any]:  # fmt: skip
+        """transformers looks for ``inputs_embeds`` here. They have been named already."""
+        prompt, written = kwargs["named"], input_ids[:, kwargs["prompt_width"] :].cpu()
+        tokens = torch.cat([prompt.tokens, written], 1)
+        mask = torch.ones_like(tokens) if attention_mask is None else attention_mask
         new = _unseen(kwargs[CACHE], mask.cpu().bool())
         if (watched := kwargs.get("watched")) is not None and watched.finished is not None:
             new &= ~watched.finished[:, None]
-        if input_ids.shape[1] > kwargs["prompt_width"]:
-            self.engine.follow(kwargs[CACHE], real_rows(input_ids[:, -1:].cpu(), new[:, -1:]))
+        if written.numel():
+            self.engine.bounds.check_ids(written[:, -1:][new[:, -1:]].numpy())
+            self.engine.follow(kwargs[CACHE], real_rows(written[:, -1:], new[:, -1:]))
         start = int(new.any(0).int().argmax()) if new.any() else -1
-        step = {"input_ids": input_ids[:, start:], "attention_mask": new[:, start:]}
-        return step | {"cache": kwargs[CACHE], "logits_to_keep": 1, "generating": True}
+        step = Named(tokens[:, start:], new[:, start:], prompt.vectors)
+        return {"generating": step, "cache": kwargs[CACHE], "logits_to_keep": 1}
 
 
 def _unseen(cache: Cache, mask: Tensor) -> Tensor:

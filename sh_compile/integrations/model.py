@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -28,7 +28,7 @@ from ..runtime import Cache, Engine, Pin, RecallEngine, check_pin
 from .generate import BudgetedGenerationMixin, one_cache
 from .inputs import check_tokens, next_labels, real_rows
 from .loading import find_tokenizer, save_settings
-from .refusals import refuse_keywords
+from .vectors import Named
 
 
 @dataclass
@@ -36,6 +36,7 @@ class Output(ModelOutput):
     loss: Tensor | None = None
     logits: Tensor | None = None
     cache: Cache | None = None
+    hidden_states: tuple[Tensor | None, ...] | None = None
 
     @property
     def past_key_values(self) -> Cache | None:
@@ -84,6 +85,7 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         self.engine, self.report, self.compiled = engine, report, compiled
         self.graph_module = compiled.graph if compiled else None
         self.ranks = compiled.ranks if compiled else None
+        self.towers = compiled.towers if compiled else None
         self.eval()
 
     @staticmethod
@@ -144,19 +146,33 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         use_cache: bool | None = None,
         return_dict: bool | None = None,
         labels: Tensor | None = None,
-        generating: bool = False,
-        **unknown: Any,
+        inputs_embeds: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        generating: Named | None = None,
+        **others: Any,
     ) -> Output | tuple[Any, ...]:
         """Add tokens to ``cache``, or to a new one, and return their logits and the cache.
 
         ``attention_mask`` covers the new tokens, or the whole history as in transformers. Padding
         gets logits of zero. ``logits_to_keep=n`` keeps each row's last n real tokens. ``labels``
         gives the mean loss of each real token's prediction of the next, without gradients.
+        ``output_hidden_states`` gives the last layer's, after a None for each of the others.
         """
-        refuse_keywords(unknown)
         check_count("logits_to_keep", logits_to_keep, least=0)
         engine, cache = self.engine, one_cache(cache, past_key_values)
-        tokens, mask = check_tokens(input_ids, attention_mask, engine.bounds.vocab_size)
+        offsets = (
+            []
+            if cache is None or generating
+            else [r.offset for r in engine.check_cache(cache).rows]
+        )
+        tokens, mask, vectors = generating or self._name(
+            input_ids, attention_mask, inputs_embeds, others, offsets
+        )
+        if output_hidden_states and not engine.runner.ports.hidden:
+            raise ValueError(
+                "output_hidden_states is not supported here. It needs a transformers model as "
+                "transform has it; a folder gives only logits."
+            )
         earlier, mask = mask.split([mask.shape[1] - tokens.shape[1], tokens.shape[1]], 1)
         if labels is not None and logits_to_keep:
             raise ValueError("labels needs the logits of all tokens: leave out logits_to_keep")
@@ -172,7 +188,14 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
                 f"attention_mask counts {earlier.sum(1).tolist()} earlier tokens, but the cache "
                 f"has seen {cache.seen}"
             )
-        logits = engine.feed(cache, tokens, mask, logits_to_keep)
+        vectors = replace(vectors, wants_hidden=True) if output_hidden_states else vectors
+        logits, hidden_states = engine.feed(cache, tokens, mask, logits_to_keep, vectors), None
+        if output_hidden_states:
+            logits, last = (
+                x.clone() for x in logits.tensor_split([-engine.runner.ports.hidden], 2)
+            )
+            layers = getattr(self.config.get_text_config(), "num_hidden_layers", 0)
+            hidden_states = *[None] * layers, last.to(self.dtype)
         if not generating:
             _keep_last_logits(cache, logits, mask, logits_to_keep)
         elif not mask.any(1).all():
@@ -181,7 +204,7 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         if torch.is_grad_enabled() and (weight := next(trained, None)) is not None:
             logits = _NoGradient.apply(logits, weight)
         loss = None if targets is None else _loss(logits, targets)
-        output = Output(loss, logits, None if use_cache is False else cache)
+        output = Output(loss, logits, None if use_cache is False else cache, hidden_states)
         return output.to_tuple() if return_dict is False else output
 
     def train(self, mode: bool = True) -> BudgetedModel:

@@ -9,9 +9,9 @@ ROLLS_BACK = "assisted decoding takes tokens back, and evicted ones cannot be re
 KNOWN_MODES = "only greedy search, sampling and beam search are known to be right"
 REFUSED = {
     "output_attentions": "attention is over slots, which stop being positions after eviction",
-    "output_hidden_states": "the rewritten graph returns only logits",
+    "output_hidden_states": "generate returns none: call the model itself",
     "labels": "generate computes no loss: call the model itself",
-    "inputs_embeds": "the rewritten graph starts from token ids",
+    "pixel_values": "only a vision-language model takes pictures, and not from a folder",
     "position_ids": "each row's positions follow from its real tokens",
     "assistant_model": ROLLS_BACK,
     "prompt_lookup_num_tokens": ROLLS_BACK,

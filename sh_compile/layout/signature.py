@@ -4,6 +4,8 @@
 
 A step takes some tokens of each row of a batch. A row's first ``count`` columns are real; the rest
 are padding, which must change nothing.
+
+A *wide* step takes ``Extras`` after the state, as far as the model has ``Ports`` for them.
 """
 
 from typing import Generic, NamedTuple, TypeVar
@@ -22,6 +24,19 @@ class StepInputs(NamedTuple, Generic[T]):
     start: T  # the position of each row's first token, which is what the model and masks see
     count: T  # type: ignore[assignment]  # the real tokens of each row; may be 0
     pick: T  # `row * tokens + column` of each token whose logits are wanted
+
+
+class Extras(NamedTuple, Generic[T]):
+    vectors: T  # [n, width], float: the token -1 - i has vector i in place of an embedding
+    offsets: T  # [batch * tokens, axes], int64: added to each token's rotary positions
+
+
+class Ports(NamedTuple):
+    """What a wide step has beyond ids and logits. Each is a size, and 0 if it has none."""
+
+    width: int = 0  # of a token's vector
+    axes: int = 0  # of a position that has several parts
+    hidden: int = 0  # the last layer's output, which follows the logits in the same rows
 
 
 INPUT_DIMS = StepInputs[Dims](("batch", "tokens"), ("batch",), ("batch",), ("batch",), ("picks",))

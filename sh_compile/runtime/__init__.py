@@ -6,3 +6,4 @@ from .engine import Bounds, Engine
 from .recall import Lexicon, RecallEngine
 from .row import Pin, check_pin, hash_tokens, shared_length
 from .stored import open_engine, store_engine
+from .vectors import NO_VECTORS, Vectors

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 import safetensors.numpy
 
-from ..layout import StepInputs
+from ..layout import Extras, Ports, StepInputs
 
 Array = Any  # a numpy array or a torch tensor
 
@@ -83,12 +83,18 @@ class Runner(Protocol):
     longest_step: int
     holds_slots: bool  # whether its evictions heed `Job.held`
     first_tokens: int  # of prompts, which it will still read without waiting for a compiler
+    ports: Ports
 
     @property
     def device(self) -> Device: ...
 
     def step(self, inputs: StepInputs[np.ndarray], state: State) -> Array:
         """Run the step graph. The next step may overwrite the logits."""
+
+    def wide_step(
+        self, inputs: StepInputs[np.ndarray], state: State, extras: Extras[np.ndarray]
+    ) -> Array:
+        """The same through the ports."""
 
     def evict(self, jobs: Sequence[Job]) -> None:
         """Free slots. The jobs are independent of each other."""

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from . import schedule
 from .backend import Array, Job, Runner
 from .cache import Cache, Weights
 from .row import Row
+from .vectors import NO_VECTORS, Vectors
 
 Advance = Callable[[Row, np.ndarray], Row]  # what a step's tokens make of a row
 
@@ -159,11 +161,13 @@ class Engine:
     def follow(self, cache: Cache, written: Sequence[np.ndarray]) -> None:
         """Called with what each row has just written, before that is fed."""
 
-    def read(self, cache: Cache, texts: Sequence[np.ndarray]) -> None:
+    def read(
+        self, cache: Cache, texts: Sequence[np.ndarray], vectors: Vectors = NO_VECTORS
+    ) -> None:
         """Add each row's tokens, of which there may be none, and drop the logits."""
         if any(map(len, texts)):
             padded = _padded(texts, 2, filler=-1)
-            self.feed(cache, padded, padded >= 0, keep=1)
+            self.feed(cache, padded, padded >= 0, keep=1, vectors=vectors)
 
     def next_logits(self, cache: Cache, texts: Sequence[np.ndarray]) -> Array:
         """The same, with the logits that follow: [B, vocabulary], and zeros for an empty text."""
@@ -184,10 +188,18 @@ class Engine:
         rooms = (schedule.room(row.taken, budget, self.layout.chunk) for budget in self.budgets)
         return min([self.longest_step, *rooms])
 
-    def feed(self, cache: Cache, tokens: ArrayLike, mask: ArrayLike, keep: int) -> Array:
+    def feed(
+        self,
+        cache: Cache,
+        tokens: ArrayLike,
+        mask: ArrayLike,
+        keep: int,
+        vectors: Vectors = NO_VECTORS,
+    ) -> Array:
         """Add checked tokens [B, T] to a cache, and return their logits, with zeros for padding.
 
-        With ``keep``, only those of each row's last so many real tokens.
+        With ``keep``, only those of each row's last so many real tokens. Some tokens may be the
+        names of ``vectors``.
         """
         self.check_model()
         tokens, mask = np.asarray(tokens), np.asarray(mask)
@@ -197,8 +209,8 @@ class Engine:
         with cache.updating(), self.runner.running():
             if tokens.shape[1] == 1 and mask.all():  # decode, with less work for the host
                 self._make_room(cache, real)
-                return self.device.array(self._step(cache, real, mask)[:, None])
-            return self._prefill(cache, real, mask, keep)
+                return self.device.array(self._step(cache, real, mask, vectors=vectors)[:, None])
+            return self._prefill(cache, real, mask, keep, vectors)
 
     def _own(self, cache: Cache) -> Cache:
         return cache
@@ -220,7 +232,7 @@ class Engine:
         return row.pinned
 
     def _prefill(
-        self, cache: Cache, tokens: list[np.ndarray], mask: np.ndarray, keep: int
+        self, cache: Cache, tokens: list[np.ndarray], mask: np.ndarray, keep: int, vectors: Vectors
     ) -> Array:
         """Take as many of each row's real tokens as there is room for, until none is left."""
         logits, width = None, min(keep, mask.shape[1]) or mask.shape[1]
@@ -234,7 +246,7 @@ class Engine:
             (taken, tokens), (places, columns) = _split(tokens, rooms), _split(columns, rooms)
             # A lone last token of a prompt is padded, so that it needs no graph of its own.
             targets = _padded(places, min(2, mask.shape[1], self.longest_step), filler=-1)
-            picked = self._step(cache, taken, targets >= 0)
+            picked = self._step(cache, taken, targets >= 0, vectors=vectors)
             if logits is None:
                 shape = cache.batch_size, width, picked.shape[1]
                 logits = self.device.empty(shape, dtype_name(picked.dtype))
@@ -245,7 +257,7 @@ class Engine:
 
     def _step(
         self, cache: Cache, tokens: list[np.ndarray], wanted: np.ndarray,
-        advance: Advance = Row.after,
+        advance: Advance = Row.after, vectors: Vectors = NO_VECTORS,
     ) -> Array:  # fmt: skip
         """Evict where it is due, write the tokens, and return the logits at ``wanted`` [B, T]."""
         (rows, width), count = wanted.shape, np.array(list(map(len, tokens)))
@@ -255,9 +267,21 @@ class Engine:
         cache.reserve(max(int((seen + count).max()), width))
         pick = _padded([np.flatnonzero(wanted)], 2 if width > 1 else rows)[0]  # for fewer graphs
         inputs = StepInputs(_padded(tokens, width), seen, start, count, pick)
-        logits = self.runner.step(inputs, cache.state)
+        if vectors.need_wide_step(inputs.tokens, cache.rows):
+            logits = self._wide_step(cache, inputs, vectors)
+        else:
+            logits = self.runner.step(inputs, cache.state)
         cache.advance(map(advance, cache.rows, tokens))
         return logits
+
+    def _wide_step(self, cache: Cache, inputs: StepInputs[np.ndarray], vectors: Vectors) -> Array:
+        ports = self.runner.ports
+        inputs, extras, offsets = vectors.for_step(inputs, cache.rows, ports)
+        if any(offsets) and not ports.axes:
+            raise ValueError("this cache has seen a picture: only the transformed model can go on")
+        results = self.runner.wide_step(inputs, cache.state, extras)
+        cache.rows = tuple(replace(r, offset=n) for r, n in zip(cache.rows, offsets, strict=True))
+        return results if vectors.wants_hidden else results[:, : -ports.hidden or None]
 
     def _due(self, cache: Cache, number: int) -> Iterator[Job]:
         row, layout = cache.rows[number], self.layout

@@ -51,6 +51,7 @@ class Row:
     hash: int = 0  # of those
     position: int = 0  # of the next token, as the model will see it
     pinned: int = 0
+    offset: int = 0  # of the next token's rotary position, which a picture may have moved
     logits: Array | None = field(
         default=None, compare=False
     )  # of the last token, if a caller had them

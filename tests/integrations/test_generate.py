@@ -168,7 +168,7 @@ def test_each_beam_scores_as_its_own_sequence_does_past_the_budget(lm):
         {"assistant_model": object()},
         {"use_cache": False},
         {"cache_implementation": "static"},
-        {"inputs_embeds": torch.zeros(1, 4, 64)},
+        {"pixel_values": torch.zeros(1, 3, 8, 8)},
         {"no_such_setting": 1},
     ],
     ids=lambda options: next(iter(options)),

@@ -17,7 +17,7 @@ from sh_compile.compiler import analyse
 from sh_compile.frontend.capture import capture
 from sh_compile.frontend.decoder import Decoder
 from sh_compile.ops.products import Arrangement, linear_in_slabs
-from sh_compile.passes import facts, pipeline
+from sh_compile.passes import Seams, facts, find_cuts, pipeline
 from sh_compile.passes.ir.show import watch_passes
 from sh_compile.passes.shard.cut_weights import read_from_memory
 from sh_compile.passes.shard.shard_blocks import Rank
@@ -63,6 +63,12 @@ def understand(model):
     pipeline.understand(capture(Decoder(model), "Model"))
 
 
+def with_ports():
+    step = analyse(one_layer()).step
+    facts(step).seams = Seams(embedding=("embed",), body=("blocks",))
+    pipeline.widen(step, find_cuts(step).ports)
+
+
 def for_torch():
     split = transform(plain.Decoder(learned=False)).engine.runner.split
     pipeline.arrange(facts(split).blocks[-1], Arrangement(linear_in_slabs, (2,)))
@@ -93,6 +99,7 @@ SHOWN = {
     ),
     "carry_shifts": lambda: understand(one_layer(before=forms.smear)),
     "route_selections": lambda: understand(one_layer(before=one_expert)),
+    "open_ports": with_ports,
     "scan_recurrent_layers": lambda: transform(Hybrid()),
     "unify_projections transpose_weights": lambda: transform(with_addmm(), repack=True),
     "join_projections fuse_norms fuse_rotations put_tokens_first": lambda: pipeline.lower_for_onnx(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from ...kernels import evict_by_kernel
-from ...layout import Layout, StepInputs
+from ...layout import Extras, Layout, Ports, StepInputs
 from ...ops.products import Arrangement
 from ...passes import (
     ALL_REDUCE,
@@ -48,7 +48,8 @@ def check_backend(backend: object) -> None:
 
 
 class TorchRunner:
-    holds_slots = True
+    holds_slots, ports = True, Ports()
+    widened: Callable[[], "TorchRunner"]
 
     def __init__(
         self, graph: fx.GraphModule, evictions: Mapping[Eviction, Evict], layout: Layout,
@@ -74,7 +75,16 @@ class TorchRunner:
 
     @classmethod
     def of(cls, gm: fx.GraphModule, layout: Layout, policy: Policy, backend: str) -> Self:
-        """For a graph with a cache."""
+        """For a graph with a cache. The wide step is made when it is first needed."""
+        runner = cls._lowered(gm, layout, policy, backend)
+        runner.ports = ports = facts(gm).ports
+        runner.widened = functools.cache(
+            lambda: cls._lowered(pipeline.widen(gm, ports), layout, policy, backend)
+        )
+        return runner
+
+    @classmethod
+    def _lowered(cls, gm: fx.GraphModule, layout: Layout, policy: Policy, backend: str) -> Self:
         kinds = eviction_kinds(layout).values()
         evictions: dict[Eviction, Evict]
         evictions = {kind: functools.partial(kind, policy) for kind in kinds}
@@ -95,6 +105,15 @@ class TorchRunner:
             capture = functools.partial(CapturedStep, step, given, tensors)
             return self.captured.get(inputs, state, capture)(given)
         return step(*(x.to(self.device.name, non_blocking=True) for x in given), *tensors)
+
+    def wide_step(
+        self, inputs: StepInputs[np.ndarray], state: State, extras: Extras[np.ndarray]
+    ) -> Tensor:
+        own, more = (
+            [torch.as_tensor(x, device=self.device.name) for x in xs] for xs in (inputs, extras)
+        )
+        step = self.widened()._variant(*inputs.tokens.shape)
+        return step(*own, *(state[name] for name in self.names), *more)
 
     def running(self) -> AbstractContextManager[object]:
         return nullcontext()

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from ...errors import UnsupportedModelError
+from ...passes import Seams
 from ...report import Limit
 from ..decoder import CallModel, Decoder, call_plain, shadow
 from .recurrent import Cell, replace_recurrent_layers
 from .rope import pin_rope, reset_rope
+from .towers import Towers, find_seams
 
 LENGTH_SETTINGS = (
     "max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions",
@@ -67,6 +69,20 @@ def adapt(model: nn.Module, description: Description, call: CallModel | None = N
     limits = pin_rope(decoder.model)
     cells = {} if _pretrained(decoder.model) is None else replace_recurrent_layers(decoder.model)
     return Adapted(decoder, cells, limits)
+
+
+def seams_of(model: nn.Module) -> Seams:
+    """Only transformers has a convention for them."""
+    try:
+        return Seams() if (inner := _pretrained(model)) is None else find_seams(model, inner)
+    except NotImplementedError:  # it does not say where its embedding is
+        return Seams()
+
+
+def towers_of(model: nn.Module) -> Towers | None:
+    if (inner := _pretrained(model)) is None or inner.config.get_text_config() is inner.config:
+        return None
+    return Towers(inner)
 
 
 def _pretrained(model: nn.Module) -> PreTrainedModel | None:

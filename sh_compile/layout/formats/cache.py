@@ -1,7 +1,7 @@
 """``sh_compile.cache``: safetensors with each state tensor under its name, and this metadata.
 
-Version 2 adds pins and recall. With recall, the tensor ``ids`` has the rows' tokens, one row after
-the other.
+Version 2 adds pins, recall and offsets. With recall, the tensor ``ids`` has the rows' tokens, one
+row after the other.
 """
 
 import json
@@ -26,6 +26,7 @@ class StoredRow(Schema):
     pinned: NonNegativeInt
     skipped: NonNegativeInt
     recalled: tuple[NonNegativeInt, ...]
+    offset: int = Field(0, exclude_if=lambda value: not value)
 
 
 class CacheHeader(Format):
@@ -44,7 +45,7 @@ class CacheHeader(Format):
         cls, model: str, behaviour: Behaviour | None, layout: Layout, seen: list[int],
         hashes: list[int], rows: list[StoredRow],
     ) -> Self:  # fmt: skip
-        wanted = rows if layout.recall or any(row.pinned for row in rows) else None
+        wanted = rows if layout.recall or any(row.pinned or row.offset for row in rows) else None
         return cls.model_construct(
             model=model, behaviour=behaviour, layout=StoredLayout.of(layout), seen=seen,
             hashes=hashes, rows=wanted,
@@ -65,7 +66,7 @@ class CacheHeader(Format):
 
     def checksum_with(self, contents: Contents) -> int:
         """CRC-32 of what is known of the rows, and then of each tensor in the layout's order."""
-        rows = [list(dict(row).values()) for row in self.rows or ()]
+        rows = [list(row.model_dump().values()) for row in self.rows or ()]
         total = zlib.crc32(json.dumps([self.seen, self.hashes, *rows]).encode())
         for name in [t.name for t in self.layout.load().tensors] + [IDS] * bool(self.layout.recall):
             total = zlib.crc32(contents(name), total)

@@ -4,6 +4,7 @@ from . import Schema, added
 from .contents import Contents
 
 HELD = "held"  # an optional input of the eviction graphs
+VECTORS = "vectors"  # and one of the step
 
 
 class Port(Schema):

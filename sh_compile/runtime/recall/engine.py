@@ -11,6 +11,7 @@ from ..backend import Array, Runner
 from ..cache import Cache, Weights
 from ..engine import Bounds, Engine
 from ..row import NO_IDS, Row, shared_length
+from ..vectors import Vectors
 from .choices import Chooser
 from .lexicon import Lexicon
 from .restarts import Restarts
@@ -117,9 +118,9 @@ class RecallEngine(Engine):
         """None can pass the limit."""
 
     def _prefill(
-        self, cache: Cache, tokens: list[np.ndarray], mask: np.ndarray, keep: int
+        self, cache: Cache, tokens: list[np.ndarray], mask: np.ndarray, keep: int, vectors: Vectors
     ) -> Array:
-        return super()._prefill(cache, self._skip(cache, tokens, keep), mask, keep)
+        return super()._prefill(cache, self._skip(cache, tokens, keep), mask, keep, vectors)
 
     def _ahead(self, cache: Cache, prompt: np.ndarray) -> np.ndarray:
         _, stop = self._divide(cache.rows[0], prompt)

@@ -117,7 +117,7 @@ def _write_step(folder: Path, gm: fx.GraphModule, layout: Layout, dtype: str) ->
     ir.save(model, folder / STEP_FILE, external_data=f"{STEP_FILE}.data")
     return StepGraph(
         file=STEP_FILE,
-        inputs=list(map(_port, model.graph.inputs)),
+        inputs=[_port(value) for value in model.graph.inputs if not value.is_initializer()],
         outputs=list(map(_port, model.graph.outputs)),
         in_place=in_place,
         max_tokens=layout.longest_step,

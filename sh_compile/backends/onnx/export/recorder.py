@@ -50,7 +50,7 @@ class Recorder(TorchDispatchMode):
         self.values[id(tensor)] = tensor, self.builder.add_input(name, tensor, dims)
         return tensor
 
-    def run(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
+    def run(self, function: Callable[..., Any], *inputs: Tensor | None) -> Any:
         # In inference mode, operations such as matmul reach us before torch takes them apart.
         with torch.inference_mode(), self.fake_mode, self, _KeepLoops(self):
             results = function(*inputs)

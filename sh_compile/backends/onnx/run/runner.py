@@ -12,9 +12,9 @@ import numpy as np
 import onnxruntime as ort
 
 from ....files import PathLike
-from ....layout import LOGITS, StepInputs, dtype_name, output_name
+from ....layout import LOGITS, Extras, Ports, StepInputs, dtype_name, output_name
 from ....layout.formats.folders import read_manifest
-from ....layout.formats.manifest import HELD, Manifest
+from ....layout.formats.manifest import HELD, VECTORS, Manifest
 from ....memory import release_freed_memory
 from ....report import Report
 from ....runtime import Array, BindingMemo, Device, Engine, Job, State, open_engine
@@ -69,6 +69,8 @@ class OnnxRunner:
         optional = (session.get_overridable_initializers() for session in self.evictions.values())
         self.holds_slots = all(HELD in {port.name for port in ports} for ports in optional)
         self.takes_start = "start" in {port.name for port in self.graph.inputs}
+        optional_ports = {port.name: port for port in self.session.get_overridable_initializers()}
+        self.ports = Ports(optional_ports[VECTORS].shape[1] if VECTORS in optional_ports else 0)
 
     def step(self, inputs: StepInputs[np.ndarray], state: State) -> Array:
         if not self.takes_start and (inputs.start != inputs.seen).any():
@@ -78,6 +80,14 @@ class OnnxRunner:
         if tokens > 1 and rows > at_once and self.device.name == "cpu" and not self.graph.varies:
             return self._in_parts(inputs, state, at_once)
         binding = self.bindings.get(inputs, state, lambda: self._bind(inputs, state))
+        return binding.run(inputs, state)
+
+    def wide_step(
+        self, inputs: StepInputs[np.ndarray], state: State, extras: Extras[np.ndarray]
+    ) -> Array:
+        binding = _StepBinding(self, inputs, state, NO_GRAPH)
+        vectors = self.device.array(extras.vectors.astype(np.float32))
+        bind(binding.binding.bind_input, VECTORS, vectors, self.device)
         return binding.run(inputs, state)
 
     def _in_parts(self, inputs: StepInputs[np.ndarray], state: State, at_once: int) -> Array:

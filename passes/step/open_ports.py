@@ -1,0 +1,52 @@
+"""Make a step wide: let it take vectors for ids and offsets for positions, and give hidden states.
+
+    x = embedding(tokens)               x = where(tokens < 0, vectors[-1 - tokens], embedding(...))
+    rotary(positions)           ->      rotary(positions + offsets)
+    return head(h)                      return cat([head(h), h], 1)
+
+A step on ids alone does none of this, so it has a graph of its own.
+"""
+
+from torch import fx
+from torch.fx import Node
+
+from sh_compile.layout import Extras, Ports
+from ..analysis.seams import find_cuts
+from ..ir import Emitter, before, facts, graphs, steps
+from ..ir.nodes import aten, dtype
+
+
+def open_ports(gm: fx.GraphModule, ports: Ports) -> fx.GraphModule:
+    """The graph takes both extras, but uses only those of these ports."""
+    cuts, tokens = find_cuts(gm), steps.inputs(gm).tokens
+    vectors, offsets = (graphs.add_input(gm, name) for name in Extras._fields)
+    facts(gm).fake_mode, facts(gm).ports = None, ports
+    if ports.width and (x := cuts.embedded):
+        packed = next(user for user in tokens.users if user.target is aten.reshape.default)
+        with before(gm, packed) as emit:
+            packed.replace_input_with(tokens, emit(aten.clamp_min.default, tokens, 0))
+        with before(gm, x.next) as emit:
+            either = _given_or(emit, x, tokens, vectors)
+        x.replace_all_uses_with(either, lambda user: user is not either)
+    if ports.axes and (at := cuts.positions):
+        with before(gm, at.next) as emit:
+            by_axis = emit(aten.unsqueeze.default, emit(aten.t.default, offsets), 1)
+            rotary = tuple(facts(gm).seams.rotary)
+            moved = emit(aten.add.Tensor, at, by_axis)
+            at.replace_all_uses_with(
+                moved, lambda n: n is not moved and graphs.module_path(n) in rotary
+            )
+    if ports.hidden and (hidden := cuts.hidden):
+        logits, updates = steps.results(gm)
+        with before(gm, gm.graph.output_node()) as emit:
+            hidden = emit(aten.reshape.default, hidden, [-1, ports.hidden])
+            steps.set_results(gm, emit(aten.cat.default, [logits, hidden], 1), updates)
+    return graphs.finish(gm)
+
+
+def _given_or(emit: Emitter, x: Node, tokens: Node, vectors: Node) -> Node:
+    tokens = emit(aten.reshape.default, tokens, [1, -1])
+    numbers = emit(aten.clamp_min.default, emit(aten.rsub.Scalar, tokens, -1), 0)
+    given = emit.cast(emit(aten.embedding.default, vectors, numbers), dtype(x))
+    is_given = emit(aten.unsqueeze.default, emit(aten.lt.Scalar, tokens, 0), 2)
+    return emit.shaped(x.meta["val"], aten.where.self, is_given, given, x)
