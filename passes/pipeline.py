@@ -44,6 +44,7 @@ from .understand.bound_positions import bound_positions
 from .understand.carry_shifts import carry_shifts
 from .understand.lift_masks import lift_masks
 from .understand.match_attention import match_attention
+from .understand.match_cross_attention import match_cross_attention
 from .understand.normalize import normalize
 from .understand.route_experts import route_experts
 from .understand.route_selections import route_selections
@@ -64,6 +65,7 @@ def understand(gm: fx.GraphModule) -> fx.GraphModule:
     gm = run(normalize, clone(gm))
     gm = run(route_selections, gm)
     gm = run(carry_shifts, gm)
+    gm = run(match_cross_attention, gm)
     gm = run(match_attention, gm)
     gm = run(lift_masks, gm)
     gm = run(route_experts, gm)

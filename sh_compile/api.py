@@ -41,7 +41,8 @@ def transform(
     """Rewrite a decoder to use a KV cache of fixed size. The model itself is not changed.
 
     Args:
-        model: A transformers causal LM, or any module from token ids to logits.
+        model: A transformers causal LM, vision-language model or encoder-decoder, or any module
+            from token ids to logits.
         budget: Slots for each KV head, a list with one number a layer, a size such as ``"64MiB"``,
             a share of the context length such as ``0.2``, ``"ramp:SLOTS"``, or a plan or its path.
             By default a fifth of the context length.

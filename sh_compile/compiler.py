@@ -15,16 +15,17 @@ import torch
 from torch import Tensor, fx, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .backends.torch.device import plain_mode
+from .backends.torch.device import TorchDevice, plain_mode
 from .backends.torch.kernels import uses_kernels
 from .backends.torch.runner import TorchRunner, check_backend
 from .distributed.ranks import Ranks
 from .distributed.sharding import Share, shard
-from .errors import check_count, honest_about_memory, refusing
+from .errors import UnsupportedModelError, check_count, honest_about_memory, refusing
 from .frontend import lines
 from .frontend.branches import past_branches
 from .frontend.decoder import CallModel, Decoder
-from .frontend.hf.adapt import seams_of, towers_of
+from .frontend.hf.adapt import is_encoder_decoder, seams_of, towers_of
+from .frontend.hf.encoder import Encoder
 from .frontend.hf.rope import scratch_buffers
 from .frontend.hf.towers import Towers
 from .frontend.model import Captured, capture_model
@@ -50,6 +51,7 @@ from .verify import (
     arithmetic,
     observe,
     verified_ports,
+    verified_sources,
     verify_batches,
     verify_far,
     verify_rewriting,
@@ -105,6 +107,7 @@ class Compiled:
     policy: Policy
     ranks: Ranks | None
     towers: Towers | None
+    encoder: Encoder | None
 
 
 @dataclass(frozen=True)
@@ -141,6 +144,8 @@ class Program:
     @honest_about_memory()
     def build(self, settings: Settings, repack: bool = False) -> Compiled:
         """Rounded weights are repacked anyway."""
+        if settings.recall and facts(self.step).ports.sources:
+            raise ValueError("recall is for decoders: an encoder-decoder keeps all of its input")
         if repack and settings.weight_bits is None:
             return self.repacked().build(settings)
         budget, policy = settings.budget, settings.policy
@@ -166,8 +171,9 @@ class Program:
         graph, engine = final._assemble(layout, own, policy, settings.backend, self.bounds)
         ranks = None if self.share is None else self.share.ranks
         towers = towers_of(self.original.model) if engine.runner.ports.width else None
+        encoder = Encoder(self.original.model) if engine.runner.ports.sources else None
         report = self._report(graph, engine.layout, settings)
-        return Compiled(engine, report, graph, policy, ranks, towers)
+        return Compiled(engine, report, graph, policy, ranks, towers, encoder)
 
     def _recall(self, layout: Layout) -> Recall:
         if layout.budgets:
@@ -251,6 +257,10 @@ def analyse(
 
 
 def _analyse(model: nn.Module, ranks: Ranks | None, call: CallModel | None) -> Program:
+    if ranks is not None and is_encoder_decoder(model):
+        raise UnsupportedModelError(
+            type(model).__name__, "mesh", "an encoder-decoder is not sharded"
+        )
     captured = capture_model(model, None if ranks is None else ranks.device, call)
     cells = list(map(pipeline.understand_cell, captured.cells))
     whole = past_branches(captured, pipeline.understand(captured.traces.graph))
@@ -269,7 +279,10 @@ def _analyse(model: nn.Module, ranks: Ranks | None, call: CallModel | None) -> P
     program = Program(captured, whole, step, needs, weights, original, model, share, doubts)
     if captured.original is not None:
         verify_far(step, original, _arithmetic(step, needs), program.bounds.longest or LONGEST)
-        if call is None:
+        if is_encoder_decoder(original.model):
+            device = TorchDevice(facts(step).device)
+            facts(step).ports = verified_sources(step, original, _arithmetic(step, needs), device)
+        elif call is None:
             facts(step).seams = seams_of(original.model)
             facts(step).ports = verified_ports(step, original, _arithmetic(step, needs))
         if doubts:

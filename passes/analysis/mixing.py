@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from sh_compile.ops.attention import attention, score_learned_keys
 from sh_compile.ops.shifts import previous
+from sh_compile.ops.sources import cross_attention
 from ..ir.nodes import arguments, is_pointwise, is_tensor, named_dims, op, sizes, source, time_dims
 
 Dims = Iterable[int]
@@ -22,7 +23,7 @@ def mixed_dims(node: Node) -> list[tuple[Node, set[int]]] | None:
         return []
     if node.target is previous:  # time is its own business, as it is attention's
         return []
-    if node.target is score_learned_keys:
+    if node.target in (score_learned_keys, cross_attention):
         return [(source(node), {1, 2})]
     if node.target is attention:
         return [(source(node, i), {1, 2}) for i in range(3)]

@@ -86,10 +86,18 @@ def whole_sequence(gm: fx.GraphModule, tokens: Tensor, pick: Tensor) -> list[Ten
 
 def example_extras(gm: fx.GraphModule, tokens: Tensor) -> list[Tensor]:
     """What follows the state, if the graph is wide."""
-    if max(gm.graph.find_nodes(op="placeholder")).target != Extras._fields[-1]:
+    given = {node.target: node for node in gm.graph.find_nodes(op="placeholder")}
+    if Extras._fields[0] not in given:
         return []
-    count, ports = tokens.numel(), facts(gm).ports
-    return [tokens.new_zeros(count, ports.width).float(), tokens.new_zeros(count, ports.axes)]
+    rows, count, ports = len(tokens), tokens.numel(), facts(gm).ports
+    likes = [node.meta["val"] for node in list(given.values())[len(given) - 2 * ports.sources :]]
+    stored = [tokens.new_zeros(rows, x.shape[1], count, x.shape[3], dtype=x.dtype) for x in likes]
+    encoded = [tokens.new_zeros(rows, count).float(), *stored] if stored else []
+    vectors, offsets = (
+        tokens.new_zeros(count, ports.width).float(),
+        tokens.new_zeros(count, ports.axes),
+    )
+    return Extras(vectors, offsets, encoded).flat()
 
 
 def example_step(

@@ -1,7 +1,8 @@
-"""Make a step wide: let it take vectors for ids and offsets for positions, and give hidden states.
+"""Make a step wide: let it take vectors, offsets and an encoder's keys, and give hidden states.
 
     x = embedding(tokens)               x = where(tokens < 0, vectors[-1 - tokens], embedding(...))
     rotary(positions)           ->      rotary(positions + offsets)
+    cross_attention(q, example...)      cross_attention(q, source_keys, source_values, source_bias)
     return head(h)                      return cat([head(h), h], 1)
 
 A step on ids alone does none of this, so it has a graph of its own.
@@ -11,15 +12,16 @@ from torch import fx
 from torch.fx import Node
 
 from sh_compile.layout import Extras, Ports
+from sh_compile.ops.sources import cross_attention
 from ..analysis.seams import find_cuts
 from ..ir import Emitter, before, facts, graphs, steps
-from ..ir.nodes import aten, dtype
+from ..ir.nodes import aten, dtype, source
 
 
 def open_ports(gm: fx.GraphModule, ports: Ports) -> fx.GraphModule:
     """The graph takes both extras, but uses only those of these ports."""
     cuts, tokens = find_cuts(gm), steps.inputs(gm).tokens
-    vectors, offsets = (graphs.add_input(gm, name) for name in Extras._fields)
+    vectors, offsets = (graphs.add_input(gm, name) for name in Extras._fields[:2])
     facts(gm).fake_mode, facts(gm).ports = None, ports
     if ports.width and (x := cuts.embedded):
         packed = next(user for user in tokens.users if user.target is aten.reshape.default)
@@ -41,7 +43,19 @@ def open_ports(gm: fx.GraphModule, ports: Ports) -> fx.GraphModule:
         with before(gm, gm.graph.output_node()) as emit:
             hidden = emit(aten.reshape.default, hidden, [-1, ports.hidden])
             steps.set_results(gm, emit(aten.cat.default, [logits, hidden], 1), updates)
+    if ports.sources:
+        _take_source(gm)
     return graphs.finish(gm)
+
+
+def _take_source(gm: fx.GraphModule) -> None:
+    bias = graphs.add_input(gm, "source_bias")
+    for number, site in enumerate(graphs.find(gm, cross_attention)):
+        for position, name in ((1, "keys"), (2, "values")):
+            given = graphs.add_input(gm, f"source_{name}_{number}")
+            given.meta["val"] = source(site, position).meta["val"]
+            site.update_arg(position, given)
+        site.update_arg(3, bias)
 
 
 def _given_or(emit: Emitter, x: Node, tokens: Node, vectors: Node) -> Node:

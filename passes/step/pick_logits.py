@@ -9,6 +9,7 @@ from torch.fx import Node
 from sh_compile.ops import slots
 from sh_compile.ops.attention import attention
 from sh_compile.ops.shifts import carry_previous
+from sh_compile.ops.sources import cross_attention
 from ..ir import before, graphs, steps
 from ..ir.nodes import TOKENS, aten, is_size, is_tensor, sizes, time_dims
 
@@ -34,7 +35,7 @@ def pick_logits(gm: fx.GraphModule) -> fx.GraphModule:
 def _tail(gm: fx.GraphModule) -> list[Node]:
     """The longest run of last nodes that has no state, and whose inputs can be picked from."""
     nodes = list(gm.graph.nodes)[:-1]
-    stateful = (attention, slots.running_sum, carry_previous)
+    stateful = (attention, slots.running_sum, carry_previous, cross_attention)
     last = max(i for i, n in enumerate(nodes) if n.op == "call_module" or n.target in stateful)
     tails = (nodes[start:] for start in range(last + 1, len(nodes) + 1))
     return next(tail for tail in tails if all(map(_can_be_picked, _inputs(tail))))

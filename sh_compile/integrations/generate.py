@@ -54,17 +54,11 @@ class BudgetedGenerationMixin(GenerationMixin):
 
         ``pin`` is the number of first tokens that stay as they are, or one number for each row.
         """
-        pictures = self._take_pictures(kwargs)
         given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-        refuse_keywords({name: value for name, value in given.items() if name in REFUSED})
+        refused = set(REFUSED) - (self.towers.inputs if self.towers else set())
+        refuse_keywords({name: value for name, value in given.items() if name in refused})
         cache = one_cache(kwargs.pop("cache", None), kwargs.pop("past_key_values", None))
-        tokens, embeddings = kwargs.get("input_ids", inputs), kwargs.get("inputs_embeds")
-        if pictures or embeddings is not None:
-            named = self._name(tokens, kwargs.get("attention_mask"), embeddings, pictures, [])
-            tokens, kwargs["named"] = named.tokens, named
-            kwargs["attention_mask"] = named.mask.long().to(self.engine.device.name)
-        elif tokens is not None:
-            check_tokens(tokens, kwargs.get("attention_mask"), self.engine.bounds.vocab_size)
+        tokens = self._take_in(inputs, kwargs)
         if cache is not None:
             kwargs[CACHE] = self.engine.check_cache(cache)
         if (pin := kwargs.pop("pin", None)) is not None:
@@ -83,6 +77,18 @@ class BudgetedGenerationMixin(GenerationMixin):
         if self.ranks is not None and not self.ranks.agree(getattr(output, "sequences", output)):
             raise RuntimeError("the ranks chose different tokens: give all the same settings")
         return output
+
+    def _take_in(self, inputs: Tensor | None, kwargs: dict[str, Any]) -> Tensor | None:
+        """Check the prompts, and name their vectors in ``kwargs``. Returns their tokens."""
+        pictures = self._take_pictures(kwargs)
+        tokens, embeddings = kwargs.get("input_ids", inputs), kwargs.get("inputs_embeds")
+        if pictures or embeddings is not None:
+            named = self._name(tokens, kwargs.get("attention_mask"), embeddings, pictures, [])
+            tokens, kwargs["named"] = named.tokens, named
+            kwargs["attention_mask"] = named.mask.long().to(self.engine.device.name)
+        elif tokens is not None:
+            check_tokens(tokens, kwargs.get("attention_mask"), self.engine.bounds.vocab_size)
+        return tokens
 
     def _take_pictures(self, keywords: dict[str, Any]) -> dict[str, Any]:
         """Remove the keywords that are for the towers, and return those that are set."""

@@ -99,7 +99,12 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
     @staticmethod
     def build(program: Program, settings: Settings, repack: bool = False) -> BudgetedModel:
         compiled, about = program.build(settings, repack), program.model.description
-        return BudgetedModel.for_type(about.config.model_type)(
+        kind = BudgetedModel.for_type(about.config.model_type)
+        if compiled.encoder is not None:
+            from .encoder_decoder import BudgetedEncoderDecoder  # which is built on this class
+
+            kind = BudgetedEncoderDecoder.like(type(compiled.encoder.model))
+        return kind(
             compiled.engine, compiled.report, about.config, about.generation_config, compiled
         )
 
@@ -203,7 +208,7 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         trained = (p for p in self.parameters() if p.requires_grad)
         if torch.is_grad_enabled() and (weight := next(trained, None)) is not None:
             logits = _NoGradient.apply(logits, weight)
-        loss = None if targets is None else _loss(logits, targets)
+        loss = None if targets is None else mean_loss(logits, targets)
         output = Output(loss, logits, None if use_cache is False else cache, hidden_states)
         return output.to_tuple() if return_dict is False else output
 
@@ -265,7 +270,7 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         return f"BudgetedModel({self.report.model}, {self.report.policy}, {self.device})"
 
 
-def _loss(logits: Tensor, targets: Tensor) -> Tensor:
+def mean_loss(logits: Tensor, targets: Tensor) -> Tensor:
     flat = logits.flatten(0, 1).to(precise(logits.dtype))
     return torch.nn.functional.cross_entropy(flat, targets.flatten().to(flat.device))
 

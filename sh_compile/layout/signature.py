@@ -8,6 +8,7 @@ are padding, which must change nothing.
 A *wide* step takes ``Extras`` after the state, as far as the model has ``Ports`` for them.
 """
 
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from .state import StateTensor
@@ -29,6 +30,10 @@ class StepInputs(NamedTuple, Generic[T]):
 class Extras(NamedTuple, Generic[T]):
     vectors: T  # [n, width], float: the token -1 - i has vector i in place of an embedding
     offsets: T  # [batch * tokens, axes], int64: added to each token's rotary positions
+    source: Sequence[T] = ()  # a bias [batch, S], then each site's keys and values [batch, H, S, D]
+
+    def flat(self) -> list[T]:
+        return [self.vectors, self.offsets, *self.source]
 
 
 class Ports(NamedTuple):
@@ -37,6 +42,7 @@ class Ports(NamedTuple):
     width: int = 0  # of a token's vector
     axes: int = 0  # of a position that has several parts
     hidden: int = 0  # the last layer's output, which follows the logits in the same rows
+    sources: int = 0  # the sites that attend to an encoder's output
 
 
 INPUT_DIMS = StepInputs[Dims](("batch", "tokens"), ("batch",), ("batch",), ("batch",), ("picks",))

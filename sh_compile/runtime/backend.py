@@ -92,7 +92,7 @@ class Runner(Protocol):
         """Run the step graph. The next step may overwrite the logits."""
 
     def wide_step(
-        self, inputs: StepInputs[np.ndarray], state: State, extras: Extras[np.ndarray]
+        self, inputs: StepInputs[np.ndarray], state: State, extras: Extras[Array]
     ) -> Array:
         """The same through the ports."""
 

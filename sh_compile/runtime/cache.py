@@ -20,6 +20,7 @@ from ..layout.formats.cache import IDS, CacheHeader, StoredRow, read_cache
 from ..report import format_bytes
 from .backend import Array, Device, State
 from .row import NO_IDS, Row
+from .sources import Stacked
 
 
 def slots_in_use(tokens: int) -> int:
@@ -73,7 +74,7 @@ class Cache:
         self.rewind: Callable[[Cache, Sequence[int]], None] | None = None  # an engine's, to go back
         self._weights_version = weights.changes()
         self._unfinished, self._updater = False, 0
-        self._slots_shown = 0
+        self._slots_shown, self._stacked = 0, Stacked()
         self._listeners: list[Callable[[], None]] = []
         with device.plain_mode():
             sizes = {
@@ -93,9 +94,10 @@ class Cache:
 
     @property
     def nbytes(self) -> int:
-        """Every byte of state: keys, values, scales, positions, scores, ids and checkpoints."""
-        kept = {id(x): x for row in self.rows for x in (row.ids, row.checkpoint) if x is not None}
-        return sum(x.nbytes for x in (*self._memory.values(), *kept.values()))
+        """Every byte of state: keys, values, scales, positions, scores, and what rows keep."""
+        own = (x for row in self.rows for x in (row.ids, row.checkpoint, row.source))
+        kept = {id(x): x for x in own if x is not None}
+        return sum(x.nbytes for x in (*self._memory.values(), *kept.values(), self._stacked))
 
     @property
     def recalled(self) -> list[list[tuple[int, int]]]:
@@ -130,6 +132,8 @@ class Cache:
         self.check_usable()
         if any(row.position != row.taken for row in self.rows):
             raise ValueError("a cache whose rows do not start at position 0 cannot be saved")
+        if any(row.source for row in self.rows):
+            raise ValueError("an encoder-decoder's cache cannot be saved")
         model = self.weights.fingerprint(), self.weights.behaviour()
         hashes = [row.hash for row in self.rows]
         rows = [StoredRow.model_validate(row, from_attributes=True) for row in self.rows]
@@ -218,6 +222,12 @@ class Cache:
         selected.copy_rows(range(len(sources)), self, sources)
         selected.rewind = self.rewind
         return selected
+
+    def sources(self) -> Sequence[Array]:
+        """Those of the rows, as a wide step takes them."""
+        if (own := tuple(row.source for row in self.rows if row.source)) != self._stacked.sources:
+            self._stacked = Stacked.of(own, self.device)
+        return self._stacked.arrays
 
     def reserve(self, tokens: int) -> None:
         """Make the views wide enough for sequences of this many tokens."""

@@ -279,7 +279,9 @@ class Engine:
         inputs, extras, offsets = vectors.for_step(inputs, cache.rows, ports)
         if any(offsets) and not ports.axes:
             raise ValueError("this cache has seen a picture: only the transformed model can go on")
-        results = self.runner.wide_step(inputs, cache.state, extras)
+        results = self.runner.wide_step(
+            inputs, cache.state, extras._replace(source=cache.sources())
+        )
         cache.rows = tuple(replace(r, offset=n) for r, n in zip(cache.rows, offsets, strict=True))
         return results if vectors.wants_hidden else results[:, : -ports.hidden or None]
 

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from ..errors import check_count
 from ..layout import SINKS
 from .backend import Array
+from .sources import Source
 
 if TYPE_CHECKING:
     from .cache import Cache
@@ -55,6 +56,7 @@ class Row:
     logits: Array | None = field(
         default=None, compare=False
     )  # of the last token, if a caller had them
+    source: Source | None = None  # in an encoder-decoder
     # With recall:
     ids: np.ndarray | None = field(default=None, compare=False)
     skipped: int = 0  # the tokens that a restart left out of the state
@@ -99,5 +101,5 @@ class Row:
         )
 
     def emptied(self) -> Row:
-        """Without a text, but with its pin."""
-        return Row(pinned=self.pinned, ids=None if self.ids is None else NO_IDS)
+        """Without a text, but with its pin and its source."""
+        return Row(pinned=self.pinned, source=self.source, ids=None if self.ids is None else NO_IDS)

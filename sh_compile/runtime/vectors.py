@@ -30,7 +30,7 @@ class Vectors:
 
     def need_wide_step(self, tokens: np.ndarray, rows: Sequence[Row]) -> bool:
         has_names = bool(self.named) and tokens.max() >= FIRST_NAME
-        return self.wants_hidden or has_names or any(row.offset for row in rows)
+        return self.wants_hidden or has_names or any(row.offset or row.source for row in rows)
 
     def for_step(
         self, inputs: StepInputs[np.ndarray], rows: Sequence[Row], ports: Ports

@@ -1,13 +1,17 @@
-"""A wide step against a transformers model that is given vectors and positions."""
+"""A wide step against a transformers model that is given vectors, positions or a source."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from ..errors import UnsupportedModelError
 from ..frontend.decoder import Decoder, quietly
+from ..frontend.hf.encoder import Encoder, call_decoder, example_source
 from ..layout import Ports
-from ..passes import facts, find_cuts, pipeline, whole_sequence
+from ..ops.sources import cross_attention
+from ..passes import facts, find, find_cuts, pipeline, whole_sequence
+from ..runtime import Device, Stacked
 from .numerics import verify_numerics
 
 LENGTH = 6
@@ -29,6 +33,36 @@ def verified_ports(step: fx.GraphModule, original: Decoder, dtype: torch.dtype) 
     last = expected.hidden_states[-1][0, 1:] if expected.get("hidden_states") else hidden[:0]
     is_last = last.shape == hidden.shape and not verify_numerics(hidden, last, dtype)
     return ports if is_last else ports._replace(hidden=0)
+
+
+@torch.no_grad()
+def verified_sources(
+    step: fx.GraphModule, original: Decoder, dtype: torch.dtype, device: Device
+) -> Ports:
+    """For an encoder-decoder, on two sources of unequal lengths. It is refused if that fails."""
+    found, model = facts(step), original.model
+    ports = Ports(sources=len(find(step, cross_attention)))
+    ids = torch.randint(found.vocab_size, (2, LENGTH), generator=torch.Generator().manual_seed(2))
+    ids, encoded = ids.to(found.device), example_source(model, 2, 9)
+    mask = (torch.arange(9) < torch.tensor([[9], [5]])).long().to(found.device)
+    mask = mask if model.main_input_name == "input_ids" else None
+    with quietly():
+        expected = call_decoder(model, ids, encoded, attention_mask=mask).logits.flatten(0, 1)
+        sources = tuple(Encoder(model).sources(encoded, mask))
+    if len(sources[0].arrays) != 2 * ports.sources:
+        raise UnsupportedModelError(
+            found.model, "forward", "it caches other keys than it attends to"
+        )
+    wide, stacked = pipeline.widen(step, ports), Stacked.of(sources, device).arrays
+
+    def logits(row: int) -> Tensor:
+        own = (x[row, None] for x in stacked)
+        return wide(*whole_sequence(step, ids[row], torch.arange(LENGTH)), None, None, *own)[0]
+
+    ours = torch.cat([logits(0), logits(1)])
+    if difference := verify_numerics(ours, expected, dtype):
+        raise UnsupportedModelError(found.model, "cross-attention", difference)
+    return ports
 
 
 def _both(step: fx.GraphModule, model: Any, ports: Ports) -> tuple[Tensor, Any]:

@@ -63,6 +63,16 @@ def understand(model):
     pipeline.understand(capture(Decoder(model), "Model"))
 
 
+class WithSource(plain.Decoder):
+    def __init__(self, layers):
+        super().__init__(layers=layers, after=self.attend)
+        self.register_buffer("example_source", torch.ones(1, 2, 3, plain.WIDTH // 2))
+
+    def attend(self, x):
+        scores = plain.heads(x, 2) @ self.example_source.mT / 4
+        return plain.merged(scores.softmax(-1) @ self.example_source)
+
+
 def with_ports():
     step = analyse(one_layer()).step
     facts(step).seams = Seams(embedding=("embed",), body=("blocks",))
@@ -100,6 +110,7 @@ SHOWN = {
     "carry_shifts": lambda: understand(one_layer(before=forms.smear)),
     "route_selections": lambda: understand(one_layer(before=one_expert)),
     "open_ports": with_ports,
+    "match_cross_attention": lambda: understand(WithSource(layers=1)),
     "scan_recurrent_layers": lambda: transform(Hybrid()),
     "unify_projections transpose_weights": lambda: transform(with_addmm(), repack=True),
     "join_projections fuse_norms fuse_rotations put_tokens_first": lambda: pipeline.lower_for_onnx(

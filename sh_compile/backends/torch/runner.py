@@ -24,7 +24,7 @@ from ...passes import (
 )
 from ...policies import Policy
 from ...policies.eviction import Eviction, eviction_kinds
-from ...runtime import BindingMemo, State
+from ...runtime import Array, BindingMemo, State
 from .blocks import CompiledBlock
 from .cuda_graphs import CapturedStep
 from .device import TorchDevice
@@ -107,10 +107,11 @@ class TorchRunner:
         return step(*(x.to(self.device.name, non_blocking=True) for x in given), *tensors)
 
     def wide_step(
-        self, inputs: StepInputs[np.ndarray], state: State, extras: Extras[np.ndarray]
+        self, inputs: StepInputs[np.ndarray], state: State, extras: Extras[Array]
     ) -> Tensor:
         own, more = (
-            [torch.as_tensor(x, device=self.device.name) for x in xs] for xs in (inputs, extras)
+            [torch.as_tensor(x, device=self.device.name) for x in xs]
+            for xs in (inputs, extras.flat())
         )
         step = self.widened()._variant(*inputs.tokens.shape)
         return step(*own, *(state[name] for name in self.names), *more)

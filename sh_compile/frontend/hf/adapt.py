@@ -13,6 +13,7 @@ from ...errors import UnsupportedModelError
 from ...passes import Seams
 from ...report import Limit
 from ..decoder import CallModel, Decoder, call_plain, shadow
+from .encoder import add_example_source, call_decoder
 from .recurrent import Cell, replace_recurrent_layers
 from .rope import pin_rope, reset_rope
 from .towers import Towers, find_seams
@@ -48,6 +49,9 @@ def as_decoder(model: nn.Module, call: CallModel | None = None) -> Decoder:
     """A shadow of the model that computes just what the model does."""
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     reset_rope(own := shadow(model))
+    if call is None and is_encoder_decoder(own):
+        add_example_source(own)
+        return Decoder(own, call_decoder)
     return Decoder(own, call or (call_plain if _pretrained(model) is None else _call))
 
 
@@ -62,13 +66,18 @@ def describe(model: nn.Module) -> Description:
 def adapt(model: nn.Module, description: Description, call: CallModel | None = None) -> Adapted:
     decoder, name = as_decoder(model, call), description.name
     _check_placement(decoder.model, name)
-    if description.config.is_encoder_decoder:
-        raise UnsupportedModelError(name, "forward", "it is an encoder-decoder, not a decoder")
+    if description.config.is_encoder_decoder and decoder.call is not call_decoder:
+        reason = "an encoder-decoder must be given as it is: merge any adapter, and leave out call="
+        raise UnsupportedModelError(name, "forward", reason)
     for module in decoder.modules():
         _choose_traceable_kernels(module)
     limits = pin_rope(decoder.model)
     cells = {} if _pretrained(decoder.model) is None else replace_recurrent_layers(decoder.model)
     return Adapted(decoder, cells, limits)
+
+
+def is_encoder_decoder(model: nn.Module) -> bool:
+    return isinstance(model, PreTrainedModel) and model.config.is_encoder_decoder
 
 
 def seams_of(model: nn.Module) -> Seams:

@@ -1,0 +1,136 @@
+"""An encoder-decoder, called as in transformers. Its decoder's self-attention has the budget."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import GenerationMixin, PreTrainedModel
+
+from ..frontend.hf.encoder import Encoder
+from ..runtime import Cache
+from .generate import CACHE, one_cache
+from .model import BudgetedModel, Output, mean_loss
+
+
+class BudgetedEncoderDecoder(BudgetedModel):
+    own: Encoder
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        assert self.compiled is not None and self.compiled.encoder is not None
+        self.own, self.main_input_name = (
+            self.compiled.encoder,
+            self.compiled.encoder.model.main_input_name,
+        )
+
+    @staticmethod
+    @functools.cache
+    def like(original: type[PreTrainedModel]) -> type[BudgetedEncoderDecoder]:
+        """With the original's name, and any ``generate`` of its own, such as Whisper's."""
+        mixins = (c for c in original.__mro__ if issubclass(c, GenerationMixin))
+        own = [c for c in mixins if c is not GenerationMixin and not issubclass(c, PreTrainedModel)]
+        members = {"__qualname__": "BudgetedEncoderDecoder", "__module__": __name__}
+        return type(original.__name__, (*own, BudgetedEncoderDecoder), members)
+
+    @property
+    def model(self) -> Any:
+        return self.own.model.base_model
+
+    def get_encoder(self, *args: Any, **kwargs: Any) -> Any:
+        return self.own.model.get_encoder()
+
+    def as_source(self, tokenizer: Any) -> NoReturn:
+        raise ValueError("an encoder-decoder cannot be exported or saved")
+
+    @torch.compiler.disable
+    def forward(  # type: ignore[override]
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        decoder_input_ids: Tensor | None = None,
+        decoder_attention_mask: Tensor | None = None,
+        *,
+        encoder_outputs: Any = None,
+        cache: Cache | None = None,
+        past_key_values: Cache | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        return_dict: bool | None = None,
+        **others: Any,
+    ) -> Output | tuple[Any, ...]:
+        """Add ``decoder_input_ids`` to a cache. A used one remembers the encoder's input."""
+        cache = one_cache(cache, past_key_values)
+        if others.get("generating"):
+            return super().forward(cache=cache, **others)
+        given = others.pop(self.main_input_name, input_ids)
+        if encoder_outputs is None and given is not None:
+            with torch.no_grad():
+                encoder_outputs = self.get_encoder()(given, attention_mask=attention_mask)
+        if decoder_input_ids is None:
+            shift = getattr(self.own.model, "prepare_decoder_input_ids_from_labels", None)
+            if labels is None or shift is None:
+                raise ValueError("an encoder-decoder needs decoder_input_ids")
+            decoder_input_ids = shift(labels=labels)
+        cache = self._with_sources(cache, encoder_outputs, attention_mask)
+        output = super().forward(decoder_input_ids, decoder_attention_mask, cache, **others)
+        assert isinstance(output, Output) and output.logits is not None
+        loss = None if labels is None else mean_loss(output.logits, labels)
+        output = Output(loss, output.logits, None if use_cache is False else cache)
+        return output.to_tuple() if return_dict is False else output
+
+    def _with_sources(
+        self, cache: Cache | None, encoded: Any, mask: Tensor | None, copies: int = 1
+    ) -> Cache:
+        """``generate`` has repeated each row ``copies`` times."""
+        if encoded is None:
+            if cache is None or not all(row.source for row in self.engine.check_cache(cache).rows):
+                raise ValueError(f"an encoder-decoder needs {self.main_input_name} for its encoder")
+            return cache
+        sources = self.own.sources(encoded[0][::copies], None if mask is None else mask[::copies])
+        cache = self.engine.check_cache(cache or self.new_cache(len(sources)), len(sources))
+        for number, (row, new) in enumerate(zip(cache.rows, sources, strict=True)):
+            if row.source and not _is_close(row.source.arrays[0], new.arrays[0]):
+                raise ValueError(
+                    f"row {number} of the cache was begun with another input to the encoder"
+                )
+        for number, (row, new) in enumerate(zip(cache.rows, sources, strict=True)):
+            cache.note(number, source=row.source or new)
+        return cache
+
+    def _take_in(self, inputs: Tensor | None, kwargs: dict[str, Any]) -> Tensor | None:
+        """The encoder checks its own input."""
+        return inputs if inputs is not None else kwargs.get(self.main_input_name)
+
+    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
+        """``_begin`` refuses what it does not know."""
+
+    def _prepare_encoder_decoder_kwargs_for_generation(
+        self, inputs: Tensor, model_kwargs: dict[str, Any], name: str, *_: Any
+    ) -> dict[str, Any]:
+        given = {name: inputs, "attention_mask": model_kwargs.get("attention_mask")}
+        return model_kwargs | {"encoder_outputs": self.get_encoder()(**given, return_dict=True)}
+
+    def _begin(self, input_ids: Tensor, kwargs: dict[str, Any]) -> None:
+        config = kwargs["generation_config"]
+        copies = max(config.num_beams or 1, config.num_return_sequences or 1)
+        encoded, mask = kwargs.pop("encoder_outputs"), kwargs.pop("attention_mask", None)
+        kwargs[CACHE] = self._with_sources(kwargs.get(CACHE), encoded, mask, copies)
+        kwargs["attention_mask"] = kwargs.pop("decoder_attention_mask", None)
+        super()._begin(input_ids, kwargs)
+        kwargs["encoder_outputs"] = encoded
+        if (own := kwargs.pop("attention_mask")) is not None:
+            kwargs["decoder_attention_mask"] = own
+
+    def prepare_inputs_for_generation(  # type: ignore[override]
+        self, input_ids: Tensor, decoder_attention_mask: Tensor | None = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        kwargs["attention_mask"] = decoder_attention_mask
+        return super().prepare_inputs_for_generation(input_ids, **kwargs)
+
+
+def _is_close(a: Tensor, b: Tensor) -> bool:
+    noise = 100 * torch.finfo(a.dtype).eps * float(a.abs().max())
+    return a.shape == b.shape and torch.allclose(a, b, rtol=0, atol=noise)
