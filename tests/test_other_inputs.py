@@ -1,4 +1,4 @@
-"""Trained models that take a picture, a text to encode, or sound. Each gives the original's tokens."""
+"""Trained models that take a picture, a text to encode, or sound. Each gives its own tokens."""
 
 import pytest
 import torch
@@ -21,13 +21,16 @@ def assert_same_tokens(kind, name, inputs, **settings):
 
 
 def test_smolvlm():
-    processor = transformers.AutoProcessor.from_pretrained(name := "HuggingFaceTB/SmolVLM-256M-Instruct")
+    processor = transformers.AutoProcessor.from_pretrained(
+        name := "HuggingFaceTB/SmolVLM-256M-Instruct"
+    )
     content = [{"type": "image"}, {"type": "text", "text": "Describe this picture."}]
-    text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    text = processor.apply_chat_template(
+        [{"role": "user", "content": content}], add_generation_prompt=True
+    )
     picture = Image.open(cbook.get_sample_data("grace_hopper.jpg"))
     inputs = processor(text=text, images=[picture], do_image_splitting=False, return_tensors="pt")
     reply = processor.decode(assert_same_tokens("AutoModelForImageTextToText", name, inputs)[0])
-    print(reply[-200:])
     assert "flag" in reply or "uniform" in reply
 
 
@@ -36,7 +39,6 @@ def test_flan_t5():
     texts = ["Translate to German: The house is small and the garden is big.", "What is a dog?"]
     inputs = tokenizer(texts, padding=True, return_tensors="pt")
     tokens = assert_same_tokens("AutoModelForSeq2SeqLM", name, inputs)
-    print(tokenizer.batch_decode(tokens))
     assert "Haus" in tokenizer.decode(tokens[0])
 
 
@@ -45,4 +47,4 @@ def test_whisper():
     seconds = torch.arange(48_000) / 16_000
     sounds = [(2000 * seconds**2).sin().numpy(), (torch.randn(48_000) * seconds.sin()).numpy()]
     inputs = processor(sounds, sampling_rate=16_000, return_tensors="pt")
-    print(processor.batch_decode(assert_same_tokens("AutoModelForSpeechSeq2Seq", name, inputs, return_timestamps=True)))
+    assert_same_tokens("AutoModelForSpeechSeq2Seq", name, inputs, return_timestamps=True)

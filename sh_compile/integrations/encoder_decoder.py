@@ -46,7 +46,7 @@ class BudgetedEncoderDecoder(BudgetedModel):
         raise ValueError("an encoder-decoder cannot be exported or saved")
 
     @torch.compiler.disable
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,

@@ -103,7 +103,7 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         if compiled.encoder is not None:
             from .encoder_decoder import BudgetedEncoderDecoder  # which is built on this class
 
-            kind = BudgetedEncoderDecoder.like(type(compiled.encoder.model))
+            kind = BudgetedEncoderDecoder.like(compiled.encoder.model.__class__)
         return kind(
             compiled.engine, compiled.report, about.config, about.generation_config, compiled
         )

@@ -47,7 +47,7 @@ class Vectors:
             if ports.axes:
                 offsets[row, column:] = after[row] = int(own.max())
                 offsets[row, column] = own
-        extras = Extras(np.stack(vectors), offsets.reshape(tokens.size, ports.axes))
+        extras = Extras[np.ndarray](np.stack(vectors), offsets.reshape(tokens.size, ports.axes))
         return inputs._replace(tokens=tokens), extras, after
 
 

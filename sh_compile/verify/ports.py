@@ -44,8 +44,8 @@ def verified_sources(
     ports = Ports(sources=len(find(step, cross_attention)))
     ids = torch.randint(found.vocab_size, (2, LENGTH), generator=torch.Generator().manual_seed(2))
     ids, encoded = ids.to(found.device), example_source(model, 2, 9)
-    mask = (torch.arange(9) < torch.tensor([[9], [5]])).long().to(found.device)
-    mask = mask if model.main_input_name == "input_ids" else None
+    padded = (torch.arange(9) < torch.tensor([[9], [5]])).long().to(found.device)
+    mask = padded if model.main_input_name == "input_ids" else None
     with quietly():
         expected = call_decoder(model, ids, encoded, attention_mask=mask).logits.flatten(0, 1)
         sources = tuple(Encoder(model).sources(encoded, mask))

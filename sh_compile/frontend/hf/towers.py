@@ -5,7 +5,7 @@ That part stays the model's own code. It runs on a shadow whose decoder only not
 
 import inspect
 import threading
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +51,7 @@ class _ReachedError(Exception):
 class Towers:
     def __init__(self, model: Any) -> None:
         """It keeps the token embeddings, but not the decoder's layers or the head."""
-        self.model: Any = shadow(model)
+        self.model = cast(Any, shadow(model))
         body, head = self.model.get_decoder(), self.model.get_output_embeddings()
         self.embedding, self.signature = (
             self.model.get_input_embeddings(),

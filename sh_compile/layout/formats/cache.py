@@ -26,7 +26,7 @@ class StoredRow(Schema):
     pinned: NonNegativeInt
     skipped: NonNegativeInt
     recalled: tuple[NonNegativeInt, ...]
-    offset: int = Field(0, exclude_if=lambda value: not value)
+    offset: int = Field(default=0, exclude_if=lambda value: not value)
 
 
 class CacheHeader(Format):
