@@ -193,7 +193,7 @@ class Program:
         shared = set() if self.is_repacked else {x.data_ptr() for x in graph.state_dict().values()}
         shared |= {x.data_ptr() for x in scratch_buffers(self.source)}
         shared -= {x.data_ptr() for x in self.model.asked}
-        theirs = (*self.source.parameters(), *self.source.buffers())
+        theirs = (*self.source.parameters(), *self.source.buffers(), *self.model.asked)
         missed = watch_missed(self.source, (x for x in theirs if x.data_ptr() not in shared))
         runner = TorchRunner.of(graph, layout, policy, backend)
         parts = runner, layout, self.weights, bounds, unsharded, missed

@@ -77,6 +77,40 @@ def test_a_shortcut_that_computes_something_else_is_the_limit():
     assert transform(forms.shortcut(up_to=50, window=49)()).report.limit.tokens == 50
 
 
+def test_a_longer_path_that_cannot_be_read_is_the_limit():
+    def before(x):
+        return x.cummax(1, None) if x.shape[1] > 600 else x
+
+    assert transform(Decoder(layers=1, learned=False, before=before)).report.limit.tokens == 600
+
+
+class MildMask(forms.StoredBias):
+    """Its bias is large on the keys that it hides."""
+
+    def attend(self, q, k, v):
+        count, rising = q.shape[2], -self.alibi * self.mask.sign().abs() + self.alibi.tril()
+        scores = q @ k.mT + rising[:, :count, :count] - 1e4 * (distances(q) < 0)
+        return scores.softmax(-1) @ v
+
+
+class Reshaping(forms.ChecksItsTable):
+    def forward(self, x):
+        return x + self.table[: x.shape[1]].unsqueeze_(0)
+
+
+def without_its_length(model, ids):
+    x = model.embed(ids)
+    return model.head(F.scaled_dot_product_attention(x, x, x, is_causal=True))
+
+
+@pytest.mark.parametrize(
+    ("build", "call"),
+    [(with_mixer(MildMask), None), (with_before(Reshaping), None), (Decoder, without_its_length)],
+)
+def test_is_not_refused(build, call):
+    assert_parity(model := build(), transform(model, call=call), call=call)
+
+
 def overwritten(x):
     y = x.roll(1, 1)
     y[:, 0] = 0
@@ -130,6 +164,21 @@ def twice_over(m, rows, weights, chosen):
 
 def if_any(m, rows, weights, chosen):
     return 2 * rows if (chosen < 4).any() else rows
+
+
+def if_several(m, rows, weights, chosen):
+    (row,) = torch.where(chosen[:, 0] == 1)
+    return rows.index_add(0, row, rows[row]) if row.numel() > 1 else rows
+
+
+def by_their_count(m, rows, weights, chosen):
+    return rows * (torch.arange(len(rows)) < len(rows[chosen[:, 0] < 9]))[:, None]
+
+
+@torch.inference_mode()
+def noting_in_place(x):
+    seen = torch.zeros((), dtype=torch.bool).logical_or_((x > 99).any())
+    return -x if seen else x
 
 
 def row_by_row(q, k, v):
@@ -190,6 +239,9 @@ REFUSED = {
     "numbers of the selected": (looping(by_number), "numbers of the tokens", "torch.where"),
     "a token selected twice": (looping(twice_over), "more than once", "index_add"),
     "any without a selection": (looping(if_any), "branches or loops", "def forward"),
+    "a test for several": (looping(if_several), "branches or loops", "numel() > 1"),
+    "a count": (looping(by_their_count), "a number that depends", "torch.arange"),
+    "a note in place": (with_before(lambda: noting_in_place), "branches or loops", "if seen"),
     "a mask row by row": (with_attention(row_by_row), "torch.arange", "for row in range"),
     "keys from a token": (with_attention(keys_from_the_last_token), "not learned", "F.scaled"),
     "a table that looks ahead": (with_mixer(lambda: forms.StoredBias(1)), "not causal", "F.scaled"),

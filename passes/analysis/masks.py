@@ -82,7 +82,7 @@ class MaskProver:
     def _hidden(self, near: int, far: int, span: int | None = None, same_span: bool = True) -> bool:
         def greatest(table: Apply) -> float:
             values = self._bounds(table, near, far)
-            return 0 if values is None else float(values.max())
+            return 0 if values is None else min(float(values.max()), 0)
 
         return _offset(self.assume(near, far, span, same_span), greatest) <= VANISHING
 

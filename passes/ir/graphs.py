@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from sh_compile.errors import UnsupportedModelError
 from .meta import Facts, facts, origin
-from .nodes import is_size, op
+from .nodes import aten, is_size, op
 
 Vertex = TypeVar("Vertex")
 
@@ -97,7 +97,8 @@ def add_input(gm: fx.GraphModule, name: str) -> Node:
 
 
 def finish(gm: fx.GraphModule) -> fx.GraphModule:
-    gm.graph.eliminate_dead_code(is_impure_node=lambda n: n.op in ("placeholder", "output"))
+    length = find(gm, aten.sym_size.int)[:1]  # which a later pass may need
+    gm.graph.eliminate_dead_code(lambda n: n.op in ("placeholder", "output") or n in length)
     gm.graph.lint()
     gm.recompile()
     return gm

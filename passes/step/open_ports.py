@@ -22,6 +22,7 @@ def open_ports(gm: fx.GraphModule, ports: Ports) -> fx.GraphModule:
     """The graph takes both extras, but uses only those of these ports."""
     cuts, tokens = find_cuts(gm), steps.inputs(gm).tokens
     vectors, offsets = (graphs.add_input(gm, name) for name in Extras._fields[:2])
+    assert all(cut for cut, size in zip(cuts, ports, strict=False) if size), "a pass hid a seam"
     facts(gm).fake_mode, facts(gm).ports = None, ports
     if ports.width and (x := cuts.embedded):
         packed = next(user for user in tokens.users if user.target is aten.reshape.default)

@@ -19,7 +19,18 @@ from torch.utils._pytree import tree_leaves
 
 from ..analysis.lengths import holds_up_to
 from ..ir import Emitter, before, facts, graphs, nodes
-from ..ir.nodes import arguments, aten, dtype, measure, named_dims, op, sizes, source, time_dims
+from ..ir.nodes import (
+    arguments,
+    aten,
+    dtype,
+    is_selected,
+    measure,
+    named_dims,
+    op,
+    sizes,
+    source,
+    time_dims,
+)
 
 COPIES = ("clone", "alias", "detach", "detach_", "contiguous", "lift_fresh_copy")
 FILLS = {"ones": 1, "zeros": 0, "empty": 0, "full": None}
@@ -27,6 +38,7 @@ FILLS = {"ones": 1, "zeros": 0, "empty": 0, "full": None}
 
 def normalize(gm: fx.GraphModule) -> fx.GraphModule:
     _refuse_uneven_sizes(graphs.finish(gm))
+    _refuse_counts_of_selected(gm)
     first = next(iter(gm.graph.nodes))
     with before(gm, next(n for n in gm.graph.nodes if n.op != "placeholder")) as emit:
         length = emit(aten.sym_size.int, first, time_dims(first)[0])
@@ -52,6 +64,14 @@ def _refuse_uneven_sizes(gm: fx.GraphModule) -> None:
                     uneven = "a size does not grow evenly with the number of tokens"
                     cuts = line.per_token and type(expr).__name__ == "Min"
                     raise graphs.refusal(node, "it cuts longer sequences short" if cuts else uneven)
+
+
+def _refuse_counts_of_selected(gm: fx.GraphModule) -> None:
+    """From here on a count reads as the number of tokens, so it may only shape what it counts."""
+    for count in (n for n in gm.graph.nodes if nodes.is_size(n) and is_selected(n)):
+        for user in (n for n in count.users if not nodes.is_size(n)):
+            if op(user) not in ("view", "reshape", "expand") or not is_selected(source(user)):
+                raise graphs.refusal(user, "it computes with a number that depends on the tokens")
 
 
 def _replace(node: Node, new: Node | int) -> None:

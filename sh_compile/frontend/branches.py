@@ -1,8 +1,9 @@
 """A model may spell one function in two ways, on either side of a length."""
 
+import contextlib
+
 from torch import fx
 
-from ..errors import UnsupportedModelError
 from ..passes import compute_the_same, facts, pipeline, verify_rows
 from .model import Captured
 
@@ -15,14 +16,23 @@ def past_branches(captured: Captured, whole: fx.GraphModule) -> fx.GraphModule:
         found = facts(whole)
         if found.limit is None or found.limit != found.branch:
             break
-        try:
-            graph, rows = captured.trace(found.longest + 1)
-            longer = pipeline.understand(graph)
-            are_rows_apart = not isinstance(rows, str) and verify_rows(rows) is None
-        except UnsupportedModelError:
-            break
-        is_progress = are_rows_apart and facts(longer).longest > found.longest
-        if not is_progress or not compute_the_same(whole, longer, found.longest):
+        if (longer := _past_branch(captured, whole)) is None:
             break
         facts(whole := longer).doubtful_lengths = found.doubtful_lengths
     return whole
+
+
+def _past_branch(captured: Captured, whole: fx.GraphModule) -> fx.GraphModule | None:
+    """Whatever goes wrong on the longer path, the shorter one still holds."""
+    last = facts(whole).longest
+    with contextlib.suppress(Exception):
+        graph, rows = captured.trace(last + 1)
+        longer = pipeline.understand(graph)
+        are_rows_apart = not isinstance(rows, str) and verify_rows(rows) is None
+        if (
+            are_rows_apart
+            and facts(longer).longest > last
+            and compute_the_same(whole, longer, last)
+        ):
+            return longer
+    return None

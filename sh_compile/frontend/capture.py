@@ -88,7 +88,8 @@ def _refuse_writes(program: ExportedProgram) -> None:
             continue
         if (name := node.target.overloadpacket.__name__) in VIEW_OR_COPY:
             continue
-        if alias.is_write and not path.startswith("lifted_tensor"):
+        writes = alias.is_write and torch.Tag.inplace_view not in node.target.tags
+        if writes and not path.startswith("lifted_tensor"):
             raise UnsupportedModelError(module_name(path), name, WRITES, lines.of_node(node))
         stored[node.name] = path
 

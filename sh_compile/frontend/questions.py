@@ -23,6 +23,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 QUESTIONS = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "is_nonzero")
 RANKINGS = ("topk", "argmax", "max", "sort", "argsort")
 UNREPEATABLE = re.compile(r"rand|^normal$|bernoulli|multinomial|dropout|empty")
+IN_PLACE = re.compile(
+    r"[^_]_$|^__(setitem|i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor))__$"
+)
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
@@ -43,7 +46,7 @@ class Questions(TorchFunctionMode):
     def answered(self) -> Iterator[None]:
         """Around one call of the model, whose tensors may by now have been swapped for fakes."""
         self.known, self.tests = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
-        self.experts, self.awaits_selection = 0, False
+        self.experts, self.awaits_selection, self.written = 0, False, set[torch.UntypedStorage]()
         for place, x in _tensors(self.model):
             if (real := self.real.get(place)) is not None:
                 self.known[x] = Known(lambda x=real: x, _version(x), frozenset([real]))  # type: ignore[misc]
@@ -55,6 +58,9 @@ class Questions(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in ("__getitem__", "__setitem__"):
             args = args[0], tree_map_only(Tensor, self._as_index, args[1]), *args[2:]
+        if IN_PLACE.search(name) or "out" in kwargs:  # in inference mode, no version shows it
+            targets = tree_leaves(kwargs.get("out", args[:1]))
+            self.written |= {x.untyped_storage() for x in targets if isinstance(x, FakeTensor)}
         given = tree_leaves((args, kwargs))
         inputs = [self._known(x) for x in given if isinstance(x, Tensor)]
         if None in inputs or any(isinstance(x, SYMBOLIC) for x in given):
@@ -82,7 +88,8 @@ class Questions(TorchFunctionMode):
     def _known(self, x: Tensor) -> Known | None:
         if (known := self.known.get(x)) is None and type(x) in (Tensor, nn.Parameter):
             return Known(lambda: x, 0, frozenset([x]))
-        return known if known and known.version == _version(x) else None
+        is_written = isinstance(x, FakeTensor) and x.untyped_storage() in self.written
+        return known if known and known.version == _version(x) and not is_written else None
 
     def _as_index(self, x: Tensor) -> Any:
         """Tracing would read an index of no dimensions as a number that it does not know."""
@@ -110,12 +117,14 @@ class Questions(TorchFunctionMode):
         result = func(*args, **kwargs)
         if x is not None and name in RANKINGS and isinstance(x.shape[-1:] and x.shape[-1], int):
             self.experts = x.shape[-1]
+        if not self.experts:  # nothing has been ranked, so this is no loop over experts
+            return result
         if name == "any" and not result.ndim:
             self.tests[result] = True
         for size in (s for y in tree_leaves(result) if isinstance(y, Tensor) for s in y.shape):
             if has_free_unbacked_symbols(size):
                 self.awaits_selection = False
-                torch._check(size > 1)
+                torch._check(size > 0)
         return result
 
     def _check_selected(self) -> None:

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -17,6 +18,7 @@ from .decoder import Decoder
 from .questions import Questions
 
 ASKS_FOR_VALUES = "its Python code branches or loops on the values in a tensor"
+_PATCHING = threading.RLock()  # or threads could restore each other's patches out of order
 
 
 class Tracing:
@@ -51,7 +53,14 @@ class Tracing:
 
     def _call(self, model: nn.Module, tokens: Tensor) -> Any:
         answered = self.questions.answered() if self.questions else contextlib.nullcontext()
-        with self.answer.given(), _no_fast_path(), _symbolic_len(), flex.spelled_out(), answered:
+        with (
+            _PATCHING,
+            self.answer.given(),
+            _no_fast_path(),
+            _symbolic_len(),
+            flex.spelled_out(),
+            answered,
+        ):
             return self._own_call(model, tokens)
 
 

@@ -12,6 +12,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from ..frontend.hf.encoder import Encoder
 from ..runtime import Cache
 from .generate import CACHE, one_cache
+from .inputs import IGNORED
 from .model import BudgetedModel, Output, mean_loss
 
 
@@ -74,6 +75,9 @@ class BudgetedEncoderDecoder(BudgetedModel):
             if labels is None or shift is None:
                 raise ValueError("an encoder-decoder needs decoder_input_ids")
             decoder_input_ids = shift(labels=labels)
+        if labels is not None and decoder_attention_mask is not None:
+            if (labels[decoder_attention_mask[:, -labels.shape[1] :] == 0] != IGNORED).any():
+                raise ValueError(f"padding gets no logits, so its labels must be {IGNORED}")
         cache = self._with_sources(cache, encoder_outputs, attention_mask)
         output = super().forward(decoder_input_ids, decoder_attention_mask, cache, **others)
         assert isinstance(output, Output) and output.logits is not None
@@ -92,7 +96,7 @@ class BudgetedEncoderDecoder(BudgetedModel):
         sources = self.own.sources(encoded[0][::copies], None if mask is None else mask[::copies])
         cache = self.engine.check_cache(cache or self.new_cache(len(sources)), len(sources))
         for number, (row, new) in enumerate(zip(cache.rows, sources, strict=True)):
-            if row.source and not _is_close(row.source.arrays[0], new.arrays[0]):
+            if row.source and not torch.equal(row.source.arrays[0], new.arrays[0]):
                 raise ValueError(
                     f"row {number} of the cache was begun with another input to the encoder"
                 )
@@ -129,8 +133,3 @@ class BudgetedEncoderDecoder(BudgetedModel):
     ) -> dict[str, Any]:
         kwargs["attention_mask"] = decoder_attention_mask
         return super().prepare_inputs_for_generation(input_ids, **kwargs)
-
-
-def _is_close(a: Tensor, b: Tensor) -> bool:
-    noise = 100 * torch.finfo(a.dtype).eps * float(a.abs().max())
-    return a.shape == b.shape and torch.allclose(a, b, rtol=0, atol=noise)

@@ -82,6 +82,12 @@ class BudgetedGenerationMixin(GenerationMixin):
         """Check the prompts, and name their vectors in ``kwargs``. Returns their tokens."""
         pictures = self._take_pictures(kwargs)
         tokens, embeddings = kwargs.get("input_ids", inputs), kwargs.get("inputs_embeds")
+        if pictures and tokens is not None and kwargs.get("attention_mask") is None:
+            settings = kwargs.get("generation_config") or self.generation_config
+            if (
+                pad := kwargs.get("pad_token_id", settings.pad_token_id)
+            ) is not None and pad in tokens:
+                raise ValueError("input_ids holds the pad id: with pictures, give attention_mask")
         if pictures or embeddings is not None:
             named = self._name(tokens, kwargs.get("attention_mask"), embeddings, pictures, [])
             tokens, kwargs["named"] = named.tokens, named

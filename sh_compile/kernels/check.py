@@ -44,5 +44,6 @@ def _trials() -> Iterator[tuple[Any, Callable[..., Any], tuple[Any, ...]]]:
             (signs, *round_matrix(random(40, 70), bits), 40),
         )
         yield operators.NATIVE_ENCODE, find_codes, (random(2, 24), bits)
+    yield operators.NATIVE_STREAMED, operators.streamed, (random(5, 70), random(9, 70))
     gaps = random(1, 9, 8), random(1, 50, 8), random(1, 50), torch.arange(9)[None] * 6
     yield operators.NATIVE_GAPS, least_gaps, gaps

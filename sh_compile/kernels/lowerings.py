@@ -8,7 +8,7 @@ from torch import Tensor
 from ..ops import as_node, quantize
 from ..ops.experts import by_expert
 from ..ops.rounding import product_like, rounded_linear
-from .operators import NATIVE_ENCODE, NATIVE_LINEAR, NATIVE_ROTATE
+from .operators import NATIVE_ENCODE, NATIVE_LINEAR, NATIVE_ROTATE, NATIVE_STREAMED
 
 MOST_LANES = 16
 
@@ -18,6 +18,12 @@ def linear_by_kernel(x: Tensor, codes: Tensor, scales: Tensor, outputs: int) -> 
         return rounded_linear(x, codes, scales, outputs)
     y = NATIVE_LINEAR(x.reshape(-1, x.shape[-1]).float(), codes, scales, outputs)
     return y.reshape(*x.shape[:-1], outputs).to(x.dtype)
+
+
+def linear_streamed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """An arrangement of ``linear``, for a few rows and a dense weight of float32."""
+    y = NATIVE_STREAMED(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], len(weight))
+    return y if bias is None else y + bias
 
 
 def _experts_by_kernel(

@@ -11,6 +11,7 @@
 #include "encode.h"
 #include "linear.h"
 #include "nearest.h"
+#include "streamed.h"
 
 namespace sh {
 namespace {
@@ -157,6 +158,15 @@ Tensor native_linear(Tensor x, Tensor codes, Tensor scales, int64_t outputs) {
   return multiply_rounded<8>(x, codes, scales, outputs);
 }
 
+Tensor native_streamed(Tensor x, Tensor weight) {
+  Streamed s{x.size(0), x.size(1), weight.size(0)};
+  s.x = floats(x, {s.rows, s.inputs}), s.weights = floats(weight, {s.outputs, s.inputs});
+  const auto y = result({s.rows, s.outputs});
+  s.y = y.second;
+  in_parallel(s.outputs, s.inputs, [&](int64_t first, int64_t end) { s.run(first, end); });
+  return y.first;
+}
+
 Tensor native_rotate(Tensor vectors, Tensor matrix) {
   const int64_t rows = vectors.size(0), width = vectors.size(1);
   STD_TORCH_CHECK(width % kLanes == 0, "the width must fill whole vectors");
@@ -210,6 +220,7 @@ STABLE_TORCH_LIBRARY_IMPL(sh_compile, CPU, library) {
   library.impl("native_gaps", TORCH_BOX(&native_gaps));
   library.impl("native_linear", TORCH_BOX(&native_linear));
   library.impl("native_rotate", TORCH_BOX(&native_rotate));
+  library.impl("native_streamed", TORCH_BOX(&native_streamed));
 }
 
 }  // namespace sh

@@ -52,6 +52,11 @@ def _linear(x: Tensor, codes: Tensor, scales: Tensor, outputs: int) -> Tensor:
     return rounded_linear(x, codes, scales, outputs)
 
 
+def streamed(x: Tensor, weight: Tensor) -> Tensor:
+    """Of float32 [rows, inputs] and [outputs, inputs]. The kernel is for a few rows."""
+    return x @ weight.T
+
+
 def _gaps_like(some: Tensor, keys: Tensor, norms: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
     return some.new_empty(ends.shape), ends.new_empty(ends.shape)
 
@@ -69,4 +74,5 @@ NATIVE_ATTENTION = _declare("native_attention", attend_and_tally, _attention_lik
 NATIVE_GAPS = _declare("native_gaps", least_gaps, _gaps_like)
 NATIVE_LINEAR = _declare("native_linear", _linear, product_like)
 NATIVE_ROTATE = _declare("native_rotate", rotate, rotate)
+NATIVE_STREAMED = _declare("native_streamed", streamed, streamed)
 NATIVE_ENCODE = _declare("native_encode", find_codes, find_codes)

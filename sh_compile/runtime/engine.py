@@ -205,6 +205,8 @@ class Engine:
         tokens, mask = np.asarray(tokens), np.asarray(mask)
         real = [ids[shown] for ids, shown in zip(tokens, mask, strict=True)]
         self._check_positions(cache, real)
+        if not self.runner.ports.axes and any(row.offset for row in cache.rows):
+            raise ValueError("this cache has seen a picture: only the transformed model can go on")
 
         with cache.updating(), self.runner.running():
             if tokens.shape[1] == 1 and mask.all():  # decode, with less work for the host
@@ -277,8 +279,6 @@ class Engine:
     def _wide_step(self, cache: Cache, inputs: StepInputs[np.ndarray], vectors: Vectors) -> Array:
         ports = self.runner.ports
         inputs, extras, offsets = vectors.for_step(inputs, cache.rows, ports)
-        if any(offsets) and not ports.axes:
-            raise ValueError("this cache has seen a picture: only the transformed model can go on")
         results = self.runner.wide_step(
             inputs, cache.state, extras._replace(source=cache.sources())
         )

@@ -20,9 +20,9 @@ LENGTH = 6
 @torch.no_grad()
 def verified_ports(step: fx.GraphModule, original: Decoder, dtype: torch.dtype) -> Ports:
     """Those that give the original's results. A model that lacks one loses nothing else."""
-    if (ports := find_cuts(step).ports) == Ports():
-        return ports
     try:
+        if (ports := find_cuts(step).ports) == Ports():
+            return ports
         with quietly():
             ours, expected = _both(step, original.model, ports)
     except Exception:

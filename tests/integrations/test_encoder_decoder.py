@@ -87,6 +87,7 @@ def test_what_cannot_work_is_named(tmp_path):
         (lambda: lm(**inputs("bart")), "needs decoder_input_ids"),
         (lambda: lm(**inputs("bart", 1), decoder_input_ids=tokens, cache=cache), "another input"),
         (lambda: lm.generate(**inputs("bart"), head_mask=tokens), "head_mask"),
+        (lambda: lm(**inputs("bart"), labels=tokens, decoder_attention_mask=tokens < 0), "-100"),
         (lambda: cache.save(tmp_path / "cache"), "cannot be saved"),
         (lambda: sh_compile.export_onnx(lm, tmp_path), "cannot be exported"),
         (lambda: both("bart", recall=True), "recall is for decoders"),

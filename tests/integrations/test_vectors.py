@@ -130,6 +130,9 @@ def test_an_input_that_would_be_ignored_is_named():
     lm, given = seeing("llava"), vision.inputs("llava")
     with pytest.raises(ValueError, match="pixel_values_videos"):
         lm.generate(**given, pixel_values_videos=given["pixel_values"], **GREEDY)
+    padded = {"input_ids": given["input_ids"] * given["attention_mask"], "attention_mask": None}
+    with pytest.raises(ValueError, match="give attention_mask"):
+        lm.generate(**given | padded, **GREEDY)
     with pytest.raises(ValueError, match="pixel_values"):
         transformed("llama")(**given)
 

@@ -90,6 +90,15 @@ def check_linear(seed):
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-3 * inputs**0.5)
 
 
+def check_streamed(seed):
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    rows, inputs = chance.choice([0, 1, 2, 3, 4, 7, 33]), chance.choice([1, 15, 16, 100, 2048])
+    x, weight = torch.randn(rows, inputs), torch.randn(chance.choice([1, 3, 4, 70, 257]), inputs)
+    ours, expected = operators.NATIVE_STREAMED(x, weight), x.double() @ weight.double().T
+    torch.testing.assert_close(ours.double(), expected, rtol=0, atol=1e-5 * inputs**0.5)
+
+
 def check_gaps(seed):
     """Small whole numbers, whose products are exact, and many of whose gaps are equal."""
     chance = random.Random(seed)
@@ -114,7 +123,7 @@ def check_codes(seed):
     torch.testing.assert_close(scales, its_scales, rtol=1e-2, atol=0)
 
 
-CHECKS = check_attention, check_linear, check_gaps, check_codes
+CHECKS = check_attention, check_linear, check_streamed, check_gaps, check_codes
 
 
 def has_kernels():

@@ -145,6 +145,7 @@ class TorchRunner:
 
     def _arrangement(self, rows: int) -> Arrangement | None:
         """Ranks that chose differently would round differently, and could sample other tokens."""
+        self._prepare(with_kernels=True)
         return None if self.is_sharded else kept_arrangement(projection_weights(self.split), rows)
 
     def _compile(self, way: Arrangement | None, decodes: bool) -> Iterator[Step]:

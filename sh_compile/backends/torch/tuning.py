@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...files import parse_json, write_json
+from ...kernels import linear_streamed
 from ...ops.products import Arrangement, linear_by_onednn, linear_in_slabs
 from .device import machine
 from .inductor import cache_folder
@@ -19,7 +20,11 @@ SAMPLE_BYTES = 2**27  # more than a processor's caches hold, as a model's weight
 # A close race goes to the earlier arrangement, so that processes agree and share compiled code.
 MARGIN_FOR_FEW, MARGIN_FOR_MANY = 1.15, 1.05  # the pace of memory varies more
 PLAIN = Arrangement(nn.functional.linear)
-NAMES: dict[Callable[..., Tensor], str] = {linear_by_onednn: "onednn", linear_in_slabs: "slabs"}
+NAMES: dict[Callable[..., Tensor], str] = {
+    linear_by_onednn: "onednn",
+    linear_in_slabs: "slabs",
+    linear_streamed: "streamed",
+}
 
 
 def kept_arrangement(weights: Sequence[Tensor], rows: int) -> Arrangement | None:
@@ -65,16 +70,18 @@ def choose_arrangement(weights: Sequence[Tensor], rows: int) -> Arrangement | No
     if few:
         slabs = dict.fromkeys([torch.get_num_threads(), 1])
         ways += [Arrangement(linear_in_slabs, (count,)) for count in slabs]
-    if torch.backends.mkldnn.is_available() and all(map(_suits_onednn, weights)):
+    if torch.backends.mkldnn.is_available() and all(map(_is_dense_float32, weights)):
         # A prompt also has few rows of logits, and there it may be far ahead. So it wins a tie.
         ways.insert(len(ways) if few else 0, Arrangement(linear_by_onednn))
+    if few and all(_is_dense_float32(weight) and weight.is_contiguous() for weight in weights):
+        ways.insert(1, Arrangement(linear_streamed))
     rounds = [list(map(seconds, ways)) for _ in range(5)]
     best = list(map(min, zip(*rounds, strict=True)))
     way = next(way for way, taken in zip(ways, best, strict=True) if taken <= margin * min(best))
     return None if way is PLAIN else way
 
 
-def _suits_onednn(weight: Tensor) -> bool:
+def _is_dense_float32(weight: Tensor) -> bool:
     plain = type(weight) in (Tensor, nn.Parameter)
     dense = weight.is_contiguous() or weight.T.is_contiguous()
     return plain and dense and weight.dtype == torch.float32

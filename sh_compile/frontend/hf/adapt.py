@@ -1,5 +1,6 @@
 """Make a model ready for capture. All changes are made to a shadow, never to the user's model."""
 
+import contextlib
 import copy
 import inspect
 from dataclasses import dataclass
@@ -84,14 +85,16 @@ def seams_of(model: nn.Module) -> Seams:
     """Only transformers has a convention for them."""
     try:
         return Seams() if (inner := _pretrained(model)) is None else find_seams(model, inner)
-    except NotImplementedError:  # it does not say where its embedding is
+    except Exception:  # it does not say where they are, and so takes only ids
         return Seams()
 
 
 def towers_of(model: nn.Module) -> Towers | None:
     if (inner := _pretrained(model)) is None or inner.config.get_text_config() is inner.config:
         return None
-    return Towers(inner)
+    with contextlib.suppress(Exception):  # it does not say where its decoder is
+        return Towers(inner)
+    return None
 
 
 def _pretrained(model: nn.Module) -> PreTrainedModel | None:

@@ -36,6 +36,7 @@ def choose(monkeypatch):
         monkeypatch.setattr(tuning, "PLAIN", Arrangement(way("plain")))
         monkeypatch.setattr(tuning, "linear_in_slabs", way("slabs"))
         monkeypatch.setattr(tuning, "linear_by_onednn", way("onednn"))
+        monkeypatch.setattr(tuning, "linear_streamed", way("streamed"))
         chosen = tuning.choose_arrangement(weights, rows)
         return chosen and (chosen.function.__name__, *chosen.settings)
 
@@ -48,7 +49,8 @@ def test_the_fastest_wins(choose):
     assert choose(4, slabs2=0.5) == ("slabs", 2)
     assert choose(4, slabs1=0.5) == ("slabs", 1)
     assert choose(4, onednn=0.5) == ("onednn",)
-    assert choose(128, plain=0.5, slabs2=0.1) is None  # slabs are only for a few rows
+    assert choose(4, streamed=0.5) == ("streamed",)
+    assert choose(128, plain=0.5, slabs2=0.1, streamed=0.1) is None  # those are only for a few rows
 
 
 def test_a_close_race_always_goes_the_same_way(choose):
@@ -69,7 +71,7 @@ def test_only_a_sample_is_timed_and_nothing_for_a_small_model(choose):
 
 @pytest.mark.parametrize("odd", [torch.zeros(64, 32).half(), torch.zeros(64, 64)[:, ::2]])
 def test_onednn_is_left_out_if_it_cannot_take_every_weight(choose, odd):
-    assert choose(4, [*WEIGHTS, odd], onednn=0.1) is None
+    assert choose(4, [*WEIGHTS, odd], onednn=0.1, streamed=0.1) is None
 
 
 @pytest.mark.parametrize("way", [None, Arrangement(tuning.linear_in_slabs, (2,))])
