@@ -46,7 +46,7 @@ def test_it_sees_far_positions_and_other_rows(dim, reason, dtype, monkeypatch):
     model = plain.Decoder(layers=1, after=lambda x: torch.where(late(x, 400), x.flip(dim), x))
     if dim == 1:  # a whole sequence in one step would reverse as the original does
         model.after = lambda x: torch.where(late(x, 400) & torch.compiler.is_exporting(), -x, x)
-        monkeypatch.setattr("sh_compile.frontend.model.Answer.given_by", lambda _, decoder: decoder)
+        monkeypatch.setattr("sh_compile.frontend.compiling.Answer.__bool__", lambda _: True)
     with pytest.raises(sh_compile.UnsupportedModelError, match=reason):
         sh_compile.transform(model.to(dtype), 24, backend="eager")
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from sh_compile.errors import UnsupportedModelError
 from .meta import Facts, facts, origin
-from .nodes import aten, is_size, op
+from .nodes import aten, is_size, op, source
 
 Vertex = TypeVar("Vertex")
 
@@ -97,7 +97,8 @@ def add_input(gm: fx.GraphModule, name: str) -> Node:
 
 
 def finish(gm: fx.GraphModule) -> fx.GraphModule:
-    length = find(gm, aten.sym_size.int)[:1]  # which a later pass may need
+    # A later pass may need the number of tokens, even if the model does not.
+    length = [n for n in find(gm, aten.sym_size.int)[:1] if source(n).target == "tokens"]
     gm.graph.eliminate_dead_code(lambda n: n.op in ("placeholder", "output") or n in length)
     gm.graph.lint()
     gm.recompile()

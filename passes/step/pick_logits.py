@@ -18,9 +18,9 @@ def pick_logits(gm: fx.GraphModule) -> fx.GraphModule:
     pick, tail = steps.inputs(gm).pick, _tail(gm)
     inputs = _inputs(tail) or [steps.results(gm)[0]]
     tail = tail or [gm.graph.output_node()]
-    (length,) = graphs.find(gm, aten.sym_size.int)
+    lengths = graphs.find(gm, aten.sym_size.int)
     with before(gm, tail[0]) as emit:
-        new = {length: emit(aten.sym_size.int, pick, 0)}
+        new = dict.fromkeys(lengths, emit(aten.sym_size.int, pick, 0))
         for node in filter(time_dims, inputs):
             new[node] = emit(aten.index_select.default, node, time_dims(node)[0], pick)
         for node in graphs.ancestors(filter(is_size, inputs)):

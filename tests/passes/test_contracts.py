@@ -16,7 +16,7 @@ from .checks import with_cache
 
 
 def through_all_stages():
-    whole = pipeline.understand(program("lfm2").model.graph)
+    whole = pipeline.understand(program("lfm2").model.traces.graph)
     step = pipeline.make_step(
         whole, list(map(pipeline.understand_cell, program("lfm2").model.cells))
     )
@@ -47,7 +47,7 @@ def test_a_stage_leaves_the_graph_that_it_is_given():
     found = program("gpt2")
     cached, rank = with_cache("gpt2"), Rank(0, 2, "group")
     stages = [
-        (found.model.graph, pipeline.understand),
+        (found.model.traces.graph, pipeline.understand),
         (found.whole, lambda gm: pipeline.shard(gm, rank, read_from_memory)),
         (found.whole, pipeline.make_step),
         (found.step, pipeline.repack),

@@ -8,6 +8,7 @@ from torch import nn
 from sh_compile.errors import UnsupportedModelError
 from sh_compile.frontend.decoder import Decoder
 from sh_compile.frontend.rows import UntracedError, trace_rows
+from sh_compile.frontend.tracing import Tracing
 from sh_compile.passes import verify_rows
 
 TABLE = torch.randn(50, 8, generator=torch.Generator().manual_seed(0))
@@ -61,7 +62,8 @@ INDEPENDENT = {
 
 
 def traced(function):
-    return trace_rows(Decoder(nn.Identity(), lambda _, tokens: function(TABLE[tokens])), "Model")
+    decoder = Decoder(nn.Identity(), lambda _, tokens: function(TABLE[tokens]))
+    return trace_rows(Tracing(decoder).decoder, "Model")
 
 
 @pytest.mark.parametrize("name", DEPENDENT | INDEPENDENT)

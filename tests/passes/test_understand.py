@@ -90,14 +90,9 @@ def test_widen_logits():
     check(gm, "head.weight", absent=["select("])
 
 
-class Convolution(nn.Conv1d):
-    def forward(self, x):
-        return super().forward(F.pad(x.mT, (2, 0))).mT
-
-
 def test_verify_locality_names_the_module_that_mixes_positions():
     with pytest.raises(UnsupportedModelError, match="mixes positions") as caught:
-        after([pipeline.understand], one_layer(before=Convolution(plain.WIDTH, plain.WIDTH, 3)))
+        after([pipeline.understand], one_layer(before=nn.Softmax(1)))
     assert caught.value.module == "before"
 
 
