@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import sh_compile
 from sh_compile import UnsupportedModelError
@@ -15,7 +16,7 @@ from sh_compile.ops import experts
 from sh_compile.testing import assert_parity
 from . import forms, zoo
 from .forms import FORMS, Experts, with_attention, with_before, with_mixer
-from .plain import HEAD, HEADS, POSITIONS, Attention, Decoder, distances
+from .plain import HEAD, HEADS, POSITIONS, WIDTH, Attention, Decoder, distances
 from .promises import MAX_KL, assert_close, assert_rows_independent, mean_kl, random_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tried, but not proved", "ignore:flex_attention")
@@ -43,6 +44,15 @@ def test_is_right_to_300_tokens_and_runs_past_its_budget(back_end, name, tmp_pat
     assert_close(torch.cat([lm(x, cache=cache).logits for x in calls], 1), model(tokens))
     assert lm.report.limit.tokens == POSITIONS
     assert_rows_independent(lm, POSITIONS)
+
+
+@pytest.mark.slow
+def test_the_forms_that_have_nodes_of_their_own_are_compiled():
+    before = nn.Sequential(forms.Convolution(WIDTH), Experts(forms.by_where))
+    model, tokens = Decoder(forms.Memory, layers=1, before=before), random_ids(2, 300)
+    first = (lm := sh_compile.transform(model, 300, "window"))(tokens[:, :-1])
+    logits = torch.cat([first.logits, lm(tokens[:, -1:], cache=first.cache).logits], 1)
+    assert_close(logits, model(tokens))
 
 
 def test_an_expert_multiplies_only_its_own_tokens_and_may_be_rounded(monkeypatch):

@@ -1,5 +1,6 @@
 """The numerical verifier."""
 
+import contextlib
 import copy
 import math
 
@@ -46,7 +47,7 @@ def test_it_sees_far_positions_and_other_rows(dim, reason, dtype, monkeypatch):
     model = plain.Decoder(layers=1, after=lambda x: torch.where(late(x, 400), x.flip(dim), x))
     if dim == 1:  # a whole sequence in one step would reverse as the original does
         model.after = lambda x: torch.where(late(x, 400) & torch.compiler.is_exporting(), -x, x)
-        monkeypatch.setattr("sh_compile.frontend.compiling.Answer.__bool__", lambda _: True)
+        monkeypatch.setattr("sh_compile.frontend.compiling.Answer.given", contextlib.nullcontext)
     with pytest.raises(sh_compile.UnsupportedModelError, match=reason):
         sh_compile.transform(model.to(dtype), 24, backend="eager")
 
