@@ -32,8 +32,9 @@ PAGE = Path(__file__).parents[1] / "docs" / "outside.md"
 MARK = "<!-- make outside writes everything below. -->"
 VOCAB, WIDTH, HEADS, LAYERS, POSITIONS = 64, 32, 4, 2, 256
 UNUSED = (
-    "assoc_scan", "boto3", "botocore", "cached_path", "google", "jsonargparse", "lightning",
-    "lightning_utilities", "omegaconf", "olmo_data", "tiktoken", "litgpt.api", "litgpt.utils",
+    "assoc_scan", "boto3", "botocore", "cached_path", "google.api_core", "google.cloud",
+    "jsonargparse", "lightning", "lightning_utilities",
+    "omegaconf", "olmo_data", "tiktoken", "litgpt.api", "litgpt.utils",
     "litgpt.scripts", "litgpt.tokenizer", "litgpt.prompts", "torchtune.datasets", "torchtune.data",
     "torchtune.training", "torchtune.config", "torchtune.modules.transforms", "torchvision",
     "torchtune.modules.tokenizers", "torchtune.models.*._tokenizer", "torchao.dtypes.nf4tensor",
