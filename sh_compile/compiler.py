@@ -264,11 +264,8 @@ def _analyse(model: nn.Module, ranks: Ranks | None, call: CallModel | None) -> P
     captured = capture_model(model, None if ranks is None else ranks.device, call)
     cells = list(map(pipeline.understand_cell, captured.cells))
     whole = past_branches(captured, pipeline.understand(captured.traces.graph))
-    doubts, weights, share = (
-        (*_doubts(captured.traces.rows), *captured.doubts),
-        captured.weights,
-        None,
-    )
+    doubts = *_doubts(captured.traces.rows), *captured.doubts
+    weights, share = captured.weights, None
     if ranks is not None:
         whole, cells, weights, share = shard(whole, cells, ranks, captured.read)
     step = pipeline.make_step(whole, cells)

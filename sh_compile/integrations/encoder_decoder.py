@@ -22,10 +22,8 @@ class BudgetedEncoderDecoder(BudgetedModel):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         assert self.compiled is not None and self.compiled.encoder is not None
-        self.own, self.main_input_name = (
-            self.compiled.encoder,
-            self.compiled.encoder.model.main_input_name,
-        )
+        self.own = self.compiled.encoder
+        self.main_input_name = self.own.model.main_input_name
 
     @staticmethod
     @functools.cache

@@ -84,9 +84,8 @@ class BudgetedGenerationMixin(GenerationMixin):
         tokens, embeddings = kwargs.get("input_ids", inputs), kwargs.get("inputs_embeds")
         if pictures and tokens is not None and kwargs.get("attention_mask") is None:
             settings = kwargs.get("generation_config") or self.generation_config
-            if (
-                pad := kwargs.get("pad_token_id", settings.pad_token_id)
-            ) is not None and pad in tokens:
+            pad = kwargs.get("pad_token_id", settings.pad_token_id)
+            if pad is not None and pad in tokens:
                 raise ValueError("input_ids holds the pad id: with pictures, give attention_mask")
         if pictures or embeddings is not None:
             named = self._name(tokens, kwargs.get("attention_mask"), embeddings, pictures, [])
