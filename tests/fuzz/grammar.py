@@ -9,6 +9,7 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 VOCAB, WIDTH, HEADS, POSITIONS = 50, 16, 2, 1024
 HEAD = WIDTH // HEADS
@@ -59,6 +60,26 @@ def convolved(m, x, ahead):
     return F.conv1d(F.pad(x.mT, (2 - ahead, ahead)), m.table[:3].T[:, None], groups=WIDTH).mT
 
 
+def flexed(m, x, ahead):
+    """A second attention, whose queries see ``ahead`` tokens further from the onset on."""
+
+    def shown(b, h, q, k):
+        return (k <= q + ahead * (q >= n)) & (q - k < n)
+
+    n, tokens = m.onset, x.shape[1]
+    mask = create_block_mask(shown, None, None, tokens, tokens, "cpu")
+    y = x.unflatten(-1, (HEADS, HEAD)).transpose(1, 2)
+    y = flex_attention(y, y.cos(), y.sin(), lambda s, b, h, q, k: s - (q - k) / (9 + h), mask)
+    return y.transpose(1, 2).flatten(2)
+
+
+def tabled(m, x, hidden):
+    """A second attention, under the sum of two stored tables."""
+    y, tokens = x.unflatten(-1, (HEADS, HEAD)).transpose(1, 2), x.shape[1]
+    added = (hidden + m.slopes)[None, :, :tokens, :tokens]
+    return F.scaled_dot_product_attention(y, y.cos(), y.sin(), added).transpose(1, 2).flatten(2)
+
+
 # From x [B, T, W], what to add to it. The kinds that end in "mixing" are traps.
 MIXERS = {
     "local": {
@@ -81,11 +102,15 @@ MIXERS = {
         "experts": experts,
         "last rows": lambda m, x: m.table[: x.shape[1]][-x.shape[1] :] + 0 * x,
         "tested table": lambda m, x: x if m.table[0].any() else -x,
+        "flex": lambda m, x: flexed(m, x, ahead=0),
+        "summed tables": lambda m, x: tabled(m, x, m.future),
     },
     "time mixing": {
         "last token first": lambda m, x: torch.cat([x[:, -1:], x[:, :-1]], 1),
         "padded at the end": lambda m, x: F.pad(x[:, :-1], (0, 0, 0, 1)),
         "convolution ahead": lambda m, x: convolved(m, x, ahead=1),
+        "flex that peeks": lambda m, x: flexed(m, x, ahead=1),
+        "table with a hole": lambda m, x: tabled(m, x, m.holed),
         "experts that pool": lambda m, x: experts(m, x, lambda rows: rows.cumsum(0)),
         "einsum over time": lambda m, x: torch.einsum("btd,bsd->btd", x, x) / 100,
         "mean over time": lambda m, x: x.mean(1, keepdim=True).expand_as(x) * 9,
@@ -240,6 +265,11 @@ class Decoder(nn.Module):
         self.up, self.down = nn.Linear(WIDTH, 128), nn.Linear(128, WIDTH)
         self.head, self.gate = nn.Linear(WIDTH, VOCAB), nn.Parameter(torch.zeros(WIDTH))
         self.table = nn.Parameter(torch.randn(POSITIONS, WIDTH))
+        gaps = places(self.table) - places(self.table).T
+        self.register_buffer("slopes", -SLOPES * gaps.abs())
+        self.register_buffer("future", (gaps < 0) * torch.finfo().min)
+        self.register_buffer("holed", self.future.clone())
+        self.holed[self.onset, self.onset + 1] = 0
 
     def part(self, name):
         return PARTS[name][kind_of(name, self.described[name])][self.described[name]]
