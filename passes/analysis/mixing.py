@@ -6,12 +6,23 @@ and one that it leaves out counts as read whole, so a gap in a rule can only ref
 
 from collections.abc import Callable, Iterable
 
+import torch
 from torch.fx import Node
 
 from sh_compile.ops.attention import attention, score_learned_keys
 from sh_compile.ops.shifts import previous
 from sh_compile.ops.sources import cross_attention
-from ..ir.nodes import arguments, is_pointwise, is_tensor, named_dims, op, sizes, source, time_dims
+from ..ir.nodes import (
+    arguments,
+    dtype,
+    is_pointwise,
+    is_tensor,
+    named_dims,
+    op,
+    sizes,
+    source,
+    time_dims,
+)
 
 Dims = Iterable[int]
 Rule = Callable[[Node], dict[str, Dims]]
@@ -19,7 +30,7 @@ Rule = Callable[[Node], dict[str, Dims]]
 
 def mixed_dims(node: Node) -> list[tuple[Node, set[int]]] | None:
     """For each tensor that the node reads. None if there is no rule for it."""
-    if is_pointwise(node) or op(node) == "getitem":
+    if is_pointwise(node) or op(node) == "getitem" or fills_under_mask(node):
         return []
     if node.target is previous:  # time is its own business, as it is attention's
         return []
@@ -45,6 +56,14 @@ def mixed_dims(node: Node) -> list[tuple[Node, set[int]]] | None:
 def mixes_time(node: Node) -> bool:
     """Whether its rule says so. An operation may have no rule."""
     return any(dim in time_dims(x) for x, dims in mixed_dims(node) or () for dim in dims)
+
+
+def fills_under_mask(node: Node) -> bool:
+    """Whether it is ``x[mask] = number``."""
+    if op(node).removesuffix("_") != "index_put":
+        return False
+    _, (mask, *others), value, accumulates = arguments(node).values()
+    return not (others or sizes(value) or accumulates) and dtype(mask) == torch.bool
 
 
 def _fixed(**dims: Dims) -> Rule:

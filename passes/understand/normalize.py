@@ -2,6 +2,7 @@
 
 x.contiguous().view(s)                      x.reshape(s)
 x[-T:], of T rows                           x
+x[mask] = 0                                 where(mask, 0, x)
 ones_like(tokens)                     ->    full([1, T], 1)
 e = exp(s - s.amax(-1)); e / e.sum(-1)      softmax(s, -1)
 baddbmm(bias, q, k, alpha=a)                bmm(q, k) * a + bias
@@ -18,6 +19,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from ..analysis.lengths import holds_up_to
+from ..analysis.mixing import fills_under_mask
 from ..ir import Emitter, before, facts, graphs, nodes
 from ..ir.nodes import (
     arguments,
@@ -175,6 +177,15 @@ def _select_scatter(emit: Emitter, node: Node) -> Node | None:
     return emit.shaped(node.meta["val"], aten.slice_scatter.default, x, part, dim, index, index + 1)
 
 
+def _index_put(emit: Emitter, node: Node) -> Node | None:
+    if not fills_under_mask(node):
+        return None
+    x, [mask], value, _ = arguments(node).values()
+    for _ in sizes(x)[len(sizes(mask)) :]:
+        mask = emit(aten.unsqueeze.default, mask, -1)
+    return emit.shaped(node.meta["val"], aten.where.self, mask, emit.cast(value, dtype(x)), x)
+
+
 def _baddbmm(emit: Emitter, node: Node) -> Node:
     named = arguments(node)
     product = emit(aten.bmm.default, named["batch1"], named["batch2"])
@@ -235,6 +246,7 @@ RULES: dict[str, Callable[[Emitter, Node], Node | None]] = {
     "copy": _copy,
     "fill": _filled,
     "select_scatter": _select_scatter,
+    "index_put": _index_put,
     "baddbmm": _baddbmm,
     "div": _div,
     "exp": _exp,

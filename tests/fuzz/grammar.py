@@ -42,6 +42,12 @@ def in_place(m, x):
     return y
 
 
+def overwritten(x, mask):
+    y = x.clone()
+    y[mask] = 0.5
+    return y
+
+
 def rows_in_place(m, x):
     y = torch.zeros_like(x)
     y[:] = x[:1]
@@ -93,6 +99,7 @@ MIXERS = {
         "isin": lambda m, x: x * torch.isin(m.ids, torch.tensor([3, 9, 20]))[..., None],
         "roll of channels": lambda m, x: x.roll(3, -1).flip(-1),
         "in place": in_place,
+        "tokens overwritten": lambda m, x: overwritten(x, m.ids % 3 == 0),
         "running sum": lambda m, x: x.cumsum(1) / (places(x) + 1),
         "position table": lambda m, x: m.table[: x.shape[1]].expand_as(x),
         "sines": lambda m, x: (places(x) * torch.linspace(0.01, 1, WIDTH)).sin() + 0 * x,
@@ -114,6 +121,7 @@ MIXERS = {
         "experts that pool": lambda m, x: experts(m, x, lambda rows: rows.cumsum(0)),
         "einsum over time": lambda m, x: torch.einsum("btd,bsd->btd", x, x) / 100,
         "mean over time": lambda m, x: x.mean(1, keepdim=True).expand_as(x) * 9,
+        "overwritten by the next": lambda m, x: overwritten(x, m.ids.roll(-1, 1) % 3 == 0),
         "next token": lambda m, x: x.roll(-1, 1),
         "reversed": lambda m, x: x.flip(1),
         "embedding from tokens": lambda m, x: F.embedding(index(x), x[0]),

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import sh_compile
 from sh_compile import UnsupportedModelError
 from sh_compile.passes import pipeline
 from sh_compile.passes.analysis.find_needs import find_needs
@@ -12,7 +13,7 @@ from sh_compile.passes.ir import facts
 from .. import plain
 from ..models import program
 from ..plain import Attention, distances, masked, scored, windowed
-from ..promises import random_ids
+from ..promises import assert_works, random_ids
 from .checks import after, check, count, one_layer
 
 MATCHED = [pipeline.normalize, pipeline.match_attention]
@@ -22,6 +23,12 @@ MASKED = [*MATCHED, pipeline.lift_masks]
 def test_normalize_finds_a_written_out_softmax():
     gm = after([pipeline.normalize], plain.nano(layers=1))
     check(gm, "masked_fill(", "softmax(masked_fill_1", absent=["exp(", "amax(", "view("])
+
+
+def test_normalize_spells_a_number_written_under_a_mask_as_a_choice():
+    model = one_layer(before=lambda x: x.index_put([x[..., 0] > 0], torch.tensor(0.5)))
+    check(after([pipeline.normalize], model), "where(", absent=["index_put("])
+    assert_works(model, sh_compile.transform(model, 24, backend="eager"), 24)
 
 
 def test_normalize_leaves_a_quotient_over_another_dimension():
