@@ -54,9 +54,10 @@ layers: $(VENV)/.dev
 snapshots: $(VENV)/.dev
 	$(BIN)/pytest --quiet tests/passes/test_snapshots.py --renew
 
-# Run every model type through both back ends, and renew the table in docs/models.md.
+# Try every model type, and renew the tables in docs/models.md and docs/inputs.md.
 sweep: $(VENV)/.dev
 	$(BIN)/python -m tests.sweep
+	$(BIN)/python -m tests.sweep_inputs
 
 # Public packages' decoders. Only they are installed, apart: their dependencies conflict.
 OUTSIDE = x-transformers==2.35.29 litgpt==0.5.13 torchtune==0.6.1 ai2-olmo==0.6.0 \

@@ -26,7 +26,7 @@ import sh_compile
 from sh_compile.files import atomic_file
 from .garbage import collect_seldom
 from .promises import MAX_KL, assert_works, mean_kl
-from .sweep import BUDGET, attempt
+from .sweeping import BUDGET, attempt
 
 PAGE = Path(__file__).parents[1] / "docs" / "outside.md"
 MARK = "<!-- make outside writes everything below. -->"

@@ -12,7 +12,10 @@ ZOO = json.loads(Path(__file__).with_name("zoo.json").read_text())
 def build(name, attention=None, **overrides):
     torch.manual_seed(0)
     config = AutoConfig.for_model(name, **ZOO[name]["kwargs"] | overrides)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    return wake(AutoModelForCausalLM.from_config(config, attn_implementation=attention))
+
+
+def wake(model):
     with torch.no_grad():
         for parameter in model.parameters():
             if not parameter.any():  # zero gates, biases and sinks would hide errors
