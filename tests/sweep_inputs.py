@@ -26,6 +26,7 @@ KINDS = {
     AutoModelForImageTextToText: modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 }
 WORKS, TEXT_ONLY, UNTRIED = "works", "text works, the rest is refused", "text works"
+BY_TOKEN = "input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"
 GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "num_beams": 1}
 
 
@@ -63,7 +64,7 @@ def check_decoder(model):
     tokens = lm.generate(**given, **GREEDY)
     for row, own in enumerate(shown):  # alone, since Llama 4 counts padding among its positions
         alone = {name: x.chunk(2)[row] for name, x in given.items()}
-        alone |= {name: x[:, own] for name, x in alone.items() if x.shape == (1, len(own))}
+        alone |= {name: x[:, own] for name, x in alone.items() if name in BY_TOKEN}
         assert_close(logits[row, own], model(**alone).logits[0])
         assert tokens[row, -8:].equal(model.generate(**alone, **GREEDY)[0, -8:]), "tokens differ"
     return WORKS

@@ -29,7 +29,7 @@ SIZES = {
     r"(spatial_)?patch_size": PATCH,
 }
 ROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 1.0}
-BY_HAND = {  # what the sizes above leave inconsistent
+EXCEPTIONS = {  # what the sizes above leave inconsistent
     "cosmos3_edge glm46v glm4v glm4v_moe glm_ocr glmga hy_v4_vl paddleocr_vl qwen2_5_vl qwen2_vl": {
         "text_config": {"rope_parameters": ROPE | {"mrope_section": [2, 3, 3]}}
     },
@@ -43,21 +43,8 @@ BY_HAND = {  # what the sizes above leave inconsistent
     "glmasr voxtral": {"audio_config": {"intermediate_size": 256, "max_source_positions": 64}},
     "t5": {"decoder_start_token_id": 1},
 }  # fmt: skip
-COUNTS = (
-    16,
-    4,
-    1,
-    17,
-    32,
-    36,
-    64,
-    25,
-    50,
-    12,
-    13,
-    375,
-    750,
-)  # tokens for one picture or sound
+# How many tokens may stand for one picture or sound.
+COUNTS = 16, 4, 1, 17, 32, 36, 64, 25, 50, 12, 13, 375, 750
 AUDIO_MASKS = "input_features_mask", "feature_attention_mask"
 SPREAD = ("initializer_range", "init_std")  # the defaults make all logits alike
 
@@ -85,7 +72,7 @@ def shrunk(config, marks):
 
 def build(name, auto):
     kwargs = shrunk(AutoConfig.for_model(name), itertools.count(FIRST_MARK))
-    for names, changes in BY_HAND.items():
+    for names, changes in EXCEPTIONS.items():
         for key, value in changes.items() if name in names.split() else ():
             kwargs[key] = kwargs.get(key, {}) | value if key.endswith("_config") else value
     with torch.device("meta"):
