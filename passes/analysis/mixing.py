@@ -30,7 +30,7 @@ Rule = Callable[[Node], dict[str, Dims]]
 
 def mixed_dims(node: Node) -> list[tuple[Node, set[int]]] | None:
     """For each tensor that the node reads. None if there is no rule for it."""
-    if is_pointwise(node) or op(node) == "getitem" or fills_under_mask(node):
+    if is_pointwise(node) or op(node) == "getitem":
         return []
     if node.target is previous:  # time is its own business, as it is attention's
         return []
@@ -59,9 +59,7 @@ def mixes_time(node: Node) -> bool:
 
 
 def fills_under_mask(node: Node) -> bool:
-    """Whether it is ``x[mask] = number``."""
-    if op(node).removesuffix("_") != "index_put":
-        return False
+    """Whether an ``index_put`` is ``x[mask] = number``."""
     _, (mask, *others), value, accumulates = arguments(node).values()
     return not (others or sizes(value) or accumulates) and dtype(mask) == torch.bool
 
@@ -97,6 +95,12 @@ def _by_index(node: Node) -> dict[str, Dims]:
 
 def _indexed(node: Node) -> list[int]:
     return [dim for dim, index in enumerate(arguments(node)["indices"]) if index is not None]
+
+
+def _index_put(node: Node) -> dict[str, Dims]:
+    if fills_under_mask(node):
+        return {"self": [], "indices": []}
+    return {"self": _indexed(node), "values": []}
 
 
 def _attend_to_constants(node: Node) -> dict[str, Dims]:
@@ -143,7 +147,7 @@ RULES: dict[str, Rule] = {
     ),
     **dict.fromkeys(("cat", "concat", "concatenate"), lambda n: {"tensors": named_dims(n, n)}),
     "index": lambda node: {"self": _indexed(node), "indices": []},
-    "index_put": lambda node: {"self": _indexed(node), "values": []},
+    "index_put": _index_put,
     "addmm": _fixed(self=[], mat1=[1], mat2=[0]),
     "baddbmm": _fixed(self=[], batch1=[2], batch2=[1]),
     "linear": _fixed(input=[-1], weight=[-1], bias=[]),
