@@ -15,7 +15,6 @@ import sys
 import tempfile
 import warnings
 from importlib.metadata import version
-from pathlib import Path
 from unittest import mock
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "ORT_DISABLE_TELEMETRY": "1"}
@@ -23,12 +22,10 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "ORT_DISABLE_TELEMETRY": "1"}
 import torch
 
 import sh_compile
-from sh_compile.files import atomic_file
 from .garbage import collect_seldom
 from .promises import MAX_KL, assert_works, mean_kl
-from .sweeping import BUDGET, attempt
+from .sweeping import BUDGET, attempt, renew_page
 
-PAGE = Path(__file__).parents[1] / "docs" / "outside.md"
 MARK = "<!-- make outside writes everything below. -->"
 VOCAB, WIDTH, HEADS, LAYERS, POSITIONS = 64, 32, 4, 2, 256
 UNUSED = (
@@ -176,10 +173,7 @@ def main():
                 failed |= status == "FAILED"
                 print(rows[-1], flush=True)
     if not names and not failed:
-        with atomic_file(PAGE) as scratch:
-            scratch.write_text(
-                "\n".join([PAGE.read_text().partition(MARK)[0] + MARK, "", *rows, ""])
-            )
+        renew_page("outside.md", MARK, "\n".join(rows))
     sys.exit(failed)
 
 

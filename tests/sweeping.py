@@ -38,6 +38,12 @@ def attempt(check):
         return {"status": "FAILED", "detail": traceback.format_exc()}
 
 
+def renew_page(name, mark, text):
+    """Replace what follows ``mark`` in a page of the docs."""
+    with atomic_file(page := ROOT / "docs" / name) as scratch:
+        scratch.write_text(f"{page.read_text().partition(mark)[0]}{mark}\n\n{text}\n")
+
+
 def parser_for(description, types):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("types", nargs="*", default=list(types))
@@ -61,10 +67,7 @@ def sweep(args, types, work, label, page, tables):
 
     results = {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
     if set(results) == set(types):
-        with atomic_file(page := ROOT / "docs" / page) as scratch:
-            scratch.write_text(
-                f"{page.read_text().partition(MARK)[0]}{MARK}\n\n{tables(results)}\n"
-            )
+        renew_page(page, MARK, tables(results))
     failed = [n for n, r in results.items() if any(x["status"] == "FAILED" for x in r.values())]
     sys.exit(f"failed, see {folder}: {' '.join(sorted(failed))}" if failed else 0)
 
