@@ -14,7 +14,7 @@ from .ir.graphs import attribute, find
 from .ir.meta import LONGEST, Block, Facts, Origin, Seams, Shape, facts, set_facts, set_origin
 from .ir.nodes import EXAMPLE_LENGTH
 from .ir.show import show_graph, watch_passes
-from .ir.steps import first_step, whole_sequence
+from .ir.steps import example_extras, first_step, whole_sequence
 from .shard.cut_weights import Cut, Reader, read_from_memory
 from .shard.shard_blocks import ALL_REDUCE, Rank
 from .understand.verify_rows import overwritten, verify_rows

@@ -128,9 +128,9 @@ def add_cache(gm: fx.GraphModule, layout: Layout, policy: Policy) -> fx.GraphMod
     return contracts.cached(gm, layout)
 
 
-def widen(gm: fx.GraphModule, ports: Ports) -> fx.GraphModule:
+def widen(gm: fx.GraphModule, ports: Ports, hidden_apart: bool = False) -> fx.GraphModule:
     """A step graph, with a cache or not -> a wide one."""
-    return run(open_ports, clone(gm), ports)
+    return run(open_ports, clone(gm), ports, hidden_apart)
 
 
 def use_kernels(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:

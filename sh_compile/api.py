@@ -1,12 +1,14 @@
 """The public functions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from .backends.fronts import read_front
 from .backends.torch.device import TorchDevice
 from .backends.torch.runner import check_backend
 from .backends.torch.saved.reading import open_saved
@@ -19,6 +21,7 @@ from .integrations.model import BudgetedModel
 from .layout import dtype_name
 from .layout.budget import Budget
 from .layout.formats.folders import read_manifest
+from .layout.formats.manifest import Manifest
 from .layout.formats.saved import Saved
 from .policies import Policy
 from .report import Report
@@ -70,21 +73,26 @@ def export_onnx(
     folder: PathLike,
     tokenizer: Any = None,
     dtype: str | torch.dtype | None = None,
+    example: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a transformed model as a folder of standard ONNX that stands alone.
 
     Args:
-        tokenizer: By default the one that goes with the model, if there is one.
+        tokenizer: Or a processor. By default the one that goes with the model, if there is one.
         dtype: float32 or float16, for a model in 16 bits. By default bfloat16 becomes float32.
+        example: What the model's processor returns, where the inputs of its towers or its encoder
+            do not follow from its configuration.
     """
     if not isinstance(lm, BudgetedModel) or lm.compiled is None:
         raise ValueError("export_onnx takes the result of sh_compile.transform(model)")
-    export_made(lambda: lm, folder, tokenizer, None if dtype is None else dtype_name(dtype))
+    name = None if dtype is None else dtype_name(dtype)
+    export_made(lambda: lm, folder, tokenizer, name, example)
 
 
 def export_made(
-    make: Callable[[], BudgetedModel], folder: PathLike, tokenizer: Any, dtype: str | None = None
-) -> None:
+    make: Callable[[], BudgetedModel], folder: PathLike, tokenizer: Any, dtype: str | None = None,
+    example: Mapping[str, Any] | None = None,
+) -> None:  # fmt: skip
     """A model that is made only for the export is freed before that is loaded to be verified."""
     for module in ("onnxruntime", "onnx_ir"):
         import_extra(module, "onnx")
@@ -93,7 +101,7 @@ def export_made(
     def exportable() -> Exportable:
         lm = make()
         assert lm.compiled is not None
-        return lm.as_source(tokenizer), lm.compiled.graph, lm.compiled.policy
+        return lm.as_source(tokenizer, example), lm.compiled.graph, lm.compiled.policy
 
     export_folder(folder, exportable, dtype)
 
@@ -108,9 +116,10 @@ def load(
         backend: For a saved folder, in place of the one that it was saved with.
     """
     device = torch.device(device)
-    if isinstance(read_manifest(folder), Saved):
+    if isinstance(manifest := read_manifest(folder), Saved):
         check_backend(backend or "eager")
-        return _dressed(folder, *open_saved(folder, device, backend))
+        opened, dtype = open_saved(folder, device, backend), getattr(torch, manifest.dtype)
+        return _dressed(folder, *opened, dtype, device)
     if backend is not None:
         raise ValueError(f"backend does not apply to {folder}: an export runs in ONNX Runtime")
     return load_onnx(folder, providers_for(device))
@@ -129,7 +138,13 @@ def load_onnx(
 
     checked = check_providers(providers)
     device, threads = TorchDevice(device_name(checked)), torch.get_num_threads()
-    return _dressed(folder, *open_folder(folder, checked, device, threads, modified))
+    opened = open_folder(folder, checked, device, threads, modified)
+    lm = _dressed(folder, *opened, torch.float32, torch.device("cpu"))
+    if lm.front is not None:
+        from .backends.onnx.parts.run import use_parts
+
+        use_parts(lm.front, Path(folder), Manifest.read(folder).parts or (), checked, threads)
+    return lm
 
 
 def providers_for(device: torch.device) -> list[Any] | None:
@@ -139,6 +154,10 @@ def providers_for(device: torch.device) -> list[Any] | None:
     return on_cuda if device.type == "cuda" else None
 
 
-def _dressed(folder: PathLike, engine: Engine, report: Report) -> BudgetedModel:
+def _dressed(
+    folder: PathLike, engine: Engine, report: Report, dtype: torch.dtype, device: torch.device
+) -> BudgetedModel:
+    """The type and the device are those of the front."""
     config, generation_config = load_settings(folder)
-    return BudgetedModel.for_type(config.model_type)(engine, report, config, generation_config)
+    front = read_front(Path(folder), read_manifest(folder), config, dtype, device)
+    return BudgetedModel.kind(config, front)(engine, report, config, generation_config, front)

@@ -24,10 +24,9 @@ from .errors import UnsupportedModelError, check_count, honest_about_memory, ref
 from .frontend import lines
 from .frontend.branches import past_branches
 from .frontend.decoder import CallModel, Decoder
-from .frontend.hf.adapt import is_encoder_decoder, seams_of, towers_of
-from .frontend.hf.encoder import Encoder
+from .frontend.hf.adapt import front_of, is_encoder_decoder, seams_of
+from .frontend.hf.front import Front
 from .frontend.hf.rope import scratch_buffers
-from .frontend.hf.towers import Towers
 from .frontend.model import Captured, capture_model
 from .frontend.weights import watch_missed
 from .layout import Behaviour, Layout, Needs, Recall
@@ -106,8 +105,7 @@ class Compiled:
     graph: fx.GraphModule
     policy: Policy
     ranks: Ranks | None
-    towers: Towers | None
-    encoder: Encoder | None
+    front: Front | None
 
 
 @dataclass(frozen=True)
@@ -170,10 +168,10 @@ class Program:
         final = self if settings.weight_bits is None else self._rounded(settings.weight_bits)
         graph, engine = final._assemble(layout, own, policy, settings.backend, self.bounds)
         ranks = None if self.share is None else self.share.ranks
-        towers = towers_of(self.original.model) if engine.runner.ports.width else None
-        encoder = Encoder(self.original.model) if engine.runner.ports.sources else None
+        ports = engine.runner.ports
+        front = front_of(self.original.model) if ports.width or ports.sources else None
         report = self._report(graph, engine.layout, settings)
-        return Compiled(engine, report, graph, policy, ranks, towers, encoder)
+        return Compiled(engine, report, graph, policy, ranks, front)
 
     def _recall(self, layout: Layout) -> Recall:
         if layout.budgets:

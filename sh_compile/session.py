@@ -30,6 +30,7 @@ class Session:
         check_count("threads", threads := default_threads() if threads is None else threads)
         on_cpu = check_providers(None), Device(), threads
         self.engine, self.report = open_folder(folder, *on_cpu, modified)
+        self.engine.check_is_decoder()
         config = parse_json(path := Path(folder, generation.GENERATION_CONFIG))
         if unknown := generation.unknown_defaults(config):
             raise ValueError(

@@ -24,7 +24,8 @@ class Cuts(NamedTuple):
     @property
     def ports(self) -> Ports:
         dims = zip(self, (-1, 0, -1), strict=True)
-        return Ports(*(sizes(node)[dim].fixed if node else 0 for node, dim in dims))
+        width, axes, hidden = (sizes(node)[dim].fixed if node else 0 for node, dim in dims)
+        return Ports(width, axes, hidden)
 
 
 def find_cuts(gm: fx.GraphModule) -> Cuts:

@@ -84,20 +84,20 @@ def whole_sequence(gm: fx.GraphModule, tokens: Tensor, pick: Tensor) -> list[Ten
     return first_step(tokens[None].to(facts(gm).device), pick, facts(gm).recurrent)
 
 
-def example_extras(gm: fx.GraphModule, tokens: Tensor) -> list[Tensor]:
+def example_extras(gm: fx.GraphModule, layout: Layout, tokens: Tensor) -> list[Tensor]:
     """What follows the state, if the graph is wide."""
-    given = {node.target: node for node in gm.graph.find_nodes(op="placeholder")}
-    if Extras._fields[0] not in given:
+    inputs = len(gm.graph.find_nodes(op="placeholder")) - bool(facts(gm).blocks)
+    if inputs == len(StepInputs._fields) + len(layout.tensors):
         return []
-    rows, count, ports = len(tokens), tokens.numel(), facts(gm).ports
-    likes = [node.meta["val"] for node in list(given.values())[len(given) - 2 * ports.sources :]]
-    stored = [tokens.new_zeros(rows, x.shape[1], count, x.shape[3], dtype=x.dtype) for x in likes]
-    encoded = [tokens.new_zeros(rows, count).float(), *stored] if stored else []
-    vectors, offsets = (
-        tokens.new_zeros(count, ports.width).float(),
-        tokens.new_zeros(count, ports.axes),
-    )
-    return Extras(vectors, offsets, encoded).flat()
+    ports, zeros, some = facts(gm).ports, tokens.new_zeros, tokens.numel() + 1
+    stored = getattr(torch, layout.dtype)
+    arrays = [
+        zeros(len(tokens), heads, some, width, dtype=stored) for heads, width in ports.sources
+    ]
+    source = [zeros(len(tokens), some).float(), *arrays] if arrays else []
+    return Extras(
+        zeros(some, ports.width).float(), zeros(tokens.numel(), ports.axes), source
+    ).flat()
 
 
 def example_step(

@@ -11,15 +11,18 @@ A step on ids alone does none of this, so it has a graph of its own.
 from torch import fx
 from torch.fx import Node
 
-from sh_compile.layout import Extras, Ports
+from sh_compile.layout import HIDDEN, Extras, Ports
 from sh_compile.ops.sources import cross_attention
 from ..analysis.seams import find_cuts
 from ..ir import Emitter, before, facts, graphs, steps
 from ..ir.nodes import aten, dtype, source
 
 
-def open_ports(gm: fx.GraphModule, ports: Ports) -> fx.GraphModule:
-    """The graph takes both extras, but uses only those of these ports."""
+def open_ports(gm: fx.GraphModule, ports: Ports, apart: bool = False) -> fx.GraphModule:
+    """The graph takes both extras, but uses only those of these ports.
+
+    With ``apart``, the hidden states are a result of their own, beside the new state.
+    """
     cuts, tokens = find_cuts(gm), steps.inputs(gm).tokens
     vectors, offsets = (graphs.add_input(gm, name) for name in Extras._fields[:2])
     assert all(cut for cut, size in zip(cuts, ports, strict=False) if size), "a pass hid a seam"
@@ -43,17 +46,20 @@ def open_ports(gm: fx.GraphModule, ports: Ports) -> fx.GraphModule:
         logits, updates = steps.results(gm)
         with before(gm, gm.graph.output_node()) as emit:
             hidden = emit(aten.reshape.default, hidden, [-1, ports.hidden])
-            steps.set_results(gm, emit(aten.cat.default, [logits, hidden], 1), updates)
+            if apart:
+                steps.set_results(gm, logits, updates | {HIDDEN: hidden})
+            else:
+                steps.set_results(gm, emit(aten.cat.default, [logits, hidden], 1), updates)
     if ports.sources:
-        _take_source(gm)
+        _take_source(gm, ports)
     return graphs.finish(gm)
 
 
-def _take_source(gm: fx.GraphModule) -> None:
-    bias = graphs.add_input(gm, "source_bias")
-    for number, site in enumerate(graphs.find(gm, cross_attention)):
-        for position, name in ((1, "keys"), (2, "values")):
-            given = graphs.add_input(gm, f"source_{name}_{number}")
+def _take_source(gm: fx.GraphModule, ports: Ports) -> None:
+    bias, *arrays = [graphs.add_input(gm, name) for name in ports.source_dims()]
+    sites = graphs.find(gm, cross_attention)
+    for site, keys, values in zip(sites, arrays[::2], arrays[1::2], strict=True):
+        for position, given in ((1, keys), (2, values)):
             given.meta["val"] = source(site, position).meta["val"]
             site.update_arg(position, given)
         site.update_arg(3, bias)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from ..frontend.hf.front import Front, Inputs
 from ..report import Report
 from ..runtime import Engine
 
@@ -13,3 +14,5 @@ class Source(NamedTuple):
     engine: Engine
     report: Report
     add_files: Callable[[Path], None]  # its tokenizer and settings
+    front: Front | None  # its towers or its encoder
+    example: Inputs | None  # for those, if the user has given one

@@ -17,6 +17,8 @@ from ..layout.formats.saved import Saved
 from ..progress import say, stage
 from . import folders
 
+WRITING = "export", "save"  # the other commands continue a text, and so need a decoder
+
 
 def settings_of(args: Namespace, **overrides: Any) -> Settings:
     given = {name: getattr(args, name, None) for name in folders.SETTINGS} | overrides
@@ -41,7 +43,8 @@ def load_model(args: Namespace, name: str | None = None) -> torch.nn.Module:
     if os.path.isdir(name) and not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     say(f"Loading {name} ...")  # transformers shows the download's progress itself
-    return loading.load_model(name, dtype_of(args), args.trust_remote_code).to(device)
+    whole = args.command in WRITING
+    return loading.load_model(name, dtype_of(args), args.trust_remote_code, whole).to(device)
 
 
 def load_tokenizer(args: Namespace) -> Any:
@@ -75,8 +78,12 @@ def load_folder(args: Namespace) -> BudgetedModel:
     is_saved, device = isinstance(folders.checked_manifest(args), Saved), device_of(args)
     with stage(f"Loading {args.model}"):
         if is_saved:
-            return load(args.model, device, getattr(args, "backend", None))
-        return load_onnx(args.model, providers_for(device), args.modified)
+            lm = load(args.model, device, getattr(args, "backend", None))
+        else:
+            lm = load_onnx(args.model, providers_for(device), args.modified)
+    if args.command not in WRITING:
+        lm.engine.check_is_decoder()
+    return lm
 
 
 def passage_length(args: Namespace, budget: float, longest: int | None) -> int:

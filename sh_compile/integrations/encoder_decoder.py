@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel
 
 from ..frontend.hf.encoder import Encoder
-from ..runtime import Cache
+from ..runtime import Cache, Source
 from .generate import CACHE, one_cache
 from .inputs import IGNORED
 from .model import BudgetedModel, Output, mean_loss
@@ -21,8 +21,8 @@ class BudgetedEncoderDecoder(BudgetedModel):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        assert self.compiled is not None and self.compiled.encoder is not None
-        self.own = self.compiled.encoder
+        assert isinstance(self.front, Encoder)
+        self.own = self.front
         self.main_input_name = self.own.model.main_input_name
 
     @staticmethod
@@ -40,9 +40,6 @@ class BudgetedEncoderDecoder(BudgetedModel):
 
     def get_encoder(self, *args: Any, **kwargs: Any) -> Any:
         return self.own.model.get_encoder()
-
-    def as_source(self, tokenizer: Any) -> NoReturn:
-        raise ValueError("an encoder-decoder cannot be exported or saved")
 
     @torch.compiler.disable
     def forward(
@@ -66,8 +63,7 @@ class BudgetedEncoderDecoder(BudgetedModel):
             return super().forward(cache=cache, **others)
         given = others.pop(self.main_input_name, input_ids)
         if encoder_outputs is None and given is not None:
-            with torch.no_grad():
-                encoder_outputs = self.get_encoder()(given, attention_mask=attention_mask)
+            encoder_outputs = self.own.encode({self.main_input_name: given}, attention_mask)
         if decoder_input_ids is None:
             shift = getattr(self.own.model, "prepare_decoder_input_ids_from_labels", None)
             if labels is None or shift is None:
@@ -92,6 +88,7 @@ class BudgetedEncoderDecoder(BudgetedModel):
                 raise ValueError(f"an encoder-decoder needs {self.main_input_name} for its encoder")
             return cache
         sources = self.own.sources(encoded[0][::copies], None if mask is None else mask[::copies])
+        sources = [Source([x.to(self.device, self.dtype) for x in new.arrays]) for new in sources]
         cache = self.engine.check_cache(cache or self.new_cache(len(sources)), len(sources))
         for number, (row, new) in enumerate(zip(cache.rows, sources, strict=True)):
             if row.source and not torch.equal(row.source.arrays[0], new.arrays[0]):
@@ -110,10 +107,20 @@ class BudgetedEncoderDecoder(BudgetedModel):
         """``_begin`` refuses what it does not know."""
 
     def _prepare_encoder_decoder_kwargs_for_generation(
-        self, inputs: Tensor, model_kwargs: dict[str, Any], name: str, *_: Any
+        self,
+        inputs_tensor: Tensor,
+        model_kwargs: dict[str, Any],
+        model_input_name: str,
+        generation_config: Any,
     ) -> dict[str, Any]:
-        given = {name: inputs, "attention_mask": model_kwargs.get("attention_mask")}
-        return model_kwargs | {"encoder_outputs": self.get_encoder()(**given, return_dict=True)}
+        given = {model_input_name: inputs_tensor}
+        encoded = self.own.encode(given, model_kwargs.get("attention_mask"))
+        return model_kwargs | {"encoder_outputs": encoded}
+
+    # Its name in later versions of transformers.
+    _prepare_text_encoder_decoder_kwargs_for_generation = (
+        _prepare_encoder_decoder_kwargs_for_generation
+    )
 
     def _begin(self, input_ids: Tensor, kwargs: dict[str, Any]) -> None:
         config = kwargs["generation_config"]

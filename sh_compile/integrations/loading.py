@@ -14,6 +14,8 @@ from ..errors import first_line
 from ..files import PathLike, parse_json
 from ..frontend.hf.checkpoint import without_weights
 
+TASKS = "ImageTextToText", "Seq2SeqLM", "SpeechSeq2Seq"
+
 
 def _cause(name: str, error: Exception) -> str:
     """The libraries do not say which of a folder's files is not JSON."""
@@ -36,10 +38,12 @@ def cannot_load(name: str, error: Exception) -> ValueError:
 
 
 def load_model(
-    name: str, dtype: torch.dtype, trust_remote_code: bool = False, **hub: Any
+    name: str, dtype: torch.dtype, trust_remote_code: bool = False, whole: bool = False, **hub: Any
 ) -> PreTrainedModel:
+    """With ``whole``, a model that has an encoder, or has no class for text alone, comes whole."""
     try:
-        model, info = AutoModelForCausalLM.from_pretrained(
+        kind = _kind_of(name, trust_remote_code) if whole else AutoModelForCausalLM
+        model, info = kind.from_pretrained(
             name,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
@@ -52,6 +56,13 @@ def load_model(
     if missing := sorted(info["missing_keys"]):  # transformers would fill them with noise
         raise ValueError(f"cannot load the model {name}: its checkpoint lacks {missing[0]}")
     return model
+
+
+def _kind_of(name: str, trust_remote_code: bool) -> Any:
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    kinds = [AutoModelForCausalLM] * (not config.is_encoder_decoder)
+    kinds += [getattr(transformers, f"AutoModelFor{task}") for task in TASKS]
+    return next((k for k in kinds if type(config) in k._model_mapping), AutoModelForCausalLM)
 
 
 def load_meta_model(
@@ -88,6 +99,14 @@ def find_tokenizer(name: str, trust_remote_code: bool = False, **hub: Any) -> An
         return load_tokenizer(name, trust_remote_code, **hub) if name else None
     except ValueError:
         return None
+
+
+def find_processor(name: str) -> Any:
+    """The same for a processor, which holds the tokenizer too."""
+    with contextlib.suppress(Exception):
+        processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+        return processor if isinstance(processor, transformers.ProcessorMixin) else None
+    return None
 
 
 def save_settings(folder: Path, generation_config: GenerationConfig, *others: Any) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -21,13 +21,16 @@ from ..backends.torch.saved.writing import save_folder
 from ..compiler import Compiled, Program, Settings
 from ..errors import check_count
 from ..files import PathLike
+from ..frontend.hf.encoder import Encoder
+from ..frontend.hf.front import Front
+from ..frontend.hf.towers import Towers
 from ..ops.attention import precise
 from ..passes import pipeline
 from ..report import Report
 from ..runtime import Cache, Engine, Pin, RecallEngine, check_pin
 from .generate import BudgetedGenerationMixin, one_cache
 from .inputs import check_tokens, next_labels, real_rows
-from .loading import find_tokenizer, save_settings
+from .loading import find_processor, find_tokenizer, save_settings
 from .vectors import Named
 
 
@@ -74,9 +77,10 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         report: Report,
         config: PreTrainedConfig,
         generation_config: GenerationConfig,
+        front: Front | None = None,
         compiled: Compiled | None = None,
     ) -> None:
-        """A folder has an engine and a report, but nothing else of what was compiled."""
+        """A folder has an engine, a report and a front, but nothing else of what was compiled."""
         super().__init__(PreTrainedConfig())  # the model's own may ask for kernels that we lack
         self.config, self.name_or_path = copy.deepcopy(config), config.name_or_path
         self.generation_config = copy.deepcopy(generation_config)
@@ -85,7 +89,7 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         self.engine, self.report, self.compiled = engine, report, compiled
         self.graph_module = compiled.graph if compiled else None
         self.ranks = compiled.ranks if compiled else None
-        self.towers = compiled.towers if compiled else None
+        self.front, self.towers = front, front if isinstance(front, Towers) else None
         self.eval()
 
     @staticmethod
@@ -97,16 +101,18 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         return type(name, (BudgetedModel,), members)
 
     @staticmethod
+    def kind(config: PreTrainedConfig, front: Front | None) -> type[BudgetedModel]:
+        if not isinstance(front, Encoder):
+            return BudgetedModel.for_type(config.model_type)
+        from .encoder_decoder import BudgetedEncoderDecoder  # which is built on this class
+
+        return BudgetedEncoderDecoder.like(front.model.__class__)
+
+    @staticmethod
     def build(program: Program, settings: Settings, repack: bool = False) -> BudgetedModel:
         compiled, about = program.build(settings, repack), program.model.description
-        kind = BudgetedModel.for_type(about.config.model_type)
-        if compiled.encoder is not None:
-            from .encoder_decoder import BudgetedEncoderDecoder  # which is built on this class
-
-            kind = BudgetedEncoderDecoder.like(compiled.encoder.model.__class__)
-        return kind(
-            compiled.engine, compiled.report, about.config, about.generation_config, compiled
-        )
+        settled = compiled.engine, compiled.report, about.config, about.generation_config
+        return BudgetedModel.kind(about.config, compiled.front)(*settled, compiled.front, compiled)
 
     @classmethod
     def can_generate(cls) -> bool:
@@ -175,8 +181,7 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         )
         if output_hidden_states and not engine.runner.ports.hidden:
             raise ValueError(
-                "output_hidden_states is not supported here. It needs a transformers model as "
-                "transform has it; a folder gives only logits."
+                "output_hidden_states is not supported: it needs a decoder-only transformers model"
             )
         earlier, mask = mask.split([mask.shape[1] - tokens.shape[1], tokens.shape[1]], 1)
         if labels is not None and logits_to_keep:
@@ -229,31 +234,43 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
             )
         return self
 
-    def save_pretrained(self, save_directory: PathLike, tokenizer: Any = None) -> None:
+    def save_pretrained(
+        self,
+        save_directory: PathLike,
+        tokenizer: Any = None,
+        example: Mapping[str, Any] | None = None,
+    ) -> None:
         """Write a folder for ``sh_compile.load``: the graph, its weights and compiled code.
 
-        The tokenizer is by default the one that goes with the model, if there is one.
+        ``tokenizer`` and ``example`` are as in ``export_onnx``.
         """
         if not isinstance(runner := self.engine.runner, TorchRunner):
             raise ValueError("save_pretrained is for the torch back end: copy an export's folder")
-        source = self.as_source(tokenizer)
+        source = self.as_source(tokenizer, example)
         if self.compiled is not None:  # the weights are copied anyway
             repacked, policy = pipeline.repack(self.compiled.graph), self.compiled.policy
             runner = TorchRunner.of(repacked, runner.layout, policy, runner.backend)
         save_folder(save_directory, source, runner)
 
-    def as_source(self, tokenizer: Any) -> Source:
+    def as_source(self, tokenizer: Any, example: Mapping[str, Any] | None = None) -> Source:
         """For a folder to be written from."""
         if self.ranks is not None:
             raise ValueError("a sharded model cannot be exported or saved: transform it whole")
         self.engine.check_model()
+        front = self.front if self.engine.layout.recall is None else None
+        if example is not None and front is None:
+            raise ValueError("example is for a model with towers or an encoder, and without recall")
+        if example is not None and not isinstance(example, Mapping):
+            raise ValueError("example must be what a processor returns: tensors by name")
+        processor = front and find_processor(self.name_or_path)
         tokenizer = tokenizer or find_tokenizer(self.name_or_path)
-        settings = [self.generation_config, self.config, *([tokenizer] if tokenizer else [])]
+        settings = [self.generation_config, self.config, *filter(None, [processor, tokenizer])]
 
         def add_files(folder: Path) -> None:
             save_settings(folder, *settings)
 
-        return Source(self.name_or_path, self.engine, self.report, add_files)
+        given = dict(example) if example else None
+        return Source(self.name_or_path, self.engine, self.report, add_files, front, given)
 
     def __copy__(self) -> BudgetedModel:
         other = object.__new__(type(self))

@@ -11,7 +11,7 @@ REFUSED = {
     "output_attentions": "attention is over slots, which stop being positions after eviction",
     "output_hidden_states": "generate returns none: call the model itself",
     "labels": "generate computes no loss: call the model itself",
-    "pixel_values": "only a vision-language model takes pictures, and not from a folder",
+    "pixel_values": "it needs a vision-language model, or a folder that holds its towers",
     "position_ids": "each row's positions follow from its real tokens",
     "assistant_model": ROLLS_BACK,
     "prompt_lookup_num_tokens": ROLLS_BACK,

@@ -68,8 +68,8 @@ def _check_takes_vectors(engine: Engine, name: str) -> None:
         )
     if not engine.runner.ports.width:
         raise ValueError(
-            f"{name} is not supported here. It needs a transformers model that uses its ids only "
-            "to embed them, as transform or an export has it; a saved folder takes only ids."
+            f"{name} is not supported: it needs a transformers model that uses its ids only to "
+            "embed them"
         )
 
 

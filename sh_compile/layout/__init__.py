@@ -3,5 +3,14 @@
 from .behaviour import Behaviour
 from .holding import SINKS, Recall
 from .needs import RECENT, SCALE_DTYPE, Needs
-from .signature import INPUT_DIMS, LOGITS, Extras, Ports, StepInputs, output_name, state_dims
+from .signature import (
+    HIDDEN,
+    INPUT_DIMS,
+    LOGITS,
+    Extras,
+    Ports,
+    StepInputs,
+    output_name,
+    state_dims,
+)
 from .state import SCALES, Group, Layout, Role, StateTensor, Store, dtype_name

@@ -37,16 +37,24 @@ class Extras(NamedTuple, Generic[T]):
 
 
 class Ports(NamedTuple):
-    """What a wide step has beyond ids and logits. Each is a size, and 0 if it has none."""
+    """What a wide step has beyond ids and logits. A size is 0 if it has no such port."""
 
     width: int = 0  # of a token's vector
     axes: int = 0  # of a position that has several parts
     hidden: int = 0  # the last layer's output, which follows the logits in the same rows
-    sources: int = 0  # the sites that attend to an encoder's output
+    sources: tuple[tuple[int, int], ...] = ()  # (heads, width) of each site's keys, then values
+
+    def source_dims(self) -> dict[str, Dims]:
+        """The inputs of ``Extras.source``, by name."""
+        dims: dict[str, Dims] = {"source_bias": ("batch", "source")} if self.sources else {}
+        for number, (heads, width) in enumerate(self.sources):
+            name = f"source_{('keys', 'values')[number % 2]}_{number // 2}"
+            dims[name] = "batch", heads, "source", width
+        return dims
 
 
 INPUT_DIMS = StepInputs[Dims](("batch", "tokens"), ("batch",), ("batch",), ("batch",), ("picks",))
-LOGITS = "logits"
+LOGITS, HIDDEN = "logits", "hidden"
 
 
 def state_dims(tensor: StateTensor) -> Dims:

@@ -85,6 +85,13 @@ class Engine:
                 "had to copy has changed: transform it again"
             )
 
+    def check_is_decoder(self) -> None:
+        """For the hosts that only continue a text."""
+        if self.runner.ports.sources:
+            raise ValueError(
+                "this is an encoder-decoder: open it with sh_compile.load, and call its generate"
+            )
+
     def check_length(self, tokens: int) -> None:
         self.bounds.check(tokens)
 
@@ -205,8 +212,6 @@ class Engine:
         tokens, mask = np.asarray(tokens), np.asarray(mask)
         real = [ids[shown] for ids, shown in zip(tokens, mask, strict=True)]
         self._check_positions(cache, real)
-        if not self.runner.ports.axes and any(row.offset for row in cache.rows):
-            raise ValueError("this cache has seen a picture: only the transformed model can go on")
 
         with cache.updating(), self.runner.running():
             if tokens.shape[1] == 1 and mask.all():  # decode, with less work for the host

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..files import PathLike
 from ..layout import Layout
-from ..layout.formats.contents import SIGNATURES, Contents, StoredReport
+from ..layout.formats.contents import SIGNATURES, Contents, StoredPorts, StoredReport
 from ..layout.formats.layout import StoredLayout
 from ..report import Report
 from .backend import Runner
@@ -25,6 +25,8 @@ def store_engine(
         "source": source, "dtype": layout.dtype, "layout": StoredLayout.of(layout),
         "report": StoredReport.model_validate(report.to_dict()), "files": {},
     }  # fmt: skip
+    if any(ports := engine.runner.ports):
+        fields["ports"] = StoredPorts(**ports._asdict())
     if not isinstance(engine, RecallEngine):
         return fields
     engine.lexicon.signatures.tofile(folder / SIGNATURES)

@@ -3,8 +3,10 @@
 What to expect is noted first, so that the two need not be in memory at once.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +14,7 @@ from ..errors import UnsupportedModelError
 from ..layout import Group, Role, StateTensor
 from ..policies.eviction import eviction_kinds
 from ..report import Report
-from ..runtime import Engine, Job
+from ..runtime import Cache, Engine, Job, Source, Vectors
 from .numerics import OtherRounding, arithmetic, verify_numerics
 from .rewriting import exact_length, random_tokens, stepwise_logits
 
@@ -52,9 +54,28 @@ def expect(engine: Engine, report: Report, evictions: bool = True) -> Expected:
 def _logits(engine: Engine) -> Tensor:
     """Of a batch, and of a single row."""
     tokens = random_tokens(engine, exact_length(engine, 16))
-    return torch.cat(
-        [stepwise_logits(engine, x)[0].flatten(0, 1) for x in (tokens, tokens[:1, :5])]
-    )
+    batches = tokens, tokens[:1, :5]
+    logits = [stepwise_logits(engine, x, _cache(engine, len(x)))[0] for x in batches]
+    return torch.cat([x.flatten(0, 1) for x in (*logits, *_through_ports(engine, tokens))])
+
+
+def _cache(engine: Engine, rows: int) -> Cache:
+    """In an encoder-decoder, each row has a source of another length."""
+    cache, seeded = engine.new_cache(rows), torch.Generator().manual_seed(0)
+    shapes, dtype = engine.runner.ports.sources, getattr(torch, engine.layout.dtype)
+    for row in range(rows if shapes else 0):
+        drawn = (torch.randn(heads, 5 - row, width, generator=seeded) for heads, width in shapes)
+        cache.note(row, source=Source([engine.device.array(x.to(dtype)) for x in drawn]))
+    return cache
+
+
+def _through_ports(engine: Engine, tokens: Tensor) -> Iterator[Tensor]:
+    """The logits after a vector with offsets."""
+    ports, vectors, tokens = engine.runner.ports, Vectors(), tokens[:, :3].clone()
+    if ports.width and engine.layout.recall is None:
+        vector = np.random.default_rng(0).standard_normal(ports.width, np.float32) / 50
+        tokens[0, 0] = vectors.add(vector, 3 * np.arange(ports.axes))
+        yield engine.feed(engine.new_cache(len(tokens)), tokens, tokens >= 0, 0, vectors).cpu()
 
 
 def _kept(engine: Engine, number: int, first: bool) -> Tensor:

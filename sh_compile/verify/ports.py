@@ -41,7 +41,6 @@ def verified_sources(
 ) -> Ports:
     """For an encoder-decoder, on two sources of unequal lengths. It is refused if that fails."""
     found, model = facts(step), original.model
-    ports = Ports(sources=len(find(step, cross_attention)))
     ids = torch.randint(found.vocab_size, (2, LENGTH), generator=torch.Generator().manual_seed(2))
     ids, encoded = ids.to(found.device), example_source(model, 2, 9)
     padded = (torch.arange(9) < torch.tensor([[9], [5]])).long().to(found.device)
@@ -49,7 +48,8 @@ def verified_sources(
     with quietly():
         expected = call_decoder(model, ids, encoded, attention_mask=mask).logits.flatten(0, 1)
         sources = tuple(Encoder(model).sources(encoded, mask))
-    if len(sources[0].arrays) != 2 * ports.sources:
+    ports = Ports(sources=tuple((x.shape[0], x.shape[2]) for x in sources[0].arrays))
+    if len(ports.sources) != 2 * len(find(step, cross_attention)):
         raise UnsupportedModelError(
             found.model, "forward", "it caches other keys than it attends to"
         )

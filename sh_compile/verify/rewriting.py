@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import UnsupportedModelError, first_line
 from ..frontend.decoder import Decoder, device_of, quietly
 from ..passes import Facts
-from ..runtime import Engine
+from ..runtime import Cache, Engine
 from .numerics import arithmetic, verify_numerics
 
 VERIFIED_LENGTH = 32
@@ -51,12 +51,14 @@ def random_tokens(engine: Engine, length: int) -> Tensor:
     return torch.randint(engine.bounds.vocab_size, (2, length), generator=seeded)
 
 
-def stepwise_logits(engine: Engine, tokens: Tensor) -> tuple[Tensor, Tensor]:
+def stepwise_logits(
+    engine: Engine, tokens: Tensor, cache: Cache | None = None
+) -> tuple[Tensor, Tensor]:
     """Logits from a padded batch, in two calls of prefill and two of decode, and its mask."""
     rows, length = tokens.shape
     mask = torch.arange(length) >= (torch.arange(rows)[:, None] * 3) % length
     cuts = sorted({0, length // 3, max(length - 2, 0), length - 1, length})
-    cache = engine.new_cache(rows)
+    cache = cache or engine.new_cache(rows)
     calls = zip(tokens.tensor_split(cuts[1:-1], 1), mask.tensor_split(cuts[1:-1], 1), strict=True)
     return torch.cat([engine.feed(cache, *call, keep=0) for call in calls], 1).cpu(), mask
 

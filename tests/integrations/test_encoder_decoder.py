@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformers
 
-import sh_compile
 from sh_compile.compiler import Settings, analyse
 from sh_compile.integrations.model import BudgetedModel
 from ..promises import MAX_KL, assert_close, mean_kl, random_ids
@@ -89,7 +88,6 @@ def test_what_cannot_work_is_named(tmp_path):
         (lambda: lm.generate(**inputs("bart"), head_mask=tokens), "head_mask"),
         (lambda: lm(**inputs("bart"), labels=tokens, decoder_attention_mask=tokens < 0), "-100"),
         (lambda: cache.save(tmp_path / "cache"), "cannot be saved"),
-        (lambda: sh_compile.export_onnx(lm, tmp_path), "cannot be exported"),
         (lambda: both("bart", recall=True), "recall is for decoders"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -52,7 +52,7 @@ def trace_shapes(gm: fx.GraphModule, examples: Sequence[Sequence[Tensor]]) -> Tr
 
 def split_blocks(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
     examples = [steps.example_step(layout, facts(gm).device, n, n, n + 2) for n in (2, 3)]
-    traced = trace_shapes(gm, [[*x, *steps.example_extras(gm, x[0])] for x in examples])
+    traced = trace_shapes(gm, [[*x, *steps.example_extras(gm, layout, x[0])] for x in examples])
     graph, outer, blocks = fx.Graph(), dict[Node, Node](), dict[object, Block]()
     functions = graph.placeholder("blocks")
 

@@ -93,6 +93,12 @@ class TorchRunner:
             evictions = {k: functools.partial(evict_by_kernel, f) for k, f in evictions.items()}
         return cls(pipeline.lower_for_torch(gm), evictions, layout, backend)
 
+    def eager(self) -> "TorchRunner":
+        """The same graphs, uncompiled."""
+        runner = TorchRunner(self.graph, self.evict.functions, self.layout, "eager")
+        runner.ports, runner.widened = self.ports, functools.cache(lambda: self.widened().eager())
+        return runner
+
     @functools.cached_property
     def split(self) -> fx.GraphModule:
         return pipeline.split(self.graph, self.layout)

@@ -14,7 +14,8 @@ from ...errors import UnsupportedModelError
 from ...passes import Seams
 from ...report import Limit
 from ..decoder import CallModel, Decoder, call_plain, shadow
-from .encoder import add_example_source, call_decoder
+from .encoder import Encoder, add_example_source, call_decoder
+from .front import Front
 from .recurrent import Cell, replace_recurrent_layers
 from .rope import pin_rope, reset_rope
 from .towers import Towers, find_seams
@@ -89,7 +90,9 @@ def seams_of(model: nn.Module) -> Seams:
         return Seams()
 
 
-def towers_of(model: nn.Module) -> Towers | None:
+def front_of(model: nn.Module) -> Front | None:
+    if is_encoder_decoder(model):
+        return Encoder(model)
     if (inner := _pretrained(model)) is None or inner.config.get_text_config() is inner.config:
         return None
     with contextlib.suppress(Exception):  # it does not say where its decoder is

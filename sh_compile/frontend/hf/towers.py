@@ -3,15 +3,19 @@
 That part stays the model's own code. It runs on a shadow whose decoder only notes what it is given.
 """
 
+import contextlib
 import inspect
 import threading
-from typing import Any, NamedTuple, NoReturn, cast
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from ...passes import Seams
-from ..decoder import device_of, shadow
+from ..decoder import device_of
+from . import examples
+from .front import Front, Inputs
 
 # Arguments that say how to run a model, and are no input to it.
 SETTINGS = (
@@ -48,15 +52,15 @@ class _ReachedError(Exception):
     pass
 
 
-class Towers:
+class Towers(Front):
+    NAME = "towers"
+
     def __init__(self, model: Any) -> None:
         """It keeps the token embeddings, but not the decoder's layers or the head."""
-        self.model = cast(Any, shadow(model))
+        super().__init__(model)
         body, head = self.model.get_decoder(), self.model.get_output_embeddings()
-        self.embedding, self.signature = (
-            self.model.get_input_embeddings(),
-            inspect.signature(body.forward),
-        )
+        self.embedding = self.model.get_input_embeddings()
+        _, *self.decoder_inputs = inspect.signature(type(body).forward).parameters
         for module in list(self.model.modules()):
             for name, child in list(module.named_children()):
                 if child is head or (module is body and self.embedding not in child.modules()):
@@ -82,10 +86,36 @@ class Towers:
             raise ValueError(f"{names} is not supported: the model gives its decoder {name}")
         if vectors is None or vectors.shape[:2] != tokens.shape:
             raise ValueError(f"{names} is not supported: the model adds tokens of its own")
+        if vectors.isnan().any():
+            raise ValueError(f"the model makes NaN of {names}")
         is_own = (vectors == self.embedding(tokens).to(vectors)).all(2)
         if positions is not None and positions.ndim == 2:
             positions = positions[None]
         return Embedded(vectors, is_own, positions)
+
+    def examples(self) -> Iterator[Inputs]:
+        with contextlib.suppress(AttributeError):  # it follows other conventions
+            yield from examples.for_towers(self.model)
+
+    def results(self, inputs: Inputs) -> list[Tensor]:
+        tokens = inputs["input_ids"]
+        own = {name: x for name, x in inputs.items() if name not in FOR_TEXT}
+        vectors, is_own, at = self(tokens, inputs.get("attention_mask", tokens >= 0), own)
+        if is_own.all():
+            raise ValueError("the example has no picture or sound")
+        return [vectors[~is_own], vectors[is_own], *([] if at is None else [at])]
+
+    def parts(self) -> dict[str, nn.Module]:
+        ours = {self.embedding, self.model.get_decoder()}
+        return {
+            name: module
+            for name, module in self.model.named_modules()
+            if any(True for _ in module.parameters()) and ours.isdisjoint(module.modules())
+        }
+
+    def weights(self, with_parts: bool) -> dict[str, Tensor]:
+        left_out = () if with_parts else tuple(f"{name}." for name in self.parts())
+        return {k: x for k, x in self.model.state_dict().items() if not k.startswith(left_out)}
 
     def _given_to_decoder(
         self, tokens: Tensor, mask: Tensor, inputs: dict[str, Any]
@@ -97,7 +127,7 @@ class Towers:
                 self.model(input_ids=tokens, attention_mask=mask, use_cache=False, **inputs)
             except _ReachedError as reached:
                 args, kwargs = reached.args
-                given = dict(zip(self.signature.parameters, args, strict=False)) | kwargs
+                given = dict(zip(self.decoder_inputs, args, strict=False)) | kwargs
                 return {name: x for name, x in given.items() if x is not None}
         raise ValueError(
             f"{', '.join(inputs)} is not supported: the model does not call its decoder"

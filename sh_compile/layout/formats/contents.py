@@ -13,11 +13,13 @@ from pydantic import Field
 from ...files import PathLike, checksum, parse_json, restore_folder
 from ...report import Limit, Report, SiteReport
 from ..behaviour import Behaviour
+from ..signature import Ports
 from . import JsonFormat, Schema, added
 from .layout import StoredLayout
 
 MANIFEST = "manifest.json"
 SIGNATURES = "signatures.bin"  # with recall: uint8 [vocabulary, bytes]
+FRONT = "front.safetensors"  # the weights that the model's own code reads, before its decoder
 
 
 class StoredLimit(Schema):
@@ -59,6 +61,13 @@ class StoredReport(Schema):
         return Report(**fields)
 
 
+class StoredPorts(Schema):
+    width: int
+    axes: int
+    hidden: int
+    sources: tuple[tuple[int, int], ...]
+
+
 class Contents(JsonFormat):
     ADVICE: ClassVar[str] = ""  # on a file that has been changed
 
@@ -71,11 +80,16 @@ class Contents(JsonFormat):
     files: dict[str, int]  # name -> bytes
     checksums: dict[str, int] = Field(default={})  # CRC-32; of text, without carriage returns
     message_ends: tuple[int, ...] | None = added()  # with recall
+    ports: StoredPorts | None = added()
+    front: str | None = added()  # the class in transformers whose towers or encoder it holds
 
     @staticmethod
     def is_fixed(name: str) -> bool:
         """Users may edit the other files, and git may change their line ends."""
-        return name == SIGNATURES
+        return name in (SIGNATURES, FRONT)
+
+    def load_ports(self) -> Ports:
+        return Ports(**dict(self.ports or {}))
 
     @classmethod
     def read(cls, folder: PathLike) -> Self:

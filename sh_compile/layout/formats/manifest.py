@@ -1,10 +1,13 @@
 """``sh_compile.onnx``: a folder whose ``manifest.json`` has all that a host needs to drive it."""
 
+from pydantic import JsonValue
+
 from . import Schema, added
 from .contents import Contents
 
 HELD = "held"  # an optional input of the eviction graphs
-VECTORS = "vectors"  # and one of the step
+VECTORS, OFFSETS = "vectors", "offsets"  # and those of the step
+HOLDS = "holds"  # the last output of a part: whether its graph is right for inputs of these sizes
 
 
 class Port(Schema):
@@ -28,16 +31,29 @@ class EvictionGraphs(Schema):
     later: str
 
 
+class Part(Schema):
+    """A module that runs before the decoder, such as a vision tower."""
+
+    module: str
+    file: str
+    inputs: list[Port]
+    unused: list[str]  # the tensors that the module takes, and does not read
+    settings: dict[str, JsonValue]  # its other arguments, which the graph has fixed
+    results: str  # how the outputs nest, as torch's pytree writes it
+    absent: list[int]  # the places in that which hold None
+
+
 class Manifest(Contents):
     NAME, VERSION = "sh_compile.onnx", 2
     ADVICE = ". If you have changed the graphs on purpose, give modified=True (--modified)."
 
     step: StepGraph
     evictions: list[EvictionGraphs]
+    parts: list[Part] | None = added()
 
     @property
     def version(self) -> int:
-        return 1 if self.layout.recall is None else 2
+        return 1 if self.layout.recall is None and not self.load_ports().sources else 2
 
     @staticmethod
     def is_graph(name: str) -> bool:

@@ -32,10 +32,14 @@ class StoredEviction(Schema):
     nodes: list[StoredNode]
 
 
-class StoredGraphs(Schema):
+class StoredStep(Schema):
     step: list[StoredNode]
     blocks: list[StoredBlock]
+
+
+class StoredGraphs(StoredStep):
     evictions: list[StoredEviction]  # one of each kind
+    wide: StoredStep | None = None
 
 
 class NativeStep(Schema):
@@ -46,6 +50,7 @@ class NativeStep(Schema):
 class NativeCode(Schema):
     machine: dict[str, str]  # what it was compiled for
     steps: dict[str, NativeStep]  # by kind
+    wide: dict[str, NativeStep] = Field(default={})  # the same, if a model decodes in wide steps
     evictions: dict[int, str]  # by group, for later evictions
     kernels: str | None = None  # the library that the others call
 

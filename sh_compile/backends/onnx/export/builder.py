@@ -20,9 +20,11 @@ def expression(size: Size) -> sympy.Expr:
 
 
 class Builder:
-    def __init__(self) -> None:
-        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="sh_compile")
-        self.model = ir.Model(self.graph, ir_version=IR_VERSION, producer_name="sh_compile")
+    def __init__(self, model: ir.Model | None = None) -> None:
+        """It adds to ``model``, or to a new one."""
+        empty = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="sh_compile")
+        self.model = model or ir.Model(empty, ir_version=IR_VERSION, producer_name="sh_compile")
+        self.graph = self.model.graph
         self._made: dict[object, Any] = {}
         self._symbols: dict[sympy.Expr, tuple[ir.Value, int]] = {}
 

@@ -2,16 +2,27 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from ....errors import UnsupportedModelError, first_line
-from ....layout import INPUT_DIMS, LOGITS, Group, Layout, Ports, StepInputs, output_name, state_dims
-from ....layout.formats.manifest import HELD, VECTORS
+from ....layout import (
+    HIDDEN,
+    INPUT_DIMS,
+    LOGITS,
+    Group,
+    Layout,
+    Ports,
+    StepInputs,
+    output_name,
+    state_dims,
+)
+from ....layout.formats.manifest import HELD, OFFSETS, VECTORS, Port
 from ....passes import facts, pipeline
 from ....policies import Policy
 from ....policies.eviction import Eviction
@@ -21,32 +32,57 @@ from .recorder import Recorder, UntranslatableError
 def convert_step(gm: fx.GraphModule, layout: Layout, dtype: str | None = None) -> ir.Model:
     """In the model's own type, or in ``dtype``."""
     types = getattr(torch, layout.dtype), getattr(torch, dtype or layout.dtype)
-    width = facts(gm).ports.width
-    gm = pipeline.widen(gm, Ports(width)) if width else gm
+    ports = facts(gm).ports
+    gm = pipeline.widen(gm, ports, hidden_apart=True) if any(ports) else gm
     gm = pipeline.convert(pipeline.lower_for_onnx(gm), *types)
     layout = layout.converted(dtype or layout.dtype)
     recorder = Recorder(gm.state_dict(keep_vars=True), facts(gm).device)
     dims = INPUT_DIMS if layout.longest_step > 1 else INPUT_DIMS._replace(tokens=("batch", 1))
-    ports = dims._asdict()
+    shapes = dims._asdict()
     if layout.recall is None:  # a row's position is then the number of its tokens
-        del ports["start"]
-    given = {name: recorder.add_input(name, shape, "int64") for name, shape in ports.items()}
+        del shapes["start"]
+    given = {name: recorder.add_input(name, shape, "int64") for name, shape in shapes.items()}
     state = {t.name: t for t in layout.tensors}
     tensors = [recorder.add_input(n, state_dims(t), t.dtype) for n, t in state.items()]
-    extras = [recorder.add_input(VECTORS, [VECTORS, width], "float32"), None] if width else []
     inputs = StepInputs(**{"start": given["seen"]} | given)
     with _refusing(facts(gm).model):
+        extras = _add_extras(recorder, ports, inputs.tokens, layout.dtype) if any(ports) else []
         logits, updates = recorder.run(gm.forward, *inputs, *tensors, *extras)
     recorder.add_output(LOGITS, logits, [*dims.pick, int(logits.shape[1])])
-    for name, new in updates.items():
-        recorder.add_output(output_name(name), new, state_dims(state[name]))
+    for name in (name for name in updates if name != HIDDEN):
+        recorder.add_output(output_name(name), updates[name], state_dims(state[name]))
+    if ports.hidden:
+        recorder.add_output(HIDDEN, updates[HIDDEN], [*dims.pick, ports.hidden])
     model = recorder.finish()
     for value in list(model.graph.inputs):
         if value.name in state and not value.uses():  # such as notes that only eviction reads
             model.graph.inputs.remove(value)
-    if width:
-        _make_optional(model, VECTORS, np.zeros((1, width), np.float32))
+    if ports.width:
+        _make_optional(model, VECTORS, np.zeros((1, ports.width), np.float32))
+    if ports.axes:
+        _make_optional(model, OFFSETS, np.zeros((1, ports.axes), np.int64))
     return model
+
+
+def _add_extras(
+    recorder: Recorder, ports: Ports, tokens: Tensor, dtype: str
+) -> list[Tensor | None]:
+    vectors = offsets = None
+    if ports.width:
+        vectors = recorder.add_input(VECTORS, [VECTORS, ports.width], "float32")
+    if ports.axes:
+        given = recorder.add_input(OFFSETS, [OFFSETS, ports.axes], "int64")
+        offsets = recorder.run(_for_every_token, given, tokens)
+    types = itertools.chain(["float32"], itertools.repeat(dtype))  # the bias comes first
+    named = ports.source_dims().items()
+    source = [recorder.add_input(name, dims, next(types)) for name, dims in named]
+    return [vectors, offsets, *source]
+
+
+def _for_every_token(offsets: Tensor, tokens: Tensor) -> Tensor:
+    """The last row serves all later tokens, so that a default of one row fits any step."""
+    numbers = torch.arange(tokens.numel(), device=tokens.device)
+    return offsets.index_select(0, numbers.clamp(max=offsets.shape[0] - 1))
 
 
 def convert_eviction(eviction: Eviction, group: Group, policy: Policy) -> ir.Model:
@@ -61,6 +97,12 @@ def convert_eviction(eviction: Eviction, group: Group, policy: Policy) -> ir.Mod
     model = recorder.finish()
     _make_optional(model, HELD, np.zeros(1, np.int64))  # for hosts that hold nothing
     return model
+
+
+def port_of(value: ir.Value) -> Port:
+    assert value.name is not None and value.dtype is not None and value.shape is not None
+    shape = [size if isinstance(size, int) else str(size) for size in value.shape]
+    return Port(name=value.name, dtype=value.dtype.numpy().name, shape=shape)
 
 
 def _make_optional(model: ir.Model, name: str, default: np.ndarray) -> None:

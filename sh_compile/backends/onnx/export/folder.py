@@ -5,29 +5,34 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import fx
 
-from ....errors import UnsupportedModelError, honest_about_memory
+from ....errors import UnsupportedModelError, honest_about_memory, import_extra
 from ....files import PathLike, atomic_folder
+from ....frontend.hf.front import Front, Inputs
 from ....layout import Layout, output_name
 from ....layout.formats.folders import check_replaceable
-from ....layout.formats.manifest import EvictionGraphs, Manifest, Port, StepGraph
+from ....layout.formats.manifest import EvictionGraphs, Manifest, StepGraph
 from ....passes import facts, has_experts, pipeline
 from ....policies import Policy
 from ....policies.eviction import Eviction, eviction_kinds
 from ....report import Report, format_bytes, without_kernels
 from ....runtime import Engine, store_engine
 from ....verify import Expected, expect
+from ...fronts import store_front, verify_front, write_front
 from ...source import Source
 from ...torch.device import TorchDevice
 from ...torch.runner import TorchRunner
+from ..parts.export import export_parts
+from ..parts.run import use_parts
 from ..run.aliasing import find_hazard
 from ..run.runner import open_folder
 from ..run.sessions import check_providers
-from .convert import convert_eviction, convert_step
+from .convert import convert_eviction, convert_step, port_of
 
 STEP_FILE = "model.onnx"
 # The model's type -> those that it can be exported in; by default the first.
@@ -77,8 +82,18 @@ def _write(
     source.add_files(folder)
     report = _as_exported(source.report, layout)
     common = store_engine(folder, source.engine, layout, report, source.name)
+    common |= store_front(folder, source, _export_front)
     Manifest(**common, step=step, evictions=evictions).complete(folder)
     return expect(uncompiled(layout), source.report)
+
+
+def _export_front(folder: Path, front: Front, examples: list[Inputs]) -> dict[str, Any]:
+    import_extra("onnxscript", "onnx")
+    parts = export_parts(folder, front := front.in_float32(), examples[0])
+    copy = write_front(folder, front, with_parts=False)
+    use_parts(copy, folder, parts, check_providers(None), torch.get_num_threads())
+    verify_front(copy, front, examples)
+    return {"parts": parts}
 
 
 def _choose_type(layout: Layout, asked: str | None) -> str:
@@ -117,18 +132,12 @@ def _write_step(folder: Path, gm: fx.GraphModule, layout: Layout, dtype: str) ->
     ir.save(model, folder / STEP_FILE, external_data=f"{STEP_FILE}.data")
     return StepGraph(
         file=STEP_FILE,
-        inputs=[_port(value) for value in model.graph.inputs if not value.is_initializer()],
-        outputs=list(map(_port, model.graph.outputs)),
+        inputs=[port_of(value) for value in model.graph.inputs if not value.is_initializer()],
+        outputs=list(map(port_of, model.graph.outputs)),
         in_place=in_place,
         max_tokens=layout.longest_step,
         varies=bool(has_experts(gm) or gm.graph.find_nodes(op="call_module")) or None,
     )
-
-
-def _port(value: ir.Value) -> Port:
-    assert value.name is not None and value.dtype is not None and value.shape is not None
-    shape = [size if isinstance(size, int) else str(size) for size in value.shape]
-    return Port(name=value.name, dtype=value.dtype.numpy().name, shape=shape)
 
 
 def _write_evictions(folder: Path, layout: Layout, policy: Policy) -> list[EvictionGraphs]:

@@ -12,13 +12,13 @@ import numpy as np
 import onnxruntime as ort
 
 from ....files import PathLike
-from ....layout import LOGITS, Extras, Ports, StepInputs, dtype_name, output_name
+from ....layout import HIDDEN, LOGITS, Extras, StepInputs, dtype_name, output_name
 from ....layout.formats.folders import read_manifest
-from ....layout.formats.manifest import HELD, VECTORS, Manifest
+from ....layout.formats.manifest import HELD, OFFSETS, VECTORS, Manifest
 from ....memory import release_freed_memory
 from ....report import Report
 from ....runtime import Array, BindingMemo, Device, Engine, Job, State, open_engine
-from .sessions import CUDA_GRAPH, Provider, bind, open_session
+from .sessions import CUDA_GRAPH, Provider, bind, open_session, without_capture
 
 NO_GRAPH, MOST_GRAPHS = -1, 64  # past so many CUDA graphs, steps run uncaptured
 ENOUGH_TOKENS = 128  # in one run; on a CPU, more are no faster
@@ -49,7 +49,7 @@ class OnnxRunner:
     ) -> None:  # fmt: skip
         self.device, self.threads = device, threads
         self.graph, self.longest_step = manifest.step, manifest.step.max_tokens
-        plain = [(n, {k: v for k, v in o.items() if k != CUDA_GRAPH}) for n, o in providers]
+        plain = without_capture(providers)
         self.captures = str(providers[0][1].get(CUDA_GRAPH, 0)).lower() in ("1", "true")
         if self.captures and self.graph.varies:
             warnings.warn(
@@ -60,7 +60,7 @@ class OnnxRunner:
         self.session = open_session(folder / manifest.step.file, providers, threads)
         release_freed_memory()
         self.captured, self.thread = dict[object, _StepBinding](), threading.get_ident()
-        self.bindings = BindingMemo[_StepBinding]()
+        self.bindings, self.wide_bindings = BindingMemo[_StepBinding](), BindingMemo[_StepBinding]()
 
         # Eviction runs on another row each time, so it cannot be a CUDA graph.
         opened = functools.cache(lambda file: open_session(folder / file, plain, 1))
@@ -69,8 +69,7 @@ class OnnxRunner:
         optional = (session.get_overridable_initializers() for session in self.evictions.values())
         self.holds_slots = all(HELD in {port.name for port in ports} for ports in optional)
         self.takes_start = "start" in {port.name for port in self.graph.inputs}
-        optional_ports = {port.name: port for port in self.session.get_overridable_initializers()}
-        self.ports = Ports(optional_ports[VECTORS].shape[1] if VECTORS in optional_ports else 0)
+        self.ports = manifest.load_ports()
 
     def step(self, inputs: StepInputs[np.ndarray], state: State) -> Array:
         if not self.takes_start and (inputs.start != inputs.seen).any():
@@ -83,12 +82,21 @@ class OnnxRunner:
         return binding.run(inputs, state)
 
     def wide_step(
-        self, inputs: StepInputs[np.ndarray], state: State, extras: Extras[np.ndarray]
+        self, inputs: StepInputs[np.ndarray], state: State, extras: Extras[Array]
     ) -> Array:
-        binding = _StepBinding(self, inputs, state, NO_GRAPH)
-        vectors = self.device.array(extras.vectors.astype(np.float32))
-        bind(binding.binding.bind_input, VECTORS, vectors, self.device)
-        return binding.run(inputs, state)
+        ports, device = self.ports, self.device
+        given = dict(zip(ports.source_dims(), extras.source, strict=True))
+        given |= {VECTORS: device.array(extras.vectors.astype(np.float32))} if ports.width else {}
+        given |= {OFFSETS: device.array(extras.offsets)} if ports.axes else {}
+        anew = functools.partial(_StepBinding, self, inputs, state, NO_GRAPH)
+        step = self.wide_bindings.get(inputs, state, anew)
+        for name, array in given.items():
+            bind(step.binding.bind_input, name, array, device)
+        logits = step.run(inputs, state)
+        picks, width = logits.shape
+        results = device.empty((picks, width + ports.hidden), dtype_name(logits.dtype))
+        results[:, :width], results[:, width:] = logits, step.hidden
+        return results
 
     def _in_parts(self, inputs: StepInputs[np.ndarray], state: State, at_once: int) -> Array:
         """A few rows at a time, so that the scores' memory does not grow with the batch."""
@@ -170,12 +178,13 @@ class _StepBinding:
         self.inputs = StepInputs(*(device.array(np.zeros_like(x)) for x in inputs))
         logits = graph.outputs[0]
         self.logits = device.empty((len(inputs.pick), int(logits.shape[1])), logits.dtype)
+        self.hidden = device.empty((len(inputs.pick), runner.ports.hidden), logits.dtype)
         written = {port.name for port in graph.outputs}
         apart = (n for n in state if output_name(n) in written and n not in graph.in_place)
         self.apart = {name: device.array(state[name]) for name in apart}
-        buffers = self.inputs._asdict() | state | {LOGITS: self.logits}
+        buffers = self.inputs._asdict() | state | {LOGITS: self.logits, HIDDEN: self.hidden}
         buffers |= {output_name(name): x for name, x in (state | self.apart).items()}
-        for port in graph.inputs:
+        for port in (port for port in graph.inputs if port.name in buffers):  # all but a source
             bind(self.binding.bind_input, port.name, buffers[port.name], device)
         for port in graph.outputs:
             bind(self.binding.bind_output, port.name, buffers[port.name], device)

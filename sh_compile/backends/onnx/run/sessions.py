@@ -32,6 +32,10 @@ def check_providers(providers: Sequence[Any] | None) -> list[Provider]:
     return pairs
 
 
+def without_capture(providers: list[Provider]) -> list[Provider]:
+    return [(name, {k: v for k, v in own.items() if k != CUDA_GRAPH}) for name, own in providers]
+
+
 def device_name(providers: list[Provider]) -> str:
     """Where the state must be."""
     name, options = providers[0]

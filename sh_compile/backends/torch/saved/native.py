@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import threading
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,22 +44,29 @@ class NativeRunner(TorchRunner):
     def open(self, folder: Path, code: NativeCode) -> None:
         if code.kernels is not None:
             load_kernels(folder / code.kernels)
-        vars(self.split).update(self.split.named_buffers())  # a module is slow to look them up
         library = functools.cache(lambda name: _Library(folder / name))
-        for kind, step in code.steps.items():
-            way = named_arrangement(step.arrangement)
-            blocks = zip(step.libraries, facts(self.split).blocks, strict=True)
-            run = [
-                library(name) if name else pipeline.arrange(b, way).forward for name, b in blocks
-            ]
-            self.variants[kind] = functools.partial(self.split.forward, run)
+        _use_libraries(self, code.steps, library)
+        if code.wide:
+            _use_libraries(self.widened(), code.wide, library)
         kinds = {self.evict.kinds[group, False]: name for group, name in code.evictions.items()}
         self.evict.compiled = {kind: library(name) for kind, name in kinds.items()}
         self.evict.worth_compiling = set(kinds)
 
     def _variant(self, rows: int, tokens: int) -> Step:
         decodes = tokens == 1 and rows <= LARGEST_BATCH
-        return self.variants["any" if not decodes else "single" if rows == 1 else "batch"]
+        kind = "any" if not decodes else "single" if rows == 1 else "batch"
+        return self.variants.get(kind, self.uncompiled)
+
+
+def _use_libraries(
+    runner: TorchRunner, steps: dict[str, NativeStep], library: Callable[[str], Step]
+) -> None:
+    vars(runner.split).update(runner.split.named_buffers())  # a module is slow to look them up
+    for kind, step in steps.items():
+        way = named_arrangement(step.arrangement)
+        blocks = zip(step.libraries, facts(runner.split).blocks, strict=True)
+        run = [library(name) if name else pipeline.arrange(b, way).forward for name, b in blocks]
+        runner.variants[kind] = functools.partial(runner.split.forward, run)
 
 
 class _Library:
@@ -73,41 +80,53 @@ class _Library:
             return self.code.run([x.contiguous() for x in inputs])
 
 
-def compile_natively(runner: TorchRunner, folder: Path) -> NativeCode:
+def compile_natively(runner: TorchRunner, folder: Path, has_front: bool) -> NativeCode:
+    """An encoder-decoder takes only wide steps, and so does a row after a picture with offsets."""
     check_compiler(runner.backend, runner.device)
     (folder / NATIVE).mkdir()
-    evictor, done = runner.evict, itertools.count(1)
-    # Beside a decode step, even the blocks that run once take time.
-    everything = range(len(facts(runner.split).blocks))
-    worth = {
-        n: everything if k.tokens == 1 else worth_compiling(runner.split) for n, k in KINDS.items()
-    }
+    evictor, ports, done = runner.evict, runner.ports, itertools.count(1)
+    plain = None if ports.sources else runner
+    wide = runner.widened() if has_front and (ports.sources or ports.axes) else None
+    blocks = sum(len(_worth(own, kind)) for own in (plain, wide) if own for kind in KINDS.values())
     groups = {kind: group for (group, _), kind in evictor.kinds.items()}
     with stage("Compiling ahead of time") as advance:
 
         def library(*what: Any) -> str:
             name = _compile(tracing.export(*what), folder)
-            advance(next(done), sum(map(len, worth.values())) + len(evictor.worth_compiling))
+            advance(next(done), blocks + len(evictor.worth_compiling))
             return name
 
-        steps, evictions = {}, {}
-        for name, (rows, tokens) in KINDS.items():
-            way = runner.arrangement(rows if tokens == 1 else MANY_ROWS)
-            examples = tracing.block_inputs(runner.split, runner.layout, rows, tokens)
-            libraries = [
-                library(pipeline.arrange(block, way).forward, examples[n], block.shapes)
-                if n in worth[name]
-                else None
-                for n, block in enumerate(facts(runner.split).blocks)
-            ]
-            steps[name] = NativeStep(arrangement=arrangement_name(way), libraries=libraries)
+        steps, wide_steps = (
+            {name: _compile_step(own, kind, library) for name, kind in KINDS.items() if own}
+            for own in (plain, wide)
+        )
+        evictions = {}
         for kind in evictor.worth_compiling:
-            inputs = tracing.eviction_inputs(
-                runner.layout.groups[groups[kind]], torch.device("cpu")
-            )
+            group = runner.layout.groups[groups[kind]]
+            inputs = tracing.eviction_inputs(group, torch.device("cpu"))
             evictions[groups[kind]] = library(evictor.functions[kind], inputs)
     kernels = _copy(built, folder) if (built := built_kernels()) else None
-    return NativeCode(machine=machine(), steps=steps, evictions=evictions, kernels=kernels)
+    return NativeCode(
+        machine=machine(), steps=steps, wide=wide_steps, evictions=evictions, kernels=kernels
+    )
+
+
+def _worth(runner: TorchRunner, kind: Kind) -> Sequence[int]:
+    """Beside a decode step, even the blocks that run once take time."""
+    everything = range(len(facts(runner.split).blocks))
+    return everything if kind.tokens == 1 else worth_compiling(runner.split)
+
+
+def _compile_step(runner: TorchRunner, kind: Kind, library: Callable[..., str]) -> NativeStep:
+    way = runner.arrangement(kind.rows if kind.tokens == 1 else MANY_ROWS)
+    examples, worth = tracing.block_inputs(runner.split, runner.layout, *kind), _worth(runner, kind)
+    libraries = [
+        library(pipeline.arrange(block, way).forward, examples[n], block.shapes)
+        if n in worth
+        else None
+        for n, block in enumerate(facts(runner.split).blocks)
+    ]
+    return NativeStep(arrangement=arrangement_name(way), libraries=libraries)
 
 
 def _copy(library: Path, folder: Path) -> str:

@@ -1,6 +1,9 @@
 """Opening a saved model."""
 
+import contextlib
+import functools
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,9 +12,9 @@ import torch
 
 from ....errors import first_line
 from ....files import PathLike
-from ....layout import Layout
+from ....layout import Layout, Ports
 from ....layout.formats import saved
-from ....layout.formats.saved import NativeCode, Saved, StoredGraphs
+from ....layout.formats.saved import NativeCode, Saved, StoredGraphs, StoredStep
 from ....passes import Block, Facts, set_facts
 from ....policies.eviction import eviction_kinds
 from ....report import Report, without_kernels
@@ -32,8 +35,9 @@ def open_saved(
     """By default with the back end that it was saved with."""
     manifest = Saved.read(folder)
     manifest.check_files(folder)
-    parts = Path(folder), manifest.layout.load(), backend or manifest.backend, device
-    if parts[2] == "inductor" and manifest.native is not None:
+    backend = backend or manifest.backend
+    parts = Path(folder), manifest.layout.load(), manifest.load_ports(), backend, device
+    if backend == "inductor" and manifest.native is not None:
         if (obstacle := _difference(manifest.native, device)) is None:
             native = read_runner(NativeRunner, *parts)
             try:
@@ -47,29 +51,41 @@ def open_saved(
             stacklevel=2,
         )
     engine, report = open_engine(folder, manifest, read_runner(TorchRunner, *parts))
-    return engine, report if uses_kernels(parts[2], device) else without_kernels(report)
+    return engine, report if uses_kernels(backend, device) else without_kernels(report)
 
 
 def read_runner(
-    kind: type[Runner], folder: Path, layout: Layout, backend: str, device: torch.device
-) -> Runner:
+    kind: type[Runner], folder: Path, layout: Layout, ports: Ports, backend: str,
+    device: torch.device,
+) -> Runner:  # fmt: skip
     weights = safetensors.torch.load_file(folder / saved.WEIGHTS, str(device))
-    try:
+    read = functools.partial(read_graph, weights=weights, device=device)
+
+    def runner_of(stored: StoredStep) -> Runner:
+        with _damage_named(folder):
+            step, kinds = read(stored.step), eviction_kinds(layout)
+            blocks = tuple(Block(read(b.nodes), b.shapes, b.stored) for b in stored.blocks)
+            evictions = {kinds[e.group, e.first]: read(e.nodes).forward for e in graphs.evictions}
+        set_facts(step, Facts(str(folder), device, None, blocks=blocks, ports=ports))
+        return kind(step, evictions, layout, backend)
+
+    with _damage_named(folder):
         graphs = StoredGraphs.model_validate_json((folder / saved.GRAPHS).read_bytes())
-        step, kinds = read_graph(graphs.step, weights, device), eviction_kinds(layout)
-        blocks = [
-            Block(read_graph(b.nodes, weights, device), b.shapes, b.stored) for b in graphs.blocks
-        ]
-        evictions = {
-            kinds[e.group, e.first]: read_graph(e.nodes, weights, device).forward
-            for e in graphs.evictions
-        }
+    runner = runner_of(graphs)
+    if graphs.wide is not None:
+        runner.ports = ports
+        runner.widened = functools.cache(functools.partial(runner_of, graphs.wide))
+    return runner
+
+
+@contextlib.contextmanager
+def _damage_named(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, LookupError, AttributeError) as error:
         raise ValueError(
             f"{folder / saved.GRAPHS} is damaged, or needs a newer torch: {first_line(error)}"
         ) from error
-    set_facts(step, Facts(str(folder), device, None, blocks=(*blocks,)))
-    return kind(step, evictions, layout, backend)
 
 
 def _difference(code: NativeCode, device: torch.device) -> str | None:

@@ -9,7 +9,7 @@ from torch.export import Dim, ExportedProgram
 
 from ....frontend.decoder import quietly
 from ....layout import Group, Layout
-from ....passes import Shape, facts, first_step
+from ....passes import Shape, example_extras, facts, first_step
 
 
 class _Dense(nn.Module):
@@ -61,7 +61,8 @@ def block_inputs(
     shape, device = (rows, min(tokens, layout.longest_step)), facts(split).device
     ids = torch.zeros(shape, dtype=torch.int64, device=device)
     blocks = [watch(number, block.graph) for number, block in enumerate(facts(split).blocks)]
-    split(blocks, *first_step(ids, torch.arange(rows), layout.tensors, 1000))
+    given = first_step(ids, torch.arange(rows), layout.tensors, 1000)
+    split(blocks, *given, *example_extras(split, layout, ids))
     return [examples[number] for number in range(len(blocks))]
 
 

@@ -1,0 +1,65 @@
+"""What a processor might give a model, guessed from its configuration by the usual conventions."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+# Rows, and how large the input is where that can vary. The first is traced, and all are verified.
+SIZES = (2, 2), (1, 5), (3, 3)
+TEXT = 4  # tokens on either side of a picture
+
+
+def for_encoder(model: Any) -> Iterator[dict[str, Tensor]]:
+    config, name = model.get_encoder().config, model.main_input_name
+    for rows, size in SIZES:
+        if name == "input_ids":
+            lengths = 7 * size - torch.arange(rows)
+            mask = (torch.arange(7 * size) < lengths[:, None]).long()
+            yield {name: 3 + (_noise(*mask.shape).abs() * 4).long(), "attention_mask": mask}
+        elif name == "input_features" and hasattr(config, "num_mel_bins"):
+            sound = _noise(rows, config.num_mel_bins, 2 * config.max_source_positions)
+            yield {name: sound, "attention_mask": torch.ones_like(sound[:, 0], dtype=torch.int64)}
+        elif name == "pixel_values" and hasattr(config, "image_size"):
+            yield {name: _noise(rows, 3, config.image_size, config.image_size)}
+
+
+def for_towers(model: Any) -> Iterator[dict[str, Tensor]]:
+    """Each row has a picture, and as many tokens for it as the tower makes vectors."""
+    taken = inspect.signature(model.forward).parameters
+    mark, width = model.config.image_token_id, model.get_input_embeddings().weight.shape[1]
+    for rows, size in SIZES:
+        for pictures in _pictures(
+            model.config.vision_config, rows, size, "image_grid_thw" in taken
+        ):
+            given = {name: x.to(model.device) for name, x in pictures.items()}
+            with contextlib.suppress(Exception), torch.no_grad():
+                features = model.get_image_features(**given, return_dict=True).pooler_output
+                count = sum(x.numel() for x in tree_leaves(features)) // width // rows
+                ids = torch.tensor([[3] * TEXT + [mark] * count + [4] * TEXT] * rows)
+                kinds = {"mm_token_type_ids": ids == mark, "token_type_ids": ids == mark}
+                given |= {
+                    name: x.long().to(model.device) for name, x in kinds.items() if name in taken
+                }
+                yield {"input_ids": ids, **given}
+                break
+
+
+def _pictures(config: Any, rows: int, size: int, is_grid: bool) -> Iterator[dict[str, Tensor]]:
+    if is_grid:
+        merged, patch = config.spatial_merge_size, config.patch_size
+        grids = torch.tensor([[1, size * merged, (size + 3) * merged]] * rows)
+        count, frames = int(grids.prod(1).sum()), getattr(config, "temporal_patch_size", 1)
+        for shape in ((3 * frames * patch * patch,), (3, patch, patch)):
+            yield {"pixel_values": _noise(count, *shape), "image_grid_thw": grids}
+    else:
+        for crops in ((), (1,)):
+            yield {"pixel_values": _noise(rows, *crops, 3, config.image_size, config.image_size)}
+
+
+def _noise(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))

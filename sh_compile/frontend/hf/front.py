@@ -1,0 +1,89 @@
+"""What a transformers model does before its decoder. That stays the model's own code.
+
+A folder has the weights of this part, or graphs in their place. The code comes from transformers.
+"""
+
+import abc
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, NoReturn, Self
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from ..decoder import shadow
+from .checkpoint import without_weights
+
+Inputs = dict[str, Any]  # as a processor gives them
+REDO = "Export again, with such an input as example=."
+
+
+class Front(abc.ABC):
+    NAME: ClassVar[str]
+
+    def __init__(self, model: Any) -> None:
+        self.model: Any = shadow(model)
+
+    @abc.abstractmethod
+    def examples(self) -> Iterator[Inputs]:
+        """Inputs that the model may take, by its configuration, in several sizes."""
+
+    @abc.abstractmethod
+    def results(self, inputs: Inputs) -> list[Tensor]:
+        """All that the decoder is given."""
+
+    @abc.abstractmethod
+    def parts(self) -> dict[str, nn.Module]:
+        """The modules that a graph may replace, by name. Some lie within others."""
+
+    @abc.abstractmethod
+    def weights(self, with_parts: bool) -> dict[str, Tensor]:
+        """What it reads of the model's state, itself or also in its parts."""
+
+    @property
+    def class_name(self) -> str:
+        if getattr(transformers, name := type(self.model).__name__, None) is not type(self.model):
+            raise ValueError(f"{name} is not a class of transformers, and no folder holds code")
+        return name
+
+    def in_float32(self) -> Self:
+        """A copy on the CPU."""
+        model = shadow(self.model)
+        for module in model.modules():  # whose own ``to`` would change the user's weights
+            for name, x in [*module.named_parameters("", False), *module.named_buffers("", False)]:
+                plain = x.detach().to("cpu", torch.float32 if x.is_floating_point() else None)
+                setattr(
+                    module,
+                    name,
+                    nn.Parameter(plain, False) if isinstance(x, nn.Parameter) else plain,
+                )
+        return type(self)(model)
+
+    @classmethod
+    def rebuilt(
+        cls, class_name: str, config: Any, weights: Mapping[str, Tensor], dtype: torch.dtype,
+        device: torch.device | str,
+    ) -> Self:  # fmt: skip
+        """The other weights take no memory. They hold NaN, so no result can depend on them."""
+        kind = getattr(transformers, class_name, None)
+        if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+            raise ValueError(f"this version of transformers has no model {class_name}")
+        model = without_weights(lambda: kind(copy.deepcopy(config)))
+        nan = torch.full((), torch.nan, dtype=dtype, device=device)
+        state = model.state_dict(keep_vars=True)
+        if unknown := weights.keys() - state:
+            raise ValueError(f"in this version of transformers, {class_name} has no {min(unknown)}")
+        tied = {state[name]: x for name, x in weights.items()}
+        others = {name: tied.get(x, nan.expand(x.shape)) for name, x in state.items() if x.is_meta}
+        model.load_state_dict(others | dict(weights), strict=False, assign=True)
+        return cls(model.to(device))
+
+    def disable_parts(self) -> None:
+        """Until each that has a graph is given that as its ``forward``."""
+        for name, module in self.parts().items():
+
+            def refuse(*_: Any, name: str = name, **__: Any) -> NoReturn:
+                raise ValueError(f"this input is not supported: the export has no {name}. {REDO}")
+
+            module.forward = refuse
