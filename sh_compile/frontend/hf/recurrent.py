@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from ...errors import UnsupportedModelError, first_line
 from ...ops.recurrence import RECURRENCE
 from ...passes import EXAMPLE_LENGTH
 from ..decoder import device_of, quietly
@@ -49,15 +48,14 @@ def replace_recurrent_layers(model: nn.Module) -> dict[str, Cell]:
     if not any(stateful):
         return {}
     paths = {module: path for path, module in model.named_modules()}
-    cells = {}
-    for number, call in enumerate(_find_stateful_calls(model)):
-        path = paths[call.module]
+    cells: dict[str, Cell] = {}
+    for call in _find_stateful_calls(model):
         try:
-            cells[path] = Cell(call)
-        except Exception as error:
-            reason = f"its state cannot be carried on its own ({first_line(error)})"
-            raise UnsupportedModelError(path, "forward", reason) from error
-        call.module.forward = cells[path].stand_in(number)
+            cell = Cell(call)
+        except Exception:
+            continue  # capture will meet it as it is, and carry_shifts may find its state
+        call.module.forward = cell.stand_in(len(cells))
+        cells[paths[call.module]] = cell
     return cells
 
 
