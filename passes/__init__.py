@@ -10,9 +10,9 @@ from .analysis.lengths import holds_up_to
 from .analysis.outliers import find_outliers
 from .analysis.projections import has_experts, whole_projections
 from .analysis.seams import find_cuts
-from .ir.graphs import attribute, find
+from .ir.graphs import attribute, descendants, find, refusal
 from .ir.meta import LONGEST, Block, Facts, Origin, Seams, Shape, facts, set_facts, set_origin
-from .ir.nodes import EXAMPLE_LENGTH
+from .ir.nodes import EXAMPLE_LENGTH, is_selected, op, source
 from .ir.show import show_graph, watch_passes
 from .ir.steps import example_extras, first_step, whole_sequence
 from .shard.cut_weights import Cut, Reader, read_from_memory

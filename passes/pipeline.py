@@ -49,6 +49,7 @@ from .understand.normalize import normalize
 from .understand.route_experts import route_experts
 from .understand.route_selections import route_selections
 from .understand.unify_projections import unify_projections
+from .understand.unsort_experts import unsort_experts
 from .understand.verify_locality import verify_locality
 from .understand.widen_logits import widen_logits
 from .weights.convert_type import convert_type
@@ -63,6 +64,7 @@ if TYPE_CHECKING:
 def understand(gm: fx.GraphModule) -> fx.GraphModule:
     """A captured graph -> one of the same whole sequence, with its attention in one form."""
     gm = run(normalize, clone(gm))
+    gm = run(unsort_experts, gm)
     gm = run(route_selections, gm)
     gm = run(carry_shifts, gm)
     gm = run(match_cross_attention, gm)

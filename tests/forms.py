@@ -105,6 +105,51 @@ def skipping_the_idle(m, rows, weights, chosen):
     return result
 
 
+def in_groups(m, rows, counts):
+    groups = rows.split(counts.tolist())
+    return torch.cat([expert(x) for expert, x in zip(m.experts, groups, strict=True)])
+
+
+def counted(chosen):
+    return torch.zeros(len(chosen), 4).scatter(1, chosen, 1).long().sum(0)
+
+
+def by_sorting(m, rows, weights, chosen, count=counted, then=lambda y: y):
+    order = chosen.flatten().sort().indices
+    y = then(in_groups(m, rows[order // 2], count(chosen))) * weights.flatten()[order, None]
+    return torch.zeros_like(rows).index_add(0, order // 2, y)
+
+
+def by_sorting_copies(m, rows, weights, chosen):
+    twice, order = rows.repeat_interleave(2, 0), chosen.flatten().argsort(stable=True)
+    result = torch.empty_like(twice)
+    result[order] = in_groups(m, twice.index_select(0, order), F.one_hot(chosen, 4).sum((0, 1)))
+    return (result.view(-1, 2, WIDTH) * weights[..., None]).sum(1)
+
+
+class Adapters(nn.Module):
+    """``choose`` gives each row of a batch one of two."""
+
+    def __init__(self, choose=lambda x: torch.ones(len(x))):
+        super().__init__()
+        self.choose, self.each = choose, nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
+
+    def forward(self, x):
+        result, chosen = torch.zeros_like(x), self.choose(x)
+        for number, adapter in enumerate(self.each):
+            result[chosen == number] = adapter(x[chosen == number])
+        return result
+
+
+def asserts_its_lengths(x):
+    assert (x[..., 0] != 0).sum(1).max().item() <= x.shape[1]
+    return x
+
+
+def masked_where_zero(q, k, v):
+    return (q @ k.mT).masked_fill((distances(q) >= 0) == 0, -math.inf).softmax(-1) @ v
+
+
 def flex_with_a_score(q, k, v):
     def score(s, b, h, i, j):
         return torch.where(j <= i, s - SLOPES[h] * (i - j), -math.inf)
@@ -162,12 +207,15 @@ def shortcut(up_to, window):
     return with_attention(attend)
 
 
-LOOPS = by_where, by_mask, by_those_hit, skipping_the_idle
+LOOPS = by_where, by_mask, by_those_hit, skipping_the_idle, by_sorting, by_sorting_copies
 FORMS = {
     "a slice that changes nothing": with_attention(newest_angles),
     "summed tables": with_mixer(StoredBias),
     "tests on constants": with_before(ChecksItsTable),
     **{f"experts {f.__name__}": with_before(lambda f=f: Experts(f)) for f in LOOPS},
+    "rows chosen by a constant": with_before(Adapters),
+    "an assertion that always holds": with_before(lambda: asserts_its_lengths),
+    "a mask compared with zero": with_attention(masked_where_zero),
     "flex with a score": with_attention(flex_with_a_score),
     "flex with a mask": with_attention(flex_with_a_mask),
     "the previous token": with_before(lambda: smear),

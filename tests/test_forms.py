@@ -1,5 +1,6 @@
 """Forms of other people's decoders: each is right, or refused at its own line."""
 
+import functools
 import linecache
 
 import peft
@@ -21,7 +22,10 @@ from .promises import MAX_KL, assert_close, assert_rows_independent, mean_kl, ra
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tried, but not proved", "ignore:flex_attention")
 EXPORTED = "experts by_where", "a depthwise convolution", "learned keys with a bias and a window"
-SLOW = "experts by_mask", "flex with a mask", "a full convolution"
+SLOW = (
+    "experts by_mask", "experts by_sorting_copies", "flex with a mask", "a full convolution",
+    "a mask compared with zero",
+)  # fmt: skip
 
 
 def transform(model, budget=24, **settings):
@@ -185,6 +189,50 @@ def by_their_count(m, rows, weights, chosen):
     return rows * (torch.arange(len(rows)) < len(rows[chosen[:, 0] < 9]))[:, None]
 
 
+def sorting(**changes):
+    return looping(functools.partial(forms.by_sorting, **changes))
+
+
+def sorted_backwards(m, rows, weights, chosen):
+    order = chosen.flatten().argsort(descending=True)
+    return rows.index_add(
+        0, order // 2, forms.in_groups(m, rows[order // 2], forms.counted(chosen))
+    )
+
+
+def joined_backwards(m, rows, weights, chosen):
+    order = chosen.flatten().argsort()
+    groups = rows[order // 2].split(forms.counted(chosen).tolist())
+    return rows.index_add(0, order // 2, torch.cat(groups[::-1]))
+
+
+def put_back_elsewhere(m, rows, weights, chosen):
+    y = forms.in_groups(m, rows[chosen.flatten().argsort() // 2], forms.counted(chosen))
+    return rows.index_add(0, weights.flatten().argsort() // 2, y)
+
+
+def weighed_unsorted(m, rows, weights, chosen):
+    y = forms.in_groups(m, rows[(own := chosen.flatten().argsort() // 2)], forms.counted(chosen))
+    return rows.index_add(0, own, y * weights.view(-1, 1))
+
+
+def the_last_one_wins(m, rows, weights, chosen):
+    y = forms.in_groups(m, rows[(own := chosen.flatten().argsort() // 2)], forms.counted(chosen))
+    return rows.index_put([own], y)
+
+
+def catching_an_assertion(x):
+    try:
+        assert (x > 0).sum((1, 2)).max().item() <= 20 * x.shape[1]
+    except AssertionError:
+        return -x
+    return x
+
+
+def by_the_first_token():
+    return forms.Adapters(lambda x: x[:, 0, 0] > 0)
+
+
 @torch.inference_mode()
 def noting_in_place(x):
     seen = torch.zeros((), dtype=torch.bool).logical_or_((x > 99).any())
@@ -251,6 +299,15 @@ REFUSED = {
     "any without a selection": (looping(if_any), "branches or loops", "def forward"),
     "a test for several": (looping(if_several), "branches or loops", "numel() > 1"),
     "a count": (looping(by_their_count), "a number that depends", "torch.arange"),
+    "other counts": (sorting(count=lambda x: forms.counted(3 - x)), "not where", ".split("),
+    "mixing the sorted": (sorting(then=lambda y: y.cumsum(0)), "other than to group", "cumsum"),
+    "sorted backwards": (looping(sorted_backwards), "other than to group", ".split("),
+    "joined backwards": (looping(joined_backwards), "other than to group", "[::-1]"),
+    "put back elsewhere": (looping(put_back_elsewhere), "other than to group", "index_add"),
+    "weighed unsorted": (looping(weighed_unsorted), "other than to group", "y * weights"),
+    "the last one wins": (looping(the_last_one_wins), "other than to group", "index_put"),
+    "rows chosen by a token": (with_before(by_the_first_token), "size depends", "== number"),
+    "an assertion that may fail": (with_before(lambda: catching_an_assertion), "branches", "20 *"),
     "a note in place": (with_before(lambda: noting_in_place), "branches or loops", "if seen"),
     "a mask row by row": (with_attention(row_by_row), "torch.arange", "for row in range"),
     "keys from a token": (with_attention(keys_from_the_last_token), "not learned", "F.scaled"),

@@ -11,6 +11,7 @@ from . import zoo
 from .models import original, transformed
 from .promises import MAX_KL, assert_close, assert_recalls, assert_works, mean_kl, random_ids
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*tried, but not proved")
 FORMS = {
     "gemma2": "sliding window, soft cap",
     "gpt_oss": "sinks as a column, experts",
@@ -28,17 +29,22 @@ FORMS = {
     "qwen3_5_text": "DeltaNet",
     "jamba": "Mamba",
 }
-
+SLOW = {
+    "jetmoe": "experts that sort the tokens, for the queries too",
+    "xmod": "rows selected by a constant",
+    "xlm": "an assertion on lengths",
+    "zaya": "a layer with state, which is no cell but has only shifts",
+}
 
 IN_ONNX_TOO = ("gpt_oss", "llama4_text", "deepseek_v3", "bloom", "lfm2", "qwen3_5_text")
 RECALLS = ("gemma2", "gemma3n_text", "llama4_text", "deepseek_v3", "bloom", "roberta", "lfm2")
 
 
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("name", [*FORMS, *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW)])
 def test_works(name, tmp_path):
     model, lm = original(name), transformed(name)
     expected = assert_works(model, lm, 24)
-    if name in IN_ONNX_TOO:
+    if name in (*IN_ONNX_TOO, *SLOW):
         sh_compile.export_onnx(lm, tmp_path)
         assert mean_kl(assert_works(model, sh_compile.load_onnx(tmp_path), 24), expected) <= MAX_KL
 

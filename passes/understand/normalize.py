@@ -3,6 +3,7 @@
 x.contiguous().view(s)                      x.reshape(s)
 x[-T:], of T rows                           x
 x[mask] = 0                                 where(mask, 0, x)
+mask == 0                                   logical_not(mask)
 ones_like(tokens)                     ->    full([1, T], 1)
 e = exp(s - s.amax(-1)); e / e.sum(-1)      softmax(s, -1)
 baddbmm(bias, q, k, alpha=a)                bmm(q, k) * a + bias
@@ -22,6 +23,7 @@ from ..analysis.lengths import holds_up_to
 from ..analysis.mixing import fills_under_mask
 from ..ir import Emitter, before, facts, graphs, nodes
 from ..ir.nodes import (
+    Size,
     arguments,
     aten,
     dtype,
@@ -72,6 +74,8 @@ def _refuse_counts_of_selected(gm: fx.GraphModule) -> None:
     """From here on a count reads as the number of tokens, so it may only shape what it counts."""
     for count in (n for n in gm.graph.nodes if nodes.is_size(n) and is_selected(n)):
         for user in (n for n in count.users if not nodes.is_size(n)):
+            if op(count) == "item" and op(user) == "split_with_sizes":  # for unsort_experts
+                continue
             if op(user) not in ("view", "reshape", "expand") or not is_selected(source(user)):
                 raise graphs.refusal(user, "it computes with a number that depends on the tokens")
 
@@ -158,9 +162,13 @@ def _concat(emit: Emitter, node: Node) -> Node:
 
 def _copy(emit: Emitter, node: Node) -> Node:
     """``destination.copy_(x)`` needs only the destination's shape and type."""
-    x = emit.cast(source(node, 1), dtype(node))
-    if sizes(x) != sizes(node):
-        x = emit(aten.expand.default, x, [emit.size(size) for size in sizes(node)])
+    return _broadcast(emit, source(node, 1), node)
+
+
+def _broadcast(emit: Emitter, x: Node, like: Node) -> Node:
+    x = emit.cast(x, dtype(like))
+    if sizes(x) != sizes(like):
+        x = emit(aten.expand.default, x, [emit.size(size) for size in sizes(like)])
     return x
 
 
@@ -178,12 +186,23 @@ def _select_scatter(emit: Emitter, node: Node) -> Node | None:
 
 
 def _index_put(emit: Emitter, node: Node) -> Node | None:
+    x, [mask, *others], value, accumulates = arguments(node).values()
+    if mask and not others and dtype(mask) != torch.bool:
+        if sizes(mask) == [Size(0, 0)]:
+            return x
+        if sizes(mask) == sizes(x)[:1] == [Size(0, 1)] and not accumulates:  # its only entry
+            return _broadcast(emit, value, node)
     if not fills_under_mask(node):
         return None
-    x, [mask], value, _ = arguments(node).values()
     for _ in sizes(x)[len(sizes(mask)) :]:
         mask = emit(aten.unsqueeze.default, mask, -1)
     return emit.shaped(node.meta["val"], aten.where.self, mask, emit.cast(value, dtype(x)), x)
+
+
+def _eq(emit: Emitter, node: Node) -> Node | None:
+    if dtype(source(node)) != torch.bool or node.args[1] != 0:
+        return None
+    return emit.shaped(node.meta["val"], aten.logical_not.default, source(node))
 
 
 def _baddbmm(emit: Emitter, node: Node) -> Node:
@@ -247,6 +266,7 @@ RULES: dict[str, Callable[[Emitter, Node], Node | None]] = {
     "fill": _filled,
     "select_scatter": _select_scatter,
     "index_put": _index_put,
+    "eq": _eq,
     "baddbmm": _baddbmm,
     "div": _div,
     "exp": _exp,

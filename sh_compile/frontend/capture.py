@@ -17,6 +17,7 @@ from . import lines
 from .decoder import Decoder, device_of, module_name, quietly
 from .lengths import traced_lengths
 from .tracing import ASKS_FOR_VALUES
+from .values import refuse_questions
 
 VIEW_OR_COPY = ("to", "type_as", "reshape", "contiguous", "dropout", "detach_")
 FIXES_LENGTH = (
@@ -40,6 +41,7 @@ def capture(
     program = _export(decoder, (example,), ({1: Dim.DYNAMIC},), name)
     gm = _to_graph_module(program, name)
     (tokens,) = gm.graph.find_nodes(op="placeholder")
+    refuse_questions(gm, tokens)
     tokens.target = tokens.name = "tokens"
     output = gm.graph.output_node()
     output.args = (output.args[0][0],)  # type: ignore[index]
@@ -53,7 +55,8 @@ def capture(
 def capture_cell(cell: nn.Module, example: tuple[Any, ...], name: str) -> fx.GraphModule:
     """``forward(x [B, 1, W], *state) -> (y, *new state)``, for any number of rows."""
     shapes = tree_map(lambda _: {0: Dim.DYNAMIC}, example)
-    return _to_graph_module(_export(cell, example, shapes, name), name)
+    refuse_questions(gm := _to_graph_module(_export(cell, example, shapes, name), name))
+    return gm
 
 
 def _export(module: nn.Module, args: tuple[Any, ...], shapes: Any, name: str) -> ExportedProgram:
@@ -148,8 +151,6 @@ def _check_static(node: fx.Node, module: str, line: str) -> None:
     operation = str(node.target)
     if node.op == "get_attr" and node.meta["val"] is None:
         raise UnsupportedModelError(module, operation, "it has control flow in its graph", line)
-    if operation.startswith(("aten.item", "aten._local_scalar_dense", "aten._unique")):
-        raise UnsupportedModelError(module, operation, ASKS_FOR_VALUES, line)
 
 
 def _culprit(error: BaseException, root: nn.Module) -> str | None:

@@ -92,12 +92,14 @@ class Questions(TorchFunctionMode):
         return known if known and known.version == _version(x) and not is_written else None
 
     def _as_index(self, x: Tensor) -> Any:
-        """Tracing would read an index of no dimensions as a number that it does not know."""
-        if x.ndim or x.dtype == torch.bool or (known := self._known(x)) is None:
+        """Tracing would not know the number in a scalar, nor how many entries a mask selects."""
+        is_mask = x.dtype == torch.bool
+        if x.ndim != int(is_mask) or (known := self._known(x)) is None:
             return x
         self.asked |= known.sources
         with _disable_current_modes():
-            return int(known.compute())
+            value = known.compute()
+            return value.nonzero().flatten().tolist() if is_mask else int(value)
 
     def _guess(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         x = args[0] if args and isinstance(args[0], Tensor) else None

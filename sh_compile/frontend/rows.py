@@ -17,6 +17,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import Node
 from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -25,9 +26,11 @@ from ..passes import EXAMPLE_LENGTH, Facts, Origin, holds_up_to, overwritten, se
 from . import lines
 from .compiling import is_library
 from .decoder import Decoder, device_of, module_name, quietly
+from .values import upper_bound
 
 EXAMPLE_ROWS = 7, 11
 MOST_ROWS = 2**16
+aten = torch.ops.aten
 
 
 class UntracedError(Exception):
@@ -101,6 +104,8 @@ class _Tracer(TorchDispatchMode):
         self._note(self.graph.placeholder("tokens"), tokens)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is aten.split_with_sizes.default and has_free_unbacked_symbols(args[1]):
+            raise UntracedError("it groups the tokens of all rows by expert")
         # torch chooses a convolution's kernel by the number of rows, which changes no result.
         with self.env.suppress_guards() if "conv" in op.__name__ else contextlib.nullcontext():
             result = op(*args, **(kwargs or {}))
@@ -109,6 +114,9 @@ class _Tracer(TorchDispatchMode):
             node = self._note(self.graph.call_function(op, *given), result)
             if op._schema.is_mutable and isinstance(result, FakeTensor):
                 self.writes[_storage(result)] = node
+        elif isinstance(result, torch.SymInt) and op is aten.item.default:
+            if (most := upper_bound(self.read(args[0]))) is not None:
+                torch._check(result <= most)  # as the model may assert
         return result
 
     def read(self, x: Tensor) -> Node:

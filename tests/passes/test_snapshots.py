@@ -59,6 +59,13 @@ def one_expert(x):
     return x.index_add(1, own, x[:, own] @ torch.eye(plain.WIDTH))
 
 
+def two_groups(x):
+    signs = (x[0, :, 0] > 0).long()
+    order = signs.argsort()
+    a, b = x[0][order].split(torch.nn.functional.one_hot(signs, 2).sum(0).tolist())
+    return x[0].index_add(0, order, torch.cat([a.sin(), b.cos()]))[None]
+
+
 def understand(model):
     pipeline.understand(capture(Decoder(model), "Model"))
 
@@ -108,6 +115,7 @@ SHOWN = {
         one_layer(plain.Latent, before=plain.Experts(), after=lambda x: x[:, -1])
     ),
     "carry_shifts": lambda: understand(one_layer(before=forms.smear)),
+    "unsort_experts": lambda: understand(one_layer(before=two_groups)),
     "route_selections": lambda: understand(one_layer(before=one_expert)),
     "open_ports": with_ports,
     "match_cross_attention": lambda: understand(WithSource(layers=1)),

@@ -1,0 +1,51 @@
+"""Where a captured graph shows that the model's Python code asked for the values in a tensor.
+
+Two such questions need no answer: an assertion that holds whatever the tokens are, and the sizes at
+which the tokens are cut into groups, which ``unsort_experts`` judges. Any other is a refusal, upon
+which ``questions.py`` answers those that follow from the model's constants.
+"""
+
+import math
+import operator
+
+import torch
+from torch import fx
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..passes import descendants, is_selected, op, refusal, source
+from .tracing import ASKS_FOR_VALUES
+
+
+def refuse_questions(gm: fx.GraphModule, tokens: Node | None = None) -> None:
+    varying = descendants(gm, [tokens] if tokens else [], sizes=True)
+    for node in gm.graph.nodes:
+        if op(node) in ("item", "_local_scalar_dense"):
+            cuts = node in varying and any(op(user) == "split_with_sizes" for user in node.users)
+            asks = not cuts and not all(_always_holds(user, node) for user in node.users)
+        elif op(node) == "index" and is_selected(node):
+            asks = varying.isdisjoint(node.all_input_nodes[1:])  # its mask is a constant
+        else:
+            asks = op(node).startswith("_unique")
+        if asks:
+            raise refusal(node, ASKS_FOR_VALUES)
+
+
+def _always_holds(test: Node, number: Node) -> bool:
+    """Whether it is what is left of ``assert number <= bound``, and the number cannot be more."""
+    if test.target is not operator.le or test.args[0] is not number or test.users:
+        return False
+    most, bound = upper_bound(source(number)), fx.map_arg(test.args[1], lambda x: x.meta["val"])
+    return most is not None and statically_known_true(most <= bound)  # type: ignore[operator, arg-type]
+
+
+def upper_bound(x: Node) -> int | torch.SymInt | None:
+    """A bound on each entry of a tensor that counts."""
+    if (kind := getattr(x.meta["val"], "dtype", None)) == torch.bool:
+        return 1
+    if kind != torch.int64 or op(x) not in ("sum", "max", "amax", "to", "_to_copy"):
+        return None
+    if len(x.all_input_nodes) != 1 or (most := upper_bound(source(x))) is None:
+        return None
+    summed, sums = (math.prod(y.meta["val"].shape) for y in (source(x), x))
+    return most * (summed // sums) if op(x) == "sum" else most
