@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,8 +18,15 @@ from .front import Front, Inputs
 EXAMPLE_TOKENS = 3
 
 
+@dataclass
+class _Encoded(BaseModelOutput):
+    router_logits: None = None  # which a mixture of experts passes on
+
+
 def example_source(model: Any, rows: int, tokens: int) -> Tensor:
-    width, seeded = model.get_encoder().config.hidden_size, torch.Generator().manual_seed(tokens)
+    config = examples.encoder_config(model)
+    width = getattr(config, "text_config", config).hidden_size
+    seeded = torch.Generator().manual_seed(tokens)
     return torch.randn(rows, tokens, width, generator=seeded).to(model.device, model.dtype)
 
 
@@ -31,7 +39,7 @@ def call_decoder(model: Any, tokens: Tensor, encoded: Tensor | None = None, **ke
     if encoded is None:
         encoded = getattr(model, EXAMPLE_SOURCE).expand(tokens.shape[0], -1, -1)
     return model(
-        encoder_outputs=BaseModelOutput(last_hidden_state=encoded),
+        encoder_outputs=_Encoded(encoded),
         decoder_input_ids=tokens,
         decoder_attention_mask=torch.ones_like(tokens),
         **{"use_cache": False, "return_dict": True} | keywords,

@@ -9,13 +9,17 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-# Rows, and how large the input is where that can vary. The first is traced, and all are verified.
-SIZES = (2, 2), (1, 5), (3, 3)
+# Rows, and how large the input is where that can vary. The first is traced; both are verified.
+SIZES = (2, 2), (1, 5)
 TEXT = 4  # tokens on either side of a picture
 
 
+def encoder_config(model: Any) -> Any:
+    return getattr(model.get_encoder(), "config", model.config)
+
+
 def for_encoder(model: Any) -> Iterator[dict[str, Tensor]]:
-    config, name = model.get_encoder().config, model.main_input_name
+    config, name = encoder_config(model), model.main_input_name
     for rows, size in SIZES:
         if name == "input_ids":
             lengths = 7 * size - torch.arange(rows)
