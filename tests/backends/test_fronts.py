@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -26,9 +28,9 @@ WRITERS = {
 
 
 def cases(quick, names):
-    """CI takes one model for each kind of folder."""
+    """CI takes a model with towers to one kind of folder, and one with an encoder to the other."""
     return [
-        pytest.param(kind, name, marks=[] if quick[kind] == name else pytest.mark.slow)
+        pytest.param(kind, name, marks=[] if (kind, name) == quick else pytest.mark.slow)
         for kind in WRITERS
         for name in names
     ]
@@ -42,7 +44,7 @@ def written(kind, lm, tmp_path, **settings):
 @pytest.mark.filterwarnings("error:the folder will take text alone")
 @pytest.mark.parametrize(
     ("kind", "name"),
-    cases({"export": "qwen2_5_vl", "saved": "llava"}, ["llava", "smolvlm", "qwen2_5_vl"]),
+    cases(("export", "qwen2_5_vl"), ["llava", "smolvlm", "qwen2_5_vl"]),
 )
 def test_a_folder_takes_pictures(kind, name, tmp_path):
     model, lm = vision.build(name), seeing(name, 40)
@@ -59,9 +61,7 @@ def test_a_folder_takes_pictures(kind, name, tmp_path):
         assert_close(folder(**given).logits[shown], model(**given).logits[shown])
 
 
-@pytest.mark.parametrize(
-    ("kind", "name"), cases({"export": "bart", "saved": "bart"}, encoders.CONFIGS)
-)
+@pytest.mark.parametrize(("kind", "name"), cases(("saved", "bart"), encoders.CONFIGS))
 def test_a_folder_has_its_encoder(kind, name, tmp_path, capsys):
     (lm, model), given = encoders.both(name, budget=24), encoders.inputs(name)
     folder, tokens = written(kind, lm, tmp_path), random_ids(2, 90)
@@ -115,6 +115,7 @@ def test_an_example_of_one_picture_serves_for_any_number(tmp_path):
     assert_close(folder(**given).logits[0], vision.build("llava")(**given).logits[0])
 
 
+@pytest.mark.slow
 def test_towers_that_cannot_be_stored_leave_a_folder_for_text(tmp_path):
     lm, given = seeing("gemma3"), vision.inputs("gemma3")
     with pytest.raises(sh_compile.UnsupportedModelError, match="both directions"):
@@ -127,6 +128,14 @@ def test_towers_that_cannot_be_stored_leave_a_folder_for_text(tmp_path):
         folder(given["input_ids"], pixel_values=given["pixel_values"])
     with pytest.raises(ValueError, match="example is for a model with towers"):
         transformed("llama").save_pretrained(tmp_path / "plain", example=given)
+
+
+@pytest.mark.parametrize("name", ["encoder-export", "towers-saved"])
+def test_stored_folders_give_the_logits_of_their_originals(name):
+    stored = Path(__file__).parents[1] / "stored" / "fronts"
+    given = safetensors.torch.load_file(stored / f"{name}.safetensors")
+    expected = given.pop("logits")
+    assert_close(sh_compile.load(stored / name)(**given).logits, expected)
 
 
 class Branching(nn.Linear):

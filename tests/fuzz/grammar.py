@@ -62,6 +62,14 @@ def experts(m, x, mixed=lambda rows: rows):
     return result.view_as(x)
 
 
+def sorted_experts(m, x, mixed=lambda rows: rows, back=lambda order: order):
+    rows, chosen = x.flatten(0, 1), m.ids.flatten() % 2
+    order = chosen.argsort()
+    groups = rows[order].split(F.one_hot(chosen, 2).sum(0).tolist())
+    results = [mixed(m.down(m.up(own).tanh() + number)) for number, own in enumerate(groups)]
+    return torch.zeros_like(rows).index_add(0, back(order), torch.cat(results)).view_as(x)
+
+
 def convolved(m, x, ahead):
     return F.conv1d(F.pad(x.mT, (2 - ahead, ahead)), m.table[:3].T[:, None], groups=WIDTH).mT
 
@@ -107,6 +115,7 @@ MIXERS = {
         "padded shift": lambda m, x: F.pad(x, (0, 0, 2, -2), value=1.0),
         "convolution": lambda m, x: convolved(m, x, ahead=0),
         "experts": experts,
+        "sorted experts": sorted_experts,
         "last rows": lambda m, x: m.table[: x.shape[1]][-x.shape[1] :] + 0 * x,
         "tested table": lambda m, x: x if m.table[0].any() else -x,
         "flex": lambda m, x: flexed(m, x, ahead=0),
@@ -119,6 +128,8 @@ MIXERS = {
         "flex that peeks": lambda m, x: flexed(m, x, ahead=1),
         "table with a hole": lambda m, x: tabled(m, x, m.holed),
         "experts that pool": lambda m, x: experts(m, x, lambda rows: rows.cumsum(0)),
+        "sorted experts that pool": lambda m, x: sorted_experts(m, x, lambda rows: rows.cumsum(0)),
+        "sorted and not put back": lambda m, x: sorted_experts(m, x, back=torch.argsort),
         "einsum over time": lambda m, x: torch.einsum("btd,bsd->btd", x, x) / 100,
         "mean over time": lambda m, x: x.mean(1, keepdim=True).expand_as(x) * 9,
         "overwritten by the next": lambda m, x: overwritten(x, m.ids.roll(-1, 1) % 3 == 0),

@@ -90,6 +90,8 @@ class Encoder(Front):
             shown, *arrays = self.project(encoded, mask)
         if shown.shape != arrays[0][:, 0, :, 0].shape or not shown.any(1).all():
             raise ValueError("attention_mask must be [batch, tokens], and show a token of each row")
+        if any(x.isnan().any() for x in arrays):
+            raise ValueError("the encoder makes NaN of this input")
         return [Source([x[row][:, own] for x in arrays]) for row, own in enumerate(shown)]
 
     def examples(self) -> Iterator[Inputs]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as tracing_config
@@ -60,6 +61,7 @@ def _export(folder: Path, name: str, module: nn.Module, call: Call) -> Part:
     used = {x: node.meta["val"] for x, node in zip(inputs, traced, strict=True) if x.uses()}
     inputs[:] = used
     add_conditions(exported.model, used)
+    ClearMetadataAndDocStringPass()(exported.model)  # which names the files of the user's machine
     file = f"{name.removeprefix('model.')}.onnx"
     ir.save(exported.model, folder / file, external_data=f"{file}.data")
     leaves, nesting = pytree.tree_flatten(results)
