@@ -55,7 +55,7 @@ class BudgetedGenerationMixin(GenerationMixin):
         ``pin`` is the number of first tokens that stay as they are, or one number for each row.
         """
         given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-        refused = set(REFUSED) - (self.towers.inputs if self.towers else set())
+        refused = set(REFUSED) - (self.towers.inputs if self.towers else {self.main_input_name})
         refuse_keywords({name: value for name, value in given.items() if name in refused})
         cache = one_cache(kwargs.pop("cache", None), kwargs.pop("past_key_values", None))
         tokens = self._take_in(inputs, kwargs)

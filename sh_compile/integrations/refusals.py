@@ -7,11 +7,15 @@ from transformers import GenerationConfig
 
 ROLLS_BACK = "assisted decoding takes tokens back, and evicted ones cannot be restored"
 KNOWN_MODES = "only greedy search, sampling and beam search are known to be right"
+NO_TOWERS = (
+    "it needs a vision-language model, or a folder that holds its towers. The model's text "
+    "decoder must be a part of its own, and use ids only to embed them"
+)
 REFUSED = {
     "output_attentions": "attention is over slots, which stop being positions after eviction",
     "output_hidden_states": "generate returns none: call the model itself",
     "labels": "generate computes no loss: call the model itself",
-    "pixel_values": "it needs a vision-language model, or a folder that holds its towers",
+    **dict.fromkeys(("pixel_values", "flattened_patches", "input_features"), NO_TOWERS),
     "position_ids": "each row's positions follow from its real tokens",
     "assistant_model": ROLLS_BACK,
     "prompt_lookup_num_tokens": ROLLS_BACK,
@@ -32,10 +36,10 @@ MODES = {
 
 def refuse_keywords(keywords: Mapping[str, Any]) -> None:
     for name, value in keywords.items():
-        if name not in REFUSED:
-            raise ValueError(f"unknown keyword argument {name!r}")
-        if value is not None and value is not False:
+        if name in REFUSED and value is not None and value is not False:
             raise ValueError(f"{name} is not supported: {REFUSED[name]}")
+    for name in (name for name in keywords if name not in REFUSED):
+        raise ValueError(f"unknown keyword argument {name!r}")
 
 
 def refuse_settings(config: GenerationConfig) -> None:

@@ -112,7 +112,8 @@ def _call(model: nn.Module, tokens: Tensor) -> Any:
     wanted = {"attention_mask": torch.ones_like(tokens), "use_cache": False, "return_dict": True}
     accepted = inspect.signature(model.forward).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
-    return model(tokens, **{k: v for k, v in wanted.items() if takes_any or k in accepted})
+    given = {k: v for k, v in wanted.items() if takes_any or k in accepted}
+    return model(input_ids=tokens, **given) if "input_ids" in accepted else model(tokens, **given)
 
 
 def _check_placement(model: nn.Module, name: str) -> None:

@@ -90,7 +90,8 @@ class Towers(Front):
             raise ValueError(f"the model makes NaN of {names}")
         is_own = (vectors == self.embedding(tokens).to(vectors)).all(2)
         if positions is not None and positions.ndim == 2:
-            positions = positions[None]
+            is_default = positions.tolist() == [list(range(tokens.shape[1]))]  # it counts padding
+            positions = None if is_default else positions[None]
         return Embedded(vectors, is_own, positions)
 
     def examples(self) -> Iterator[Inputs]:
