@@ -12,21 +12,18 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import torch
 import transformers
-from transformers import AutoModelForImageTextToText, AutoModelForSeq2SeqLM
-from transformers.models.auto import modeling_auto
 
 from sh_compile.compiler import Settings, analyse
 from sh_compile.integrations.model import BudgetedModel
-from . import tiny
+from . import media, tiny
 from .promises import MAX_KL, assert_close, assert_works, mean_kl, random_ids
 from .sweeping import BUDGET, attempt, parser_for, sweep
 
-KINDS = {
-    AutoModelForSeq2SeqLM: modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
-    AutoModelForImageTextToText: modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-}
+KINDS = {"AutoModelForSeq2SeqLM": tiny.SEQ2SEQ, "AutoModelForImageTextToText": tiny.WITH_PICTURES}
 WORKS, TEXT_ONLY, UNTRIED = "works", "text works, the rest is refused", "text works"
-BY_TOKEN = "input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"
+BY_TOKEN = "input_ids", "attention_mask", *media.MARKED
+# Their positions number the pictures of the whole batch, so a row alone is another input.
+COUNTS_PICTURES = ("hunyuan_vl",)
 GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "num_beams": 1}
 
 
@@ -37,14 +34,15 @@ def budgeted(program, budget):
 def check_encoder_decoder(model):
     lm, tokens = budgeted(analyse(model), BUDGET), random_ids(2, 4 * BUDGET, seed=1)
     mask = torch.arange(11) < torch.tensor([[11], [6]])
-    given = {"input_ids": random_ids(2, 11), "attention_mask": mask.long()}
+    text = {"input_ids": random_ids(2, 11), "attention_mask": mask.long()}
+    given = media.inputs(model) if model.config.model_type in tiny.WITH_PICTURES else text
     first = lm(**given, decoder_input_ids=tokens[:, : BUDGET - 1])
     last = lm(decoder_input_ids=tokens[:, BUDGET - 1 : BUDGET], cache=first.cache)
     expected = model(**given, decoder_input_ids=tokens[:, :BUDGET], use_cache=False).logits
     assert_close(torch.cat([first.logits, last.logits], 1), expected)
     assert torch.equal(*(m.generate(**given, **GREEDY) for m in (lm, model))), "tokens differ"
     together = lm(**given, decoder_input_ids=tokens).logits
-    alone = lm(**{name: x[1:] for name, x in given.items()}, decoder_input_ids=tokens[1:]).logits
+    alone = lm(**media.row_of(given, 1), decoder_input_ids=tokens[1:]).logits
     assert mean_kl(together[1:], alone) <= MAX_KL, "a row depends on its batch"
     return WORKS
 
@@ -52,7 +50,7 @@ def check_encoder_decoder(model):
 def check_decoder(model):
     program = analyse(model)
     assert_works(model, budgeted(program, BUDGET), BUDGET)
-    if (given := tiny.inputs(model)) is None:
+    if (given := media.inputs(model)) is None:
         return UNTRIED
     shown = given["attention_mask"].bool()
     lm = budgeted(program, shown.shape[1] + 8)
@@ -62,23 +60,36 @@ def check_decoder(model):
         assert "is not supported" in str(error)
         return TEXT_ONLY
     tokens = lm.generate(**given, **GREEDY)
+    if model.config.model_type in COUNTS_PICTURES:
+        assert_close(logits[shown], model(**given).logits[shown])
+        assert tokens.equal(model.generate(**given, **GREEDY)), "tokens differ"
+        return WORKS
     for row, own in enumerate(shown):  # alone, since Llama 4 counts padding among its positions
-        alone = {name: x.chunk(2)[row] for name, x in given.items()}
+        alone = media.row_of(given, row)
         alone |= {name: x[:, own] for name, x in alone.items() if name in BY_TOKEN}
         assert_close(logits[row, own], model(**alone).logits[0])
         assert tokens[row, -8:].equal(model.generate(**alone, **GREEDY)[0, -8:]), "tokens differ"
     return WORKS
 
 
+def check_runs(model):
+    """On ids alone, or else with a picture."""
+    ids, has_encoder = random_ids(2, 9), model.config.is_encoder_decoder
+    try:
+        model(input_ids=ids, **({"decoder_input_ids": ids} if has_encoder else {}))
+    except Exception:
+        if media.inputs(model) is None:
+            raise
+
+
 @torch.no_grad()
 def try_type(name):
     try:
-        model = tiny.build(name, next(auto for auto, names in KINDS.items() if name in names))
-        ids, has_encoder = random_ids(2, 9), model.config.is_encoder_decoder
-        model(input_ids=ids, **({"decoder_input_ids": ids} if has_encoder else {}))
+        model = tiny.build(name)
+        check_runs(model)
     except Exception as error:
         return {"torch": {"status": "not built", "detail": repr(error)}}
-    check = check_encoder_decoder if has_encoder else check_decoder
+    check = check_encoder_decoder if model.config.is_encoder_decoder else check_decoder
     return {"torch": attempt(lambda: check(model))}
 
 
@@ -89,7 +100,7 @@ def tables(results):
         for name in sorted(names):
             status, detail = results[name]["torch"].values()
             found[detail if status == "works" else status].append(name)
-        lines += [f"\n| `{auto.__name__}` | of {len(names)} | types |", "|---|---|---|"]
+        lines += [f"\n| `{auto}` | of {len(names)} | types |", "|---|---|---|"]
         for outcome in (WORKS, UNTRIED, TEXT_ONLY, "refused", "not built", "FAILED"):
             if own := found[outcome]:
                 lines.append(f"| {outcome} | {len(own)} | {', '.join(own)} |")

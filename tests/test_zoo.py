@@ -7,7 +7,7 @@ import sh_compile
 from sh_compile.ops.attention import BUDGETED_ATTENTION
 from sh_compile.ops.slots import write_slots
 from sh_compile.passes.ir.graphs import find
-from . import zoo
+from . import media, tiny, zoo
 from .models import original, transformed
 from .promises import MAX_KL, assert_close, assert_recalls, assert_works, mean_kl, random_ids
 
@@ -54,6 +54,15 @@ def test_works(name, tmp_path):
 )
 def test_recalls(name):
     assert_recalls(transformed(name, 40, recall=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fuyu", "vision-encoder-decoder"])
+def test_a_batch_of_pictures_gets_the_tokens_of_the_original(name):
+    """One gives its decoder positions that count padding. The other's encoder takes only pixels."""
+    given = media.inputs(model := tiny.build(name)) | {"max_new_tokens": 8, "do_sample": False}
+    lm = sh_compile.transform(model, 64, backend="eager")
+    assert lm.generate(**given).equal(model.generate(**given))
 
 
 def test_shared_keys_are_written_once():
