@@ -21,8 +21,9 @@ from sh_compile.compiler import Settings, analyse
 from sh_compile.integrations.model import BudgetedModel
 from sh_compile.report import format_table
 
-MODEL, QUESTION, ANSWER = "HuggingFaceTB/SmolVLM-256M-Instruct", "Describe this picture.", 64
-POLICIES = "merge", "scissorhands", "h2o", "window"
+MODEL, QUESTION = "HuggingFaceTB/SmolVLM-256M-Instruct", "Describe this picture."
+POLICIES = "merge", "window"
+GREEDY = {"max_new_tokens": 64, "do_sample": False}
 BLIND = "the original, without the picture"
 
 
@@ -39,10 +40,7 @@ def answer(model: torch.nn.Module, inputs: dict[str, Tensor]) -> tuple[Tensor, T
     with model.get_decoder().register_forward_pre_hook(
         lambda _, args, kwargs: given.append(kwargs["inputs_embeds"]), with_kwargs=True
     ):
-        out = model.generate(
-            **inputs, max_new_tokens=ANSWER, do_sample=False, output_logits=True,
-            return_dict_in_generate=True,
-        )  # fmt: skip
+        out = model.generate(**inputs, **GREEDY, output_logits=True, return_dict_in_generate=True)
     return given[0], out.sequences[:, given[0].shape[1] :], torch.cat(out.logits)
 
 
@@ -54,6 +52,8 @@ def main() -> None:
     processor = AutoProcessor.from_pretrained(MODEL)
     model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
     program, logits, lengths = analyse(model), defaultdict(list), []
+    tower = model.model.vision_model  # all settings share its output, and it takes the most time
+    tower.forward = torch.autocast("cpu", torch.bfloat16)(tower.forward)
     decode = functools.partial(processor.decode, skip_special_tokens=True)
 
     def chat(*content: dict[str, str]) -> str:
@@ -72,13 +72,11 @@ def main() -> None:
         lengths.append(prompt.shape[1])
         logits[None].append(expected)
         logits[BLIND].append(model(torch.cat([blind, ids[:, :-1]], 1)).logits[0, -len(expected) :])
-        text = torch.cat([prompt, model.get_input_embeddings()(ids[:, :-1])], 1)
-        for policy in POLICIES:
+        for policy in reversed(POLICIES):
             lm = budgeted(lengths[-1] // 5, policy)
-            logits[policy].append(lm(inputs_embeds=text, logits_to_keep=len(expected)).logits[0])
-        own = budgeted(lengths[-1] // 5, POLICIES[0]).generate(
-            inputs_embeds=prompt, max_new_tokens=ANSWER, do_sample=False
-        )
+            read = lm(inputs_embeds=prompt, logits_to_keep=1)
+            logits[policy] += [read.logits[0], lm(ids[:, :-1], cache=read.cache.clone()).logits[0]]
+        own = lm.generate(inputs_embeds=prompt, cache=read.cache, **GREEDY)  # by the first policy
         print(
             f"{path.name}\n  original:{decode(ids[0])!r}\n  a fifth: {decode(own[0])!r}", flush=True
         )

@@ -6,13 +6,15 @@ The exit status is 1 if a type neither works nor is refused.
 """
 
 import os
+import tempfile
 from collections import defaultdict
 
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ |= {"HF_HUB_OFFLINE": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
 import torch
 import transformers
 
+import sh_compile
 from sh_compile.compiler import Settings, analyse
 from sh_compile.integrations.model import BudgetedModel
 from . import media, tiny
@@ -21,6 +23,7 @@ from .sweeping import BUDGET, attempt, parser_for, sweep
 
 KINDS = {"AutoModelForSeq2SeqLM": tiny.SEQ2SEQ, "AutoModelForImageTextToText": tiny.WITH_PICTURES}
 WORKS, TEXT_ONLY, UNTRIED = "works", "text works, the rest is refused", "text works"
+TORCH_ONLY = "works, but not in an export"
 BY_TOKEN = "input_ids", "attention_mask", *media.MARKED
 # Their positions number the pictures of the whole batch, so a row alone is another input.
 COUNTS_PICTURES = ("hunyuan_vl",)
@@ -31,11 +34,24 @@ def budgeted(program, budget):
     return BudgetedModel.build(program, Settings.checked(budget, backend="eager"))
 
 
-def check_encoder_decoder(model):
-    lm, tokens = budgeted(analyse(model), BUDGET), random_ids(2, 4 * BUDGET, seed=1)
+def with_encoder(model):
+    """The transformed model, its inputs, and the check of them."""
     mask = torch.arange(11) < torch.tensor([[11], [6]])
     text = {"input_ids": random_ids(2, 11), "attention_mask": mask.long()}
     given = media.inputs(model) if model.config.model_type in tiny.WITH_PICTURES else text
+    return budgeted(analyse(model), BUDGET), given, check_encoder
+
+
+def with_towers(model):
+    program = analyse(model)
+    assert_works(model, budgeted(program, BUDGET), BUDGET)
+    if (given := media.inputs(model)) is None:
+        return None, None, lambda *_: UNTRIED
+    return budgeted(program, given["input_ids"].shape[1] + 8), given, check_towers
+
+
+def check_encoder(model, lm, given):
+    tokens = random_ids(2, 4 * BUDGET, seed=1)
     first = lm(**given, decoder_input_ids=tokens[:, : BUDGET - 1])
     last = lm(decoder_input_ids=tokens[:, BUDGET - 1 : BUDGET], cache=first.cache)
     expected = model(**given, decoder_input_ids=tokens[:, :BUDGET], use_cache=False).logits
@@ -47,13 +63,8 @@ def check_encoder_decoder(model):
     return WORKS
 
 
-def check_decoder(model):
-    program = analyse(model)
-    assert_works(model, budgeted(program, BUDGET), BUDGET)
-    if (given := media.inputs(model)) is None:
-        return UNTRIED
+def check_towers(model, lm, given):
     shown = given["attention_mask"].bool()
-    lm = budgeted(program, shown.shape[1] + 8)
     try:
         logits = lm(**given).logits
     except ValueError as error:
@@ -89,8 +100,21 @@ def try_type(name):
         check_runs(model)
     except Exception as error:
         return {"torch": {"status": "not built", "detail": repr(error)}}
-    check = check_encoder_decoder if model.config.is_encoder_decoder else check_decoder
-    return {"torch": attempt(lambda: check(model))}
+    found = []
+
+    def with_torch():
+        found.extend((with_encoder if model.config.is_encoder_decoder else with_towers)(model))
+        lm, given, check = found
+        return check(model, lm, given)
+
+    def with_onnx():
+        lm, given, check = found
+        with tempfile.TemporaryDirectory() as folder:
+            sh_compile.export_onnx(lm, folder, example=given)
+            return check(model, sh_compile.load(folder), given)
+
+    result = {"torch": attempt(with_torch)}
+    return result | ({"onnx": attempt(with_onnx)} if result["torch"]["detail"] == WORKS else {})
 
 
 def tables(results):
@@ -99,9 +123,11 @@ def tables(results):
         found = defaultdict(list)
         for name in sorted(names):
             status, detail = results[name]["torch"].values()
-            found[detail if status == "works" else status].append(name)
+            outcome = detail if status == "works" else status
+            is_exported = results[name].get("onnx", {}).get("detail") == WORKS
+            found[TORCH_ONLY if outcome == WORKS and not is_exported else outcome].append(name)
         lines += [f"\n| `{auto}` | of {len(names)} | types |", "|---|---|---|"]
-        for outcome in (WORKS, UNTRIED, TEXT_ONLY, "refused", "not built", "FAILED"):
+        for outcome in (WORKS, TORCH_ONLY, UNTRIED, TEXT_ONLY, "refused", "not built", "FAILED"):
             if own := found[outcome]:
                 lines.append(f"| {outcome} | {len(own)} | {', '.join(own)} |")
     return "\n".join(lines)

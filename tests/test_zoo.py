@@ -124,3 +124,9 @@ def test_rope_that_switches_is_right_up_to_there_and_an_error_past_it(name):
 def test_a_model_without_attention_is_refused():
     with pytest.raises(sh_compile.UnsupportedModelError, match="no attention"):
         sh_compile.transform(zoo.build("mamba"))
+
+
+@pytest.mark.slow
+def test_a_generate_that_adds_tokens_is_named():
+    with pytest.warns(UserWarning, match="its own generate adds tokens"):
+        sh_compile.transform(original("xlm"), 24, backend="eager")

@@ -13,7 +13,7 @@ from ..runtime import Weights
 from . import lines
 from .capture import capture, capture_cell
 from .decoder import CallModel, Decoder, device_of, quietly
-from .hf.adapt import Adapted, Description, adapt, as_decoder, describe
+from .hf.adapt import Adapted, Description, adapt, as_decoder, describe, own_generation
 from .hf.checkpoint import Checkpoint
 from .rows import UntracedError, trace_rows
 from .tracing import Tracing
@@ -47,6 +47,7 @@ def capture_model(
     original = as_decoder(model, call)
     description = describe(original.model)
     adapted = adapt(model, description, call)
+    generates = list(own_generation(adapted.decoder.model))
     cells = [capture_cell(cell, cell.example, path) for path, cell in adapted.cells.items()]
     tracing, name = Tracing(adapted.decoder), description.name
     graph = _capture(tracing, adapted, name, original if checkpoint is None else None)
@@ -60,7 +61,7 @@ def capture_model(
         decoder = Tracing(anew.decoder).decoder
         return Traces(capture(decoder, name, anew.limits, length), _rows(decoder, name, length))
 
-    traces, doubts = Traces(graph, rows), tuple(tracing.doubts)
+    traces, doubts = Traces(graph, rows), (*tracing.doubts, *generates)
     return Captured(description, traces, cells, weights, read, at_hand, doubts, asked, trace)
 
 

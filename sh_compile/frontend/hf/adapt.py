@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from ...errors import UnsupportedModelError
 from ...passes import Seams
 from ...report import Limit
-from ..decoder import CallModel, Decoder, call_plain, shadow
+from ..decoder import CallModel, Decoder, call_plain, device_of, quietly, shadow
 from .encoder import Encoder, add_example_source, call_decoder
 from .front import Front
 from .recurrent import Cell, replace_recurrent_layers
@@ -80,6 +81,21 @@ def adapt(model: nn.Module, description: Description, call: CallModel | None = N
 
 def is_encoder_decoder(model: nn.Module) -> bool:
     return isinstance(model, PreTrainedModel) and model.config.is_encoder_decoder
+
+
+def own_generation(model: nn.Module) -> Iterator[str]:
+    """A doubt, if the model's ``generate`` feeds it other ids than the text's, as XLM's does."""
+    if (inner := _pretrained(model)) is None or is_encoder_decoder(inner):
+        return
+    ids = torch.ones(1, 3, dtype=torch.int64, device=device_of(inner))
+    fed = ids
+    with contextlib.suppress(Exception), quietly():  # it cannot generate, or needs more for that
+        fed = inner.prepare_inputs_for_generation(ids, use_cache=False)["input_ids"]
+    if fed is not None and fed.shape[1] > ids.shape[1]:
+        yield (
+            "its own generate adds tokens to the text at each step. Ours does not, so it has the "
+            "same logits, but writes other tokens"
+        )
 
 
 def seams_of(model: nn.Module) -> Seams:
