@@ -45,6 +45,7 @@ from .understand.carry_shifts import carry_shifts
 from .understand.lift_masks import lift_masks
 from .understand.match_attention import match_attention
 from .understand.match_cross_attention import match_cross_attention
+from .understand.match_indexers import match_indexers
 from .understand.normalize import normalize
 from .understand.route_experts import route_experts
 from .understand.route_selections import route_selections
@@ -66,6 +67,7 @@ def understand(gm: fx.GraphModule) -> fx.GraphModule:
     gm = run(normalize, clone(gm))
     gm = run(unsort_experts, gm)
     gm = run(route_selections, gm)
+    gm = run(match_indexers, gm)
     gm = run(carry_shifts, gm)
     gm = run(match_cross_attention, gm)
     gm = run(match_attention, gm)

@@ -52,6 +52,8 @@ def _mask_kind(form: SiteForm) -> str:
     kinds = [f"chunked {form.span}"] if form.span else []
     if form.window not in (None, form.span):
         kinds.append(f"window {form.window}")
+    if form.selected:
+        kinds.append(f"indexer {form.selected}")
     kinds = kinds or ["causal"]
     parts = list(walk(parse(form.score)))
     if any(isinstance(part, Apply) and part.op == "tanh" for part in parts):

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from sh_compile.layout import Layout
+from sh_compile.layout import Layout, Role
 from sh_compile.ops.importance import TRACK_IMPORTANCE
 from ..ir import origin
 from ..ir.nodes import result_number
@@ -19,6 +19,7 @@ def kernel_obstacle(site: Node, layout: Layout) -> str | None:
     obstacles = {
         "float64": layout.stores[group.store].dtype == "float64",
         "a ring": group.ring,
+        "an indexer": Role.INDEX_KEYS in group,
         "a score function": given["score"] != "score",
         "sinks": given["normalizer"],
         "the policy's own votes": any(n.target is not TRACK_IMPORTANCE for n in voters(site)),

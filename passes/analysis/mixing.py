@@ -37,7 +37,7 @@ def mixed_dims(node: Node) -> list[tuple[Node, set[int]]] | None:
     if node.target in (score_learned_keys, cross_attention):
         return [(source(node), {1, 2})]
     if node.target is attention:
-        return [(source(node, i), {1, 2}) for i in range(3)]
+        return [(source(node, i), {1, 2}) for i in range(len(node.args))]
     if getattr(node.target, "namespace", None) not in ("aten", "sh_compile"):
         return None
     if op(node) == "einsum":
@@ -157,4 +157,6 @@ RULES: dict[str, Rule] = {
     "scaled_dot_product_attention": _attend_to_constants,
     "expert_linear": _fixed(rows=[1], experts=[]),
     "recurrence": _fixed(x=[0, 2]),
+    "ending_runs": _fixed(x=[1]),
+    "best_keys": _fixed(ratings=[1, 2], counts=[1]),
 }

@@ -13,14 +13,17 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from sh_compile.ops.formula import KEY, QUERY, SCORE, Formula, Variable
+from sh_compile.ops.formula import KEY, QUERY, SCORE, Apply, Formula, Variable, rewrite
+from sh_compile.ops.selection import indexer
 from ..ir import graphs
 from ..ir.graphs import refusal
 from ..ir.nodes import Size, arguments, dtype, named_dims, op, sizes, source, time_dims
 from .algebra import affine, as_tensor, call, known
 from .elements import Elements, Index, broadcast, ravel, unravel
+from .masks import FAR, MaskProver
 
 PROBABILITY = Variable("probability")
+TAKEN = Variable("taken")  # whether the site's indexer gives the query this key
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Scores:
     formula: Formula
     sinks: Sequence[Operand] = ()  # extra columns
     normalizers: Sequence[Node] = ()  # log-sum-exps of the scores
+    indexer: Node | None = None  # the formula is for the keys that it takes
 
 
 @dataclass(frozen=True)
@@ -145,6 +149,7 @@ class _Matcher:
         self.learned = 0  # keys, which have negative positions
         self.in_softmax = False
         self.query_and_key: tuple[Operand, Operand] | None = None
+        self.indexer: Node | None = None
         self.scores: Scores | None = None
 
     @property
@@ -191,7 +196,8 @@ class _Matcher:
                 score = call("where", entry, score, -math.inf)
             else:
                 score = call("add", score, entry)
-        return Site(output, value, Scores(query, key, score), self.elements.tables)
+        scores = Scores(query, key, self._if_taken(score), indexer=self.indexer)
+        return Site(output, value, scores, self.elements.tables)
 
     def match(self, product: Product) -> Site:
         (weights, w), (values, v) = _weights_and_values(product)
@@ -211,6 +217,8 @@ class _Matcher:
             return None
         if op(node) == "softmax":
             return self._softmax(node, index)
+        if node.target is indexer:
+            return self._taken(node, index)
         if product := as_product(node):
             return self._scores(node, product, index)
         return None
@@ -238,8 +246,32 @@ class _Matcher:
         if ravel(numbered, shape) == known(torch.arange(self.heads)) and time == dim - 1:
             sums = (user for user in scores.users if op(user) == "logsumexp")
             normalizers = [user for user in sums if named_dims(user) == [dim]]
-        self.scores = Scores(*self.query_and_key, formula, sinks, normalizers)
+        formula = self._if_taken(formula)
+        self.scores = Scores(*self.query_and_key, formula, sinks, normalizers, self.indexer)
         return PROBABILITY
+
+    def _taken(self, node: Node, index: Index) -> Formula:
+        if index != (QUERY, KEY) or self.indexer not in (None, node):
+            raise refusal(node, "a site must take each query's keys from one indexer")
+        self.indexer = node
+        return TAKEN
+
+    def _if_taken(self, formula: Formula) -> Formula:
+        """The formula for the keys that an indexer takes. It must hide all the others."""
+        if self.indexer is None:
+            return formula
+
+        def given(taken: bool) -> Formula:
+            def rule(part: Formula) -> Formula:
+                if isinstance(part, Apply):
+                    return call(part.op, *part.args)
+                return taken if part == TAKEN else part
+
+            return rewrite(formula, rule)
+
+        if not MaskProver(given(False), self.elements.tables).hides(-FAR, FAR):
+            raise refusal(self.node, "it attends to keys that its indexer has not taken")
+        return given(True)
 
     def _scores(self, node: Node, product: Product, index: Index) -> Formula:
         if not self.in_softmax:

@@ -4,7 +4,8 @@
                                   budgeted_attention(query=q, keys=[keys], values=[values], ...)
 
 A site whose heads have different budgets gets one such node for each group of heads. Sites that
-share their keys and values share their slots, which the first of them writes.
+share their keys and values share their slots, which the first of them writes. An indexer's
+keys get slots too, and what it selects of them narrows the mask.
 """
 
 import operator
@@ -15,10 +16,11 @@ from torch.fx import Node
 
 from sh_compile.layout import Group, Layout, Role
 from sh_compile.ops import slots
-from sh_compile.ops.attention import BUDGETED_ATTENTION, attention, slot_mask
+from sh_compile.ops.attention import BUDGETED_ATTENTION, attention, narrow_mask, slot_mask
 from sh_compile.ops.formula import parse, select_heads
+from sh_compile.ops.selection import select_slots
 from ..ir import Emitter, before, facts, graphs, steps
-from ..ir.nodes import SiteForm, aten, result_number, site_form, sizes, source
+from ..ir.nodes import SiteForm, aten, result_number, site_form, site_index, sizes, source
 from .step_nodes import StepNodes
 from .write_group import Written, write_group
 
@@ -55,10 +57,11 @@ def _replace_site(
             own_query = step.select_heads(in_group, query, heads)
             own = {role: step.select_heads(in_group, x, group.heads) for role, x in new.items()}
         if group not in written:
-            written[group] = write_group(in_group, step, group, own)
+            written[group] = write_group(in_group, step, group, own, site)
         form = site_form(site)
         form = form._replace(score=repr(select_heads(parse(form.score), heads)))
-        node = _attend(in_group, step, group, written[group], own_query, form, LOG_SUM in wanted)
+        index, normalizer = site_index(site), LOG_SUM in wanted
+        node = _attend(in_group, step, group, written[group], own_query, index, form, normalizer)
         parts.append({i: in_group(operator.getitem, node, RESULTS[i]) for i in wanted})
         order += heads
 
@@ -70,14 +73,19 @@ def _replace_site(
 
 
 def _attend(
-    emit: Emitter, step: StepNodes, group: Group, written: Written, query: Node, form: SiteForm,
-    normalizer: bool,
+    emit: Emitter, step: StepNodes, group: Group, written: Written, query: Node,
+    index: list[Node], form: SiteForm, normalizer: bool,
 ) -> Node:  # fmt: skip
     keys, key_scales = written.runs[Role.KEYS], written.runs.get(Role.KEY_SCALES, [])
     apart = {}
     if runs := written.runs.get(Role.KEY_OUTLIERS):
         joined = emit(aten.cat.default, runs, 2) if runs[1:] else runs[0]
         apart = {"outliers": joined, "basis": step.basis(group)}
+    mask = _mask(emit, step, group, written.positions, form)
+    if written.index_keys is not None:
+        queries, _, weights = index
+        rated = queries, written.index_keys, weights, step.positions, written.positions
+        mask = emit(narrow_mask, mask, emit(select_slots, *rated, form.selected, form.run))
     return emit(
         BUDGETED_ATTENTION,
         query=query,
@@ -88,7 +96,7 @@ def _attend(
         value_scales=written.runs.get(Role.VALUE_SCALES, key_scales),
         residuals=written.residuals,
         key_positions=written.positions,
-        mask=_mask(emit, step, group, written.positions, form),
+        mask=mask,
         bias=step.state(group[Role.BIAS]) if Role.BIAS in group else None,
         tables=form.tables,
         score=form.score,

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from sh_compile.layout import SCALES, Group, Layout, Role
-from sh_compile.ops import outliers, quantize, residuals, slots
+from sh_compile.ops import outliers, quantize, residuals, selection, slots
 from ..ir import Emitter, steps
+from ..ir.nodes import site_form, site_index
 from .step_nodes import StepNodes
 
 
@@ -18,10 +19,13 @@ class Written:
     runs: dict[Role, list[Node]]  # of slots; a ring's second run is what the step displaced
     positions: Node
     residuals: Node | None
+    index_keys: Node | None = None
 
 
-def write_group(emit: Emitter, step: StepNodes, group: Group, new: dict[Role, Node]) -> Written:
-    """``new`` has the keys and values, [tokens, the group's heads, width]."""
+def write_group(
+    emit: Emitter, step: StepNodes, group: Group, new: dict[Role, Node], site: Node
+) -> Written:
+    """``new`` has the site's keys and values, [tokens, the group's heads, width]."""
     given, keys = step.inputs, step.state(group[Role.KEYS])
     chunk = group.slots if group.ring else step.layout.chunk
     alike = group.slots, chunk, len(group.heads)
@@ -43,9 +47,20 @@ def write_group(emit: Emitter, step: StepNodes, group: Group, new: dict[Role, No
         steps.update(step.gm, state, written)
         runs[role] = [written, emit(slots.as_slots, old, step.real)] if group.ring else [written]
     if not group.ring:
-        return Written(runs, step.state(group[Role.POSITIONS]), errors)
+        index_keys = (
+            _write_index_keys(emit, step, group, site) if Role.INDEX_KEYS in group else None
+        )
+        return Written(runs, step.state(group[Role.POSITIONS]), errors, index_keys)
     ring = step.real, given.seen, given.start, given.count, keys, group.slots
     return Written(runs, step.once(slots.ring_positions, *ring, key=group.slots), errors)
+
+
+def _write_index_keys(emit: Emitter, step: StepNodes, group: Group, site: Node) -> Node:
+    state, (_, new, _) = step.state(group[Role.INDEX_KEYS]), site_index(site)
+    place = step.state(group[Role.POSITIONS]), step.inputs.start, step.inputs.count
+    written = emit(selection.write_index_keys, state, new, *place, site_form(site).run)
+    steps.update(step.gm, state, written)
+    return written
 
 
 def _encode(emit: Emitter, layout: Layout, group: Group, new: dict[Role, Node]) -> dict[Role, Node]:

@@ -135,7 +135,14 @@ class SiteForm(NamedTuple):
     causal: bool = False
     window: int | None = None
     span: int | None = None
+    selected: int | None = None  # the keys that its indexer takes, if it has one,
+    run: int = 1  # in runs of so many tokens
 
 
 def site_form(site: Node) -> SiteForm:
     return SiteForm(**dict[str, Any](site.kwargs))
+
+
+def site_index(site: Node) -> list[Node]:
+    """The queries, keys and weights of its indexer, which follow the site's own; or nothing."""
+    return [source(site, i) for i in range(3, len(site.args))]

@@ -18,7 +18,7 @@ from ..ir.nodes import aten, source
 
 
 def isolate_sites(gm: fx.GraphModule, recordings: Sequence[Sequence[Tensor]]) -> fx.GraphModule:
-    """``recordings`` has each site's queries, keys and values. The new graph shares them."""
+    """``recordings`` has the tensors that each site takes. The new graph shares them."""
     facts(gm).fake_mode = None
     replayed: dict[Node, Node] = {}
     outputs = []
@@ -30,7 +30,7 @@ def isolate_sites(gm: fx.GraphModule, recordings: Sequence[Sequence[Tensor]]) ->
                     table = emit.constant("recording", tensor)
                     lookup = aten.index_select.default, table, 0, rows
                     replayed[old] = emit.shaped(old.meta["val"], *lookup)
-            site.args = tuple(replayed[source(site, number)] for number in range(3))
+            site.args = tuple(replayed[source(site, number)] for number in range(len(tensors)))
         with before(gm, site.next) as emit:
             output = emit.shaped(site.meta["val"][0], operator.getitem, site, 0)
             outputs.append(emit(aten.flatten.using_ints, output, 1))

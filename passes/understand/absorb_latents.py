@@ -87,7 +87,7 @@ def _absorb(emit: Emitter, site: Node, latent: Latent) -> None:
 
     output, lse = site.meta["val"]
     vals = output.new_empty(query.meta["val"].shape), lse
-    absorbed = emit.shaped(vals, attention, query, stored, stored, **site.kwargs)
+    absorbed = emit.shaped(vals, attention, query, stored, stored, *site.args[3:], **site.kwargs)
     mixed = emit.select(emit(operator.getitem, absorbed, 0), 2, list(range(rank)))
     mixed = emit.cast(mixed, dtype(weight))
     values = by_head(mixed, emit.permute(emit.select(weight, 1, latent.value_rows), [0, 2, 1]))

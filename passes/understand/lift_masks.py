@@ -22,7 +22,7 @@ from ..analysis.masks import FAR, MaskProver, first_empty_row
 from ..analysis.positions import PROBED, table_ends
 from ..ir import facts, graphs
 from ..ir.graphs import refusal
-from ..ir.nodes import EXAMPLE_LENGTH, SiteForm, site_form
+from ..ir.nodes import EXAMPLE_LENGTH, site_form
 
 
 def lift_masks(gm: fx.GraphModule) -> fx.GraphModule:
@@ -39,6 +39,8 @@ def lift_masks(gm: fx.GraphModule) -> fx.GraphModule:
             raise refusal(node, "its attention hides each token from itself")
         span = prover.find_span()
         window = prover.find_window()
+        if form.selected and (span or window < FAR):
+            raise refusal(node, "its indexer rates keys that its window hides")
         score = prover.assume(0, window - 1, span, same_span=True)
         score = _drop_length(node, score, tables)
         if not prover.shows_own_key(span):
@@ -46,7 +48,8 @@ def lift_masks(gm: fx.GraphModule) -> fx.GraphModule:
         score, scale = _peel_scale(score)
         score, used = _renumber_tables(score)
         kept, bounded = [form.tables[i] for i in used], window if window < FAR else None
-        node.kwargs = SiteForm(repr(score), kept, scale, True, bounded, span)._asdict()
+        lifted = {"scale": scale, "causal": True, "window": bounded, "span": span}
+        node.kwargs = {**node.kwargs, "score": repr(score), "tables": kept, **lifted}
     return graphs.finish(gm)
 
 

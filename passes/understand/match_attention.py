@@ -6,6 +6,7 @@
 
 Queries, keys and values become [tokens, heads, width]. Sites that read the same keys and values are
 given the same nodes. Sinks in the softmax become a factor on the output, and learned keys a term.
+An indexer that makes the mask gives the site its own arguments.
 """
 
 import math
@@ -108,7 +109,8 @@ def _emit_site(
     like = q.meta["val"].to(precise(dtype(q)))
     vals = like.new_empty((*like.shape[:2], sizes(v)[2].fixed)), like.new_empty(like.shape[:2])
     score = repr(select_heads(site.scores.formula, order))
-    node = emit.shaped(vals, attention, q, k, v, score=score, tables=tables)
+    index, how = (x.args, x.kwargs) if (x := site.scores.indexer) else ((), {})
+    node = emit.shaped(vals, attention, q, k, v, *index, score=score, tables=tables, **how)
     back = sorted(range(len(order)), key=order.__getitem__)
     output, lse = (emit.select(emit(operator.getitem, node, i), 1, back) for i in range(2))
 

@@ -38,7 +38,8 @@ def persistence(program: Program, tokens: Tensor) -> list[Persistence]:
     """For each site, pooled over its query heads."""
     half, results = len(tokens) // 2, []
     for recording in record(program, tokens, torch.tensor([0]))[1]:
-        p = whole_scores(*recording.inputs[:2], **recording.form).softmax(-1)[..., :half]
+        query, key, _, *index = recording.inputs
+        p = whole_scores(query, key, *index, **recording.form).softmax(-1)[..., :half]
         rated = p * torch.arange(1, len(tokens) + 1, device=p.device)[:, None] > 1
         early, late = rated[..., :half, :].any(-2), rated[..., half:, :].any(-2)
         ratio = (early & late).sum() / late.sum() if late.any() else torch.nan

@@ -45,6 +45,7 @@ class Needs:
                 if kv_bits and (outliers := store.outliers_of(heads)):
                     whole = (max(map(len, outliers)),), max("float32", store.dtype, key=item_size)
                     fields += [(Role.KEY_OUTLIERS, Role.KEY_OUTLIERS, *whole)]
+                fields += _for_indexer(store, slots)
                 fields += [] if ring else _for_eviction(store, policy, chunk)
                 tensors = tuple(
                     StateTensor(owner, str(name), role, (len(heads), slots, *shape), dtype)
@@ -69,6 +70,13 @@ def _keys_and_values(store: Store, kv_bits: int | None) -> list[Field]:
     return fields
 
 
+def _for_indexer(store: Store, slots: int) -> list[Field]:
+    """Nothing where it would take all the slots anyway."""
+    if not (store.index_width and store.selected and store.selected < slots):
+        return []
+    return [(Role.INDEX_KEYS, Role.INDEX_KEYS, (store.index_width,), store.dtype)]
+
+
 def _for_eviction(store: Store, policy: PolicyNeeds, chunk: int) -> list[Field]:
     # A free slot already bears the position of the token that will fill it. The causal mask
     # therefore hides it, and a step has nothing to write but keys and values.
@@ -77,7 +85,7 @@ def _for_eviction(store: Store, policy: PolicyNeeds, chunk: int) -> list[Field]:
     if counters := policy.counters(chunk):
         fields += [(Role.TALLY, Role.TALLY, (counters,), dtype)]
     for note in dict.fromkeys(policy.notes):
-        if note in (*SCALES, *SCALES.values(), Role.KEY_OUTLIERS, Role.POSITIONS, Role.TALLY):
+        if note in set(Role) - {Role.BIAS, Role.NOTE, Role.RESIDUALS, Role.RECURRENT}:
             raise ValueError(f"{policy.describe()} has a note {note!r}, but that name is taken")
         fields += [(note, Role.BIAS if note == Role.BIAS else Role.NOTE, (), dtype)]
     return fields

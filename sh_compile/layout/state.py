@@ -38,6 +38,7 @@ class Role(StrEnum):
     KEY_OUTLIERS = "key_outliers"
     VALUES = "values"
     VALUE_SCALES = "value_scales"
+    INDEX_KEYS = "index_keys"  # by which an indexer selects slots; never rounded
     POSITIONS = "positions"
     TALLY = "tally"
     BIAS = "bias"  # kept by the policy, and added to the slot's scores
@@ -61,6 +62,9 @@ class Store:
     token_bytes: int  # what a token costs in a full cache
     # In a quantised cache, for each head, the channels of its keys that are not rounded.
     outliers: tuple[tuple[int, ...], ...] | None = None
+    # In learned sparse attention, how many keys the indexer takes, and the width of its own.
+    selected: int | None = None
+    index_width: int | None = None
 
     def outliers_of(self, heads: Sequence[int]) -> tuple[tuple[int, ...], ...]:
         """Empty if none of these heads has any."""
@@ -193,7 +197,7 @@ class Layout:
 
     def converted(self, dtype: str) -> Layout:
         """For the same model in another type."""
-        old, in_own_type = self.dtype, (Role.KEYS, Role.VALUES, Role.RECURRENT)
+        old, in_own_type = self.dtype, (Role.KEYS, Role.VALUES, Role.INDEX_KEYS, Role.RECURRENT)
 
         def tensors(given: Sequence[StateTensor]) -> tuple[StateTensor, ...]:
             return tuple(

@@ -13,6 +13,7 @@ from . import as_node, quantize
 from .formula import evaluate, parse
 from .products import by_group
 from .residuals import corrections
+from .selection import indexer
 
 HIDDEN = -1e30  # finite, so that a padding query that sees no key yields no NaN
 
@@ -42,33 +43,47 @@ def slot_mask(queries: Tensor, keys: Tensor, window: int | None, span: int | Non
     return torch.where(visible(*_crossed(queries, keys), window, span), 0.0, HIDDEN)
 
 
+def narrow_mask(mask: Tensor, taken: Tensor) -> Tensor:
+    """Hide also the slots that an indexer has not taken."""
+    return torch.where(taken, mask, HIDDEN)
+
+
 def whole_scores(
     query: Tensor,
     key: Tensor,
-    *,
+    *index: Tensor,
     score: str,
     tables: Sequence[Tensor] = (),
     scale: float = 1.0,
     causal: bool = False,
     window: int | None = None,
     span: int | None = None,
+    selected: int | None = None,
+    run: int = 1,
 ) -> Tensor:
-    """[N, H * G, D] and [N, H, D] of one whole sequence -> the softmax's input, [H, G, N, N]."""
+    """[N, H * G, D] and [N, H, D] of one whole sequence -> the softmax's input, [H, G, N, N].
+
+    ``index``, ``selected`` and ``run`` are the arguments of the site's ``indexer``, if it has one.
+    """
     dtype, heads = precise(query.dtype), key.shape[1]
     at = torch.arange(len(query), device=query.device)
     grouped = query.unflatten(1, (heads, -1)).to(dtype) * scale
     scores = torch.einsum("qhgd,khd->hgqk", grouped, key.to(dtype))
     variables = {"score": scores, "query": at[:, None], "key": at, "length": at[-1] + 1}
     scores = evaluate(parse(score), variables, tables, (heads, -1, 1, 1))
+    if selected is not None:
+        scores = narrow_mask(scores, indexer(*index, selected=selected, run=run))
     return scores.masked_fill(~visible(at[:, None], at, window, span), HIDDEN) if causal else scores
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, **form: Any) -> tuple[Tensor, Tensor]:
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, *index: Tensor, **form: Any
+) -> tuple[Tensor, Tensor]:
     """The one form that every matched site takes, before it has a cache.
 
     Returns the output [N, H * G, Dv] and the scores' log-sum-exp [N, H * G].
     """
-    scores = whole_scores(query, key, **form)
+    scores = whole_scores(query, key, *index, **form)
     output = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), value.to(scores.dtype))
     return output.flatten(1, 2), scores.logsumexp(-1).flatten(0, 1).T
 

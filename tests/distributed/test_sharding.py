@@ -105,6 +105,13 @@ def check_recall(mesh, folder):
     assert_close(*map(assert_recalls, pair), 1e-5)
 
 
+def check_indexers(mesh, folder):
+    """Each rank rates the slots of its own heads."""
+    sharded, single = both(zoo.build("qwen4_text").double(), mesh)
+    assert_same_logits(sharded, single)
+    assert "1 of 1 attention sites" in str(sharded.report)
+
+
 def check_that_a_death_is_an_error(mesh, folder):
     lm = sh_compile.transform(models.original("nano"), 24, backend="eager", mesh=mesh)
     cache = lm(random_ids(1, 30)).cache
@@ -131,12 +138,12 @@ CHECKS += [check_rounded_weights, check_recall]
 CHECKS += [check_that_a_user_may_pause, check_that_a_death_is_an_error]
 
 
-def rank_main(rank, folder):
+def rank_main(rank, folder, checks=CHECKS):
     os.environ |= LOOPBACK
     store = f"file://{folder}/store"
     dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
     mesh = init_device_mesh("cpu", (2,))
-    for check in CHECKS:
+    for check in checks:
         outcome = folder / f"{check.__name__}-{rank}"
         try:
             with torch.no_grad():
@@ -162,6 +169,12 @@ def test_on_two_ranks(check, outcomes):
     files = [outcomes / f"{check.__name__}-{rank}" for rank in range(2)]
     failures = [f.read_text() if f.exists() else "an earlier check has failed" for f in files]
     assert not any(failures), "\n".join(failures)
+
+
+@pytest.mark.slow
+def test_learned_sparse_attention_on_two_ranks(tmp_path):
+    mp.spawn(rank_main, (tmp_path, [check_indexers]), nprocs=2)
+    assert [(tmp_path / f"check_indexers-{rank}").read_text() for rank in range(2)] == ["", ""]
 
 
 def test_a_model_without_weights_needs_a_mesh():

@@ -22,7 +22,7 @@ from sh_compile.passes.ir.show import watch_passes
 from sh_compile.passes.shard.cut_weights import read_from_memory
 from sh_compile.passes.shard.shard_blocks import Rank
 from sh_compile.testing import assert_snapshot
-from .. import forms, plain
+from .. import forms, plain, sparse
 from ..hybrid import Hybrid
 from .checks import one_layer, with_addmm
 
@@ -117,6 +117,7 @@ SHOWN = {
     "carry_shifts": lambda: understand(one_layer(before=forms.smear)),
     "unsort_experts": lambda: understand(one_layer(before=two_groups)),
     "route_selections": lambda: understand(one_layer(before=one_expert)),
+    "match_indexers": lambda: analyse(sparse.decoder(run=2, layers=1)),
     "open_ports": with_ports,
     "match_cross_attention": lambda: understand(WithSource(layers=1)),
     "scan_recurrent_layers": lambda: transform(Hybrid()),

@@ -54,14 +54,14 @@ def merge(slots, budget, n, seen):
     homes = [min(survivors, key=lambda u, j=j: distance(u.key, j.key)) for j in dropped]
     for u in set(homes):
         family = [u, *(j for j, home in zip(dropped, homes, strict=True) if home is u)]
-        total = sum(x.s / x.z for x in family)
-        u.key = sum(x.s / x.z * x.key for x in family) / total
-        u.value = sum(x.s / x.z * x.value for x in family) / total
-        u.count, u.s = sum(x.count for x in family), total * u.z
+        weights = {x: x.s / x.z + 1e-12 for x in family}  # an indexer may never have taken any
+        u.key = sum(w * x.key for x, w in weights.items()) / sum(weights.values())
+        u.value = sum(w * x.value for x, w in weights.items()) / sum(weights.values())
+        u.count, u.s = sum(x.count for x in family), sum(x.s / x.z for x in family) * u.z
     return dropped
 
 
-def run_head(queries, keys, values, choose, budget, n):
+def run_head(queries, keys, values, choose, budget, n, reads=None):
     """[G, T, D], [T, D] and [T, D] -> the outputs [G, T, D], and each step's positions."""
     slots, outputs, held = [], [], []
     for t, (key, value) in enumerate(zip(keys, values, strict=True)):
@@ -71,6 +71,8 @@ def run_head(queries, keys, values, choose, budget, n):
         novelty = min((distance(key, slot.key) for slot in slots), default=math.inf)
         slots.append(Slot(t, key, value, novelty))
         scores = queries[:, t] @ torch.stack([slot.key for slot in slots]).T / len(key) ** 0.5
+        if reads is not None:
+            scores[:, ~torch.tensor(reads(t, [slot.position for slot in slots]))] = -math.inf
         p = (scores + scores.new_tensor([slot.count for slot in slots]).log()).softmax(-1)
         outputs.append(p @ torch.stack([slot.value for slot in slots]))
         for slot, mean in zip(slots, p.mean(0).tolist(), strict=True):
@@ -80,12 +82,14 @@ def run_head(queries, keys, values, choose, budget, n):
 
 
 def run(model, tokens, choose, budgets, n):
-    """Logits of ``plain.rotary()`` for one row, and ``held[layer][kv head][step]``."""
+    """One row's logits from a decoder of ``plain.Rotary``, and ``held[layer][kv head][step]``."""
     x, held = model.embed(tokens[None]), []
     for block, own in zip(model.blocks, budgets, strict=True):
         q, k, v = (y[0] for y in block.mixer.project(block.norm(x)))
         heads = zip(q.chunk(len(k)), k, v, own, strict=True)
-        results = [run_head(*head[:3], choose, head[3], n) for head in heads]
+        indexer = getattr(block.mixer, "indexer", None)
+        reads = indexer and indexer.on_slots(block.norm(x)[0])
+        results = [run_head(*head[:3], choose, head[3], n, reads) for head in heads]
         x = x + block.mixer.out(plain.merged(torch.cat([out for out, _ in results])[None]))
         x = x + block.down(torch.nn.functional.gelu(block.up(x)))
         held.append([positions for _, positions in results])

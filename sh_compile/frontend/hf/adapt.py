@@ -17,6 +17,7 @@ from ...report import Limit
 from ..decoder import CallModel, Decoder, call_plain, device_of, quietly, shadow
 from .encoder import Encoder, add_example_source, call_decoder
 from .front import Front
+from .indexers import replace_indexers, settle_ties
 from .recurrent import Cell, replace_recurrent_layers
 from .rope import pin_rope, reset_rope
 from .towers import Towers, find_seams
@@ -49,9 +50,10 @@ class Adapted(NamedTuple):
 
 
 def as_decoder(model: nn.Module, call: CallModel | None = None) -> Decoder:
-    """A shadow of the model that computes just what the model does."""
+    """A shadow of the model that computes what the model does, with an indexer's ties settled."""
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     reset_rope(own := shadow(model))
+    settle_ties(own)
     if call is None and is_encoder_decoder(own):
         add_example_source(own)
         return Decoder(own, call_decoder)
@@ -76,6 +78,7 @@ def adapt(model: nn.Module, description: Description, call: CallModel | None = N
         _choose_traceable_kernels(module)
     limits = pin_rope(decoder.model)
     cells = {} if _pretrained(decoder.model) is None else replace_recurrent_layers(decoder.model)
+    replace_indexers(decoder.model)
     return Adapted(decoder, cells, limits)
 
 

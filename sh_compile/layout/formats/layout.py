@@ -15,7 +15,7 @@ from . import Schema, added
 SLOT_ROLES = {
     "keys": Role.KEYS, "key_scales": Role.KEY_SCALES, "values": Role.VALUES,
     "value_scales": Role.VALUE_SCALES, "positions": Role.POSITIONS, "tally": Role.TALLY,
-    "bias": Role.BIAS, "key_outliers": Role.KEY_OUTLIERS,
+    "bias": Role.BIAS, "key_outliers": Role.KEY_OUTLIERS, "index_keys": Role.INDEX_KEYS,
 }  # fmt: skip
 
 
@@ -46,6 +46,8 @@ class StoredStore(Schema):
     span: int | None
     token_bytes: int
     outliers: tuple[tuple[int, ...], ...] | None = added()
+    selected: PositiveInt | None = added()
+    index_width: PositiveInt | None = added()
 
 
 class StoredGroup(Schema):

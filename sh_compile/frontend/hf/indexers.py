@@ -1,0 +1,140 @@
+"""transformers' indexers, which choose the keys of learned sparse attention.
+
+Their helpers pack the tokens into runs, cut a top-k to the length, and scatter its indices into a
+mask. No size in that grows evenly, so capture calls stand-ins that leave our own nodes instead.
+"""
+
+import inspect
+import math
+import types
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ...ops.selection import BEST_KEYS, ENDING_RUNS
+
+Helpers = Mapping[str, Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """In place of the indices, and no tensor: a model that computes with them is refused."""
+
+    taken: Tensor  # [B, N, N]
+
+
+def _keys(keys: Tensor, attention_mask: Tensor, **_: Any) -> Tensor:
+    return keys
+
+
+def _runs(
+    states: Tensor, attention_mask: Tensor, group_size: int, tail: None = None, **_: Any
+) -> tuple[Tensor, None]:
+    return ENDING_RUNS(states, group_size), None
+
+
+def _best_tokens(scores: Tensor, attention_mask: Tensor, budget: int, **_: Any) -> _Selection:
+    return _best_runs(scores, attention_mask, budget, 1)
+
+
+def _best_runs(
+    scores: Tensor, attention_mask: Tensor, budget: int, group_size: int,
+    include_tail: bool = True, **_: Any,
+) -> _Selection:  # fmt: skip
+    if budget < group_size or (group_size > 1 and not include_tail):
+        raise ValueError("its indexer leaves some queries no key")
+    return _Selection(BEST_KEYS(scores, attention_mask, budget - budget % group_size, group_size))
+
+
+def _mask(config: object, topk_indices: _Selection, query_states: Tensor, kv_length: int) -> Tensor:
+    return torch.where(topk_indices.taken.tril()[:, None], 0.0, -math.inf).to(query_states.dtype)
+
+
+BY_TOKEN = "prepare_indexer_keys", "select_indexer_tokens"
+BY_RUN = "prepare_compression_groups", "select_compression_indices"
+TO_MASK = "build_attention_mask_from_topk"
+STAND_INS: Helpers = dict(
+    zip((*BY_TOKEN, *BY_RUN, TO_MASK), (_keys, _best_tokens, _runs, _best_runs, _mask), strict=True)
+)
+
+
+def replace_indexers(model: nn.Module) -> None:
+    """Let the indexers, and the modules that make masks of their choice, call the stand-ins."""
+    files = {id(_forward(indexer).__globals__) for indexer in _indexers(model)}
+    for module in model.modules():
+        if _calls(module) and id((own := _forward(module)).__globals__) in files:
+            names = own.__globals__ | dict(STAND_INS)
+            new = types.FunctionType(own.__code__, names, None, own.__defaults__, own.__closure__)
+            new.__kwdefaults__ = own.__kwdefaults__
+            module.forward = types.MethodType(new, module)
+
+
+def settle_ties(model: nn.Module) -> None:
+    """Let the indexers take the oldest of equally rated keys.
+
+    ``torch.topk`` takes any, and which ones depends on the device and on the tokens that follow.
+    """
+    mode = _StableTopK()
+    for indexer in _indexers(model):
+        indexer.register_forward_pre_hook(mode.begin, prepend=True)
+        indexer.register_forward_hook(mode.end, always_call=True)
+
+
+class _StableTopK(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._topk if func in (torch.topk, Tensor.topk) else func)(*args, **(kwargs or {}))
+
+    def begin(self, *_: object) -> None:
+        self.__enter__()
+
+    def end(self, *_: object) -> None:
+        self.__exit__(None, None, None)
+
+    @staticmethod
+    def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+        values, indices = x.sort(dim=dim, descending=largest, stable=True)
+        return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
+
+
+def _forward(module: nn.Module) -> Any:
+    """Without its decorators, which rename old arguments or switch gradients off."""
+    return inspect.unwrap(inspect.getattr_static(module, "forward"))
+
+
+def _calls(module: nn.Module) -> set[str]:
+    """The helpers that it names; none if it has been given another forward than its class's."""
+    if "forward" in vars(module) or not inspect.isfunction(own := _forward(module)):
+        return set()
+    return set(STAND_INS).intersection(own.__code__.co_names)
+
+
+def _indexers(model: nn.Module) -> Iterator[nn.Module]:
+    """Each model's file has its own helpers, and some do other things under the same names."""
+    for module in model.modules():
+        for pair in (BY_TOKEN, BY_RUN):
+            if _calls(module) >= set(pair) and _agree(_forward(module).__globals__, *pair):
+                yield module
+
+
+def _agree(theirs: Helpers, prepare: str, select: str) -> bool:
+    """Whether helpers give the stand-ins' mask. Real budgets are too large for the verifier."""
+    tokens, seeded = 23, torch.Generator().manual_seed(0)
+    queries, states = torch.randn(2, 1, tokens, 4, generator=seeded, device="cpu").double()
+    counts = torch.arange(tokens + 1, device="cpu")[None]
+    config = types.SimpleNamespace(_attn_implementation="eager")
+    run = {"group_size": 3} if prepare in BY_RUN else {}
+
+    def mask(helpers: Helpers) -> Tensor:
+        keys = helpers[prepare](states, counts, **run)
+        keys = keys[0].cumsum(2).sum(2) if run else keys  # which tells a run's tokens apart
+        chosen = helpers[select](queries @ keys.mT, counts, 7, **run)
+        return helpers[TO_MASK](config, chosen, queries, tokens) == 0
+
+    try:
+        return torch.equal(mask(theirs), mask(STAND_INS))
+    except Exception:  # they take other arguments
+        return False
