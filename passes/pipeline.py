@@ -203,4 +203,8 @@ def tidy_onnx(model: "ir.Model") -> "ir.Model":
         common.CommonSubexpressionEliminationPass(),
         common.RemoveUnusedNodesPass(),
     )
-    return tidy(model).model
+    shapes = [output.shape for output in model.graph.outputs]
+    model = tidy(model).model
+    for output, shape in zip(model.graph.outputs, shapes, strict=True):
+        output.shape = shape  # one that was merged with an inner value has lost it
+    return model
