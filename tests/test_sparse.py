@@ -122,8 +122,8 @@ def softened(mask, distances):
 @pytest.mark.parametrize(
     ("how", "reason"),
     [
-        ({"activation": lambda x: x.relu() * -1}, "weighted sum of relu"),
         ({"change": by_place}, "more than its run"),
+        pytest.param({"activation": lambda x: x.relu() * -1}, "weighted sum of relu", marks=slow),
         pytest.param({"activation": torch.tanh}, "weighted sum of relu", marks=slow),
         pytest.param({"counts": lambda n, x: n + (x[:, :1, 0] > 99)}, "padding", marks=slow),
         pytest.param({"counts": lambda n, x: (n - 1).clamp_min(0)}, "padding", marks=slow),
