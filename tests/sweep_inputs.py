@@ -1,10 +1,11 @@
 """Try transformers' sequence-to-sequence and image-text-to-text types, for docs/inputs.md.
 
-    python -m tests.sweep_inputs [TYPE ...] [--again] [--jobs N]
+    python -m tests.sweep_inputs [TYPE ...] [--again] [--jobs N] [--export]
 
 The exit status is 1 if a type neither works nor is refused.
 """
 
+import functools
 import os
 import tempfile
 from collections import defaultdict
@@ -23,7 +24,6 @@ from .sweeping import BUDGET, attempt, parser_for, sweep
 
 KINDS = {"AutoModelForSeq2SeqLM": tiny.SEQ2SEQ, "AutoModelForImageTextToText": tiny.WITH_PICTURES}
 WORKS, TEXT_ONLY, UNTRIED = "works", "text works, the rest is refused", "text works"
-TORCH_ONLY = "works, but not in an export"
 BY_TOKEN = "input_ids", "attention_mask", *media.MARKED
 # Their positions number the pictures of the whole batch, so a row alone is another input.
 COUNTS_PICTURES = ("hunyuan_vl",)
@@ -94,7 +94,7 @@ def check_runs(model):
 
 
 @torch.no_grad()
-def try_type(name):
+def try_type(name, exports):
     try:
         model = tiny.build(name)
         check_runs(model)
@@ -114,7 +114,8 @@ def try_type(name):
             return check(model, sh_compile.load(folder), given)
 
     result = {"torch": attempt(with_torch)}
-    return result | ({"onnx": attempt(with_onnx)} if result["torch"]["detail"] == WORKS else {})
+    exports &= result["torch"]["detail"] == WORKS
+    return result | ({"onnx": attempt(with_onnx)} if exports else {})
 
 
 def tables(results):
@@ -123,11 +124,9 @@ def tables(results):
         found = defaultdict(list)
         for name in sorted(names):
             status, detail = results[name]["torch"].values()
-            outcome = detail if status == "works" else status
-            is_exported = results[name].get("onnx", {}).get("detail") == WORKS
-            found[TORCH_ONLY if outcome == WORKS and not is_exported else outcome].append(name)
+            found[detail if status == "works" else status].append(name)
         lines += [f"\n| `{auto}` | of {len(names)} | types |", "|---|---|---|"]
-        for outcome in (WORKS, TORCH_ONLY, UNTRIED, TEXT_ONLY, "refused", "not built", "FAILED"):
+        for outcome in (WORKS, UNTRIED, TEXT_ONLY, "refused", "not built", "FAILED"):
             if own := found[outcome]:
                 lines.append(f"| {outcome} | {len(own)} | {', '.join(own)} |")
     return "\n".join(lines)
@@ -135,4 +134,8 @@ def tables(results):
 
 if __name__ == "__main__":
     types = sorted({name for names in KINDS.values() for name in names})
-    sweep(parser_for(__doc__, types).parse_args(), types, try_type, "inputs", "inputs.md", tables)
+    parser = parser_for(__doc__, types)
+    parser.add_argument("--export", action="store_true", help="also try ONNX, in thrice the time")
+    args = parser.parse_args()
+    work = functools.partial(try_type, exports=args.export)
+    sweep(args, types, work, "exports" if args.export else "inputs", "inputs.md", tables)
