@@ -26,5 +26,7 @@ def run_after_reshape(node: Node, run: int, size: Size) -> int | None:
     def behind(x: Node) -> int:
         return math.prod(s.fixed for s in sizes(x)[time_dims(x)[0] + 1 :])
 
+    if not behind(node):  # it is empty, as the rotary part of a head without RoPE is
+        return run
     run, rest = divmod(run * behind(source(node)), behind(node))
     return None if rest or not run or size.per_token % run else run
