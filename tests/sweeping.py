@@ -23,7 +23,7 @@ from .zoo import build
 
 ROOT = Path(__file__).parents[1]
 MARK = "<!-- The sweep writes everything below. -->"
-BUDGET, PATIENCE = 24, 300  # slots; seconds for one type
+BUDGET = 24
 
 
 def attempt(check):
@@ -49,6 +49,7 @@ def parser_for(description, types):
     parser.add_argument("types", nargs="*", default=list(types))
     parser.add_argument("--again", action="store_true", help="forget these types' results first")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--patience", type=int, default=900, help="seconds for one type")
     return parser
 
 
@@ -63,7 +64,7 @@ def sweep(args, types, work, label, page, tables):
     folder.mkdir(parents=True, exist_ok=True)
     for name in args.types if args.again else ():
         (folder / f"{name}.json").unlink(missing_ok=True)
-    _run(work, [n for n in args.types if not (folder / f"{n}.json").exists()], folder, args.jobs)
+    _run(work, [n for n in args.types if not (folder / f"{n}.json").exists()], folder, args)
 
     results = {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
     if set(results) == set(types):
@@ -72,13 +73,13 @@ def sweep(args, types, work, label, page, tables):
     sys.exit(f"failed, see {folder}: {' '.join(sorted(failed))}" if failed else 0)
 
 
-def _run(work, names, folder, jobs):
+def _run(work, names, folder, args):
     torch.set_num_threads(1)  # so that there are no threads to lose in a fork
     sh_compile.transform(build("llama"), backend="eager")  # pay for the lazy imports once
     collect_seldom()
     waiting, running = list(names), {}
     while waiting or running:
-        if waiting and len(running) < jobs:
+        if waiting and len(running) < args.jobs:
             name = waiting.pop(0)
             process = multiprocessing.get_context("fork").Process(
                 target=lambda n: write_json(folder / f"{n}.json", work(n)), args=[name]
@@ -87,7 +88,7 @@ def _run(work, names, folder, jobs):
             running[name] = process, time.monotonic()
         time.sleep(0.05)
         for name, (process, start) in list(running.items()):
-            if time.monotonic() - start > PATIENCE:
+            if time.monotonic() - start > args.patience:
                 process.kill()
             if process.exitcode is None:
                 continue

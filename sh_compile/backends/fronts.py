@@ -39,14 +39,16 @@ def store_front(folder: Path, source: Source, store: Store) -> dict[str, Any]:
             for path in Path(scratch).iterdir():
                 shutil.move(path, folder)
         return fields
-    except (ImportError, MemoryError, OSError):
+    except (MemoryError, OSError):
         raise
     except Exception as error:
         reason = first_line(error).removeprefix("ValueError: ")
-        if source.example or isinstance(front, Encoder):
-            raise UnsupportedModelError(source.report.model, front.NAME, reason) from error
-        warnings.warn(f"the folder will take text alone: {reason}", stacklevel=2)
-        return {}
+        if not (source.example or isinstance(front, Encoder)):
+            warnings.warn(f"the folder will take text alone: {reason}", stacklevel=2)
+            return {}
+        if isinstance(error, ImportError):
+            raise
+        raise UnsupportedModelError(source.report.model, front.NAME, reason) from error
 
 
 def write_front(folder: Path, front: Front, with_parts: bool) -> Front:
@@ -68,10 +70,8 @@ def verify_front(copy: Front, front: Front, examples: list[Inputs]) -> None:
     for example in examples:
         given = tree_map_only(torch.Tensor, lambda x: x.to(front.model.device), example)
         for ours, expected in zip(copy.results(given), front.results(given), strict=True):
-            rows = (x.flatten(0, -2) for x in (ours, expected))
-            if ours.shape != expected.shape or verify_numerics(
-                next(rows), next(rows), front.model.dtype
-            ):
+            rows = ours.flatten(0, -2), expected.flatten(0, -2)
+            if ours.shape != expected.shape or verify_numerics(*rows, front.model.dtype):
                 raise ValueError(f"the stored {front.NAME} would give other results")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -128,6 +129,16 @@ def test_towers_that_cannot_be_stored_leave_a_folder_for_text(tmp_path):
         folder(given["input_ids"], pixel_values=given["pixel_values"])
     with pytest.raises(ValueError, match="example is for a model with towers"):
         transformed("llama").save_pretrained(tmp_path / "plain", example=given)
+
+
+@pytest.mark.slow
+def test_without_torchs_exporter_only_the_text_is_exported(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    with pytest.raises(ImportError, match="onnxscript"):
+        sh_compile.export_onnx(seeing("llava"), tmp_path / "asked", example=vision.inputs("llava"))
+    with pytest.warns(UserWarning, match="text alone.*onnxscript"):
+        folder = written("export", seeing("llava"), tmp_path)
+    assert_close(*(m(random_ids(1, 9)).logits for m in (folder, vision.build("llava"))))
 
 
 @pytest.mark.parametrize("name", ["encoder-export", "towers-saved"])

@@ -1,6 +1,5 @@
 """What a processor might give a model, guessed from its configuration by the usual conventions."""
 
-import contextlib
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 # Rows, and how large the input is where that can vary. The first is traced; both are verified.
 SIZES = (2, 2), (1, 5)
 TEXT = 4  # tokens on either side of a picture
+KINDS = "mm_token_type_ids", "token_type_ids"  # inputs that mark a picture's tokens
 
 
 def encoder_config(model: Any) -> Any:
@@ -33,24 +33,29 @@ def for_encoder(model: Any) -> Iterator[dict[str, Tensor]]:
 
 
 def for_towers(model: Any) -> Iterator[dict[str, Tensor]]:
-    """Each row has a picture, and as many tokens for it as the tower makes vectors."""
-    taken = inspect.signature(model.forward).parameters
-    mark, width = model.config.image_token_id, model.get_input_embeddings().weight.shape[1]
+    """Each row has a picture, in the first form that the tower takes."""
+    is_grid = "image_grid_thw" in inspect.signature(model.forward).parameters
     for rows, size in SIZES:
-        for pictures in _pictures(
-            model.config.vision_config, rows, size, "image_grid_thw" in taken
-        ):
-            given = {name: x.to(model.device) for name, x in pictures.items()}
-            with contextlib.suppress(Exception), torch.no_grad():
-                features = model.get_image_features(**given, return_dict=True).pooler_output
-                count = sum(x.numel() for x in tree_leaves(features)) // width // rows
-                ids = torch.tensor([[3] * TEXT + [mark] * count + [4] * TEXT] * rows)
-                kinds = {"mm_token_type_ids": ids == mark, "token_type_ids": ids == mark}
-                given |= {
-                    name: x.long().to(model.device) for name, x in kinds.items() if name in taken
-                }
-                yield {"input_ids": ids, **given}
-                break
+        for pictures in _pictures(model.config.vision_config, rows, size, is_grid):
+            try:
+                prompt = _prompt(model, rows, pictures)
+            except Exception:
+                continue
+            yield prompt
+            break
+
+
+@torch.no_grad()
+def _prompt(model: Any, rows: int, pictures: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With as many tokens for each picture as the tower makes vectors."""
+    given = {name: x.to(model.device) for name, x in pictures.items()}
+    features = model.get_image_features(**given, return_dict=True).pooler_output
+    mark, width = model.config.image_token_id, model.get_input_embeddings().weight.shape[1]
+    count = sum(x.numel() for x in tree_leaves(features)) // width // rows
+    ids = torch.tensor([[3] * TEXT + [mark] * count + [4] * TEXT] * rows, device=model.device)
+    taken = inspect.signature(model.forward).parameters
+    kinds = {name: (ids == mark).long() for name in KINDS if name in taken}
+    return {"input_ids": ids, **given, **kinds}
 
 
 def _pictures(config: Any, rows: int, size: int, is_grid: bool) -> Iterator[dict[str, Tensor]]:

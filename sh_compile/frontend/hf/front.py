@@ -53,11 +53,8 @@ class Front(abc.ABC):
         for module in model.modules():  # whose own ``to`` would change the user's weights
             for name, x in [*module.named_parameters("", False), *module.named_buffers("", False)]:
                 plain = x.detach().to("cpu", torch.float32 if x.is_floating_point() else None)
-                setattr(
-                    module,
-                    name,
-                    nn.Parameter(plain, False) if isinstance(x, nn.Parameter) else plain,
-                )
+                is_buffer = not isinstance(x, nn.Parameter)
+                setattr(module, name, plain if is_buffer else nn.Parameter(plain, False))
         return type(self)(model)
 
     @classmethod
