@@ -3,6 +3,8 @@
 linear(x, W); to(y, bfloat16)     ->     linear(x, to(W, float32)); to(y, float32)
 """
 
+from typing import Any
+
 import torch
 from torch import fx
 
@@ -13,9 +15,14 @@ from ..ir.nodes import aten
 
 
 def convert_type(gm: fx.GraphModule, old: torch.dtype, new: torch.dtype) -> fx.GraphModule:
+    def converted(x: Any) -> Any:
+        is_example = isinstance(x, torch.Tensor) and x.dtype == old
+        return x.to(new) if is_example else new if x is old else x
+
     for node in list(gm.graph.nodes):
-        given = node.args, node.kwargs
-        node.args, node.kwargs = fx.node.map_aggregate(given, lambda x: new if x is old else x)
+        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), converted)
+        if node.op != "get_attr" and "val" in node.meta:  # later passes read their types here
+            node.meta["val"] = fx.node.map_aggregate(node.meta["val"], converted)
         if node.op == "call_module":
             cell = graphs.attribute(gm, node).cell
             graph = fx.Graph()
