@@ -52,8 +52,6 @@ def main() -> None:
     processor = AutoProcessor.from_pretrained(MODEL)
     model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
     program, logits, lengths = analyse(model), defaultdict(list), []
-    tower = model.model.vision_model  # all settings share its output, and it takes the most time
-    tower.forward = torch.autocast("cpu", torch.bfloat16)(tower.forward)
     decode = functools.partial(processor.decode, skip_special_tokens=True)
 
     def chat(*content: dict[str, str]) -> str:
