@@ -32,9 +32,10 @@ def rounded_likewise(model, bits):
     return model
 
 
-@pytest.mark.parametrize(
-    ("name", "bits"), [("llama", 8), ("llama", 4), ("gpt2", 4), ("mixtral", 8), ("lfm2", 4)]
-)
+SLOW = [pytest.param(name, 4, marks=pytest.mark.slow) for name in ("llama", "lfm2")]
+
+
+@pytest.mark.parametrize(("name", "bits"), [("llama", 8), ("gpt2", 4), ("mixtral", 8), *SLOW])
 def test_every_back_end_is_the_model_rounded_likewise(name, bits, tmp_path, monkeypatch):
     tokens = random_ids(2, 24)
     expected = rounded_likewise(original(name), bits)(tokens).logits

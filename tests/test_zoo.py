@@ -21,15 +21,15 @@ FORMS = {
     "deepseek_v3": "latent attention",
     "mimo_v2_flash": "keys and values of different widths",
     "bloom": "ALiBi, baddbmm",
-    "mpt": "ALiBi sliced from its end",
     "gpt_bigcode": "multi-query",
-    "xglm": "bmm",
     "roberta": "positions that start after the padding id",
     "lfm2": "convolution",
     "qwen3_5_text": "DeltaNet",
-    "jamba": "Mamba",
 }
 SLOW = {
+    "mpt": "ALiBi sliced from its end",
+    "xglm": "bmm",
+    "jamba": "Mamba",
     "jetmoe": "experts that sort the tokens, for the queries too",
     "xmod": "rows selected by a constant",
     "xlm": "an assertion on lengths",

@@ -134,7 +134,6 @@ def check_that_a_user_may_pause(mesh, folder):
 
 
 CHECKS = [check_halves_from_checkpoints, check_plans_sampling_and_replicas]
-CHECKS += [check_rounded_weights, check_recall]
 CHECKS += [check_that_a_user_may_pause, check_that_a_death_is_an_error]
 
 
@@ -172,9 +171,10 @@ def test_on_two_ranks(check, outcomes):
 
 
 @pytest.mark.slow
-def test_learned_sparse_attention_on_two_ranks(tmp_path):
-    mp.spawn(rank_main, (tmp_path, [check_indexers]), nprocs=2)
-    assert [(tmp_path / f"check_indexers-{rank}").read_text() for rank in range(2)] == ["", ""]
+@pytest.mark.parametrize("check", [check_rounded_weights, check_recall, check_indexers])
+def test_another_feature_on_two_ranks(check, tmp_path):
+    mp.spawn(rank_main, (tmp_path, [check]), nprocs=2)
+    assert [(tmp_path / f"{check.__name__}-{rank}").read_text() for rank in range(2)] == ["", ""]
 
 
 def test_a_model_without_weights_needs_a_mesh():

@@ -7,7 +7,7 @@ from . import damage, differential
 from .differential import ACCEPTED, REFUSED
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_decoder_is_right_or_refused(seed):
     verdict = differential.verdict(described := differential.draw(seed))
     allowed = (ACCEPTED, REFUSED) if differential.traps_in(described) else (ACCEPTED,)

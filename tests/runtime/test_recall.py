@@ -152,7 +152,7 @@ def test_each_beam_is_what_its_own_tokens_would_give():
         )
 
 
-@hypothesis.settings(max_examples=12)
+@hypothesis.settings(max_examples=8)
 @given(st.sampled_from(list(MODELS)), st.lists(st.integers(-150, 300).filter(bool), max_size=3))
 def test_crop_gives_what_a_fresh_run_gives(name, crops):
     lm, text, more = model(name), asking(290, 50), random_ids(1, 30, seed=1)

@@ -48,6 +48,7 @@ def test_a_short_first_prompt_does_not_wait_for_inductor(monkeypatch):
     assert COMPILED
 
 
+@pytest.mark.slow
 def test_the_ends_of_a_deep_model_are_not_compiled():
     COMPILED.clear()
     model, tokens = plain.rotary(layers=8), random_ids(2, 4)
