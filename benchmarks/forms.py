@@ -49,9 +49,11 @@ def transformed(kind: str, budget: int, **config: Any) -> Any:
 
 def seconds(lm: Any, rows: int, tokens: int, calls: int = 1) -> float:
     """The least of three, for a call."""
-    ids, times = torch.randint(1000, (calls, rows, tokens)), []
+    ids = torch.randint(1000, (calls, rows, tokens))
+    times = []
     for _ in range(3):
-        cache, start = lm.new_cache(rows), time.perf_counter()
+        cache = lm.new_cache(rows)
+        start = time.perf_counter()
         for some in ids:
             lm(some, cache=cache, logits_to_keep=1)
         times.append(time.perf_counter() - start)
@@ -69,7 +71,8 @@ def experts(folder: str) -> None:
     sh_compile.export_onnx(lm := transformed("mixtral", 768, **MIXTRAL), folder)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         ours, added = pool.submit(prefill_alone, folder).result()
-    size, theirs = sum(x.nbytes for x in lm.graph_module.state_dict().values()), seconds(lm, 4, 256)
+    size = sum(x.nbytes for x in lm.graph_module.state_dict().values())
+    theirs = seconds(lm, 4, 256)
     print(
         f"{size / 2**20:.0f} MiB of weights: prefill adds {added / 2**20:.0f} MiB, "
         f"and takes {ours / theirs:.2f} of torch's time"
@@ -85,7 +88,8 @@ def hybrids(folder: str) -> None:
     for kind, own in HYBRIDS.items():
         sh_compile.export_onnx(transformed(kind, 768, num_hidden_layers=4, **WIDE, **own), folder)
         lm = sh_compile.load_onnx(folder)
-        rate, step = 256 / seconds(lm, 1, 256), seconds(lm, 1, 1, 30)
+        rate = 256 / seconds(lm, 1, 256)
+        step = seconds(lm, 1, 1, 30)
         print(f"{kind}: {rate:.0f} prompt tokens a second, {1000 * step:.1f} ms a decode step")
 
 

@@ -36,16 +36,20 @@ def _shapes(work: Workload) -> torch.nn.Module:
 
 
 def best_possible(
-    work: Workload, bandwidth: float, rate: float, bits: int | None = None,
+    work: Workload,
+    bandwidth: float,
+    rate: float,
+    bits: int | None = None,
     cache_bits: int | None = None,
-) -> tuple[float, float]:  # fmt: skip
+) -> tuple[float, float]:
     """Seconds a decode step, and prompt tokens a second, with a cache of the workload's budget.
 
     A step must read every weight and the cache once. A prompt token needs two operations for each
     weight of the layers, and four for each number of the keys that each query head attends to.
     """
     model = _shapes(work)
-    config, head = model.config, model.get_output_embeddings().weight
+    config = model.config
+    head = model.get_output_embeddings().weight
     tables = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)} | {head}
     layers = sum(weight.numel() for weight in model.parameters() if weight not in tables)
     heads = config.num_attention_heads

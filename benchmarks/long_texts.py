@@ -57,9 +57,11 @@ def perplexity(name: str, budget: int, texts: list[str], device: str) -> None:
     """A passage as long as the limit, after ten times the limit, against the passage alone."""
     model = load_model(name, torch.float32).to(device)
     lm = sh_compile.transform(model, budget, backend="eager", recall=True)
-    limit, gaps = lm.engine.bounds.longest, []
+    limit = lm.engine.bounds.longest
+    gaps = []
     for tokens in tokens_of(name, texts):
-        before, passage = tokens[:, : 10 * limit], tokens[:, 10 * limit : 11 * limit]
+        before = tokens[:, : 10 * limit]
+        passage = tokens[:, 10 * limit : 11 * limit]
         far = losses(lm, cache := lm(before, logits_to_keep=1).cache, passage)
         row, scored = cache.rows[0], slice(limit // 8, None)  # alone, the first have no context
         restart = limit - 1 - row.position + row.lead + lm.engine.restarts.kept
@@ -75,7 +77,8 @@ def perplexity(name: str, budget: int, texts: list[str], device: str) -> None:
 
 def memory_and_search(texts: list[str], device: str) -> None:
     model = load_model(SMOL, torch.float32).to(device)
-    lm, tokens = sh_compile.transform(model, 800, recall=True), tokens_of(SMOL, texts)[0]
+    lm = sh_compile.transform(model, 800, recall=True)
+    tokens = tokens_of(SMOL, texts)[0]
     reply = {"max_new_tokens": 16, "do_sample": False, "eos_token_id": None}
     lm.generate(tokens[:, :1200], **reply)
     peak_bytes(device)

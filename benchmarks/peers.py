@@ -49,7 +49,9 @@ def llama_cpp_source(python: Path) -> Path:
 
 def _build_llama_cpp(python: Path) -> None:
     """For this processor: packaged builds leave out its vector instructions."""
-    home, source, cmake = python.parents[1], llama_cpp_source(python), python.with_name("cmake")
+    home = python.parents[1]
+    source = llama_cpp_source(python)
+    cmake = python.with_name("cmake")
     only_source = "--no-deps", "--no-binary", "llama-cpp-python", "--dest", home
     run(python, "-m", "pip", "download", *only_source, f"llama-cpp-python=={LLAMA_CPP}")
     with tarfile.open(f"{source}.tar.gz") as archive:
@@ -61,7 +63,8 @@ def _build_llama_cpp(python: Path) -> None:
 
 def converted(peer: str, model: str, bits: int | None) -> Path:
     """The folder that a peer loads, with weights of so many bits or in float32."""
-    folder, python = RESULTS / f"{peer}-{bits or 32}-{Path(model).name}", python_for(peer)
+    folder = RESULTS / f"{peer}-{bits or 32}-{Path(model).name}"
+    python = python_for(peer)
     if peer in CONVERTERS and not (ready := folder / ".ready").exists():
         folder.mkdir(parents=True, exist_ok=True)
         CONVERTERS[peer](python, model, bits, folder)

@@ -21,7 +21,7 @@ import torch
 from sh_compile import Plan
 from sh_compile.cli.eval import table
 from sh_compile.cli.text import read_text
-from sh_compile.compiler import Settings, analyse
+from sh_compile.compiler import CompileOptions, analyse
 from sh_compile.evaluation import plots
 from sh_compile.evaluation.calibration import calibrate_program
 from sh_compile.evaluation.facts import plant
@@ -30,10 +30,13 @@ from sh_compile.files import write_json
 from sh_compile.integrations.loading import load_model, load_tokenizer
 from sh_compile.integrations.model import BudgetedModel
 
-SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
 OTHER_MODELS = [GPT2, "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 POLICIES = ["merge", "scissorhands", "h2o", "window"]
-REFERENCE, OTHERS, CALIBRATION = (0.42, 0.50), (0.62, 0.75), (0.10, 0.25)
+REFERENCE = (0.42, 0.50)
+OTHERS = (0.62, 0.75)
+CALIBRATION = (0.10, 0.25)
 RESULTS = Path(__file__).with_name("results")
 
 
@@ -45,7 +48,8 @@ def paragraphs(text: str) -> str:
 
 class Study:
     def __init__(self, name: str, texts: list[str]) -> None:
-        self.name, self.texts = name, texts
+        self.name = name
+        self.texts = texts
         self.program = analyse(load_model(name, torch.float32))
         self.tokenizer = load_tokenizer(name)
 
@@ -57,13 +61,16 @@ class Study:
     def build(
         self, budget: int | str, policy: str = "merge", bits: int | None = None
     ) -> BudgetedModel:
-        return BudgetedModel.build(self.program, Settings.checked(budget, policy, bits, "eager"))
+        return BudgetedModel.build(
+            self.program, CompileOptions.checked(budget, policy, bits, "eager")
+        )
 
     def plan(self, mean: int, length: int, places: Sequence[float] = CALIBRATION) -> str:
         path = RESULTS / f"plan-{mean}.json"
         if not path.exists():
-            start, passages = time.perf_counter(), self.passages(places, length)
-            calibrate_program(self.program, passages, Settings.checked(mean)).save(path)
+            start = time.perf_counter()
+            passages = self.passages(places, length)
+            calibrate_program(self.program, passages, CompileOptions.checked(mean)).save(path)
             print(f"calibrated {path.name} in {time.perf_counter() - start:.0f} s")
         return str(path)
 
@@ -78,7 +85,8 @@ class Study:
         candidates = [Candidate(Path(str(s[0])).name, s[1], self.build(*s)) for s in settings]
         hosts = self.passages(torch.linspace(0.42, 0.92, 7).tolist(), length)[: facts // 2]
         quizzes = [plant(passage, self.tokenizer, seed) for seed, passage in enumerate(hosts)]
-        original, passages = self.program.original, self.passages(places, length)
+        original = self.program.original
+        passages = self.passages(places, length)
         results = evaluate(original, candidates, passages, quizzes)
         print(f"\n{self.name}, {length} tokens, {title}\n{table(results)}", flush=True)
         name = f"quality-{Path(self.name).name}-{length}-{title}.json"
@@ -146,7 +154,9 @@ def weights(study: Callable[[str], Study], length: int = 384) -> None:
         passages = model.passages(REFERENCE, length)
         expected = model.program.original(passages)
         for bits in (8, 4):
-            lm = BudgetedModel.build(model.program, Settings.checked(length, weight_bits=bits))
+            lm = BudgetedModel.build(
+                model.program, CompileOptions.checked(length, weight_bits=bits)
+            )
             lm.engine.runner.first_tokens = passages.numel() + 1000  # so that nothing is compiled
             rows = zip(lm(passages).logits[:, :-1], expected[:, :-1], passages[:, 1:], strict=True)
             loss, kl, _ = map(Estimate.of, zip(*(compare(*row) for row in rows), strict=True))

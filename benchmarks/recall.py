@@ -22,7 +22,7 @@ from quality import GPT2, SMOL, paragraphs
 
 from sh_compile.cli.tasks import table
 from sh_compile.cli.text import read_text
-from sh_compile.compiler import Program, Settings, analyse
+from sh_compile.compiler import CompileOptions, Program, analyse
 from sh_compile.evaluation import plots
 from sh_compile.evaluation.answers import FULL, REPLY, Mark, examine, holds_answer
 from sh_compile.evaluation.documents import Document, documents
@@ -36,7 +36,8 @@ from sh_compile.runtime.row import Row
 
 HERE = Path(__file__).resolve().parent
 RESULTS = HERE / "results" / "recall"
-RETRIEVED, KVZIP = "short prompt", "KVzip"
+RETRIEVED = "short prompt"
+KVZIP = "KVzip"
 OURS: dict[str, dict[str, Any]] = {
     "recall 800": {"budget": 800, "recall": True},
     "recall 320": {"budget": 320, "recall": True},
@@ -45,11 +46,12 @@ OURS: dict[str, dict[str, Any]] = {
     "merge 800": {"budget": 800},
 }
 # With the native kernels, which round the products' inputs too.
-ROUNDED = {
+QUANTIZED = {
     f"{name}, 8-bit weights": OURS[name] | {"weight_bits": 8, "backend": "inductor"}
     for name in ("recall 800", "recall 320")
 }
-USUAL, BUDGETS = (FULL, "recall 800", RETRIEVED), (FULL, "recall 800", "recall 320")
+USUAL = (FULL, "recall 800", RETRIEVED)
+BUDGETS = (FULL, "recall 800", "recall 320")
 
 
 class Section(NamedTuple):
@@ -68,7 +70,7 @@ SECTIONS = {
     "squad": Section("squad", (*USUAL, "merge 800"), cases=80),
     "summary": Section("summary", (*USUAL[:2], "merge 800"), cases=4),
     "facts-100000": Section("facts", ["recall 800"], 100_000),
-    "weights": Section("facts", [*ROUNDED]),
+    "weights": Section("facts", [*QUANTIZED]),
     "360M": Section("facts", BUDGETS, model="HuggingFaceTB/SmolLM2-360M-Instruct"),
     "1.7B": Section("facts", BUDGETS, model="HuggingFaceTB/SmolLM2-1.7B-Instruct"),
     "gpt2": Section("facts", (FULL, "recall 160"), 900, GPT2),
@@ -81,16 +83,18 @@ class Bench:
     """One model, and the systems that are made of it."""
 
     def __init__(self, name: str, device: str) -> None:
-        self.name, self.model = name, load_model(name, torch.float32).to(device)
-        self.wording, self.ours = Wording(load_tokenizer(name)), functools.cache(self._build)
+        self.name = name
+        self.model = load_model(name, torch.float32).to(device)
+        self.wording = Wording(load_tokenizer(name))
+        self.ours = functools.cache(self._build)
 
     @functools.cached_property
     def program(self) -> Program:
         return analyse(self.model)
 
     def _build(self, system: str) -> BudgetedModel:
-        settings = {"backend": "eager"} | (OURS | ROUNDED)[system]
-        return BudgetedModel.build(self.program, Settings.checked(**settings))
+        settings = {"backend": "eager"} | (OURS | QUANTIZED)[system]
+        return BudgetedModel.build(self.program, CompileOptions.checked(**settings))
 
     def reader(self, system: str) -> Callable[[Ids], Reader]:
         if system == RETRIEVED:
@@ -99,7 +103,8 @@ class Bench:
 
     def kvzip(self, document: Document) -> list[Mark]:
         """kvpress needs another transformers, and so a process of its own."""
-        questions, path = document.questions, RESULTS / "kvzip.work"
+        questions = document.questions
+        path = RESULTS / "kvzip.work"
         text = self.wording.tokenizer.decode(document.tokens)
         write_json(path, [self.name, text, [f"\n\n{q.text}" for q in questions], REPLY])
         replies = json.loads(run(python_for("kvpress"), HERE / "kvzip.py", path).splitlines()[-1])
@@ -120,7 +125,8 @@ class Retriever(Reader):
     """Ordinary retrieval: the original reads the spans that recall would, and nothing else."""
 
     def __init__(self, bench: Bench, document: Ids) -> None:
-        self.bench, self.document = bench, document
+        self.bench = bench
+        self.document = document
 
     def replies(self, endings: Sequence[Ids], most: int, done: Done) -> list[Ids]:
         return [
@@ -132,7 +138,8 @@ class Retriever(Reader):
         return self._short(ending).logits(ending, reply)
 
     def _short(self, ending: Ids) -> Reader:
-        engine, head = self.bench.ours("recall 800").engine, self.bench.wording.head
+        engine = self.bench.ours("recall 800").engine
+        head = self.bench.wording.head
         prompt = np.array(self.document + ending)
         text = prompt[len(head) : -QUESTION]
         starts = engine.chooser.for_question(Row(len(text), ids=text), prompt[-QUESTION:]).values()
@@ -144,7 +151,8 @@ bench_for = functools.lru_cache(1)(Bench)
 
 
 def documents_of(section: Section, args: argparse.Namespace) -> list[Document]:
-    wording, length = Wording(load_tokenizer(section.model)), section.length
+    wording = Wording(load_tokenizer(section.model))
+    length = section.length
     if section.task == "squad":
         return squad_documents(read_squad(args.squad)[10:], wording.encode, length, section.cases)
     texts = [paragraphs(read_text(path)) for path in args.texts]

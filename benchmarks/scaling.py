@@ -21,7 +21,7 @@ from speed import HERE, WORKLOADS
 from systems import load, peak_bytes, through_generate, timed
 
 import sh_compile
-from sh_compile.compiler import Program, Settings, analyse
+from sh_compile.compiler import CompileOptions, Program, analyse
 from sh_compile.integrations.generate import CACHE
 from sh_compile.integrations.model import BudgetedModel
 
@@ -38,7 +38,7 @@ def program() -> Program:
 def build(
     back_end: str, budget: int | str, bits: int | None = None
 ) -> transformers.PreTrainedModel:
-    lm = BudgetedModel.build(program(), Settings.checked(budget, kv_bits=bits))
+    lm = BudgetedModel.build(program(), CompileOptions.checked(budget, kv_bits=bits))
     if back_end == "onnx":
         with tempfile.TemporaryDirectory() as folder:
             sh_compile.export_onnx(lm, folder)
@@ -56,7 +56,8 @@ class Decoding:
     def __init__(
         self, lm: transformers.PreTrainedModel, lengths: list[int], copies: int = 1
     ) -> None:
-        self.lm, self.tokens = lm, ids(len(lengths), max(lengths) + 1)
+        self.lm = lm
+        self.tokens = ids(len(lengths), max(lengths) + 1)
         self.mask = torch.arange(max(lengths) + 1) >= max(lengths) - torch.tensor(lengths)[:, None]
         self.cache = lm(self.tokens[:, :-1], self.mask[:, :-1], logits_to_keep=1)[CACHE]
         if copies > 1:  # equal rows need to be read only once
@@ -67,9 +68,14 @@ class Decoding:
     def __call__(self, steps: int = TURN) -> float:
         start = time.perf_counter()
         self.tokens = self.lm.generate(
-            self.tokens, attention_mask=self.mask.long(), max_new_tokens=steps, do_sample=False,
-            eos_token_id=None, pad_token_id=0, **{CACHE: self.cache},
-        )  # fmt: skip
+            self.tokens,
+            attention_mask=self.mask.long(),
+            max_new_tokens=steps,
+            do_sample=False,
+            eos_token_id=None,
+            pad_token_id=0,
+            **{CACHE: self.cache},
+        )
         self.mask = torch.nn.functional.pad(self.mask, (0, steps), value=True)
         return (time.perf_counter() - start) / steps
 
@@ -93,14 +99,16 @@ def unequal_rows(args: argparse.Namespace) -> None:
     for name in BACK_ENDS:
         lm = build(name, 800)
         # Past the second eviction, so that compiling it is not timed.
-        equal, unequal = Decoding(lm, [988], 16), Decoding(lm, list(range(928, 1056, 8)))
+        equal = Decoding(lm, [988], 16)
+        unequal = Decoding(lm, list(range(928, 1056, 8)))
         compare(f"batch 16, {name}", equal=equal, unequal=unequal)
 
 
 def long_sequences(args: argparse.Namespace) -> None:
     for name in BACK_ENDS:
         lm = build(name, 800)
-        twice, eight_times = Decoding(lm, [1600], 4), Decoding(lm, [6400], 4)
+        twice = Decoding(lm, [1600], 4)
+        eight_times = Decoding(lm, [6400], 4)
         compare(f"step time by length, {name}", twice=twice, eight_times=eight_times)
 
 
@@ -121,9 +129,13 @@ def in_a_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
 
 def read_a_prompt(back_end: str, length: int) -> tuple[float, int]:
     config = transformers.LlamaConfig(
-        vocab_size=20_000, hidden_size=256, intermediate_size=512, num_hidden_layers=4,
-        num_attention_heads=4, max_position_embeddings=131072,
-    )  # fmt: skip
+        vocab_size=20_000,
+        hidden_size=256,
+        intermediate_size=512,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        max_position_embeddings=131072,
+    )
     lm = sh_compile.transform(transformers.LlamaForCausalLM(config), 512)
     with tempfile.TemporaryDirectory() as folder:
         if back_end == "onnx":

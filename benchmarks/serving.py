@@ -38,7 +38,11 @@ from sh_compile.layout.formats.folders import read_manifest
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.server.running import KEY, Server, client_of, serving, until
 
-CLIENTS, PROMPT, REPLY, TURNS, REQUESTS = 16, 4000, 128, 10, 2000
+CLIENTS = 16
+PROMPT = 4000
+REPLY = 128
+TURNS = 10
+REQUESTS = 2000
 GREEDY = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
 
 
@@ -99,7 +103,8 @@ def all_at_once(server: Server, ids: list[int]) -> None:
         return ticks(server.client.completions.create(prompt=prompt, **options))
 
     with ThreadPoolExecutor(CLIENTS) as pool:
-        start, times = time.perf_counter(), list(pool.map(ask, prompts_of(ids)))
+        start = time.perf_counter()
+        times = list(pool.map(ask, prompts_of(ids)))
     rate = CLIENTS / (max(map(max, times)) - start)
     print(f"{rate:.3f} requests a second, {sum(map(len, times))} chunks, {resident(server):.0f} MB")
     for name, gaps in (
@@ -115,7 +120,8 @@ def llama_cpp(folder: str, ids: list[int]) -> None:
 
 
 def load(folder: str, ids: list[int]) -> None:
-    prompt, steps = prompts_of(ids)[0], list[float]()
+    prompt = prompts_of(ids)[0]
+    steps = list[float]()
     lm = sh_compile.load(folder)
     cache = lm(torch.tensor([prompt[:-200]]), logits_to_keep=1).cache.select_rows([0] * CLIENTS)
     with started(folder) as server:
@@ -129,20 +135,28 @@ def load(folder: str, ids: list[int]) -> None:
         steps.append(time.perf_counter())
         return False
 
-    tokens, greedy = torch.tensor([prompt] * CLIENTS), {"do_sample": False, "eos_token_id": None}
+    tokens = torch.tensor([prompt] * CLIENTS)
+    greedy = {"do_sample": False, "eos_token_id": None}
     lm.generate(
-        tokens, attention_mask=torch.ones_like(tokens), cache=cache, max_new_tokens=REPLY,
-        stopping_criteria=[note], **greedy,
-    )  # fmt: skip
+        tokens,
+        attention_mask=torch.ones_like(tokens),
+        cache=cache,
+        max_new_tokens=REPLY,
+        stopping_criteria=[note],
+        **greedy,
+    )
     share = (steps[-1] - steps[1]) / (served[-1] - served[0])
     print(f"with all rows decoding: {share:.2f} of the throughput of the same batch offline")
 
 
 def turns(folder: str, ids: list[int]) -> None:
-    tokenizer, messages, size = Tokenizer.read(folder), list[Any](), PROMPT // TURNS - 50
+    tokenizer = Tokenizer.read(folder)
+    messages = list[Any]()
+    size = PROMPT // TURNS - 50
 
     def first_token(server: Server) -> float:
-        start, options = time.perf_counter(), {"max_tokens": 1, **GREEDY}
+        start = time.perf_counter()
+        options = {"max_tokens": 1, **GREEDY}
         usage = server.client.chat.completions.create(messages=messages, **options).usage
         print(f"{usage.prompt_tokens_details.cached_tokens} of {usage.prompt_tokens} tokens kept")
         return time.perf_counter() - start
@@ -156,7 +170,8 @@ def turns(folder: str, ids: list[int]) -> None:
                 options = {"model": "tiny", "temperature": 0, "max_tokens": 40}
                 reply = warm.client.chat.completions.create(messages=messages, **options)
                 messages.append(reply.choices[0].message)
-        soon, late = first_token(warm), first_token(fresh)
+        soon = first_token(warm)
+        late = first_token(fresh)
     print(
         f"turn {TURNS} starts in {soon:.2f} s, and afresh in {late:.2f} s: {late / soon:.1f} times"
     )
@@ -179,7 +194,8 @@ def soak(folder: str, ids: list[int]) -> None:
 
     def draw(path: str) -> list[Any]:
         schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json", headers=authorized)
-        cases, wrong = list[Any](), schemathesis.GenerationMode.NEGATIVE
+        cases = list[Any]()
+        wrong = schemathesis.GenerationMode.NEGATIVE
         settings = {"derandomize": True, "suppress_health_check": list(hypothesis.HealthCheck)}
         collect = hypothesis.given(schema[path]["POST"].as_strategy(wrong))(
             lambda x: cases.append(x)
@@ -189,9 +205,11 @@ def soak(folder: str, ids: list[int]) -> None:
 
     budget = read_manifest(folder).layout.load().budgets[-1]
     with started(folder) as server, ThreadPoolExecutor(CLIENTS) as pool:
-        authorized, create = {"Authorization": f"Bearer {KEY}"}, server.client.completions.create
+        authorized = {"Authorization": f"Bearer {KEY}"}
+        create = server.client.completions.create
         malformed = itertools.cycle([*draw("/v1/completions"), *draw("/v1/chat/completions")])
-        outcomes, sizes = collections.Counter[str](), []
+        outcomes = collections.Counter[str]()
+        sizes = []
         for start in range(0, REQUESTS, 200):
             outcomes.update(pool.map(send, range(start, start + 200)))
             until(lambda: not any(map(server.metric, ["rows_running", "requests_open"])))

@@ -31,7 +31,8 @@ from sh_compile.files import write_json
 from sh_compile.integrations.loading import load_tokenizer
 
 HERE = Path(__file__).resolve().parent
-SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
 WORKLOADS = {
     "standard": Workload(SMOL, batch=4, prompt=4000, budget=800),
     "batch-1": Workload(SMOL, batch=1, prompt=4000, budget=800),
@@ -46,7 +47,8 @@ Result = dict[str, Any]  # step, prefill, peak and perhaps kl, or an error
 
 def prepare(name: str, work: Workload, ours: Path) -> tuple[Path, Path, dict[str, str]]:
     """A system's Python, the folder that it loads and its environment."""
-    system, environment = SYSTEMS[name], os.environ | peers.QUIET
+    system = SYSTEMS[name]
+    environment = os.environ | peers.QUIET
     if system.peer is None:
         folder = ours / f"{name}-{Path(work.model).name}-{work.budget}"
         if system.command and not folder.exists():
@@ -62,7 +64,9 @@ def prepare(name: str, work: Workload, ours: Path) -> tuple[Path, Path, dict[str
 
 def measure(systems: list[str], work: Workload, ours: Path) -> dict[str, Result]:
     """The results of systems that are all loaded, and then take turns."""
-    results, processes, logits = {}, {}, {}
+    results = {}
+    processes = {}
+    logits = {}
     with contextlib.ExitStack() as stack:
         for system in systems:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -94,7 +98,8 @@ def original_log_probabilities(work: Workload) -> torch.Tensor:
 
 
 def kl(work: Workload, logits: Path) -> float:
-    p, q = original_log_probabilities(work), torch.from_numpy(np.load(logits)).log_softmax(-1)
+    p = original_log_probabilities(work)
+    q = torch.from_numpy(np.load(logits)).log_softmax(-1)
     return float((p.exp() * (p - q)).sum(-1).mean())
 
 
@@ -108,7 +113,8 @@ def with_passages(work: Workload, path: str) -> Workload:
 
 
 def with_text(work: Workload, path: str) -> Workload:
-    text, ids = paragraphs(read_text(path)), peers.RESULTS / "prompts.npy"
+    text = paragraphs(read_text(path))
+    ids = peers.RESULTS / "prompts.npy"
     np.save(ids, load_tokenizer(work.model).encode(text[len(text) * 42 // 100 :], verbose=False))
     return replace(work, text=str(ids))
 
@@ -172,7 +178,8 @@ def main() -> None:
         f"This machine reads {bandwidth / 1e9:.1f} GB/s and multiplies at {rate / 1e9:.0f} GFLOP/s."
     )
     for name, work in workloads.items():
-        work, results = with_text(work, args.text) if args.text else work, {}
+        work = with_text(work, args.text) if args.text else work
+        results = {}
         work = with_passages(work, args.kl_text) if bits and name == "batch-1" else work
         # A GPU goes on working for a stopped process, and has memory for only one.
         for together in [systems] if args.device == "cpu" else [[one] for one in systems]:

@@ -16,8 +16,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
-SMOL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-PROMPT, TURNS = "The ferry crossed the river", 5
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+PROMPT = "The ferry crossed the river"
+TURNS = 5
 COMMAND = "-m", "sh_compile"
 
 ONE_TOKEN = f"""
@@ -72,7 +74,8 @@ class Run(NamedTuple):
 def python(*arguments: object, checkout: Path = HERE.parent, **variables: str) -> Run:
     env = os.environ | {"PYTHONPATH": str(checkout), "ORT_DISABLE_TELEMETRY": "1"} | variables
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        command, start = [sys.executable, *map(str, arguments)], time.perf_counter()
+        command = [sys.executable, *map(str, arguments)]
+        start = time.perf_counter()
         child = subprocess.Popen(
             command, env=env, cwd=checkout, stdin=subprocess.DEVNULL, stdout=out, stderr=err
         )
@@ -93,7 +96,9 @@ def folder(command: str) -> Path:
 
 
 def first_token(args: argparse.Namespace) -> None:
-    exported, saved, times = folder("export"), folder("save"), []
+    exported = folder("export")
+    saved = folder("save")
+    times = []
     for _ in range(TURNS):
         with tempfile.TemporaryDirectory() as empty:
             bare = {"PATH": empty, "TORCHINDUCTOR_CACHE_DIR": empty}

@@ -59,9 +59,14 @@ def load(work: Workload) -> Any:
         model = transformers.AutoModelForCausalLM.from_pretrained(work.model, dtype=torch.float32)
         return model.to(work.device)
     config = transformers.LlamaConfig(
-        vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32,
-        num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=131072,
-    )  # fmt: skip
+        vocab_size=128256,
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=32,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        max_position_embeddings=131072,
+    )
     with torch.device(work.device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
@@ -80,10 +85,15 @@ def through_generate(
         tokens = torch.from_numpy(prompts).to(model.device)
         with torch.no_grad(), context():
             model.generate(
-                tokens, attention_mask=torch.ones_like(tokens),
-                max_new_tokens=steps + 1, do_sample=False, eos_token_id=None, pad_token_id=0,
-                stopping_criteria=[never], **options,
-            )  # fmt: skip
+                tokens,
+                attention_mask=torch.ones_like(tokens),
+                max_new_tokens=steps + 1,
+                do_sample=False,
+                eos_token_id=None,
+                pad_token_id=0,
+                stopping_criteria=[never],
+                **options,
+            )
 
     return Loaded(
         generate, lambda ids: model(torch.from_numpy(ids)[None]).logits[0].numpy(force=True)
@@ -107,7 +117,8 @@ def static(work: Workload, folder: str) -> Loaded:
 def kvpress(work: Workload, folder: str) -> Loaded:
     from kvpress import SnapKVPress
 
-    model, press = load(work), SnapKVPress(compression_ratio=1 - work.budget / work.prompt)
+    model = load(work)
+    press = SnapKVPress(compression_ratio=1 - work.budget / work.prompt)
     return through_generate(model, lambda: press(model))
 
 
@@ -120,7 +131,8 @@ def genai(work: Workload, folder: str) -> Loaded:
     model = og.Model(config)
 
     def generate(prompts: np.ndarray, steps: int, tick: Tick) -> None:
-        parameters, length = og.GeneratorParams(model), prompts.shape[1] + steps + 1
+        parameters = og.GeneratorParams(model)
+        length = prompts.shape[1] + steps + 1
         options = {"max_length": length, "min_length": length, "batch_size": len(prompts)}
         options |= {"chunk_size": 256} if len(prompts) == 1 else {}  # it chunks only one row
         parameters.set_search_options(do_sample=False, **options)
@@ -131,7 +143,8 @@ def genai(work: Workload, folder: str) -> Loaded:
             tick()
 
     def logits(ids: np.ndarray) -> np.ndarray:
-        generator, each = og.Generator(model, og.GeneratorParams(model)), []
+        generator = og.Generator(model, og.GeneratorParams(model))
+        each = []
         for token in ids.astype(np.int32):  # its graph gives those of the last token alone
             generator.append_tokens(token[None])
             each.append(generator.get_logits().ravel().copy())
@@ -185,10 +198,12 @@ def llama_cpp(work: Workload, folder: str, flash_attention: bool) -> Loaded:
     path = str(Path(folder, "model.gguf")).encode()
     model = lc.llama_model_load_from_file(path, lc.llama_model_default_params())
     settings = lc.llama_context_default_params()
-    settings.n_seq_max, settings.n_ctx = work.batch, work.batch * (work.prompt + work.steps + 1)
+    settings.n_seq_max = work.batch
+    settings.n_ctx = work.batch * (work.prompt + work.steps + 1)
     settings.n_threads = settings.n_threads_batch = work.threads
     settings.flash_attn_type = int(flash_attention)
-    context, most = lc.llama_init_from_model(model, settings), settings.n_batch
+    context = lc.llama_init_from_model(model, settings)
+    most = settings.n_batch
     batch = lc.llama_batch_init(most, 0, 1)
     vocabulary = lc.llama_vocab_n_tokens(lc.llama_model_get_vocab(model))
 
@@ -196,8 +211,11 @@ def llama_cpp(work: Workload, folder: str, flash_attention: bool) -> Loaded:
         """(row, position, token) for each, and the logits of so many last ones."""
         batch.n_tokens = len(entries)
         for i, (row, position, token) in enumerate(entries):
-            batch.token[i], batch.pos[i], batch.n_seq_id[i] = token, position, 1
-            batch.seq_id[i][0], batch.logits[i] = row, i >= len(entries) - wanted
+            batch.token[i] = token
+            batch.pos[i] = position
+            batch.n_seq_id[i] = 1
+            batch.seq_id[i][0] = row
+            batch.logits[i] = i >= len(entries) - wanted
         assert lc.llama_decode(context, batch) == 0
         return np.ctypeslib.as_array(lc.llama_get_logits(context), (wanted, vocabulary))
 
@@ -240,7 +258,8 @@ def ours_session(work: Workload, folder: str) -> Loaded:
     session = sh_compile.Session(folder, threads=work.threads)
 
     def generate(prompts: np.ndarray, steps: int, tick: Tick) -> None:
-        cache, greedy = session.new_cache(len(prompts)), {"temperature": 0, "eos_token_id": None}
+        cache = session.new_cache(len(prompts))
+        greedy = {"temperature": 0, "eos_token_id": None}
         with cache.after_each_step(lambda: min(cache.seen) >= prompts.shape[1] and tick()):
             session.generate(prompts.tolist(), steps + 1, cache=cache, **greedy)
 
@@ -264,7 +283,7 @@ def _openvino(cache: str) -> Callable[[Workload, str], Loaded]:
 
 
 _LLAMA, _FLASH = (functools.partial(llama_cpp, flash_attention=on) for on in (False, True))
-_ROUNDED = "--weight-bits", "8"
+_QUANTIZED = "--weight-bits", "8"
 SYSTEMS = {
     "stock": System("transformers, full cache", stock),
     "static": System("transformers, static cache, torch.compile", static),
@@ -290,7 +309,7 @@ SYSTEMS = {
         "OpenVINO GenAI, eviction, without bfloat16", _openvino("u8"), "openvino", 8, 8
     ),
     "ours_session": System(
-        "sh_compile, ONNX Runtime", ours_session, None, 8, None, ("export", *_ROUNDED)
+        "sh_compile, ONNX Runtime", ours_session, None, 8, None, ("export", *_QUANTIZED)
     ),
     "ours_saved": System(
         "sh_compile, torch, 8-bit cache",
@@ -298,7 +317,7 @@ SYSTEMS = {
         None,
         8,
         8,
-        ("save", *_ROUNDED, "--kv-bits", "8"),
+        ("save", *_QUANTIZED, "--kv-bits", "8"),
     ),
 }
 
@@ -338,11 +357,13 @@ def largest_batch(generate: Generate, work: Workload) -> int:
 
 def main(system: str, workload: str, folder: str, logits_file: str) -> None:
     """The stages: loading and compiling, the prompt, the steps, and the report."""
-    stages, work = Stages(), Workload(**json.loads(workload))
+    stages = Stages()
+    work = Workload(**json.loads(workload))
     generate, logits = SYSTEMS[system].load(work, folder)
     timed(generate, work.prompts(work.budget + 200), 4)  # evicts more than once
     peak_bytes(work.device)
-    prompts, ticks = work.prompts(work.prompt), itertools.count()
+    prompts = work.prompts(work.prompt)
+    ticks = itertools.count()
     stages.end()
 
     def tick() -> None:

@@ -33,10 +33,16 @@ class Timed:
     def __init__(self, command: Iterable[object], environment: dict[str, str]) -> None:
         self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.process = subprocess.Popen(
-            list(map(str, command)), env=environment, text=True, bufsize=1,
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.log,
-        )  # fmt: skip
-        self.seconds, self.result = [0.0], {}
+            list(map(str, command)),
+            env=environment,
+            text=True,
+            bufsize=1,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+        )
+        self.seconds = [0.0]
+        self.result = {}
 
     def begin(self) -> None:
         self.seconds.append(0.0)

@@ -18,7 +18,9 @@ WINDOW = 16
 class Decoder(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.embed, self.qkv, self.head = nn.Embedding(50, 8), nn.Linear(8, 24), nn.Linear(8, 50)
+        self.embed = nn.Embedding(50, 8)
+        self.qkv = nn.Linear(8, 24)
+        self.head = nn.Linear(8, 50)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         q, k, v = self.qkv(self.embed(ids)).chunk(3, -1)

@@ -12,9 +12,13 @@ import numpy as np
 import onnxruntime as ort
 from tokenizers import Tokenizer
 
-folder, prompt, new_tokens = Path(sys.argv[1]), sys.argv[2], int((*sys.argv, 32)[3])
+folder = Path(sys.argv[1])
+prompt = sys.argv[2]
+new_tokens = int((*sys.argv, 32)[3])
 manifest = json.loads((folder / "manifest.json").read_text())
-layout, step, limit = manifest["layout"], manifest["step"], manifest["report"]["limit"]
+layout = manifest["layout"]
+step = manifest["step"]
+limit = manifest["report"]["limit"]
 session = functools.cache(lambda file: ort.InferenceSession(folder / file))
 
 state = {}  # for one row
@@ -26,7 +30,8 @@ for t in [t for group in layout["groups"] for t in group["tensors"]] + layout["c
 
 def make_room(seen: int) -> int:
     """Evict where it is due, and return how many tokens the next step may take."""
-    room, chunk = step["max_tokens"], layout["chunk"]
+    room = step["max_tokens"]
+    chunk = layout["chunk"]
     for entry in manifest["evictions"]:
         group = layout["groups"][entry["group"]]
         past = seen - group["slots"]
@@ -52,7 +57,8 @@ def feed(tokens: list[int], seen: int) -> np.ndarray:
         logits, *results = session(step["file"]).run(None, inputs)
         for port, result in zip(step["outputs"][1:], results, strict=True):
             state[port["name"].removeprefix("new_")] = result
-        tokens, seen = tokens[count:], seen + count
+        tokens = tokens[count:]
+        seen = seen + count
     return logits[0]
 
 

@@ -12,7 +12,8 @@ from sh_compile.policies import Policy, Slots
 class Decoder(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(100, 64), nn.Embedding(1024, 64)
+        self.tokens = nn.Embedding(100, 64)
+        self.positions = nn.Embedding(1024, 64)
         self.attention = nn.MultiheadAttention(64, 4, batch_first=True)
         self.head = nn.Linear(64, 100)
 

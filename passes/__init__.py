@@ -2,19 +2,29 @@
 
 from . import pipeline
 from .analysis.blocks import projection_weights, worth_compiling
+from .analysis.boundaries import find_cuts
 from .analysis.describe_sites import describe_lowerings, describe_sites
-from .analysis.embeddings import sign_embeddings
+from .analysis.embeddings import simhash_embeddings
 from .analysis.equality import compute_the_same
-from .analysis.find_needs import find_needs
+from .analysis.find_cache_spec import find_cache_spec
 from .analysis.lengths import holds_up_to
 from .analysis.outliers import find_outliers
 from .analysis.projections import has_experts, whole_projections
-from .analysis.seams import find_cuts
+from .canonicalize.verify_rows import overwritten, verify_rows
 from .ir.graphs import attribute, descendants, find, refusal
-from .ir.meta import LONGEST, Block, Facts, Origin, Seams, Shape, facts, set_facts, set_origin
+from .ir.meta import (
+    LONGEST,
+    Block,
+    Facts,
+    ModuleBoundaries,
+    Origin,
+    Shape,
+    facts,
+    set_facts,
+    set_origin,
+)
 from .ir.nodes import EXAMPLE_LENGTH, is_selected, op, source
 from .ir.show import show_graph, watch_passes
 from .ir.steps import example_extras, first_step, whole_sequence
 from .shard.cut_weights import Cut, Reader, read_from_memory
 from .shard.shard_blocks import ALL_REDUCE, Rank
-from .understand.verify_rows import overwritten, verify_rows

@@ -15,10 +15,11 @@ from .ir.nodes import TOKENS, site_form, sizes, source
 from .lower.lower_nodes import LOWERINGS, BackEnd
 
 
-def understood(gm: fx.GraphModule) -> fx.GraphModule:
+def canonical(gm: fx.GraphModule) -> fx.GraphModule:
     calls = (node for node in gm.graph.nodes if node.op == "call_function")
     _require(all("val" in node.meta for node in calls), "every node's shape is known")
-    sites, logits = graphs.find(gm, attention), source(gm.graph.output_node())
+    sites = graphs.find(gm, attention)
+    logits = source(gm.graph.output_node())
     _require(sites and all(site_form(site).causal for site in sites), "its sites are causal")
     operands = (sizes(source(site, i)) for site in sites for i in range(3))
     _require(all(s[:-2] == [TOKENS] for s in operands), "sites take [tokens, heads, width]")

@@ -1,6 +1,6 @@
 """Every pass, in order.
 
-    understand -> [shard] -> make_step -> [repack or round_to] -> add_cache
+    canonicalize -> [shard] -> make_step -> [repack or quantize] -> add_cache
         -> [widen] -> [use_kernels] -> lower_for_torch -> [split -> arrange]
         or lower_for_onnx -> [convert] -> tidy_onnx
 
@@ -14,12 +14,26 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, fx
 
-from sh_compile.layout import Layout, Ports
-from sh_compile.ops.products import Arrangement
+from sh_compile.layout import Layout, OptionalIO
+from sh_compile.ops.matmul import MatmulVariant
 from sh_compile.policies import Policy
 from . import contracts
 from .cache.insert_cache import insert_cache
 from .cache.track_importance import track_importance
+from .canonicalize.absorb_latents import absorb_latents
+from .canonicalize.bound_positions import bound_positions
+from .canonicalize.carry_shifts import carry_shifts
+from .canonicalize.lift_masks import lift_masks
+from .canonicalize.match_attention import match_attention
+from .canonicalize.match_cross_attention import match_cross_attention
+from .canonicalize.match_indexers import match_indexers
+from .canonicalize.normalize import normalize
+from .canonicalize.route_experts import route_experts
+from .canonicalize.route_selections import route_selections
+from .canonicalize.unify_projections import unify_projections
+from .canonicalize.unsort_experts import unsort_experts
+from .canonicalize.verify_locality import verify_locality
+from .canonicalize.widen_logits import widen_logits
 from .ir.graphs import clone
 from .ir.meta import Block, facts
 from .ir.show import run
@@ -28,41 +42,27 @@ from .lower.onnx.fuse_norms import fuse_norms
 from .lower.onnx.fuse_rotations import fuse_rotations
 from .lower.onnx.put_tokens_first import put_tokens_first
 from .lower.onnx.separate_experts import separate_experts
-from .lower.torch.arrange_products import arrange_products
+from .lower.torch.apply_matmul_variant import apply_matmul_variant
 from .lower.torch.fuse_attention import fuse_attention
 from .lower.torch.split_blocks import split_blocks
 from .lower.torch.update_in_place import update_in_place
 from .shard.cut_weights import Reader, cut_weights
 from .shard.shard_blocks import Rank, shard_blocks
+from .step.add_optional_io import add_optional_io
 from .step.isolate_sites import isolate_sites
 from .step.lift_positions import lift_positions
-from .step.open_ports import open_ports
 from .step.pick_logits import pick_logits
 from .step.scan_recurrent_layers import scan_recurrent_layers
-from .understand.absorb_latents import absorb_latents
-from .understand.bound_positions import bound_positions
-from .understand.carry_shifts import carry_shifts
-from .understand.lift_masks import lift_masks
-from .understand.match_attention import match_attention
-from .understand.match_cross_attention import match_cross_attention
-from .understand.match_indexers import match_indexers
-from .understand.normalize import normalize
-from .understand.route_experts import route_experts
-from .understand.route_selections import route_selections
-from .understand.unify_projections import unify_projections
-from .understand.unsort_experts import unsort_experts
-from .understand.verify_locality import verify_locality
-from .understand.widen_logits import widen_logits
 from .weights.convert_type import convert_type
 from .weights.join_projections import join_projections
-from .weights.round_weights import round_weights
+from .weights.quantize_weights import quantize_weights
 from .weights.transpose_weights import transpose_weights
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
 
-def understand(gm: fx.GraphModule) -> fx.GraphModule:
+def canonicalize(gm: fx.GraphModule) -> fx.GraphModule:
     """A captured graph -> one of the same whole sequence, with its attention in one form."""
     gm = run(normalize, clone(gm))
     gm = run(unsort_experts, gm)
@@ -78,10 +78,10 @@ def understand(gm: fx.GraphModule) -> fx.GraphModule:
     gm = run(bound_positions, gm)
     gm = run(absorb_latents, gm)
     gm = run(unify_projections, gm)
-    return contracts.understood(gm)
+    return contracts.canonical(gm)
 
 
-def understand_cell(cell: fx.GraphModule) -> fx.GraphModule:
+def canonicalize_cell(cell: fx.GraphModule) -> fx.GraphModule:
     """The same for a recurrent layer, which is captured apart, for one token of each row."""
     return run(unify_projections, run(normalize, clone(cell)))
 
@@ -90,7 +90,7 @@ def shard(gm: fx.GraphModule, rank: Rank, read: Reader) -> fx.GraphModule:
     """An understood graph -> one rank's part of it, with only the weights that this reads."""
     gm = run(shard_blocks, clone(gm), rank)
     gm = run(cut_weights, gm, read)
-    return contracts.understood(gm)
+    return contracts.canonical(gm)
 
 
 def shard_cell(cell: fx.GraphModule, read: Reader) -> fx.GraphModule:
@@ -118,10 +118,10 @@ def repack(gm: fx.GraphModule) -> fx.GraphModule:
     return clone(gm)  # which holds only the weights that are still in use
 
 
-def round_to(gm: fx.GraphModule, bits: int) -> fx.GraphModule:
+def quantize(gm: fx.GraphModule, bits: int) -> fx.GraphModule:
     """A step graph -> one with weights of so many bits. Only one is copied in floats at a time."""
     gm = run(join_projections, clone(gm), True)
-    gm = run(round_weights, gm, bits)
+    gm = run(quantize_weights, gm, bits)
     return contracts.step(clone(gm))
 
 
@@ -132,9 +132,11 @@ def add_cache(gm: fx.GraphModule, layout: Layout, policy: Policy) -> fx.GraphMod
     return contracts.cached(gm, layout)
 
 
-def widen(gm: fx.GraphModule, ports: Ports, hidden_apart: bool = False) -> fx.GraphModule:
+def widen(
+    gm: fx.GraphModule, optional_io: OptionalIO, hidden_apart: bool = False
+) -> fx.GraphModule:
     """A step graph, with a cache or not -> a wide one."""
-    return run(open_ports, clone(gm), ports, hidden_apart)
+    return run(add_optional_io, clone(gm), optional_io, hidden_apart)
 
 
 def use_kernels(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
@@ -156,9 +158,9 @@ def split(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
     return gm if facts(gm).blocks else run(split_blocks, gm, layout)
 
 
-def arrange(block: Block, way: Arrangement | None) -> fx.GraphModule:
+def with_matmul_variant(block: Block, way: MatmulVariant | None) -> fx.GraphModule:
     """A block -> its graph for one kind of step."""
-    return block.graph if way is None else run(arrange_products, clone(block.graph), block, way)
+    return block.graph if way is None else run(apply_matmul_variant, clone(block.graph), block, way)
 
 
 def lower_for_onnx(gm: fx.GraphModule) -> fx.GraphModule:
@@ -193,10 +195,10 @@ def tidy_onnx(model: "ir.Model") -> "ir.Model":
             peepholes.merge_reshapes,
             peepholes.transpose_last,
             peepholes.shorten_sort,
-            peepholes.widen_codes_at_once,
+            peepholes.dequantize_at_once,
             in_loops=(
                 loop_peepholes.expand_last,
-                loop_peepholes.sum_as_product,
+                loop_peepholes.sum_as_matmul,
                 loop_peepholes.restore_rows,
             ),
         ),

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .backends.fronts import read_front
+from .backends.encoders import read_encoder
 from .backends.torch.device import TorchDevice
 from .backends.torch.runner import check_backend
 from .backends.torch.saved.reading import open_saved
-from .compiler import Settings, analyse
+from .compiler import CompileOptions, analyse
 from .errors import import_extra
 from .files import PathLike
 from .frontend.decoder import CallModel
@@ -21,8 +21,8 @@ from .integrations.model import BudgetedModel
 from .layout import dtype_name
 from .layout.budget import Budget
 from .layout.formats.folders import read_manifest
-from .layout.formats.manifest import Manifest
-from .layout.formats.saved import Saved
+from .layout.formats.onnx_manifest import OnnxManifest
+from .layout.formats.torch_manifest import TorchManifest
 from .policies import Policy
 from .report import Report
 from .runtime import Engine
@@ -64,7 +64,7 @@ def transform(
     Raises:
         UnsupportedModelError: The model cannot be rewritten wholly and correctly.
     """
-    settings = Settings.checked(budget, policy, kv_bits, backend, chunk, recall, weight_bits)
+    settings = CompileOptions.checked(budget, policy, kv_bits, backend, chunk, recall, weight_bits)
     return BudgetedModel.build(analyse(model, mesh, call), settings, repack)
 
 
@@ -90,9 +90,12 @@ def export_onnx(
 
 
 def export_made(
-    make: Callable[[], BudgetedModel], folder: PathLike, tokenizer: Any, dtype: str | None = None,
+    make: Callable[[], BudgetedModel],
+    folder: PathLike,
+    tokenizer: Any,
+    dtype: str | None = None,
     example: Mapping[str, Any] | None = None,
-) -> None:  # fmt: skip
+) -> None:
     """A model that is made only for the export is freed before that is loaded to be verified."""
     for module in ("onnxruntime", "onnx_ir"):
         import_extra(module, "onnx")
@@ -101,7 +104,7 @@ def export_made(
     def exportable() -> Exportable:
         lm = make()
         assert lm.compiled is not None
-        return lm.as_source(tokenizer, example), lm.compiled.graph, lm.compiled.policy
+        return lm.as_bundle(tokenizer, example), lm.compiled.graph, lm.compiled.policy
 
     export_folder(folder, exportable, dtype)
 
@@ -116,9 +119,10 @@ def load(
         backend: For a saved folder, in place of the one that it was saved with.
     """
     device = torch.device(device)
-    if isinstance(manifest := read_manifest(folder), Saved):
+    if isinstance(manifest := read_manifest(folder), TorchManifest):
         check_backend(backend or "eager")
-        opened, dtype = open_saved(folder, device, backend), getattr(torch, manifest.dtype)
+        opened = open_saved(folder, device, backend)
+        dtype = getattr(torch, manifest.dtype)
         return _dressed(folder, *opened, dtype, device)
     if backend is not None:
         raise ValueError(f"backend does not apply to {folder}: an export runs in ONNX Runtime")
@@ -137,13 +141,16 @@ def load_onnx(
     from .backends.onnx.run.sessions import check_providers, device_name
 
     checked = check_providers(providers)
-    device, threads = TorchDevice(device_name(checked)), torch.get_num_threads()
+    device = TorchDevice(device_name(checked))
+    threads = torch.get_num_threads()
     opened = open_folder(folder, checked, device, threads, modified)
     lm = _dressed(folder, *opened, torch.float32, torch.device("cpu"))
-    if lm.front is not None:
-        from .backends.onnx.parts.run import use_parts
+    if lm.encoder is not None:
+        from .backends.onnx.subgraphs.run import use_subgraphs
 
-        use_parts(lm.front, Path(folder), Manifest.read(folder).parts or (), checked, threads)
+        use_subgraphs(
+            lm.encoder, Path(folder), OnnxManifest.read(folder).parts or (), checked, threads
+        )
     return lm
 
 
@@ -159,5 +166,5 @@ def _dressed(
 ) -> BudgetedModel:
     """The type and the device are those of the front."""
     config, generation_config = load_settings(folder)
-    front = read_front(Path(folder), read_manifest(folder), config, dtype, device)
-    return BudgetedModel.kind(config, front)(engine, report, config, generation_config, front)
+    encoder = read_encoder(Path(folder), read_manifest(folder), config, dtype, device)
+    return BudgetedModel.kind(config, encoder)(engine, report, config, generation_config, encoder)

@@ -24,32 +24,32 @@ from .errors import UnsupportedModelError, check_count, honest_about_memory, ref
 from .frontend import lines
 from .frontend.branches import past_branches
 from .frontend.decoder import CallModel, Decoder
-from .frontend.hf.adapt import front_of, is_encoder_decoder, seams_of
-from .frontend.hf.front import Front
+from .frontend.hf.adapt import boundaries_of, encoder_of, is_encoder_decoder
+from .frontend.hf.encoder import Encoder
 from .frontend.hf.rope import scratch_buffers
 from .frontend.model import Captured, capture_model
 from .frontend.weights import watch_missed
-from .layout import Behaviour, Layout, Needs, Recall
+from .layout import CacheSpec, Layout, LogitFingerprint, Recall
 from .layout import budget as budgets
 from .passes import (
     LONGEST,
     describe_lowerings,
     describe_sites,
     facts,
-    find_needs,
+    find_cache_spec,
     find_outliers,
     pipeline,
-    sign_embeddings,
+    simhash_embeddings,
     verify_rows,
     whole_sequence,
 )
 from .policies import Policy, resolve_policy
 from .report import Report, format_bytes
-from .runtime import Bounds, Engine, Lexicon, RecallEngine, Weights
+from .runtime import Bounds, Engine, RecallEngine, SimHashTable, Weights
 from .verify import (
     arithmetic,
-    observe,
-    verified_ports,
+    logit_fingerprint,
+    verified_optional_io,
     verified_sources,
     verify_batches,
     verify_far,
@@ -60,7 +60,7 @@ AUTOCASTING = "cpu", "cuda", "mps", "xpu"
 
 
 @dataclass(frozen=True)
-class Settings:
+class CompileOptions:
     budget: budgets.Parsed | None
     policy: Policy
     kv_bits: int | None
@@ -79,7 +79,7 @@ class Settings:
         chunk: int | None = None,
         recall: bool = False,
         weight_bits: int | None = None,
-    ) -> Settings:
+    ) -> CompileOptions:
         """Find what is wrong with the settings before time is spent on the model."""
         parsed = None if budget is None else budgets.parse_budget(budget)
         policy = resolve_policy(policy)
@@ -105,7 +105,7 @@ class Compiled:
     graph: fx.GraphModule
     policy: Policy
     ranks: Ranks | None
-    front: Front | None
+    encoder: Encoder | None
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Program:
     model: Captured
     whole: fx.GraphModule  # over one whole sequence, with every site as an `attention` node
     step: fx.GraphModule  # over one step of a batch, still without a cache
-    needs: Needs
+    cache_spec: CacheSpec
     weights: Weights
     original: Decoder  # to compare with
     source: nn.Module  # the user's model
@@ -130,48 +130,51 @@ class Program:
         """The program with its own copies of weights, where they are faster in another form."""
         return self._with_copies(pipeline.repack(self.step), self.weights.fingerprint())
 
-    def _rounded(self, bits: int) -> Program:
+    def _quantized(self, bits: int) -> Program:
         fingerprint = f"{self.weights.fingerprint()} in {bits} bits"
-        return self._with_copies(pipeline.round_to(self.step, bits), fingerprint)
+        return self._with_copies(pipeline.quantize(self.step, bits), fingerprint)
 
     def _with_copies(self, step: fx.GraphModule, fingerprint: str) -> Program:
-        weights = _observed(Weights.known_as(fingerprint), step, self.needs, self.share)
+        weights = _observed(Weights.known_as(fingerprint), step, self.cache_spec, self.share)
         return replace(self, step=step, weights=weights, is_repacked=True)
 
     @plain_mode(*AUTOCASTING)
     @honest_about_memory()
-    def build(self, settings: Settings, repack: bool = False) -> Compiled:
+    def build(self, settings: CompileOptions, repack: bool = False) -> Compiled:
         """Rounded weights are repacked anyway."""
-        if settings.recall and facts(self.step).ports.sources:
+        if settings.recall and facts(self.step).optional_io.sources:
             raise ValueError("recall is for decoders: an encoder-decoder keeps all of its input")
         if repack and settings.weight_bits is None:
             return self.repacked().build(settings)
-        budget, policy = settings.budget, settings.policy
+        budget = settings.budget
+        policy = settings.policy
         if budget is None:
             budget = budgets.default_budget(self.model.description.context_length)
         elif isinstance(budget, budgets.Share):
             budget = budget.of(self.bounds.longest)
-        own = self.needs
+        own = self.cache_spec
         if settings.kv_bits is not None:
             own = find_outliers(self.step, own, self.bounds.longest)
-        needs = own if self.share is None else self.share.everyone
-        layout = budgets.lay_out(needs, budget, settings.chunk, policy, settings.kv_bits)
+        cache_spec = own if self.share is None else self.share.everyone
+        layout = budgets.lay_out(cache_spec, budget, settings.chunk, policy, settings.kv_bits)
         if settings.recall:
             layout = replace(layout, recall=self._recall(layout))
         # Rounding would hide an error, so a quantised cache's slots are verified unquantised.
-        exact = needs.lay_out(layout.slots, layout.chunk, policy, None)
+        exact = cache_spec.lay_out(layout.slots, layout.chunk, policy, None)
         without_warning = self.bounds._replace(context_length=None)
         with refusing(self.model.description.name, lines.of_model(self.source)):
             _, engine = self._assemble(exact, own, policy, "eager", without_warning)
             verify_rewriting(engine, self.original, facts(self.whole))
 
-        final = self if settings.weight_bits is None else self._rounded(settings.weight_bits)
+        final = self if settings.weight_bits is None else self._quantized(settings.weight_bits)
         graph, engine = final._assemble(layout, own, policy, settings.backend, self.bounds)
         ranks = None if self.share is None else self.share.ranks
-        ports = engine.runner.ports
-        front = front_of(self.original.model) if ports.width or ports.sources else None
+        optional_io = engine.runner.optional_io
+        encoder = (
+            encoder_of(self.original.model) if optional_io.width or optional_io.sources else None
+        )
         report = self._report(graph, engine.layout, settings)
-        return Compiled(engine, report, graph, policy, ranks, front)
+        return Compiled(engine, report, graph, policy, ranks, encoder)
 
     def _recall(self, layout: Layout) -> Recall:
         if layout.budgets:
@@ -184,7 +187,7 @@ class Program:
         return Recall(spans=1, span=1)  # for which no head has slots
 
     def _assemble(
-        self, unsharded: Layout, own: Needs, policy: Policy, backend: str, bounds: Bounds
+        self, unsharded: Layout, own: CacheSpec, policy: Policy, backend: str, bounds: Bounds
     ) -> tuple[fx.GraphModule, Engine]:
         layout = unsharded if self.share is None else self.share.of(unsharded, own, policy)
         graph = pipeline.add_cache(self.step, layout, policy)
@@ -197,10 +200,10 @@ class Program:
         parts = runner, layout, self.weights, bounds, unsharded, missed
         if layout.recall is None:
             return graph, Engine(*parts)
-        lexicon = Lexicon(sign_embeddings(self.whole), self.model.description.message_ends)
-        return graph, RecallEngine(lexicon, *parts)
+        simhash = SimHashTable(simhash_embeddings(self.whole), self.model.description.message_ends)
+        return graph, RecallEngine(simhash, *parts)
 
-    def _report(self, graph: fx.GraphModule, layout: Layout, settings: Settings) -> Report:
+    def _report(self, graph: fx.GraphModule, layout: Layout, settings: CompileOptions) -> Report:
         compared_at = self.bounds.longest or round(5 * layout.mean_budget)
         notes = [*self.doubts, *(self.share.notes if self.share else ())]
         if scans := len(self.step.graph.find_nodes(op="call_module")):
@@ -260,28 +263,33 @@ def _analyse(model: nn.Module, ranks: Ranks | None, call: CallModel | None) -> P
             type(model).__name__, "mesh", "an encoder-decoder is not sharded"
         )
     captured = capture_model(model, None if ranks is None else ranks.device, call)
-    cells = list(map(pipeline.understand_cell, captured.cells))
-    whole = past_branches(captured, pipeline.understand(captured.traces.graph))
+    cells = list(map(pipeline.canonicalize_cell, captured.cells))
+    whole = past_branches(captured, pipeline.canonicalize(captured.traces.graph))
     doubts = *_doubts(captured.traces.rows), *captured.doubts
-    weights, share = captured.weights, None
+    weights = captured.weights
+    share = None
     if ranks is not None:
         whole, cells, weights, share = shard(whole, cells, ranks, captured.read)
     step = pipeline.make_step(whole, cells)
     # If no rank has the original, the sharded graph without a cache stands for it.
     original = captured.original or (Decoder(step, _in_one_step) if cells else Decoder(whole))
-    needs = replace(find_needs(whole), recurrent=facts(step).recurrent)
-    weights = _observed(weights, step, needs, share)
-    program = Program(captured, whole, step, needs, weights, original, model, share, doubts)
+    cache_spec = replace(find_cache_spec(whole), recurrent=facts(step).recurrent)
+    weights = _observed(weights, step, cache_spec, share)
+    program = Program(captured, whole, step, cache_spec, weights, original, model, share, doubts)
     if captured.original is not None:
-        verify_far(step, original, _arithmetic(step, needs), program.bounds.longest or LONGEST)
+        verify_far(step, original, _arithmetic(step, cache_spec), program.bounds.longest or LONGEST)
         if is_encoder_decoder(original.model):
             device = TorchDevice(facts(step).device)
-            facts(step).ports = verified_sources(step, original, _arithmetic(step, needs), device)
+            facts(step).optional_io = verified_sources(
+                step, original, _arithmetic(step, cache_spec), device
+            )
         elif call is None:
-            facts(step).seams = seams_of(original.model)
-            facts(step).ports = verified_ports(step, original, _arithmetic(step, needs))
+            facts(step).boundaries = boundaries_of(original.model)
+            facts(step).optional_io = verified_optional_io(
+                step, original, _arithmetic(step, cache_spec)
+            )
         if doubts:
-            verify_batches(step, original, _arithmetic(step, needs))
+            verify_batches(step, original, _arithmetic(step, cache_spec))
     return program
 
 
@@ -301,18 +309,20 @@ def _doubts(trace: fx.GraphModule | str) -> Iterator[str]:
         )
 
 
-def _arithmetic(step: fx.GraphModule, needs: Needs) -> torch.dtype:
-    types = (getattr(torch, store.dtype) for store in needs.stores)
+def _arithmetic(step: fx.GraphModule, cache_spec: CacheSpec) -> torch.dtype:
+    types = (getattr(torch, store.dtype) for store in cache_spec.stores)
     return arithmetic(min(types, key=lambda dtype: dtype.itemsize), facts(step).device)
 
 
-def _observed(weights: Weights, step: fx.GraphModule, needs: Needs, share: Share | None) -> Weights:
+def _observed(
+    weights: Weights, step: fx.GraphModule, cache_spec: CacheSpec, share: Share | None
+) -> Weights:
     """The graph is run only when a cache is saved or moved, unless all ranks must run it."""
 
     @functools.cache
     @plain_mode(*AUTOCASTING)
-    def after(changes: int) -> Behaviour:
-        return observe(step, _arithmetic(step, needs))
+    def after(changes: int) -> LogitFingerprint:
+        return logit_fingerprint(step, _arithmetic(step, cache_spec))
 
     if share is not None:
         first = after(0)

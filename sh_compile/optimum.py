@@ -16,9 +16,9 @@ from .api import export_made, load_onnx, transform
 from .errors import first_line, import_extra
 from .files import PathLike, atomic_folder, restore_folder
 from .integrations import loading
-from .layout.formats.contents import MANIFEST
 from .layout.formats.folders import check_replaceable
-from .layout.formats.manifest import Manifest
+from .layout.formats.manifest import MANIFEST
+from .layout.formats.onnx_manifest import OnnxManifest
 
 import_extra("optimum.modeling_base", "optimum")
 import_extra("onnxruntime", "onnx")
@@ -61,7 +61,8 @@ class ShCompileModelForCausalLM(OptimizedModel):
             if settings:
                 raise ValueError(f"{', '.join(settings)} can be set only with export=True")
             return cls(Path(_fetch_export(model_id, subfolder, hub), subfolder), providers)
-        scratch, hub = tempfile.TemporaryDirectory(), hub | {"subfolder": subfolder}
+        scratch = tempfile.TemporaryDirectory()
+        hub = hub | {"subfolder": subfolder}
         source = str(model_id), dtype, trust_remote_code
         export_made(
             lambda: transform(loading.load_model(*source, **hub), backend="eager", **settings),
@@ -89,7 +90,7 @@ class ShCompileModelForCausalLM(OptimizedModel):
     def _save_pretrained(self, save_directory: PathLike) -> None:
         check_replaceable(save_directory)
         with atomic_folder(save_directory) as scratch:
-            for name in (manifest := Manifest.read(self._folder)).files:
+            for name in (manifest := OnnxManifest.read(self._folder)).files:
                 (scratch / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(self._folder / name, scratch / name)
             loading.save_settings(scratch, self.model.generation_config)
@@ -104,7 +105,8 @@ def _fetch_export(model_id: PathLike, subfolder: str, hub: dict[str, Any]) -> Pa
     try:
         path = hf_hub_download(str(model_id), MANIFEST, subfolder=subfolder, **hub)
         names = [
-            PurePosixPath(subfolder, name) for name in (MANIFEST, *Manifest.read_file(path).files)
+            PurePosixPath(subfolder, name)
+            for name in (MANIFEST, *OnnxManifest.read_file(path).files)
         ]
         return snapshot_download(str(model_id), allow_patterns=list(map(str, names)), **hub)
     except (OSError, HFValidationError) as error:

@@ -47,9 +47,11 @@ def _bars() -> Any:
     from rich import console, progress  # which takes time
 
     columns = (
-        progress.SpinnerColumn(), progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(), progress.TimeElapsedColumn(),
-    )  # fmt: skip
+        progress.SpinnerColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TimeElapsedColumn(),
+    )
     on_stderr = console.Console(stderr=True)
     return progress.Progress(*columns, console=on_stderr, transient=True, redirect_stdout=False)
 

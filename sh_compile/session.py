@@ -9,7 +9,7 @@ from typing import Any
 from . import generation
 from .errors import check_count, import_extra
 from .files import PathLike, parse_json
-from .generation import Prompt, Reply, Settings, Stream, Tokenizer
+from .generation import Prompt, Reply, SamplingParams, Stream, Tokenizer
 from .memory import release_freed_memory
 from .runtime import Cache, Device, Pin, RecallEngine, check_pin
 
@@ -37,7 +37,7 @@ class Session:
                 f"{path} sets {', '.join(unknown)}, which a Session cannot honour: take that out "
                 "of the file, or use load_onnx"
             )
-        self._defaults = Settings.from_config(config)
+        self._defaults = SamplingParams.from_config(config)
         has_tokenizer = Path(folder, generation.TOKENIZER).exists()
         self.tokenizer = Tokenizer.read(folder) if has_tokenizer else None
         self._written = weakref.WeakKeyDictionary[Cache, list[Reply]]()  # the last, in each cache
@@ -82,11 +82,16 @@ class Session:
         return Stream(self.engine, *self._begin(batch, **options), is_batch)
 
     def _begin(
-        self, prompts: Sequence[Prompt], cache: Cache | None = None, pin: Pin | None = None,
-        per_row: Sequence[Mapping[str, Any]] | None = None, **shared: Any,
-    ) -> tuple[Cache, list[Reply]]:  # fmt: skip
+        self,
+        prompts: Sequence[Prompt],
+        cache: Cache | None = None,
+        pin: Pin | None = None,
+        per_row: Sequence[Mapping[str, Any]] | None = None,
+        **shared: Any,
+    ) -> tuple[Cache, list[Reply]]:
         """Make all checks before any work is done."""
-        engine, rows = self.engine, len(prompts)
+        engine = self.engine
+        rows = len(prompts)
         if per_row is not None and len(per_row) != rows:
             raise ValueError(f"per_row has {len(per_row)} entries, but there are {rows} prompts")
         pins = None if pin is None else check_pin(pin, rows)

@@ -59,7 +59,8 @@ class Experts(nn.Module):
 
     def __init__(self, loop):
         super().__init__()
-        self.loop, self.router = loop, nn.Linear(WIDTH, 4)
+        self.loop = loop
+        self.router = nn.Linear(WIDTH, 4)
         layers = ((nn.Linear(WIDTH, 48), nn.SiLU(), nn.Linear(48, WIDTH)) for _ in range(4))
         self.experts = nn.ModuleList(nn.Sequential(*each) for each in layers)
 
@@ -78,7 +79,8 @@ def by_where(m, rows, weights, chosen):
 
 
 def by_mask(m, rows, weights, chosen):
-    twice, flat = rows.repeat_interleave(2, 0), chosen.flatten()
+    twice = rows.repeat_interleave(2, 0)
+    flat = chosen.flatten()
     result = torch.zeros_like(twice)
     for number, expert in enumerate(m.experts):
         result[flat == number] = expert(twice[flat == number])
@@ -86,7 +88,8 @@ def by_mask(m, rows, weights, chosen):
 
 
 def by_those_hit(m, rows, weights, chosen):
-    result, hot = torch.zeros_like(rows), F.one_hot(chosen, 4).permute(2, 1, 0)
+    result = torch.zeros_like(rows)
+    hot = F.one_hot(chosen, 4).permute(2, 1, 0)
     for number in (hot.sum((1, 2)) > 0).nonzero():
         slot, row = torch.where(hot[number[0]])
         result.index_add_(0, row, m.experts[number[0]](rows[row]) * weights[row, slot, None])
@@ -121,7 +124,8 @@ def by_sorting(m, rows, weights, chosen, count=counted, then=lambda y: y):
 
 
 def by_sorting_copies(m, rows, weights, chosen):
-    twice, order = rows.repeat_interleave(2, 0), chosen.flatten().argsort(stable=True)
+    twice = rows.repeat_interleave(2, 0)
+    order = chosen.flatten().argsort(stable=True)
     result = torch.empty_like(twice)
     result[order] = in_groups(m, twice.index_select(0, order), F.one_hot(chosen, 4).sum((0, 1)))
     return (result.view(-1, 2, WIDTH) * weights[..., None]).sum(1)
@@ -132,10 +136,12 @@ class Adapters(nn.Module):
 
     def __init__(self, choose=lambda x: torch.ones(len(x))):
         super().__init__()
-        self.choose, self.each = choose, nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
+        self.choose = choose
+        self.each = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
 
     def forward(self, x):
-        result, chosen = torch.zeros_like(x), self.choose(x)
+        result = torch.zeros_like(x)
+        chosen = self.choose(x)
         for number, adapter in enumerate(self.each):
             result[chosen == number] = adapter(x[chosen == number])
         return result
@@ -181,7 +187,8 @@ class Memory(Attention):
     def __init__(self, window=math.inf, spelled_out=False):
         super().__init__()
         self.memory = nn.Parameter(torch.randn(2, 2, 3, HEAD))
-        self.window, self.spelled_out = window, spelled_out
+        self.window = window
+        self.spelled_out = spelled_out
 
     def attend(self, q, k, v):
         pairs = zip(self.memory, (k, v), strict=True)

@@ -14,14 +14,16 @@ class ShiftCache(transformers.Cache):
         super().__init__(layers=[SimpleNamespace(conv_states=None)])
 
     def update_conv_state(self, last):
-        previous, self.layers[0].conv_states = self.layers[0].conv_states, last
+        previous = self.layers[0].conv_states
+        self.layers[0].conv_states = last
         return torch.zeros_like(last) if previous is None else previous
 
 
 class Shift(nn.Module):
     def __init__(self):
         super().__init__()
-        self.into, self.out = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.into = nn.Linear(WIDTH, WIDTH)
+        self.out = nn.Linear(WIDTH, WIDTH)
 
     def forward(self, x, cache):
         x = self.into(x)
@@ -34,8 +36,10 @@ class Hybrid(transformers.PreTrainedModel):
 
     def __init__(self):
         super().__init__(transformers.PreTrainedConfig())
-        self.embed, self.head = nn.Embedding(VOCAB, WIDTH), nn.Linear(WIDTH, VOCAB)
-        self.shift, self.attention = Shift(), Attention()
+        self.embed = nn.Embedding(VOCAB, WIDTH)
+        self.head = nn.Linear(WIDTH, VOCAB)
+        self.shift = Shift()
+        self.attention = Attention()
 
     def forward(self, tokens, use_cache=False):
         x = self.shift(self.embed(tokens), ShiftCache() if use_cache else None)

@@ -35,7 +35,9 @@ def candidates(config):
             masks = dict.fromkeys(AUDIO_MASKS, ones(2, frames))
             yield "audio", {"input_features": randn(2, bins, frames), **masks}
     patches = SIDE // PATCH
-    picture, patch, count = (3, SIDE, SIDE), (3, PATCH, PATCH), patches**2
+    image = (3, SIDE, SIDE)
+    patch = (3, PATCH, PATCH)
+    count = patches**2
     places = torch.cartesian_prod(*[torch.arange(patches)] * 2).repeat(2, 1, 1)
     beside = {
         "image_grid_thw": torch.tensor([[1, patches, patches]] * 2),
@@ -46,15 +48,21 @@ def candidates(config):
         "image_position_ids": places,
         "image_grids": torch.tensor([[2, 2, 0, 0]] * 2),
         "image_token_pooling": torch.arange(count).view(4, 4).repeat(2, 1),
-        "high_res_pixel_values": randn(2, *picture),
+        "high_res_pixel_values": randn(2, *image),
         "flattened_patches": torch.cat([places + 1, randn(2, count, 64)], 2),
     }
     flat = math.prod(patch)
     for shape in [
-        (2, *picture), (2, 1, *picture), (2, 2, *picture), (1, 3, PATCH, 2 * count * PATCH),
-        (2 * count, *patch), (2 * count, flat), (2 * count, 2 * flat),
-        (2, count, flat), (2, 1, 4, *picture),
-    ]:  # fmt: skip
+        (2, *image),
+        (2, 1, *image),
+        (2, 2, *image),
+        (1, 3, PATCH, 2 * count * PATCH),
+        (2 * count, *patch),
+        (2 * count, flat),
+        (2 * count, 2 * flat),
+        (2, count, flat),
+        (2, 1, 4, *image),
+    ]:
         given = {"pixel_values": randn(shape), **beside}
         yield "image", given
         yield "image", given | {"image_sizes": SIDE * ones(2, 2)}

@@ -6,11 +6,12 @@ import tokenizers
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from sh_compile.compiler import Settings, analyse
+from sh_compile.compiler import CompileOptions, analyse
 from sh_compile.integrations.model import BudgetedModel
 from . import plain, zoo
 
-SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
 CHECKPOINTS = [SMOL, GPT2, "EleutherAI/pythia-160m"]
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}<assistant>"
 
@@ -31,7 +32,7 @@ def program(name, dtype=torch.float32):
 def transformed(name, budget=24, dtype=torch.float32, backend="eager", **settings):
     """What ``transform(original(name), ...)`` returns."""
     return BudgetedModel.build(
-        program(name, dtype), Settings.checked(budget, backend=backend, **settings)
+        program(name, dtype), CompileOptions.checked(budget, backend=backend, **settings)
     )
 
 

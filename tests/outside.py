@@ -27,7 +27,11 @@ from .promises import MAX_KL, assert_works, mean_kl
 from .sweeping import BUDGET, attempt, renew_page
 
 MARK = "<!-- make outside writes everything below. -->"
-VOCAB, WIDTH, HEADS, LAYERS, POSITIONS = 64, 32, 4, 2, 256
+VOCAB = 64
+WIDTH = 32
+HEADS = 4
+LAYERS = 2
+POSITIONS = 256
 UNUSED = (
     "assoc_scan", "boto3", "botocore", "cached_path", "google.api_core", "google.cloud",
     "jsonargparse", "lightning", "lightning_utilities",
@@ -88,17 +92,28 @@ def olmo(**settings):
 
     sizes = {"d_model": WIDTH, "n_heads": HEADS, "n_layers": LAYERS, "embedding_size": None}
     config = ModelConfig(vocab_size=VOCAB, max_sequence_length=POSITIONS, **sizes, **settings)
-    config.init_device, config.init_std = "cpu", 0.2
+    config.init_device = "cpu"
+    config.init_std = 0.2
     return OLMo(config)
 
 
 def from_scratch(module, name, **settings):
     config = {
-        "vocab_size": VOCAB, "context_length": POSITIONS, "emb_dim": WIDTH, "n_heads": HEADS,
-        "n_layers": LAYERS, "drop_rate": 0.1, "qkv_bias": True, "hidden_dim": 48, "head_dim": 8,
-        "n_kv_groups": 2, "rope_base": 1e4, "rope_freq": None, "qk_norm": True,
+        "vocab_size": VOCAB,
+        "context_length": POSITIONS,
+        "emb_dim": WIDTH,
+        "n_heads": HEADS,
+        "n_layers": LAYERS,
+        "drop_rate": 0.1,
+        "qkv_bias": True,
+        "hidden_dim": 48,
+        "head_dim": 8,
+        "n_kv_groups": 2,
+        "rope_base": 1e4,
+        "rope_freq": None,
+        "qk_norm": True,
         "dtype": torch.float32,
-    }  # fmt: skip
+    }
     model = getattr(importlib.import_module(f"llms_from_scratch.{module}"), name)(config | settings)
     absent = {key: x for key, x in model.state_dict().items() if x.is_meta}  # until it is loaded
     model.load_state_dict({k: torch.randn(x.shape) / 4 for k, x in absent.items()}, False, True)
@@ -164,7 +179,8 @@ def main():
     warnings.simplefilter("ignore")
     sys.meta_path.insert(0, StandIns())
     collect_seldom()
-    rows, failed = ["| package | decoder | result | note |", "|---|---|---|---|"], False
+    rows = ["| package | decoder | result | note |", "|---|---|---|---|"]
+    failed = False
     for package, decoders in DECODERS.items():
         for name, build in decoders.items():
             if not names or any(part in f"{package}, {name}" for part in names):

@@ -7,7 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-VOCAB, WIDTH, HEADS, POSITIONS = 50, 32, 4, 512
+VOCAB = 50
+WIDTH = 32
+HEADS = 4
+POSITIONS = 512
 HEAD = WIDTH // HEADS
 
 
@@ -24,7 +27,8 @@ class Attention(nn.Module):
 
     def __init__(self, attend=None):
         super().__init__()
-        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
+        self.out = nn.Linear(WIDTH, WIDTH)
         if attend is not None:
             self.attend = attend
 
@@ -56,8 +60,10 @@ class Rotary(nn.Module):
     def __init__(self, kv_heads=2):
         super().__init__()
         self.kv_heads = kv_heads
-        self.q, self.out = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.k, self.v = nn.Linear(WIDTH, kv_heads * HEAD), nn.Linear(WIDTH, kv_heads * HEAD)
+        self.q = nn.Linear(WIDTH, WIDTH)
+        self.out = nn.Linear(WIDTH, WIDTH)
+        self.k = nn.Linear(WIDTH, kv_heads * HEAD)
+        self.v = nn.Linear(WIDTH, kv_heads * HEAD)
         angles = torch.arange(POSITIONS)[:, None] * 100 ** -torch.linspace(0, 1, HEAD // 2)
         self.register_buffer("table", torch.stack([angles.cos(), angles.sin()], -1))
 
@@ -67,7 +73,8 @@ class Rotary(nn.Module):
         return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)
 
     def project(self, x):
-        k, v = heads(self.k(x), self.kv_heads), heads(self.v(x), self.kv_heads)
+        k = heads(self.k(x), self.kv_heads)
+        v = heads(self.v(x), self.kv_heads)
         return self.rotate(heads(self.q(x))), self.rotate(k), v
 
     def attend(self, q, k, v):
@@ -126,11 +133,12 @@ class SequenceFirst(nn.Module):
         return self.attention(x, x, x, attn_mask=mask)[0].transpose(0, 1)
 
 
-class Encoder(nn.Module):
+class Seq2SeqEncoder(nn.Module):
     def __init__(self, causal=True):
         super().__init__()
         layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 2 * WIDTH, batch_first=True)
-        self.stack, self.causal = nn.TransformerEncoder(layer, 2), causal
+        self.stack = nn.TransformerEncoder(layer, 2)
+        self.causal = causal
 
     def forward(self, x):
         mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1])
@@ -140,8 +148,10 @@ class Encoder(nn.Module):
 class Block(nn.Module):
     def __init__(self, mixer):
         super().__init__()
-        self.norm, self.mixer = nn.LayerNorm(WIDTH), mixer
-        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+        self.norm = nn.LayerNorm(WIDTH)
+        self.mixer = mixer
+        self.up = nn.Linear(WIDTH, 2 * WIDTH)
+        self.down = nn.Linear(2 * WIDTH, WIDTH)
 
     def forward(self, x):
         x = x + self.mixer(self.norm(x))
@@ -153,10 +163,12 @@ class Decoder(nn.Module):
 
     def __init__(self, mixer=Attention, layers=2, learned=True, before=None, after=None):
         super().__init__()
-        self.embed, self.head = nn.Embedding(VOCAB, WIDTH), nn.Linear(WIDTH, VOCAB)
+        self.embed = nn.Embedding(VOCAB, WIDTH)
+        self.head = nn.Linear(WIDTH, VOCAB)
         self.positions = nn.Embedding(POSITIONS, WIDTH) if learned else None
         self.blocks = nn.Sequential(*(Block(mixer()) for _ in range(layers)))
-        self.before, self.after = before or nn.Identity(), after or nn.Identity()
+        self.before = before or nn.Identity()
+        self.after = after or nn.Identity()
         with torch.no_grad():  # sharp attention, so that a wrong key shows in the logits
             for weight in self.blocks.parameters():
                 weight *= 2.5 if weight.ndim == 2 else 1
@@ -188,8 +200,10 @@ class Latent(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.q, self.out = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.down, self.up = nn.Linear(WIDTH, 6), nn.Linear(6, 2 * WIDTH, bias=False)
+        self.q = nn.Linear(WIDTH, WIDTH)
+        self.out = nn.Linear(WIDTH, WIDTH)
+        self.down = nn.Linear(WIDTH, 6)
+        self.up = nn.Linear(6, 2 * WIDTH, bias=False)
 
     def forward(self, x):
         k, v = heads(self.up(self.down(x))).split(HEAD, -1)

@@ -5,7 +5,7 @@ import torch
 from sh_compile.testing import assert_parity
 
 MAX_KL = 0.002
-INPUTS_ROUNDED = 0.01  # the KL of a random model whose products round their inputs to 8 bits
+INPUTS_QUANTIZED = 0.01  # the KL of a random model whose products round their inputs to 8 bits
 
 
 def random_ids(*shape, seed=0, vocab=50):
@@ -14,7 +14,8 @@ def random_ids(*shape, seed=0, vocab=50):
 
 
 def mean_kl(actual, expected):
-    q, p = actual.double().log_softmax(-1), expected.double().log_softmax(-1)
+    q = actual.double().log_softmax(-1)
+    p = expected.double().log_softmax(-1)
     return float((p.exp() * torch.where(p.isfinite(), p - q, 0)).sum(-1).mean())
 
 
@@ -28,9 +29,11 @@ def assert_close(actual, expected, tolerance=1e-4):
 @torch.no_grad()
 def assert_rows_independent(lm, length):
     """A batch padded left and right, fed in two calls and then decoded, against solo runs."""
-    tokens, columns = random_ids(3, length), torch.arange(length)
+    tokens = random_ids(3, length)
+    columns = torch.arange(length)
     mask = torch.stack([columns >= 0, columns >= length // 3, columns < length - length // 5])
-    cache, cuts = lm.new_cache(3), [length // 2 + 1, length - 3, length - 2, length - 1]
+    cache = lm.new_cache(3)
+    cuts = [length // 2 + 1, length - 3, length - 2, length - 1]
     calls = zip(tokens.tensor_split(cuts, 1), mask.tensor_split(cuts, 1), strict=True)
     batched = torch.cat([lm(*call, cache=cache).logits for call in calls], 1)
     assert not batched.isnan().any()

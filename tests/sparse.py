@@ -38,9 +38,13 @@ def build_attention_mask_from_topk(config, indices, query_states, length):
 class Indexer(nn.Module):
     def __init__(self, run, activation=F.relu, change=None, counts=None):
         super().__init__()
-        self.run, self.activation, self.change, self.counts = run, activation, change, counts
+        self.run = run
+        self.activation = activation
+        self.change = change
+        self.counts = counts
         self.q = nn.Linear(plain.WIDTH, INDEX_HEADS * INDEX_WIDTH)
-        self.k, self.w = nn.Linear(plain.WIDTH, INDEX_WIDTH), nn.Linear(plain.WIDTH, INDEX_HEADS)
+        self.k = nn.Linear(plain.WIDTH, INDEX_WIDTH)
+        self.w = nn.Linear(plain.WIDTH, INDEX_HEADS)
 
     def keys(self, x):
         """They know their positions, or rounding would choose among those of equal tokens."""
@@ -60,7 +64,9 @@ class Indexer(nn.Module):
 
     def on_slots(self, x):
         """``reads(query, positions)`` for one row: which of a head's tokens the query takes."""
-        q, k, w = self.q(x).unflatten(1, (INDEX_HEADS, -1)), self.keys(x), self.w(x)
+        q = self.q(x).unflatten(1, (INDEX_HEADS, -1))
+        k = self.keys(x)
+        w = self.w(x)
 
         def reads(query, positions):
             def rating(position):
@@ -77,7 +83,8 @@ class Indexer(nn.Module):
 class Sparse(plain.Rotary):
     def __init__(self, run=1, mask=None, **how):
         super().__init__()
-        self.indexer, self.mask = Indexer(run, **how), mask
+        self.indexer = Indexer(run, **how)
+        self.mask = mask
 
     def forward(self, x):
         q, k, v = self.project(x)

@@ -17,7 +17,7 @@ import torch
 import transformers
 
 import sh_compile
-from sh_compile.compiler import Settings, analyse
+from sh_compile.compiler import CompileOptions, analyse
 from sh_compile.integrations.model import BudgetedModel
 from .promises import MAX_KL, assert_recalls, assert_works, mean_kl
 from .sweeping import BUDGET, attempt, parser_for, sweep
@@ -27,13 +27,14 @@ CLASSES = ("attention-only", "encoder-family", "hybrid", "no-attention")
 
 
 def try_type(name, backend):
-    model, found = build(name), {}
+    model = build(name)
+    found = {}
 
     def with_torch():
         built = functools.partial(BudgetedModel.build, program := analyse(model))
-        lm = found["lm"] = built(Settings.checked(BUDGET, backend=backend))
+        lm = found["lm"] = built(CompileOptions.checked(BUDGET, backend=backend))
         found["logits"] = assert_works(model, lm, BUDGET)
-        assert_recalls(built(Settings.checked(40, backend=backend, recall=True)))
+        assert_recalls(built(CompileOptions.checked(40, backend=backend, recall=True)))
         forms = [form for site in lm.report.sites for form in (*site.mask.split(", "), *site.notes)]
         forms = [re.sub(r" (of site )?\d+", "", form) for form in forms]
         forms = [form.replace("reads the slots", "shared keys") for form in forms]

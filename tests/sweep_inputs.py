@@ -16,38 +16,40 @@ import torch
 import transformers
 
 import sh_compile
-from sh_compile.compiler import Settings, analyse
+from sh_compile.compiler import CompileOptions, analyse
 from sh_compile.integrations.model import BudgetedModel
 from . import media, tiny
 from .promises import MAX_KL, assert_close, assert_works, mean_kl, random_ids
 from .sweeping import BUDGET, attempt, parser_for, sweep
 
-KINDS = {"AutoModelForSeq2SeqLM": tiny.SEQ2SEQ, "AutoModelForImageTextToText": tiny.WITH_PICTURES}
-WORKS, TEXT_ONLY, UNTRIED = "works", "text works, the rest is refused", "text works"
+KINDS = {"AutoModelForSeq2SeqLM": tiny.SEQ2SEQ, "AutoModelForImageTextToText": tiny.WITH_IMAGES}
+WORKS = "works"
+TEXT_ONLY = "text works, the rest is refused"
+UNTRIED = "text works"
 BY_TOKEN = "input_ids", "attention_mask", *media.MARKED
 # Their positions number the pictures of the whole batch, so a row alone is another input.
-COUNTS_PICTURES = ("hunyuan_vl",)
+COUNTS_IMAGES = ("hunyuan_vl",)
 GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "num_beams": 1}
 
 
 def budgeted(program, budget):
-    return BudgetedModel.build(program, Settings.checked(budget, backend="eager"))
+    return BudgetedModel.build(program, CompileOptions.checked(budget, backend="eager"))
 
 
 def with_encoder(model):
     """The transformed model, its inputs, and the check of them."""
     mask = torch.arange(11) < torch.tensor([[11], [6]])
     text = {"input_ids": random_ids(2, 11), "attention_mask": mask.long()}
-    given = media.inputs(model) if model.config.model_type in tiny.WITH_PICTURES else text
+    given = media.inputs(model) if model.config.model_type in tiny.WITH_IMAGES else text
     return budgeted(analyse(model), BUDGET), given, check_encoder
 
 
-def with_towers(model):
+def with_multimodal(model):
     program = analyse(model)
     assert_works(model, budgeted(program, BUDGET), BUDGET)
     if (given := media.inputs(model)) is None:
         return None, None, lambda *_: UNTRIED
-    return budgeted(program, given["input_ids"].shape[1] + 8), given, check_towers
+    return budgeted(program, given["input_ids"].shape[1] + 8), given, check_multimodal
 
 
 def check_encoder(model, lm, given):
@@ -63,7 +65,7 @@ def check_encoder(model, lm, given):
     return WORKS
 
 
-def check_towers(model, lm, given):
+def check_multimodal(model, lm, given):
     shown = given["attention_mask"].bool()
     try:
         logits = lm(**given).logits
@@ -71,7 +73,7 @@ def check_towers(model, lm, given):
         assert "is not supported" in str(error)
         return TEXT_ONLY
     tokens = lm.generate(**given, **GREEDY)
-    if model.config.model_type in COUNTS_PICTURES:
+    if model.config.model_type in COUNTS_IMAGES:
         assert_close(logits[shown], model(**given).logits[shown])
         assert tokens.equal(model.generate(**given, **GREEDY)), "tokens differ"
         return WORKS
@@ -85,7 +87,8 @@ def check_towers(model, lm, given):
 
 def check_runs(model):
     """On ids alone, or else with a picture."""
-    ids, has_encoder = random_ids(2, 9), model.config.is_encoder_decoder
+    ids = random_ids(2, 9)
+    has_encoder = model.config.is_encoder_decoder
     try:
         model(input_ids=ids, **({"decoder_input_ids": ids} if has_encoder else {}))
     except Exception:
@@ -103,7 +106,7 @@ def try_type(name, exports):
     found = []
 
     def with_torch():
-        found.extend((with_encoder if model.config.is_encoder_decoder else with_towers)(model))
+        found.extend((with_encoder if model.config.is_encoder_decoder else with_multimodal)(model))
         lm, given, check = found
         return check(model, lm, given)
 

@@ -77,7 +77,8 @@ def _run(work, names, folder, args):
     torch.set_num_threads(1)  # so that there are no threads to lose in a fork
     sh_compile.transform(build("llama"), backend="eager")  # pay for the lazy imports once
     collect_seldom()
-    waiting, running = list(names), {}
+    waiting = list(names)
+    running = {}
     while waiting or running:
         if waiting and len(running) < args.jobs:
             name = waiting.pop(0)

@@ -43,11 +43,10 @@ def test_exact_until_full(name, attention):
 
 
 def test_recall_finds_a_fact_that_eviction_loses():
-    tokenizer, model = AutoTokenizer.from_pretrained(GPT2), pretrained(GPT2)
-    fact, cue = (
-        tokenizer.encode("\nThe key of the vault is Marzipan.\n"),
-        tokenizer.encode("\nThe key of the vault is"),
-    )
+    tokenizer = AutoTokenizer.from_pretrained(GPT2)
+    model = pretrained(GPT2)
+    fact = tokenizer.encode("\nThe key of the vault is Marzipan.\n")
+    cue = tokenizer.encode("\nThe key of the vault is")
     text = story(GPT2, 1300)[0].tolist()  # past the 1024 positions that gpt2 has
     lm = sh_compile.transform(model, 160, backend="eager", recall=True)
     for at in (100, 1000):
@@ -60,7 +59,8 @@ def test_recall_finds_a_fact_that_eviction_loses():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_onnx(name, tmp_path):
-    model, tokens = pretrained(name), story(name, 5 * BUDGET)
+    model = pretrained(name)
+    tokens = story(name, 5 * BUDGET)
     lm = sh_compile.transform(model, BUDGET, backend="eager")
     sh_compile.export_onnx(lm, tmp_path)
     for path in tmp_path.glob("*.onnx"):

@@ -70,7 +70,8 @@ def test_harness(example, folder_model, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("name", ["gemma2", pytest.param("lfm2", marks=pytest.mark.slow)])
 def test_onnx_only(name, tmp_path):
-    model, tokenizer = models.save_tiny(tmp_path / "model", name), models.byte_tokenizer()
+    model = models.save_tiny(tmp_path / "model", name)
+    tokenizer = models.byte_tokenizer()
     stores = 2 if name == "gemma2" else model.config.layer_types.count("full_attention")
     lm = sh_compile.transform(model, Plan([[24, 32]] * stores, 4), backend="eager")
     sh_compile.export_onnx(lm, tmp_path / "export", tokenizer)
@@ -98,7 +99,8 @@ def test_node(name, tmp_path):
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_installed_outside_the_checkout(source, folder_model, tmp_path):
-    copy, target = tmp_path / "source", tmp_path / "installed"
+    copy = tmp_path / "source"
+    target = tmp_path / "installed"
     for name in ("sh_compile", "passes"):
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
@@ -120,8 +122,10 @@ def test_installed_outside_the_checkout(source, folder_model, tmp_path):
 
     # Without site (-S), the dependencies are found, but not the checkout's editable install.
     paths = os.pathsep.join([str(target), sysconfig.get_path("purelib")])
-    python, outside = [sys.executable, "-S"], {"env": os.environ | {"PYTHONPATH": paths}}
-    settings, written = [folder_model, "--budget", 32, "--backend", "eager"], []
+    python = [sys.executable, "-S"]
+    outside = {"env": os.environ | {"PYTHONPATH": paths}}
+    settings = [folder_model, "--budget", 32, "--backend", "eager"]
+    written = []
     if source == "wheel":
         optimum = [*python, Path(sys.executable).with_name("optimum-cli"), "export", "sh-compile"]
         run(*optimum, *settings[:3], "-o", tmp_path / "export", cwd=tmp_path, **outside)

@@ -11,7 +11,7 @@ from torch import nn
 
 import sh_compile
 from sh_compile import UnsupportedModelError
-from sh_compile.compiler import Settings, analyse
+from sh_compile.compiler import CompileOptions, analyse
 from sh_compile.integrations.model import BudgetedModel
 from sh_compile.ops import experts
 from sh_compile.testing import assert_parity
@@ -39,12 +39,16 @@ def on(back_end, name):
 
 @pytest.mark.parametrize(("back_end", "name"), [on(b, n) for b in ("torch", "onnx") for n in FORMS])
 def test_is_right_to_300_tokens_and_runs_past_its_budget(back_end, name, tmp_path):
-    model, tokens = FORMS[name](), random_ids(3, 300)
-    lm = BudgetedModel.build(analyse(model), Settings.checked(300, "window", None, "eager", 100))
+    model = FORMS[name]()
+    tokens = random_ids(3, 300)
+    lm = BudgetedModel.build(
+        analyse(model), CompileOptions.checked(300, "window", None, "eager", 100)
+    )
     if back_end == "onnx":
         sh_compile.export_onnx(lm, tmp_path)
         lm = sh_compile.load_onnx(tmp_path)
-    cache, calls = lm.new_cache(3), tokens.tensor_split([1, 2, 70, 298, 299], 1)
+    cache = lm.new_cache(3)
+    calls = tokens.tensor_split([1, 2, 70, 298, 299], 1)
     assert_close(torch.cat([lm(x, cache=cache).logits for x in calls], 1), model(tokens))
     assert lm.report.limit.tokens == POSITIONS
     assert_rows_independent(lm, POSITIONS)
@@ -53,16 +57,19 @@ def test_is_right_to_300_tokens_and_runs_past_its_budget(back_end, name, tmp_pat
 @pytest.mark.slow
 def test_the_forms_that_have_nodes_of_their_own_are_compiled():
     before = nn.Sequential(forms.Convolution(WIDTH), Experts(forms.by_where))
-    model, tokens = Decoder(forms.Memory, layers=1, before=before), random_ids(2, 300)
+    model = Decoder(forms.Memory, layers=1, before=before)
+    tokens = random_ids(2, 300)
     first = (lm := sh_compile.transform(model, 300, "window"))(tokens[:, :-1])
     logits = torch.cat([first.logits, lm(tokens[:, -1:], cache=first.cache).logits], 1)
     assert_close(logits, model(tokens))
 
 
 def test_an_expert_multiplies_only_its_own_tokens_and_may_be_rounded(monkeypatch):
-    program, tokens, multiplied = analyse(FORMS["experts by_where"]()), random_ids(1, 20), []
+    program = analyse(FORMS["experts by_where"]())
+    tokens = random_ids(1, 20)
+    multiplied = []
     exact, rounded = (
-        BudgetedModel.build(program, Settings.checked(24, backend="eager", weight_bits=bits))
+        BudgetedModel.build(program, CompileOptions.checked(24, backend="eager", weight_bits=bits))
         for bits in (None, 8)
     )
     assert 0 < mean_kl(rounded(tokens).logits, exact(tokens).logits) <= MAX_KL
@@ -102,7 +109,8 @@ class MildMask(forms.StoredBias):
     """Its bias is large on the keys that it hides."""
 
     def attend(self, q, k, v):
-        count, rising = q.shape[2], -self.alibi * self.mask.sign().abs() + self.alibi.tril()
+        count = q.shape[2]
+        rising = -self.alibi * self.mask.sign().abs() + self.alibi.tril()
         scores = q @ k.mT + rising[:, :count, :count] - 1e4 * (distances(q) < 0)
         return scores.softmax(-1) @ v
 
@@ -339,7 +347,8 @@ def test_is_refused_at_its_own_line(name):
     ],
 )
 def test_call_says_how_a_model_is_called(kind, call):
-    model, tokens = kind(layers=1), random_ids(2, 20)
+    model = kind(layers=1)
+    tokens = random_ids(2, 20)
     lm = transform(model, call=call)
     assert_close(lm(tokens).logits[1], call(model, tokens[1:]).reshape(20, -1))
     assert_parity(model, lm, call=call)

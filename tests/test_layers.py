@@ -41,7 +41,7 @@ def test_a_wrong_import_fails_the_lint(file, line, contract, tmp_path):
         (".policies.base", "Policy Queries Slots Update"),
         (".testing", "assert_parity assert_snapshot watch_passes"),
         (".optimum", "ShCompileModelForCausalLM"),
-        (".passes.pipeline", "understand make_step add_cache"),
+        (".passes.pipeline", "canonicalize make_step add_cache"),
         (".cli", "main"),
     ],
 )

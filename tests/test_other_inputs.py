@@ -30,8 +30,8 @@ def test_smolvlm(tmp_path):
     text = processor.apply_chat_template(
         [{"role": "user", "content": content}], add_generation_prompt=True
     )
-    picture = Image.open(cbook.get_sample_data("grace_hopper.jpg"))
-    inputs = processor(text=text, images=[picture], do_image_splitting=False, return_tensors="pt")
+    image = Image.open(cbook.get_sample_data("grace_hopper.jpg"))
+    inputs = processor(text=text, images=[image], do_image_splitting=False, return_tensors="pt")
     reply = processor.decode(
         assert_same_tokens("AutoModelForImageTextToText", name, inputs, tmp_path)[0]
     )
@@ -50,6 +50,6 @@ def test_flan_t5(tmp_path):
 def test_whisper(tmp_path):
     processor = transformers.AutoProcessor.from_pretrained(name := "openai/whisper-tiny")
     seconds = torch.arange(48_000) / 16_000
-    sounds = [(2000 * seconds**2).sin().numpy(), (torch.randn(48_000) * seconds.sin()).numpy()]
-    inputs = processor(sounds, sampling_rate=16_000, return_tensors="pt")
+    audios = [(2000 * seconds**2).sin().numpy(), (torch.randn(48_000) * seconds.sin()).numpy()]
+    inputs = processor(audios, sampling_rate=16_000, return_tensors="pt")
     assert_same_tokens("AutoModelForSpeechSeq2Seq", name, inputs, tmp_path, return_timestamps=True)

@@ -45,7 +45,7 @@ WORKING = {
     "fused qkv": Decoder,
     "einops": lambda: Decoder(plain.Einops),
     "MultiheadAttention, sequence first": lambda: Decoder(plain.SequenceFirst),
-    "TransformerEncoder": lambda: Decoder(plain.Encoder, layers=1),
+    "TransformerEncoder": lambda: Decoder(plain.Seq2SeqEncoder, layers=1),
     "window": lambda: Decoder(windowed(7)),
     "window wider than the budget": lambda: Decoder(windowed(40)),
     "ALiBi": lambda: Decoder(scored(lambda s, distance: s - SLOPES * distance)),
@@ -73,7 +73,8 @@ def test_works(name):
     ],
 )
 def test_logits_for_the_last_position_only_become_logits_for_all(last):
-    model, tokens = Decoder(after=last), random_ids(1, 20)
+    model = Decoder(after=last)
+    tokens = random_ids(1, 20)
     expected = torch.cat([model(tokens[:, :end]).view(1, 1, -1) for end in range(1, 21)], 1)
     assert_close(transform(model)(tokens).logits, expected)
 
@@ -99,7 +100,7 @@ def pruned(q, k, v):
 
 REFUSED = {
     "no attention": (lambda: Decoder(nn.Identity), "no attention was found"),
-    "not causal": (lambda: Decoder(lambda: plain.Encoder(causal=False)), "not causal"),
+    "not causal": (lambda: Decoder(lambda: plain.Seq2SeqEncoder(causal=False)), "not causal"),
     "one step ahead": (lambda: Decoder(masked(lambda d: d >= -1)), "not causal"),
     "far ahead": (lambda: Decoder(masked(lambda d: (d >= 0) | (d < -300))), "not causal"),
     "roll": (lambda: Decoder(before=lambda x: x.roll(1, 1)), "mixes positions"),
@@ -156,7 +157,8 @@ def test_one_bad_layer_refuses_the_model_and_is_named():
 
 
 def test_a_window_past_the_verifiers_horizon_is_right():
-    model, tokens = Decoder(windowed(300)), random_ids(1, 400)
+    model = Decoder(windowed(300))
+    tokens = random_ids(1, 400)
     lm = transform(model, 512)
     assert [site.slots for site in lm.report.sites] == [(300,) * 4] * 2
     assert_close(lm(tokens).logits, model(tokens))
@@ -182,7 +184,8 @@ LATE = {
 
 @pytest.mark.parametrize("name", LATE)
 def test_a_formula_is_right_past_the_verifiers_horizon(name, tmp_path):
-    model, tokens = Decoder(LATE[name], layers=1), random_ids(1, 200)
+    model = Decoder(LATE[name], layers=1)
+    tokens = random_ids(1, 200)
     sh_compile.export_onnx(lm := transform(model, 256), tmp_path)
     for either in (lm, sh_compile.load_onnx(tmp_path)):
         assert_close(either(tokens).logits, model(tokens))
@@ -234,14 +237,16 @@ def test_the_limit_is_the_first_query_that_sees_no_key(visible, limit):
             q, k, v, (at <= at[:, None]) & visible(at[:, None], at)
         )
 
-    model, tokens = Decoder(lambda: Attention(attend), layers=1), random_ids(1, limit)
+    model = Decoder(lambda: Attention(attend), layers=1)
+    tokens = random_ids(1, limit)
     lm = transform(model, 512)
     assert lm.report.limit.tokens == limit
     assert_close(lm(tokens).logits, model(tokens))
 
 
 def test_a_branch_on_the_length_is_right_up_to_it_and_an_error_past_it():
-    model, tokens = Decoder(before=lambda x: 2 * x if x.shape[1] > 100 else x), random_ids(1, 400)
+    model = Decoder(before=lambda x: 2 * x if x.shape[1] > 100 else x)
+    tokens = random_ids(1, 400)
     lm = transform(model, 512)
     out = lm(tokens[:, :100])
     assert_close(out.logits, model(tokens[:, :100]))
@@ -274,7 +279,8 @@ def test_a_branch_for_short_sequences_is_refused():
 
 def test_the_model_is_untouched_and_shares_its_weights():
     model = plain.rotary().train()
-    before, attributes = copy.deepcopy(model.state_dict()), [{*vars(m)} for m in model.modules()]
+    before = copy.deepcopy(model.state_dict())
+    attributes = [{*vars(m)} for m in model.modules()]
     lm = transform(model)
     lm.generate(random_ids(1, 30), max_new_tokens=3)
     assert all(module.training for module in model.modules())
@@ -297,7 +303,8 @@ def test_a_model_that_merges_adapters_in_eval_is_untouched():
 
 
 def test_a_change_to_the_model_is_followed_or_refused():
-    model, tokens = plain.rotary(layers=1), random_ids(1, 20)
+    model = plain.rotary(layers=1)
+    tokens = random_ids(1, 20)
     lm = transform(model)
     earlier = lm(tokens).cache
     model.blocks[0].mixer.k.weight *= 2
@@ -325,8 +332,10 @@ def test_a_weight_or_layer_that_is_replaced_is_noticed(change):
 
 
 def test_the_model_may_be_deleted():
-    lm, tokens = transform(model := plain.rotary(layers=1), repack=True), random_ids(1, 5)
-    expected, gone = model(tokens), weakref.ref(model.blocks[0].mixer.q.weight)
+    lm = transform(model := plain.rotary(layers=1), repack=True)
+    tokens = random_ids(1, 5)
+    expected = model(tokens)
+    gone = weakref.ref(model.blocks[0].mixer.q.weight)
     del model
     gc.collect()
     assert gone() is None
@@ -339,7 +348,8 @@ def test_padding_has_a_position_where_positions_are_a_running_sum():
             return x + super().forward(torch.ones(x.shape[:2], dtype=torch.int64).cumsum(1) - 1)
 
     lm = transform(model := Decoder(layers=1, before=Counted(512, plain.WIDTH)))
-    tokens, mask = random_ids(2, 3), torch.tensor([[1, 1, 1], [0, 0, 0]])
+    tokens = random_ids(2, 3)
+    mask = torch.tensor([[1, 1, 1], [0, 0, 0]])
     assert_close(lm(tokens, mask, cache=lm.new_cache(2)).logits[:1], model(tokens[:1]))
 
 
@@ -356,7 +366,8 @@ def test_the_parity_check_can_fail():
 
 
 def test_generate_gives_the_tokens_of_a_plain_loop():
-    model, tokens = plain.nano(), random_ids(2, 5)
+    model = plain.nano()
+    tokens = random_ids(2, 5)
     generated = transform(model).generate(tokens, max_new_tokens=15)
     for _ in range(15):
         tokens = torch.cat([tokens, model(tokens)[:, -1:].argmax(-1)], 1)
@@ -365,7 +376,8 @@ def test_generate_gives_the_tokens_of_a_plain_loop():
 
 @pytest.mark.parametrize("shaped", [lambda x: x[0], lambda x: x.flatten(0, 1).view_as(x)])
 def test_logits_for_one_row_or_shaped_like_another_tensor(shaped):
-    model, tokens = Decoder(after=shaped, layers=1), random_ids(1, 20)
+    model = Decoder(after=shaped, layers=1)
+    tokens = random_ids(1, 20)
     assert_close(transform(model)(tokens).logits, model(tokens).view(1, 20, -1))
 
 

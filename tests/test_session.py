@@ -44,8 +44,10 @@ def greedy(folder):
 
 
 def test_every_form_of_prompt_gives_the_greedy_tokens(session, greedy):
-    text, messages = STORY[:200], [{"role": "user", "content": STORY[:150]}]
-    expected, ids = greedy(text, 30, pin=5), TOKENIZER.encode(text)
+    text = STORY[:200]
+    messages = [{"role": "user", "content": STORY[:150]}]
+    expected = greedy(text, 30, pin=5)
+    ids = TOKENIZER.encode(text)
     for prompt in (text, ids, np.array(ids), torch.tensor(ids)):
         reply = session.generate(prompt, 30, pin=5)
         assert (reply.ids, reply) == (
@@ -79,7 +81,8 @@ def test_what_ends_a_reply(session):
 
 
 def test_a_cache_reads_only_what_is_new_and_may_be_edited_or_saved(session, tmp_path):
-    cache, fed = session.new_cache(pin=3), []
+    cache = session.new_cache(pin=3)
+    fed = []
     first = STORY[:130] + session.generate(STORY[:130], 9, cache=cache, **LETTERS)
     cache.save(tmp_path / "cache")
     with cache.after_each_step(lambda: fed.append(cache.seen[0])):
@@ -141,7 +144,8 @@ def test_a_setting_that_it_lacks_is_refused_and_the_command_falls_back(folder, t
 
 
 def test_a_released_folder_without_a_tokenizer_gives_ids():
-    stored, ids = Path(__file__).with_name("stored") / "version-1" / "export", list(range(40))
+    stored = Path(__file__).with_name("stored") / "version-1" / "export"
+    ids = list(range(40))
     expected = sh_compile.load(stored).generate(torch.tensor([ids]), max_new_tokens=9)
     assert sh_compile.Session(stored).generate(ids, 9) == expected[0, 40:].tolist()
     with pytest.raises(ValueError, match="no tokenizer"):

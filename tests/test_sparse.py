@@ -10,7 +10,7 @@ import torch
 
 import sh_compile
 from sh_compile import Plan, UnsupportedModelError
-from sh_compile.compiler import Settings, analyse
+from sh_compile.compiler import CompileOptions, analyse
 from sh_compile.evaluation.calibration import calibrate_program
 from sh_compile.evaluation.recording import record
 from sh_compile.evaluation.retention import persistence
@@ -34,7 +34,7 @@ def analysed(run, dtype=torch.float64):
 
 
 def built(program, budget=24, backend="eager", **settings):
-    return BudgetedModel.build(program, Settings.checked(budget, backend=backend, **settings))
+    return BudgetedModel.build(program, CompileOptions.checked(budget, backend=backend, **settings))
 
 
 def expected_logits(program, tokens, policy, budgets=((24, 24),)):
@@ -48,7 +48,8 @@ def expected_logits(program, tokens, policy, budgets=((24, 24),)):
 )
 def test_selects_among_the_slots_as_the_reference_does(run, policy, budgets):
     """The smallest budgets evict even from an unfinished run, or leave the indexer no choice."""
-    program, tokens = analysed(run), random_ids(70)
+    program = analysed(run)
+    tokens = random_ids(70)
     lm = built(program, Plan(budgets, 4), policy=policy)
     assert_close(
         lm(tokens[None]).logits[0], expected_logits(program, tokens, policy, budgets), 1e-8
@@ -57,7 +58,8 @@ def test_selects_among_the_slots_as_the_reference_does(run, policy, budgets):
 
 @pytest.mark.parametrize("run", RUNS)
 def test_onnx_selects_as_the_reference_does(run, tmp_path):
-    program, tokens = analysed(run, torch.float32), random_ids(70)
+    program = analysed(run, torch.float32)
+    tokens = random_ids(70)
     sh_compile.export_onnx(built(program, policy="h2o"), tmp_path)
     exported = sh_compile.load_onnx(tmp_path)
     assert_works(program.source, exported, 24)
@@ -68,7 +70,8 @@ def test_onnx_selects_as_the_reference_does(run, tmp_path):
 def test_rounding_does_not_decide_where_a_run_is_cut():
     """Of the runs 0-2 and 3-5, position 1 is evicted. The third place goes to 3, and not to 5."""
     keys = torch.tensor([2, 2, 1, 1, 1 + 1e-6]).reshape(1, 1, 5, 1)
-    positions, one = torch.tensor([[[0, 2, 3, 4, 5]]]), torch.ones(1, 1, 1)
+    positions = torch.tensor([[[0, 2, 3, 4, 5]]])
+    one = torch.ones(1, 1, 1)
     taken = select_slots(one, keys, one, torch.tensor([[5]]), positions, selected=3, run=3)
     assert positions[0, 0, taken.flatten()].tolist() == [0, 2, 3]
 
@@ -82,14 +85,16 @@ def test_an_indexer_that_would_take_every_slot_is_left_out():
 
 
 def test_a_rounded_cache_selects_by_keys_that_are_not_rounded():
-    program, tokens = analysed(3), random_ids(1, 24)
+    program = analysed(3)
+    tokens = random_ids(1, 24)
     rounded, exact = (built(program, kv_bits=bits)(tokens) for bits in (8, None))
     assert torch.equal(*(x.cache.state["g0_index_keys"] for x in (rounded, exact)))
     assert (rounded.logits - exact.logits).abs().median() < 0.02 * exact.logits.std()
 
 
 def test_recall_and_saved_caches(tmp_path):
-    lm, tokens = built(analysed(3), 40, recall=True), random_ids(1, 70)
+    lm = built(analysed(3), 40, recall=True)
+    tokens = random_ids(1, 70)
     assert_recalls(lm)
     lm(tokens[:, :59]).cache.save(tmp_path / "cache")  # in the middle of a run
     resumed = lm(tokens[:, 59:], cache=lm.load_cache(tmp_path / "cache"))
@@ -97,12 +102,13 @@ def test_recall_and_saved_caches(tmp_path):
 
 
 def test_calibration_replays_the_indexer():
-    program, tokens = analysed(3), random_ids(40)
+    program = analysed(3)
+    tokens = random_ids(40)
     recordings = record(program, tokens[:24], torch.arange(1))[1]
     alone = pipeline.replay_sites(program.step, [r.inputs for r in recordings])
     replayed, _ = alone(*whole_sequence(alone, torch.arange(24), torch.arange(24)))
     assert_close(replayed, torch.cat([r.output.flatten(1) for r in recordings], 1), 1e-8)
-    plan = calibrate_program(program, tokens, Settings.checked(24, backend="eager"))
+    plan = calibrate_program(program, tokens, CompileOptions.checked(24, backend="eager"))
     assert_parity(program.source, built(program, plan))
     assert all(0 <= site.pivotal <= 1 for site in persistence(program, tokens))
 
@@ -156,7 +162,8 @@ def test_helpers_that_do_something_else_under_the_same_name_are_not_replaced():
 )
 def test_transformers_models_as_they_are(name):
     """``assert_parity`` settles ties, so this takes the first text that has none."""
-    model, lm = original(name), transformed(name)
+    model = original(name)
+    lm = transformed(name)
 
     def depends_on_length(tokens):
         whole = model(tokens).logits
@@ -172,7 +179,8 @@ def test_transformers_models_as_they_are(name):
 
 @slow
 def test_compiled_and_saved(tmp_path):
-    model, lm = original("qwen4_text"), transformed("qwen4_text", backend="inductor")
+    model = original("qwen4_text")
+    lm = transformed("qwen4_text", backend="inductor")
     expected = assert_works(model, lm, 24)
     lm.save_pretrained(tmp_path)
     assert mean_kl(assert_works(model, sh_compile.load(tmp_path), 24), expected) <= MAX_KL

@@ -14,7 +14,8 @@ def test_parity_fails_for_another_model():
 
 
 def test_a_snapshot_is_written_only_on_request_and_shows_what_has_changed(tmp_path):
-    path, lm = tmp_path / "graphs" / "model.txt", transformed("rotary")
+    path = tmp_path / "graphs" / "model.txt"
+    lm = transformed("rotary")
     with pytest.raises(AssertionError, match=r"no snapshot .*renew=True"):
         assert_snapshot(lm, path)
     assert_snapshot(lm, path, renew=True)

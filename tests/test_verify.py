@@ -54,9 +54,10 @@ def test_it_sees_far_positions_and_other_rows(dim, reason, dtype, monkeypatch):
 
 def test_the_path_that_is_captured_is_the_one_without_a_compiler():
     model = plain.Decoder(
-        layers=1, learned=False,
+        layers=1,
+        learned=False,
         before=lambda x: x if torch.compiler.is_compiling() else x + late(x, 600),
-    )  # fmt: skip
+    )
     tokens = random_ids(1, 700)
     assert_close(sh_compile.transform(model, 700, backend="eager")(tokens).logits, model(tokens))
 
@@ -96,14 +97,16 @@ def with_large_biases(of_keys, of_queries):
 
 
 def test_a_model_that_magnifies_rounding_is_accepted():
-    model, tokens = with_large_biases(400, 30), random_ids(2, 24)
+    model = with_large_biases(400, 30)
+    tokens = random_ids(2, 24)
     lm = sh_compile.transform(model, 24, backend="eager")
     assert_close(lm(tokens).logits, model(tokens).logits, 1e-2)
 
 
 def test_such_a_model_is_held_to_its_own_noise():
     """Against float64, since two runs in float32 round alike on some processors."""
-    model, tokens = with_large_biases(2000, 100), random_ids(1, 24)
+    model = with_large_biases(2000, 100)
+    tokens = random_ids(1, 24)
     precise = copy.deepcopy(model).double()(tokens).logits[0]
 
     def again():

@@ -15,11 +15,11 @@ import sh_compile
 from sh_compile.cli import main
 from . import plain, zoo
 from .models import original, transformed
-from .ops.test_rounding import widened
-from .promises import INPUTS_ROUNDED, assert_close, assert_rows_independent, mean_kl, random_ids
+from .ops.test_quantized_weights import widened
+from .promises import INPUTS_QUANTIZED, assert_close, assert_rows_independent, mean_kl, random_ids
 
 
-def rounded_likewise(model, bits):
+def quantized_likewise(model, bits):
     model = copy.deepcopy(model)
     ends = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     turned = [m.weight for m in model.modules() if isinstance(m, Conv1D)]
@@ -38,17 +38,17 @@ SLOW = [pytest.param(name, 4, marks=pytest.mark.slow) for name in ("llama", "lfm
 @pytest.mark.parametrize(("name", "bits"), [("llama", 8), ("gpt2", 4), ("mixtral", 8), *SLOW])
 def test_every_back_end_is_the_model_rounded_likewise(name, bits, tmp_path, monkeypatch):
     tokens = random_ids(2, 24)
-    expected = rounded_likewise(original(name), bits)(tokens).logits
+    expected = quantized_likewise(original(name), bits)(tokens).logits
     assert_close((lm := transformed(name, weight_bits=bits))(tokens).logits, expected)
     native = transformed(name, weight_bits=bits, backend="inductor")(tokens).logits
-    assert 0 < mean_kl(native, expected) < INPUTS_ROUNDED
+    assert 0 < mean_kl(native, expected) < INPUTS_QUANTIZED
 
     sh_compile.export_onnx(lm, tmp_path / "export")
     kinds = kinds_as_run(tmp_path, monkeypatch)
     stored = Counter(node.op_type for node in ir.load(tmp_path / "export/model.onnx").graph)
     assert kinds["MatMulNBits"] == stored["DequantizeLinear"] > 4 and not kinds["DequantizeLinear"]
     exported = sh_compile.load_onnx(tmp_path / "export")
-    assert mean_kl(exported(tokens).logits, expected) < INPUTS_ROUNDED
+    assert mean_kl(exported(tokens).logits, expected) < INPUTS_QUANTIZED
     assert exported.report.weight_bits == bits
     assert_rows_independent(exported, 60)
 
@@ -79,10 +79,10 @@ def test_a_quantised_cache_is_not_quantised_again(tmp_path, monkeypatch):
 def test_a_model_in_bfloat16(exported, tmp_path):
     tokens = random_ids(2, 24)
     lm = transformed("llama", dtype=torch.bfloat16, weight_bits=8, backend="inductor")
-    expected = rounded_likewise(original("llama", torch.bfloat16), 8).float()(tokens).logits
+    expected = quantized_likewise(original("llama", torch.bfloat16), 8).float()(tokens).logits
     sh_compile.export_onnx(lm, tmp_path, dtype=exported)
     for model in (lm, sh_compile.load_onnx(tmp_path)):
-        assert mean_kl(model(tokens).logits, expected) < 3 * INPUTS_ROUNDED
+        assert mean_kl(model(tokens).logits, expected) < 3 * INPUTS_QUANTIZED
 
 
 def test_no_float_copy_stays_and_a_tied_head_is_stored_once():
@@ -93,8 +93,8 @@ def test_no_float_copy_stays_and_a_tied_head_is_stored_once():
     del model
     gc.collect()
     assert not any(matrix() for matrix in matrices)
-    codes = {x.data_ptr(): x for x in lm.graph_module.buffers() if x.dtype == torch.uint8}
-    assert numbers <= sum(x.numel() for x in codes.values()) < 1.03 * numbers
+    packed = {x.data_ptr(): x for x in lm.graph_module.buffers() if x.dtype == torch.uint8}
+    assert numbers <= sum(x.numel() for x in packed.values()) < 1.03 * numbers
     assert lm.generate(random_ids(1, 60), max_new_tokens=3).shape == (1, 63)
 
 

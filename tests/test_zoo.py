@@ -42,7 +42,8 @@ RECALLS = ("gemma2", "gemma3n_text", "llama4_text", "deepseek_v3", "bloom", "rob
 
 @pytest.mark.parametrize("name", [*FORMS, *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW)])
 def test_works(name, tmp_path):
-    model, lm = original(name), transformed(name)
+    model = original(name)
+    lm = transformed(name)
     expected = assert_works(model, lm, 24)
     if name in (*IN_ONNX_TOO, *SLOW):
         sh_compile.export_onnx(lm, tmp_path)
@@ -71,7 +72,8 @@ def test_shared_keys_are_written_once():
 
 
 def test_latent_attention_costs_no_more_than_in_transformers():
-    model, lm = original("deepseek_v3"), transformed("deepseek_v3", 100, policy="window")
+    model = original("deepseek_v3")
+    lm = transformed("deepseek_v3", 100, policy="window")
     output = model(random_ids(1, 100), use_cache=True)
     cache = output.get("cache") or output.get("past_key_values")
     theirs = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
@@ -87,7 +89,8 @@ def test_no_saving_is_claimed_where_all_layers_slide():
 
 def test_a_window_of_300_is_exact_at_400_tokens():
     model = zoo.build("mistral", sliding_window=300, max_position_embeddings=1024)
-    lm, tokens = sh_compile.transform(model, 512, backend="eager"), random_ids(1, 400)
+    lm = sh_compile.transform(model, 512, backend="eager")
+    tokens = random_ids(1, 400)
     assert_close(lm(tokens).logits, model(tokens).logits)
 
 
@@ -107,7 +110,8 @@ SWITCHES = {
 
 @pytest.mark.parametrize("name", SWITCHES)
 def test_rope_that_switches_is_right_up_to_there_and_an_error_past_it(name):
-    model, tokens = zoo.build(name, **SWITCHES[name]), random_ids(1, 400)
+    model = zoo.build(name, **SWITCHES[name])
+    tokens = random_ids(1, 400)
     expected = model(tokens[:, :200]).logits
     again = model(tokens[:, [*range(4), *range(134, 330)]]).logits[:, 70:]
     assert not torch.allclose(model(tokens).logits[:, :200], expected, atol=1e-2)

@@ -13,8 +13,10 @@ from transformers.models.auto import modeling_auto
 from .zoo import ZOO, wake
 
 SEQ2SEQ = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
-WITH_PICTURES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-MOST_WEIGHTS, VOCAB, FIRST_MARK = 40_000_000, 256, 100
+WITH_IMAGES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+MOST_WEIGHTS = 40_000_000
+VOCAB = 256
+FIRST_MARK = 100
 PATCH, SIDE = 4, 16  # pixels
 CODES, FIRST_CODE = 32, 192  # of a picture that is quantised, and the id of the first
 SIZES = {
@@ -36,8 +38,8 @@ ROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 1.
 
 
 def vocabulary(code):
-    codes = {code.format(n): FIRST_CODE + n for n in range(CODES)}
-    return codes | {"<image>": FIRST_CODE - 1, "<|extra_200|>": FIRST_CODE - 2}
+    packed = {code.format(n): FIRST_CODE + n for n in range(CODES)}
+    return packed | {"<image>": FIRST_CODE - 1, "<|extra_200|>": FIRST_CODE - 2}
 
 
 EXCEPTIONS = {  # what the sizes above leave inconsistent, and what has no default
@@ -128,7 +130,7 @@ def _is_special(name, value):
 
 
 def build(name):
-    kind = getattr(transformers, (WITH_PICTURES | SEQ2SEQ)[name])
+    kind = getattr(transformers, (WITH_IMAGES | SEQ2SEQ)[name])
     kwargs = shrunk(AutoConfig.for_model(name), itertools.count(FIRST_MARK))
     for names, changes in EXCEPTIONS.items():
         for path, value in changes.items() if name in names.split() else ():

@@ -7,7 +7,7 @@ import transformers
 
 from .promises import random_ids
 
-PICTURE, START = 60, 61  # ids
+IMAGE, START = 60, 61  # ids
 TEXT = {
     "vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
     "num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2,
@@ -26,26 +26,26 @@ CONFIGS = {
     "llava": {
         "text_config": TEXT | {"model_type": "llama"},
         "vision_config": VISION | {"model_type": "clip_vision_model"},
-        "image_token_index": PICTURE,
+        "image_token_index": IMAGE,
         "vision_feature_layer": -1,
     },
     "smolvlm": {
         "text_config": TEXT | {"model_type": "llama"},
         "vision_config": VISION,
-        "image_token_id": PICTURE,
+        "image_token_id": IMAGE,
         "scale_factor": 1,
         "pad_token_id": 0,
     },
     "qwen2_5_vl": {
         "text_config": TEXT | {"rope_parameters": PARTS},
         "vision_config": GRID,
-        "image_token_id": PICTURE,
+        "image_token_id": IMAGE,
         "vision_start_token_id": START,
     },
     "gemma3": {
         "text_config": TEXT | {"head_dim": 16},
         "vision_config": VISION,
-        "image_token_index": PICTURE,
+        "image_token_index": IMAGE,
         "mm_tokens_per_image": 16,
     },
 }
@@ -61,7 +61,8 @@ def build(name):
 def inputs(name, seed=0, rows=2, after=6):
     """Each row has a picture of 16 tokens. The last row is padded on the left."""
     ids = random_ids(rows, 21 + after)
-    ids[:, 4], ids[:, 5:21] = START, PICTURE
+    ids[:, 4] = START
+    ids[:, 5:21] = IMAGE
     mask = torch.ones_like(ids)
     mask[1:, :2] = 0
     shapes = {"smolvlm": (rows, 1, 3, 16, 16), "qwen2_5_vl": (rows * 64, 24)}
@@ -70,5 +71,5 @@ def inputs(name, seed=0, rows=2, after=6):
     given = {"input_ids": ids, "attention_mask": mask, "pixel_values": pixels}
     if name == "qwen2_5_vl":
         given["image_grid_thw"] = torch.tensor([[1, 8, 8]] * rows)
-        given["mm_token_type_ids"] = (ids == PICTURE).int()
-    return given | ({"token_type_ids": (ids == PICTURE).long()} if name == "gemma3" else {})
+        given["mm_token_type_ids"] = (ids == IMAGE).int()
+    return given | ({"token_type_ids": (ids == IMAGE).long()} if name == "gemma3" else {})

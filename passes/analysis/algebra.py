@@ -34,7 +34,8 @@ def call(op: str, *args: Formula) -> Formula:
     if op in ("add", "mul", "bitwise_and", "bitwise_or") and isinstance(args[0], Number):
         args = args[::-1]
     if len(args) == 2 and isinstance(args[1], Number):
-        x, number = args[0], args[1]
+        x = args[0]
+        number = args[1]
         scales = SCORE in walk(x)  # elsewhere a changed last bit could move a rounded position
         if op == "div" and number and scales:
             return call("mul", x, 1 / number)

@@ -27,7 +27,8 @@ def stored_projections(block: Block) -> Iterator[tuple[Projection, int]]:
 
 def projection_weights(split: fx.GraphModule) -> list[Tensor]:
     """All those matrices, as [outputs, inputs], in the order in which a step reads them."""
-    found, weights = [list(stored_projections(block)) for block in facts(split).blocks], []
+    found = [list(stored_projections(block)) for block in facts(split).blocks]
+    weights = []
     for call in graphs.find(split, operator.call):
         for p, number in found[_number(call)]:
             weight = graphs.attribute(split, source(call, 1 + number)).detach()

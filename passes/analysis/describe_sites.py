@@ -14,10 +14,12 @@ from .kernels import kernel_obstacle
 
 
 def describe_sites(gm: fx.GraphModule, layout: Layout) -> tuple[SiteReport, ...]:
-    reports, learning = [], set(map(origin, graphs.find(gm, score_learned_keys)))
+    reports = []
+    learning = set(map(origin, graphs.find(gm, score_learned_keys)))
     for number, site in enumerate(graphs.find(gm, attention)):
         index = layout.sites[number]
-        store, groups = layout.stores[index], layout.groups_of(index)
+        store = layout.stores[index]
+        groups = layout.groups_of(index)
         first = layout.sites.index(index)
         uses_normalizer = any(user.args[1] == 1 for user in site.users)
         notes = {

@@ -69,7 +69,10 @@ class Elements:
     """Reads elements of one graph. ``leaf`` may answer for a node before the rules here do."""
 
     def __init__(self, gm: fx.GraphModule, from_tokens: set[Node], varying: set[Node], leaf: Leaf):
-        self.gm, self.from_tokens, self.varying, self.leaf = gm, from_tokens, varying, leaf
+        self.gm = gm
+        self.from_tokens = from_tokens
+        self.varying = varying
+        self.leaf = leaf
         self.tables: list[Tensor] = []
         self.at = functools.cache(self._at)
 
@@ -103,10 +106,12 @@ class Elements:
         return arg
 
     def _pointwise(self, node: Node, index: Index) -> Formula:
-        name, named = SYNONYMS.get(op(node), op(node)), arguments(node)
+        name = SYNONYMS.get(op(node), op(node))
+        named = arguments(node)
         if name == "_to_copy":
             return _cast(self._operand(node.args[0], index), source(node), node)
-        alpha, rounding = named.pop("alpha", 1), named.pop("rounding_mode", None)
+        alpha = named.pop("alpha", 1)
+        rounding = named.pop("rounding_mode", None)
         args = [self._operand(arg, index) for arg in named.values()]
         if name in ("add", "sub", "rsub", "mul", "div"):  # or `x * 1.0` would lose its promotion
             pairs = zip(args, named.values(), strict=True)
@@ -117,7 +122,8 @@ class Elements:
             x = args[0] if args[1] is None else call("maximum", args[0], args[1])
             return x if args[2] is None else call("minimum", x, args[2])
         if name == "rsub":
-            name, args = "sub", args[::-1]
+            name = "sub"
+            args = args[::-1]
         if name in ("add", "sub"):
             args[1] = call("mul", args[1], alpha)
         if rounding == "floor":
@@ -125,7 +131,8 @@ class Elements:
         elif rounding:
             return _cast(call("trunc", call("div", *args)), node, node, force=True)
         if name in ("logical_and", "logical_or"):
-            name, args = name.replace("logical", "bitwise"), [call("bool", a) for a in args]
+            name = name.replace("logical", "bitwise")
+            args = [call("bool", a) for a in args]
         if not hasattr(torch, name) or any(a is None or isinstance(a, str) for a in args):
             raise refusal(node, "this operation on attention scores cannot be replayed")
         return call(name, *args)
@@ -157,8 +164,10 @@ class Elements:
 
     def _reshape_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
         # Time dimensions stay whole, so each run of fixed dimensions between them regroups alone.
-        x, inner = source(node), []
-        runs, inner_runs = _runs(sizes(node), index), _runs(sizes(x), [0] * len(sizes(x)))
+        x = source(node)
+        inner = []
+        runs = _runs(sizes(node), index)
+        inner_runs = _runs(sizes(x), [0] * len(sizes(x)))
         if [(math.prod(r[0]), r[2]) for r in runs] != [(math.prod(r[0]), r[2]) for r in inner_runs]:
             raise refusal(node, "attention scores are reshaped across a time dimension")
         for (shape, indices, _, at_time), (inner_shape, *_) in zip(runs, inner_runs, strict=True):
@@ -181,23 +190,28 @@ class Elements:
         return call("add", self._operand(offset, ()), size if example < 0 else 0)
 
     def _slice_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
-        x, dim, inner = source(node), named["dim"], list(index)
+        x = source(node)
+        dim = named["dim"]
+        inner = list(index)
         start = self._offset(x, dim, named["start"] or 0)
         inner[dim] = call("add", call("mul", index[dim], named["step"]), start)
         return self.at(x, broadcast(tuple(inner), x))
 
     def _select_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
-        x, dim = source(node), named["dim"] % (len(index) + 1)
+        x = source(node)
+        dim = named["dim"] % (len(index) + 1)
         return self.at(x, (*index[:dim], self._offset(x, dim, named["index"]), *index[dim:]))
 
     def _cat_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
-        dim, pieces = named["dim"], [x for x in named["tensors"] if Size(0, 0) not in sizes(x)]
+        dim = named["dim"]
+        pieces = [x for x in named["tensors"] if Size(0, 0) not in sizes(x)]
         starts = [0, *itertools.accumulate(sizes(x)[dim].fixed for x in pieces[:-1])]
         if any(sizes(x)[dim].per_token for x in pieces[:-1]):
             raise refusal(node, "an attention mask or bias is extended past the last token")
         found: Formula | None = None
         for x, start in zip(pieces, starts, strict=True):
-            inner, size = list(index), sizes(x)[dim]
+            inner = list(index)
+            size = sizes(x)[dim]
             inner[dim] = call("add", index[dim], -start)
             if not size.per_token:
                 inner[dim] = call("minimum", call("maximum", inner[dim], 0), size.fixed - 1)
@@ -209,7 +223,9 @@ class Elements:
         return found
 
     def _pad_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
-        lefts, rights, inner = named["pad"][::2], named["pad"][1::2], list(index)
+        lefts = named["pad"][::2]
+        rights = named["pad"][1::2]
+        inner = list(index)
         is_plain = named.get("mode", "constant") == "constant" and not any(rights)
         if not is_plain or not all(isinstance(n, int) for n in lefts):
             raise refusal(node, "an attention mask or bias is padded, but not at its start")
@@ -240,7 +256,8 @@ class Elements:
 
     def _sum_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
         """Only a count of nothing, such as that of the padding before the first token."""
-        dims, rank = named.get("dim") or [], len(sizes(source(node)))
+        dims = named.get("dim") or []
+        rank = len(sizes(source(node)))
         if len(dims) == 1:
             dim = dims[0] % rank
             term = self.at(source(node), (*index[:dim], ANYWHERE, *index[dim + named["keepdim"] :]))
@@ -257,7 +274,8 @@ class Elements:
         picked = [dim for dim, picker in enumerate(pickers) if picker is not None]
         rank = len(index) - (len(pickers) - len(picked))
         start = picked[0] if picked[-1] - picked[0] + 1 == len(picked) else 0
-        shared, rest = index[start : start + rank], iter(index[:start] + index[start + rank :])
+        shared = index[start : start + rank]
+        rest = iter(index[:start] + index[start + rank :])
         inner = (next(rest) if p is None else self._operand(p, shared) for p in pickers)
         return self.at(x, tuple(inner))
 
@@ -275,7 +293,8 @@ def _runs(
     for size, i in zip(shape, index, strict=True):
         if size.per_token:
             runs.append((fixed, indices, size, i))
-            fixed, indices = [], []
+            fixed = []
+            indices = []
         else:
             fixed.append(size.fixed)
             indices.append(i)

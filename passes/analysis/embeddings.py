@@ -12,7 +12,7 @@ BLOCK = 4096  # ids that are embedded at a time
 SAMPLE = 16384  # about so many give the covariance
 
 
-def sign_embeddings(gm: fx.GraphModule) -> np.ndarray:
+def simhash_embeddings(gm: fx.GraphModule) -> np.ndarray:
     """[vocabulary, BITS / 8] of an understood graph; from its largest table, or else zeros."""
     ids = torch.arange(facts(gm).vocab_size, device=facts(gm).device)
     from_tokens = graphs.descendants(gm, [graphs.placeholder(gm, "tokens")])
@@ -26,7 +26,8 @@ def sign_embeddings(gm: fx.GraphModule) -> np.ndarray:
         return torch.nn.functional.normalize(vectors.cpu().float(), dim=1)
 
     sample = directions(ids[:: 1 + len(ids) // SAMPLE])
-    centre, projection = sample.mean(0), _whitening(sample)
+    centre = sample.mean(0)
+    projection = _whitening(sample)
     signs = [(directions(some) - centre) @ projection > 0 for some in ids.split(BLOCK)]
     return np.packbits(torch.cat(signs).numpy(), axis=1)
 

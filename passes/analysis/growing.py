@@ -13,7 +13,8 @@ from ..ir.nodes import Size, measure, sizes, source, time_dims
 
 def growing_size(node: Node) -> Size | None:
     """None unless each of the node's results has just one, a whole multiple, and all the same."""
-    val, found = node.meta["val"], set()
+    val = node.meta["val"]
+    found = set()
     for tensor in val if isinstance(val, tuple | list) else [val]:
         growing = [s for s in map(measure, getattr(tensor, "shape", ())) if s.per_token]
         found.add(growing[0] if len(growing) == 1 and not growing[0].fixed else None)

@@ -14,7 +14,8 @@ PROBABILITIES = 1  # among the results of `budgeted_attention`
 
 def kernel_obstacle(site: Node, layout: Layout) -> str | None:
     """What a ``budgeted_attention`` node has that the kernel lacks, if anything."""
-    given, group = dict[str, Any](site.kwargs), origin(site).group
+    given = dict[str, Any](site.kwargs)
+    group = origin(site).group
     assert group is not None
     obstacles = {
         "float64": layout.stores[group.store].dtype == "float64",

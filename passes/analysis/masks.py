@@ -32,7 +32,8 @@ WHOLE_ROWS = 1024  # that are searched for a key, at most
 
 class MaskProver:
     def __init__(self, formula: Formula, tables: Sequence[Tensor]) -> None:
-        self.formula, self.tables = formula, tables
+        self.formula = formula
+        self.tables = tables
         self.diagonals = functools.cache(lambda number: _diagonals(tables[number]))
 
     def hides(self, near: int, far: int) -> bool:
@@ -128,7 +129,8 @@ def _offset(formula: Formula, greatest: Callable[[Apply], float]) -> float:
     """The number that a formula adds to the score, as a mask does; the greater of two choices."""
     if not isinstance(formula, Apply):
         return formula if isinstance(formula, Number) else 0
-    terms, last = affine(formula) or {}, formula.args[-1]
+    terms = affine(formula) or {}
+    last = formula.args[-1]
     if SCORE not in terms and terms.keys() & {QUERY, KEY} and terms.get(None, 0) > -1e8:
         return 0  # `key - 20000` is a position, and hides nothing
     of = functools.partial(_offset, greatest=greatest)
@@ -157,7 +159,8 @@ def _ends(formula: Formula, near: int, far: int) -> tuple[float, float] | None:
     terms = affine(formula)
     if terms is None or not set(terms) <= {QUERY, KEY, None}:
         return None
-    slope, offset = terms.get(QUERY, 0), terms.get(None, 0)
+    slope = terms.get(QUERY, 0)
+    offset = terms.get(None, 0)
     drift = slope + terms.get(KEY, 0)
     corners = [slope * d + drift * key + offset for d in (near, far) for key in (0, FAR)]
     return min(corners), max(corners)

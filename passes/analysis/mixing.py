@@ -10,8 +10,8 @@ import torch
 from torch.fx import Node
 
 from sh_compile.ops.attention import attention, score_learned_keys
+from sh_compile.ops.cross_attention import cross_attention
 from sh_compile.ops.shifts import previous
-from sh_compile.ops.sources import cross_attention
 from ..ir.nodes import (
     arguments,
     dtype,
@@ -86,7 +86,8 @@ def _einsum(node: Node) -> list[tuple[Node, set[int]]]:
 def _by_index(node: Node) -> dict[str, Dims]:
     """``gather`` and ``scatter`` pair up entries from the start, however the sizes differ."""
     tensors = [x for x in node.all_input_nodes if is_tensor(x)]
-    along, index = named_dims(node), arguments(node)["index"]
+    along = named_dims(node)
+    index = arguments(node)["index"]
     if op(node) == "gather" and not time_dims(source(node)):  # only the index says where to read
         return {"index": set(range(len(sizes(index)))) - set(along)}
     is_aligned = all(time_dims(x) == time_dims(index) for x in tensors)

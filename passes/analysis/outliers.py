@@ -6,17 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sh_compile.layout import Needs, Store
+from sh_compile.layout import CacheSpec, Store
 from sh_compile.ops import slots
 from sh_compile.ops.attention import attention
 from ..ir import facts, steps
 
-TOKENS, PRIME, FARTHEST = 32, 7919, 2**15
+TOKENS = 32
+PRIME = 7919
+FARTHEST = 2**15
 # Times a head's median channel. Those of SmolLM2-135M reach 26, and are rounded.
-HUGE, LARGE = 40, 5
+HUGE = 40
+LARGE = 5
 
 
-def find_outliers(gm: fx.GraphModule, needs: Needs, longest: int | None) -> Needs:
+def find_outliers(gm: fx.GraphModule, cache_spec: CacheSpec, longest: int | None) -> CacheSpec:
     """Of a step graph without a cache. Where a layer has a huge channel, all large ones count."""
     length = min(TOKENS, longest or TOKENS)
     positions = torch.linspace(0, (longest or FARTHEST) - 1, length, dtype=torch.float64).long()
@@ -32,8 +35,10 @@ def find_outliers(gm: fx.GraphModule, needs: Needs, longest: int | None) -> Need
 
     tokens = (torch.arange(length) + 1) * PRIME % facts(gm).vocab_size
     Recorder(gm).run(*steps.whole_sequence(gm, tokens, torch.arange(1)))
-    stores = (_with_outliers(s, keys[needs.sites.index(n)]) for n, s in enumerate(needs.stores))
-    return replace(needs, stores=tuple(stores))
+    stores = (
+        _with_outliers(s, keys[cache_spec.sites.index(n)]) for n, s in enumerate(cache_spec.stores)
+    )
+    return replace(cache_spec, stores=tuple(stores))
 
 
 def _with_outliers(store: Store, keys: Tensor) -> Store:

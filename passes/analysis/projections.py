@@ -13,7 +13,7 @@ from torch.fx import Node
 from ..ir import facts, graphs, steps
 from ..ir.nodes import arguments, is_tensor, op, sizes, source, time_dims
 
-_PRODUCTS = "linear", "expert_linear", "matmul", "attention", "attend", "budgeted_attention"
+_MATMULS = "linear", "expert_linear", "matmul", "attention", "attend", "budgeted_attention"
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _up_to_next(p: Projection) -> set[Node]:
     """What is made of its result before that meets other weights or tokens."""
 
     def onward(node: Node) -> list[Node]:
-        return [n for n in node.users if n.op == "call_function" and op(n) not in _PRODUCTS]
+        return [n for n in node.users if n.op == "call_function" and op(n) not in _MATMULS]
 
     return graphs.reachable([p.node], onward)
 

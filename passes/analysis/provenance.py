@@ -66,7 +66,8 @@ class Provenance:
         parents = self._parents(node)
         if not parents:
             shape = [size.per_token * LENGTH + size.fixed for size in sizes(node)]
-            start, self.issued = self.issued, self.issued + math.prod(shape)
+            start = self.issued
+            self.issued = self.issued + math.prod(shape)
             return torch.arange(start, self.issued).reshape(shape)
         if op(node) == "_to_copy" and dtype(node).is_floating_point:
             return self.of(parents[0])  # `holder` prefers the narrowest type

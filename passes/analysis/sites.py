@@ -68,7 +68,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     """A matrix product in Einstein's notation."""
 
     operands: tuple[tuple[Node, str], tuple[Node, str]]
@@ -79,11 +79,14 @@ class Product:
         return [c for c in self.operands[0][1] if c not in self.result]
 
 
-def as_product(node: Node) -> Product | None:
+def as_matmul(node: Node) -> Matmul | None:
     if op(node) in ("matmul", "bmm", "mm"):
-        equation, a, b = "...ik,...kj->...ij", source(node), source(node, 1)
+        equation = "...ik,...kj->...ij"
+        a = source(node)
+        b = source(node, 1)
     elif op(node) == "einsum" and len(arguments(node)["tensors"]) == 2:
-        equation, (a, b) = arguments(node)["equation"].replace(" ", ""), arguments(node)["tensors"]
+        equation = arguments(node)["equation"].replace(" ", "")
+        a, b = arguments(node)["tensors"]
     else:
         return None
     terms = equation.replace("->", ",").split(",")
@@ -93,18 +96,19 @@ def as_product(node: Node) -> Product | None:
         term.replace("...", "9876543210"[10 - (len(sizes(n)) - len(term) + 3) :])
         for term, n in zip(terms, (a, b, node), strict=True)
     )
-    return Product(((a, left), (b, right)), result)
+    return Matmul(((a, left), (b, right)), result)
 
 
 def find_sites(gm: fx.GraphModule) -> list[Site]:
     tokens = graphs.placeholder(gm, "tokens")
     from_tokens = graphs.descendants(gm, [tokens])
     varying = graphs.descendants(gm, [tokens], sizes=True)
-    sites, weights = [], {n for n in from_tokens if len(time_dims(n)) == 2}
+    sites = []
+    weights = {n for n in from_tokens if len(time_dims(n)) == 2}
     for node in gm.graph.nodes:
         if op(node) == "scaled_dot_product_attention" and _runs_over_tokens(source(node, 1)):
             sites.append(_Matcher(gm, from_tokens, varying, node, -2, -1).match_sdpa())
-        elif (product := as_product(node)) and weights & set(node.all_input_nodes):
+        elif (product := as_matmul(node)) and weights & set(node.all_input_nodes):
             time, width = _time_and_width(node, product)
             sites.append(_Matcher(gm, from_tokens, varying, node, time, width).match(product))
     return sites
@@ -114,11 +118,11 @@ def _runs_over_tokens(keys: Node) -> bool:
     return bool(sizes(keys)[-2].per_token)
 
 
-def _weights_and_values(product: Product) -> list[tuple[Node, str]]:
+def _weights_and_values(product: Matmul) -> list[tuple[Node, str]]:
     return sorted(product.operands, key=lambda operand: -len(time_dims(operand[0])))
 
 
-def _time_and_width(node: Node, product: Product) -> tuple[int, int]:
+def _time_and_width(node: Node, product: Matmul) -> tuple[int, int]:
     """The dimensions of the result of ``weights @ values``."""
     (weights, w), (_, v) = _weights_and_values(product)
     widths = [c for c in v if c not in w]
@@ -132,12 +136,19 @@ class _Matcher:
     """Matches one site."""
 
     def __init__(
-        self, gm: fx.GraphModule, from_tokens: set[Node], varying: set[Node], output: Node,
-        time: int, width: int,
-    ) -> None:  # fmt: skip
+        self,
+        gm: fx.GraphModule,
+        from_tokens: set[Node],
+        varying: set[Node],
+        output: Node,
+        time: int,
+        width: int,
+    ) -> None:
         self.elements = Elements(gm, from_tokens, varying, self._leaf)
         shape = sizes(output)
-        self.node, self.time, self.width = output, time % len(shape), width % len(shape)
+        self.node = output
+        self.time = time % len(shape)
+        self.width = width % len(shape)
         # The site's heads are numbered as in its output.
         heads = {d: size.fixed for d, size in enumerate(shape) if d not in (self.time, self.width)}
         self.heads = math.prod(heads.values())
@@ -161,7 +172,8 @@ class _Matcher:
         self, node: Node, index: Sequence[Formula], time: int, width: int, learned: int = 0
     ) -> Operand:
         shape = sizes(node)
-        time, width = time % len(shape), width % len(shape)
+        time = time % len(shape)
+        width = width % len(shape)
         if time_dims(node) != [time] or shape[time] != Size(1, learned):
             raise refusal(node, "attention needs exactly one query, key and value for each token")
         rest = [d for d in range(len(shape)) if d not in (time, width)]
@@ -169,7 +181,9 @@ class _Matcher:
         return Operand(node, time, width, tuple(as_tensor(flat).expand(self.heads).tolist()))
 
     def match_sdpa(self) -> Site:
-        node, index, named = self.node, self.index, arguments(self.node)
+        node = self.node
+        index = self.index
+        named = arguments(self.node)
         if named["dropout_p"]:
             raise refusal(node, "attention uses dropout even in evaluation mode")
 
@@ -181,7 +195,8 @@ class _Matcher:
             return self._operand(x, inner, -2, -1, learned)
 
         self.learned = max(sizes(named["key"])[-2].fixed, 0)
-        output, query = operand(node), operand(named["query"])
+        output = operand(node)
+        query = operand(named["query"])
         key, value = (operand(named[name], self.learned) for name in ("key", "value"))
         scale = named["scale"]
         if isinstance(scale, Node):
@@ -199,9 +214,10 @@ class _Matcher:
         scores = Scores(query, key, self._if_taken(score), indexer=self.indexer)
         return Site(output, value, scores, self.elements.tables)
 
-    def match(self, product: Product) -> Site:
+    def match(self, product: Matmul) -> Site:
         (weights, w), (values, v) = _weights_and_values(product)
-        summed, width = product.summed[0], product.result[self.width]
+        summed = product.summed[0]
+        width = product.result[self.width]
         self.learned = max(sizes(values)[v.index(summed)].fixed, 0)
         by_letter = dict(zip(product.result, self.index, strict=True)) | {summed: self.key}
         output = self._operand(self.node, self.index, self.time, self.width)
@@ -219,14 +235,16 @@ class _Matcher:
             return self._softmax(node, index)
         if node.target is indexer:
             return self._taken(node, index)
-        if product := as_product(node):
+        if product := as_matmul(node):
             return self._scores(node, product, index)
         return None
 
     def _softmax(self, node: Node, index: Index) -> Formula:
         if self.in_softmax:
             raise refusal(node, "several softmaxes are combined before they weigh the values")
-        self.in_softmax, dim, scores = True, arguments(node)["dim"], source(node)
+        self.in_softmax = True
+        dim = arguments(node)["dim"]
+        scores = source(node)
         pieces = [scores]
         if op(scores) == "cat" and arguments(scores)["dim"] % len(index) == dim:
             pieces = list(arguments(scores)["tensors"])
@@ -273,7 +291,7 @@ class _Matcher:
             raise refusal(self.node, "it attends to keys that its indexer has not taken")
         return given(True)
 
-    def _scores(self, node: Node, product: Product, index: Index) -> Formula:
+    def _scores(self, node: Node, product: Matmul, index: Index) -> Formula:
         if not self.in_softmax:
             raise refusal(node, "this attention has no softmax, so no key can be told unimportant")
         if self.query_and_key is not None or len(product.summed) != 1:
@@ -283,7 +301,8 @@ class _Matcher:
         for x, letters in product.operands:
             inner = broadcast(tuple(by_letter[c] for c in letters), x)
             for role in {QUERY, self.key}.intersection(inner):
-                width, learned = letters.index(product.summed[0]), self.learned * (role != QUERY)
+                width = letters.index(product.summed[0])
+                learned = self.learned * (role != QUERY)
                 found[role] = self._operand(x, inner, inner.index(role), width, learned)
         if len(found) != 2:
             raise refusal(node, "the attention scores are shifted along time")

@@ -31,7 +31,8 @@ RESULTS = {OUTPUT: 0, LOG_SUM: 2}  # and where `budgeted_attention` has them
 def insert_cache(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
     facts(gm).fake_mode = None  # from here on, nodes have sizes that capture did not know
     steps.add_state(gm, layout.tensors)
-    step, written = StepNodes(gm, layout), dict[Group, Written]()
+    step = StepNodes(gm, layout)
+    written = dict[Group, Written]()
     for site, store in zip(graphs.find(gm, attention), layout.sites, strict=True):
         with before(gm, site) as emit:
             _replace_site(emit, step, site, layout.groups_of(store), written)
@@ -48,11 +49,13 @@ def _replace_site(
     wanted = sorted(set(map(result_number, site.users)))
     per_kv_head = sizes(q)[1].fixed // sizes(k)[1].fixed
 
-    parts, order = [], []
+    parts = []
+    order = []
     for group in groups:
         in_group = Emitter(step.gm, replace(emit.origin, group=group))
         heads = [kv * per_kv_head + i for kv in group.heads for i in range(per_kv_head)]
-        own_query, own = query, new
+        own_query = query
+        own = new
         if len(groups) > 1:
             own_query = step.select_heads(in_group, query, heads)
             own = {role: step.select_heads(in_group, x, group.heads) for role, x in new.items()}
@@ -60,7 +63,8 @@ def _replace_site(
             written[group] = write_group(in_group, step, group, own, site)
         form = site_form(site)
         form = form._replace(score=repr(select_heads(parse(form.score), heads)))
-        index, normalizer = site_index(site), LOG_SUM in wanted
+        index = site_index(site)
+        normalizer = LOG_SUM in wanted
         node = _attend(in_group, step, group, written[group], own_query, index, form, normalizer)
         parts.append({i: in_group(operator.getitem, node, RESULTS[i]) for i in wanted})
         order += heads
@@ -73,10 +77,17 @@ def _replace_site(
 
 
 def _attend(
-    emit: Emitter, step: StepNodes, group: Group, written: Written, query: Node,
-    index: list[Node], form: SiteForm, normalizer: bool,
-) -> Node:  # fmt: skip
-    keys, key_scales = written.runs[Role.KEYS], written.runs.get(Role.KEY_SCALES, [])
+    emit: Emitter,
+    step: StepNodes,
+    group: Group,
+    written: Written,
+    query: Node,
+    index: list[Node],
+    form: SiteForm,
+    normalizer: bool,
+) -> Node:
+    keys = written.runs[Role.KEYS]
+    key_scales = written.runs.get(Role.KEY_SCALES, [])
     apart = {}
     if runs := written.runs.get(Role.KEY_OUTLIERS):
         joined = emit(aten.cat.default, runs, 2) if runs[1:] else runs[0]

@@ -16,7 +16,9 @@ from ..ir.nodes import aten, dtype, sizes
 
 class StepNodes:
     def __init__(self, gm: fx.GraphModule, layout: Layout) -> None:
-        self.gm, self.layout, self.inputs = gm, layout, steps.inputs(gm)
+        self.gm = gm
+        self.layout = layout
+        self.inputs = steps.inputs(gm)
         self.real, self.positions = steps.real_and_positions(gm)
         self._placeholders = {n.target: n for n in gm.graph.find_nodes(op="placeholder")}
         self._body = self.positions.next
@@ -46,7 +48,8 @@ class StepNodes:
         """Into or out of the basis in which a quantised cache is stored."""
         if self.layout.kv_bits is None:
             return x
-        width, kind = sizes(like)[2].fixed, precise(dtype(like))
+        width = sizes(like)[2].fixed
+        kind = precise(dtype(like))
         matrix = self._at_top(
             (width, kind), lambda e: e.constant("rotation", quantize.rotation(width).to(kind))
         )
@@ -54,7 +57,8 @@ class StepNodes:
 
     def basis(self, group: Group) -> Node:
         """The directions of a group's outliers."""
-        store, kind = self.layout.stores[group.store], group[Role.KEY_OUTLIERS].dtype
+        store = self.layout.stores[group.store]
+        kind = group[Role.KEY_OUTLIERS].dtype
         basis = outliers.basis_of(store.outliers_of(group.heads), store.key_width)
         return self._at_top(group, lambda e: e.constant("basis", basis.to(getattr(torch, kind))))
 

@@ -22,7 +22,9 @@ from .step_nodes import StepNodes
 
 
 def track_importance(gm: fx.GraphModule, layout: Layout, policy: Policy) -> fx.GraphModule:
-    step, chunk, decay = StepNodes(gm, layout), layout.chunk, float(policy.decay)
+    step = StepNodes(gm, layout)
+    chunk = layout.chunk
+    decay = float(policy.decay)
 
     # What the graph calls of the policy. `row` is a row's `seen` and `start`, and the budget.
     def queries(positions: Tensor, seen: Tensor, start: Tensor, budget: Tensor) -> Queries:
@@ -45,7 +47,8 @@ def track_importance(gm: fx.GraphModule, layout: Layout, policy: Policy) -> fx.G
         row = step.inputs.seen, step.inputs.start, step.constant("budget", [group.slots])
         for site in sites:
             with before(gm, site.next, group) as emit:
-                cast, weights = emit(operator.getitem, site, 1), plain
+                cast = emit(operator.getitem, site, 1)
+                weights = plain
                 if type(policy).votes is not Policy.votes:
                     held = step.state(group[Role.POSITIONS])
                     cast = emit(votes, cast, held, step.positions, *row)

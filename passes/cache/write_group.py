@@ -26,15 +26,18 @@ def write_group(
     emit: Emitter, step: StepNodes, group: Group, new: dict[Role, Node], site: Node
 ) -> Written:
     """``new`` has the site's keys and values, [tokens, the group's heads, width]."""
-    given, keys = step.inputs, step.state(group[Role.KEYS])
+    given = step.inputs
+    keys = step.state(group[Role.KEYS])
     chunk = group.slots if group.ring else step.layout.chunk
     alike = group.slots, chunk, len(group.heads)
     index = step.per_budget(emit, slots.slot_index, step.real, given.seen, keys, chunk, key=alike)
-    errors, runs = None, {}
+    errors = None
+    runs = {}
     if Role.KEY_OUTLIERS in group:
         contents, unrounded = _encode_apart(emit, step, group, new)
     else:
-        contents, unrounded = _encode(emit, step.layout, group, new), new[Role.KEYS]
+        contents = _encode(emit, step.layout, group, new)
+        unrounded = new[Role.KEYS]
     if group.residuals is not None:
         state = step.state(group.residuals)
         rounded = unrounded, contents[Role.KEYS], contents[Role.KEY_SCALES]
@@ -56,7 +59,8 @@ def write_group(
 
 
 def _write_index_keys(emit: Emitter, step: StepNodes, group: Group, site: Node) -> Node:
-    state, (_, new, _) = step.state(group[Role.INDEX_KEYS]), site_index(site)
+    state = step.state(group[Role.INDEX_KEYS])
+    _, new, _ = site_index(site)
     place = step.state(group[Role.POSITIONS]), step.inputs.start, step.inputs.count
     written = emit(selection.write_index_keys, state, new, *place, site_form(site).run)
     steps.update(step.gm, state, written)
@@ -67,7 +71,8 @@ def _encode(emit: Emitter, layout: Layout, group: Group, new: dict[Role, Node]) 
     """What to write into each tensor. Keys and values of one width are encoded in one go."""
     if layout.kv_bits is None:
         return new
-    store, contents = layout.stores[group.store], {}
+    store = layout.stores[group.store]
+    contents = {}
     for roles in [list(new)] if store.key_width == store.value_width else [[r] for r in new]:
         encoded = emit(quantize.encode_together, [new[role] for role in roles], layout.kv_bits)
         for number, role in enumerate([*roles, *(SCALES[role] for role in roles)]):
@@ -79,7 +84,8 @@ def _encode_apart(
     emit: Emitter, step: StepNodes, group: Group, new: dict[Role, Node]
 ) -> tuple[dict[Role, Node], Node]:
     """With outliers. Also returns the keys that the codes alone stand for."""
-    keys, basis = new[Role.KEYS], step.basis(group)
+    keys = new[Role.KEYS]
+    basis = step.basis(group)
     rest = emit(outliers.rest_by_token, keys, basis)
     contents = _encode(emit, step.layout, group, new | {Role.KEYS: rest})
     rounded = contents[Role.KEYS], contents[Role.KEY_SCALES], basis, step.layout.kv_bits

@@ -21,7 +21,9 @@ class Emitter:
     """Adds nodes, and works out their shapes if those of their arguments are known."""
 
     def __init__(self, gm: fx.GraphModule, origin: Origin) -> None:
-        self.gm, self.origin, self.fake_mode = gm, origin, facts(gm).fake_mode
+        self.gm = gm
+        self.origin = origin
+        self.fake_mode = facts(gm).fake_mode
 
     def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         node = self.gm.graph.call_function(target, args, kwargs)
@@ -44,7 +46,8 @@ class Emitter:
         name = next(f"{name}_{i}" for i in range(2**31) if not hasattr(self.gm, f"{name}_{i}"))
         self.gm.register_buffer(name, value.to(facts(self.gm).device))
         node = self.gm.graph.get_attr(name)
-        value, mode = getattr(self.gm, name), self.fake_mode
+        value = getattr(self.gm, name)
+        mode = self.fake_mode
         node.meta["val"] = mode.from_tensor(value, static_shapes=True) if mode else value.to("meta")
         return node
 
@@ -74,7 +77,8 @@ class Emitter:
 
     def time_first(self, node: Node, shape: Sequence[int]) -> Node:
         """A tensor with a vector for each token, as [tokens, *shape]."""
-        (time,), rank = time_dims(node), len(sizes(node))
+        (time,) = time_dims(node)
+        rank = len(sizes(node))
         if math.prod(size.fixed for size in sizes(node)[:time]) > 1:
             node = self.permute(node, [time, *(d for d in range(rank) if d != time)])
         return self.reshape(node, [TOKENS, *shape])

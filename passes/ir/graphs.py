@@ -45,7 +45,8 @@ def reachable(
     roots: Iterable[Vertex], neighbours: Callable[[Vertex], Iterable[Vertex]]
 ) -> set[Vertex]:
     """The roots, their neighbours, and so on."""
-    found, todo = set(), list(roots)
+    found = set()
+    todo = list(roots)
     while todo:
         if (vertex := todo.pop()) not in found:
             found.add(vertex)

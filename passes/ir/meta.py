@@ -10,7 +10,7 @@ from torch import fx
 from torch._subclasses import FakeTensorMode
 from torch.fx import Node
 
-from sh_compile.layout import Group, Ports, StateTensor
+from sh_compile.layout import Group, OptionalIO, StateTensor
 from sh_compile.report import Limit
 
 LONGEST = 2**31  # stands for any length
@@ -34,7 +34,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Seams:
+class ModuleBoundaries:
     """The modules of the user's model at whose edges a graph can be given more than ids."""
 
     embedding: tuple[str, ...] = ()  # all paths of the one module
@@ -51,7 +51,7 @@ class Facts:
     device: torch.device
     fake_mode: FakeTensorMode | None  # works out shapes, until nodes have sizes that it lacks
     limit: Limit | None = None  # the passes that find a table's end lower it
-    doubtful_lengths: tuple[int, ...] = ()  # short ones, for which the trace may not hold
+    unproved_lengths: tuple[int, ...] = ()  # short ones, for which the trace may not hold
     branch: Limit | None = None  # where the model's code takes another path
     # From bound_positions:
     vocab_size: int = 0
@@ -60,8 +60,8 @@ class Facts:
     # From the passes that make a step:
     recurrent: tuple[StateTensor, ...] = ()
     # From the compiler, once it has tried them:
-    seams: Seams = Seams()
-    ports: Ports = Ports()  # noqa: RUF009
+    boundaries: ModuleBoundaries = ModuleBoundaries()
+    optional_io: OptionalIO = OptionalIO()  # noqa: RUF009
     # From split_blocks:
     blocks: tuple[Block, ...] = ()
 

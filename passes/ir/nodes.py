@@ -73,8 +73,22 @@ def is_selected(node: Node) -> bool:
 
 
 def is_pointwise(node: Node) -> bool:
-    untagged = ("_to_copy", "masked_fill", "where", "floor_divide", "multiply", "polar", "min",
-                "max", "__and__", "__or__", "gelu", "rsub", "hardswish", "complex")  # fmt: skip
+    untagged = (
+        "_to_copy",
+        "masked_fill",
+        "where",
+        "floor_divide",
+        "multiply",
+        "polar",
+        "min",
+        "max",
+        "__and__",
+        "__or__",
+        "gelu",
+        "rsub",
+        "hardswish",
+        "complex",
+    )
     if op(node) in ("min", "max"):  # these also name reductions
         return len(node.args) == 2 and is_tensor(node.args[1])
     return torch.Tag.pointwise in getattr(node.target, "tags", ()) or op(node) in untagged
@@ -113,15 +127,18 @@ def time_dims(node: Node) -> list[int]:
 
 def named_dims(node: Node, like: Node | None = None) -> list[int]:
     """The dimensions of its input, or of ``like``, that an operation names; or else all."""
-    rank, named = len(sizes(like or source(node))), arguments(node)
+    rank = len(sizes(like or source(node)))
+    named = arguments(node)
     dims = named.get("dim", named.get("dims"))
     return [d % (rank or 1) for d in ([dims] if isinstance(dims, int) else dims or range(rank))]
 
 
 def permutation(node: Node) -> list[int]:
     """For ``permute``, ``transpose`` or ``t``: the input's dimension for each of the result's."""
-    named, order = arguments(node), list(range(len(sizes(node))))
-    a, b = named.get("dim0", 0), named.get("dim1", -1)
+    named = arguments(node)
+    order = list(range(len(sizes(node))))
+    a = named.get("dim0", 0)
+    b = named.get("dim1", -1)
     order[a], order[b] = order[b], order[a]
     return [dim % len(order) for dim in named.get("dims", order)]
 

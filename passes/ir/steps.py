@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from sh_compile.layout import Extras, Layout, Role, StateTensor, StepInputs, dtype_name
+from sh_compile.layout import Layout, OptionalInputs, Role, StateTensor, StepInputs, dtype_name
 from sh_compile.ops import slots
 from . import graphs
 from .meta import facts
@@ -50,7 +50,8 @@ def carry(gm: fx.GraphModule, field: str, shape: tuple[int, ...], dtype: torch.d
 
 def add_state(gm: fx.GraphModule, state: Sequence[StateTensor]) -> None:
     """Make these the inputs after a step's own, in this order."""
-    last, present = inputs(gm)[-1], {n.target: n for n in gm.graph.find_nodes(op="placeholder")}
+    last = inputs(gm)[-1]
+    present = {n.target: n for n in gm.graph.find_nodes(op="placeholder")}
     for t in reversed(state):
         last.append(present.get(t.name) or graphs.add_input(gm, t.name))
 
@@ -64,7 +65,8 @@ def real_and_positions(gm: fx.GraphModule) -> tuple[Node, Node]:
             last.append(node)
         return node
 
-    given, last = inputs(gm), max(gm.graph.find_nodes(op="placeholder"))
+    given = inputs(gm)
+    last = max(gm.graph.find_nodes(op="placeholder"))
     real = place(last, slots.real_tokens, given.tokens, given.count)
     return real, place(real, slots.token_positions, real, given.start)
 
@@ -73,7 +75,8 @@ def first_step(
     tokens: Tensor, pick: Tensor, state: Iterable[StateTensor], slots: int = 0
 ) -> list[Tensor]:
     """The inputs on which new rows take in all of ``tokens`` [B, T], and are shown ``slots``."""
-    (rows, count), zeros = tokens.shape, tokens.new_zeros
+    rows, count = tokens.shape
+    zeros = tokens.new_zeros
     given = StepInputs(tokens, zeros(rows), zeros(rows), zeros(rows) + count, pick.to(tokens))
     empty = (zeros(rows, *t.narrowed(slots), dtype=getattr(torch, t.dtype)) for t in state)
     return [*given, *empty]
@@ -89,14 +92,16 @@ def example_extras(gm: fx.GraphModule, layout: Layout, tokens: Tensor) -> list[T
     inputs = len(gm.graph.find_nodes(op="placeholder")) - bool(facts(gm).blocks)
     if inputs == len(StepInputs._fields) + len(layout.tensors):
         return []
-    ports, zeros, some = facts(gm).ports, tokens.new_zeros, tokens.numel() + 1
+    optional_io = facts(gm).optional_io
+    zeros = tokens.new_zeros
+    some = tokens.numel() + 1
     stored = getattr(torch, layout.dtype)
     arrays = [
-        zeros(len(tokens), heads, some, width, dtype=stored) for heads, width in ports.sources
+        zeros(len(tokens), heads, some, width, dtype=stored) for heads, width in optional_io.sources
     ]
     source = [zeros(len(tokens), some).float(), *arrays] if arrays else []
-    return Extras(
-        zeros(some, ports.width).float(), zeros(tokens.numel(), ports.axes), source
+    return OptionalInputs(
+        zeros(some, optional_io.width).float(), zeros(tokens.numel(), optional_io.axes), source
     ).flat()
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from torch import fx
 
 from sh_compile import kernels
-from sh_compile.ops import quantize, rounding
+from sh_compile.ops import quantize, quantized_weights
 from sh_compile.ops.attention import BUDGETED_ATTENTION, attend
 from sh_compile.ops.importance import TRACK_IMPORTANCE, tally_votes
 from sh_compile.ops.slots import SCATTER_SLOTS, write_slots
@@ -28,9 +28,11 @@ class Lowering(NamedTuple):
 LOWERINGS = (
     Lowering(quantize.rotate, kernels.rotate_by_kernel, ("kernels",)),
     Lowering(quantize.encode_together, kernels.encode_by_kernel, ("kernels",)),
-    Lowering(rounding.ROUNDED_LINEAR, kernels.linear_by_kernel, ("kernels",)),
-    Lowering(rounding.ROUNDED_EXPERT_LINEAR, kernels.EXPERTS_BY_KERNEL, ("kernels",)),
-    Lowering(rounding.ROUNDED_EMBEDDING, rounding.rounded_embedding, ("torch",)),
+    Lowering(quantized_weights.QUANTIZED_LINEAR, kernels.linear_by_kernel, ("kernels",)),
+    Lowering(quantized_weights.QUANTIZED_EXPERT_LINEAR, kernels.EXPERTS_BY_KERNEL, ("kernels",)),
+    Lowering(
+        quantized_weights.QUANTIZED_EMBEDDING, quantized_weights.quantized_embedding, ("torch",)
+    ),
     Lowering(BUDGETED_ATTENTION, attend),
     Lowering(TRACK_IMPORTANCE, tally_votes),
     Lowering(write_slots, SCATTER_SLOTS, ("onnx",)),  # one ScatterND, from input to output

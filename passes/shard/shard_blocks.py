@@ -20,8 +20,8 @@ from torch.fx import Node
 from sh_compile.ops.attention import attention
 from sh_compile.ops.experts import EXPERT_LINEAR
 from sh_compile.ops.formula import parse, select_heads
-from ..analysis import parts
-from ..analysis.parts import Needed, Part
+from ..analysis import partitions
+from ..analysis.partitions import Needed, Partition
 from ..analysis.projections import Projection, as_projection
 from ..ir import Sharding, before, facts, graphs
 from ..ir.nodes import Size, arguments, aten, is_pointwise, op, result_number, sizes, source
@@ -29,7 +29,7 @@ from ..ir.nodes import Size, arguments, aten, is_pointwise, op, result_number, s
 collectives = torch.ops._c10d_functional
 ALL_REDUCE = collectives.all_reduce.default
 
-Block = dict[Node, dict[Part, Needed]]  # the nodes that are computed in parts, and from what
+Block = dict[Node, dict[Partition, Needed]]  # the nodes that are computed in parts, and from what
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Rank:
 def shard_blocks(gm: fx.GraphModule, rank: Rank) -> fx.GraphModule:
     _splits_to_slices(gm)
     split_modules: set[str] = set()
-    made: dict[tuple[Node, Part], Node] = {}
+    made: dict[tuple[Node, Partition], Node] = {}
     kv_heads: dict[Node, tuple[int, ...]] = {}
     for end in list(gm.graph.nodes):
         projection = as_projection(end)
@@ -50,8 +50,8 @@ def shard_blocks(gm: fx.GraphModule, rank: Rank) -> fx.GraphModule:
             continue
         index = np.arange(sizes(projection.x)[-1].fixed).reshape(rank.of, -1)
         wanted = {
-            projection.x: Part.of(len(sizes(projection.x)) - 1, index),
-            projection.weight: Part.of(projection.inputs, index),
+            projection.x: Partition.of(len(sizes(projection.x)) - 1, index),
+            projection.weight: Partition.of(projection.inputs, index),
         }
         block = _trace_back(end, wanted)
         starts = list(filter(as_projection, block))
@@ -84,9 +84,9 @@ def _trace_back(end: Node, wanted: Needed) -> Block:
     block: Block = {}
     while asked:
         node = max(asked)
-        needs = {part: parts.needed(node, part) for part in asked.pop(node)}
-        known = {part: needed for part, needed in needs.items() if needed is not None}
-        if len(known) == len(needs) and all((user, node) in in_part for user in node.users):
+        cache_spec = {part: partitions.needed(node, part) for part in asked.pop(node)}
+        known = {part: needed for part, needed in cache_spec.items() if needed is not None}
+        if len(known) == len(cache_spec) and all((user, node) in in_part for user in node.users):
             block[node] = known
             for needed in known.values():
                 for x, part in needed.items():
@@ -100,7 +100,7 @@ class _BlockSplitter:
     gm: fx.GraphModule
     rank: Rank
     block: Block
-    made: dict[tuple[Node, Part], Node]  # over all blocks, so that shared keys stay shared
+    made: dict[tuple[Node, Partition], Node]  # over all blocks, so that shared keys stay shared
     kv_heads: dict[Node, tuple[int, ...]]  # of each site that has been split
 
     def split(self, projection: Projection, wanted: Needed) -> None:
@@ -117,7 +117,7 @@ class _BlockSplitter:
                 total = emit(aten.add.Tensor, total, projection.bias)
         end.replace_all_uses_with(total)
 
-    def part_of(self, node: Node, part: Part) -> Node:
+    def part_of(self, node: Node, part: Partition) -> Node:
         if (node, part) not in self.made:
             if node in self.block:
                 self.made[node, part] = self._compute(node, part)
@@ -127,12 +127,13 @@ class _BlockSplitter:
                 self.made[node, part] = mine
         return self.made[node, part]
 
-    def _compute(self, node: Node, part: Part) -> Node:
-        needed, mine = self.block[node][part], part.index[self.rank.number]
+    def _compute(self, node: Node, part: Partition) -> Node:
+        needed = self.block[node][part]
+        mine = part.index[self.rank.number]
         inputs = {x: self.part_of(x, wanted) for x, wanted in needed.items()}
         args: Any = fx.map_arg(node.args, lambda n: inputs.get(n, n))
         kwargs: Any = fx.map_arg(node.kwargs, lambda n: inputs.get(n, n))
-        if parts.picks_along(node, part):
+        if partitions.picks_along(node, part):
             return args[0]
         with before(self.gm, node) as emit:
             if node.target is attention:

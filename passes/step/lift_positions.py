@@ -65,7 +65,8 @@ def _carry_previous(emit: Emitter, node: Node, real: Node) -> Node:
 
 
 def _running_sum(emit: Emitter, node: Node, real: Node) -> Node:
-    (time,), shape = time_dims(node), sizes(node)
+    (time,) = time_dims(node)
+    shape = sizes(node)
     others = [d for d in range(len(shape)) if d != time]
     width = math.prod(shape[d].fixed for d in others)
     exact = precise(dtype(node)) if dtype(node).is_floating_point else torch.int64

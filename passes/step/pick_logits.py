@@ -8,14 +8,15 @@ from torch.fx import Node
 
 from sh_compile.ops import slots
 from sh_compile.ops.attention import attention
+from sh_compile.ops.cross_attention import cross_attention
 from sh_compile.ops.shifts import carry_previous
-from sh_compile.ops.sources import cross_attention
 from ..ir import before, graphs, steps
 from ..ir.nodes import TOKENS, aten, is_size, is_tensor, sizes, time_dims
 
 
 def pick_logits(gm: fx.GraphModule) -> fx.GraphModule:
-    pick, tail = steps.inputs(gm).pick, _tail(gm)
+    pick = steps.inputs(gm).pick
+    tail = _tail(gm)
     inputs = _inputs(tail) or [steps.results(gm)[0]]
     tail = tail or [gm.graph.output_node()]
     lengths = graphs.find(gm, aten.sym_size.int)

@@ -78,7 +78,8 @@ def _inline(emit: Emitter, node: Node, cell: fx.GraphModule, name: str, real: No
 def _find_loop(
     cell: fx.GraphModule, x: Node, state: list[Node], y: Node, new_state: list[Node]
 ) -> Loop:
-    from_input, from_state = graphs.descendants(cell, [x]), graphs.descendants(cell, state)
+    from_input = graphs.descendants(cell, [x])
+    from_state = graphs.descendants(cell, state)
     projections = {projection.node for projection in find_projections(cell)}
 
     # Before the loop: all up to the projections that do not depend on the state.

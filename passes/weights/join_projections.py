@@ -34,7 +34,8 @@ def _owns_bias(p: Projection) -> bool:
 def _join(gm: fx.GraphModule, parts: list[Projection], deferred: bool) -> None:
     weights = [matrix for p in parts if (matrix := p.matrix) is not None]
     biases = [graphs.attribute(gm, p.bias).detach() for p in parts if p.bias is not None]
-    widths, vals = list(map(len, weights)), [p.node.meta["val"] for p in parts]
+    widths = list(map(len, weights))
+    vals = [p.node.meta["val"] for p in parts]
     with before(gm, parts[0].node) as emit:
         if deferred:
             whole_weight = torch.cat([weight.to("meta") for weight in weights])
@@ -44,7 +45,8 @@ def _join(gm: fx.GraphModule, parts: list[Projection], deferred: bool) -> None:
             joined = [emit.constant("joined_weight", torch.cat(weights))]
         joined += [emit.constant("joined_bias", torch.cat(biases))] if biases else []
         # An earlier join may have replaced the input, so it is read anew.
-        x, like = source(parts[0].node), vals[0].new_empty((*vals[0].shape[:-1], sum(widths)))
+        x = source(parts[0].node)
+        like = vals[0].new_empty((*vals[0].shape[:-1], sum(widths)))
         whole = emit.shaped(like, aten.linear.default, x, *joined)
         split = emit.shaped(vals, aten.split_with_sizes.default, whole, widths, -1)
         for number, p in enumerate(parts):

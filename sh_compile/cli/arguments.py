@@ -57,10 +57,12 @@ def add_model(parser: ArgumentParser, exported: bool = False) -> None:
     also = ", or a saved or exported one" if exported else ""
     parser.add_argument("model", metavar="MODEL", help=f"a hub id or a model's folder{also}")
     if exported:
-        parser.add_argument("--modified", action="store_true",
-                            help="accept an export whose graphs you have changed")  # fmt: skip
-    parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"),
-                        help="default: float32")  # fmt: skip
+        parser.add_argument(
+            "--modified", action="store_true", help="accept an export whose graphs you have changed"
+        )
+    parser.add_argument(
+        "--dtype", choices=("float32", "float16", "bfloat16"), help="default: float32"
+    )
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda, cuda:1, ...")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own code")
     parser.add_argument("--chunk", type=at_least(1), help="slots freed at a time")
@@ -72,8 +74,9 @@ def add_policy(parser: ArgumentParser) -> None:
 
 
 def add_recall(parser: ArgumentParser) -> None:
-    parser.add_argument("--recall", action="store_true",
-                        help="read evicted text again when it is needed")  # fmt: skip
+    parser.add_argument(
+        "--recall", action="store_true", help="read evicted text again when it is needed"
+    )
 
 
 def add_weight_bits(parser: ArgumentParser) -> None:
@@ -96,15 +99,21 @@ def add_running(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--backend", help="inductor (default), eager, or another of torch.compile's")
     add("--tensor-parallel", action="store_true", help="shard over torchrun's processes")
-    add("--timeout", type=at_least(1), default=120, metavar="SECONDS",
-        help="how long a rank waits for the others (default: 120)")  # fmt: skip
+    add(
+        "--timeout",
+        type=at_least(1),
+        default=120,
+        metavar="SECONDS",
+        help="how long a rank waits for the others (default: 120)",
+    )
 
 
 def add_serve(parser: ArgumentParser) -> None:
     add_model(parser, exported=True)
     add_slots(parser)
     add_running(parser)
-    add, fits = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add = parser.add_argument
+    fits = parser.add_mutually_exclusive_group().add_argument
     add("--no-recall", action="store_true", help="evict for good")
     add("--no-pin", action="store_true", help="let system messages be evicted")
     fits("--memory", type=size, metavar="SIZE", help="for the caches, such as 2GiB")
@@ -148,8 +157,9 @@ def build_parser() -> ArgumentParser:
     p.add_argument("--prompt", help="follows the file's text, if there is one")
     p.add_argument("--prompt-file", metavar="FILE", help="UTF-8 or UTF-16; - is standard input")
     p.add_argument("--system", metavar="TEXT", help="comes first, and is never evicted")
-    p.add_argument("--chat", action="store_true",
-                   help="a line of input is a turn, /retry or /edit TEXT")  # fmt: skip
+    p.add_argument(
+        "--chat", action="store_true", help="a line of input is a turn, /retry or /edit TEXT"
+    )
     p.add_argument("--max-new-tokens", type=at_least(1), default=128, help="default: 128")
     p.add_argument("--temperature", type=float, help="0 is greedy (default: the model's setting)")
     p.add_argument("--top-p", type=float)
@@ -162,12 +172,22 @@ def build_parser() -> ArgumentParser:
     add_model(p)
     add_cache(p)
     p.add_argument("--json", action="store_true", help="print the report as JSON")
-    p.add_argument("--graph", nargs="?", const="both", choices=("before", "after", "both"),
-                   help="print the graph before and after rewriting")  # fmt: skip
+    p.add_argument(
+        "--graph",
+        nargs="?",
+        const="both",
+        choices=("before", "after", "both"),
+        help="print the graph before and after rewriting",
+    )
     p.add_argument("--text", metavar="FILE", help="measure the persistence ratio on this text")
     p.add_argument("--length", type=at_least(4), help="tokens of it to use (default: 5 budgets)")
-    p.add_argument("--plot", nargs="?", const="retention.png", metavar="FILE",
-                   help="draw what each layer keeps (default: retention.png)")  # fmt: skip
+    p.add_argument(
+        "--plot",
+        nargs="?",
+        const="retention.png",
+        metavar="FILE",
+        help="draw what each layer keeps (default: retention.png)",
+    )
 
     add_export(command("export", "write a folder of standard ONNX"))
 
@@ -183,26 +203,52 @@ def build_parser() -> ArgumentParser:
     add_passages(p, "the first budget")
     for name, convert in (("budget", budget), ("policy", str), ("kv-bits", bits)):
         plural = {"budget": "budgets", "policy": "policies", "kv-bits": "bits"}[name]
-        p.add_argument(f"--{name}", f"--{plural}", type=several(convert), nargs="+",
-                       action="extend", help="one or more, as for generate")  # fmt: skip
-    p.add_argument("--facts", type=at_least(0), default=12,
-                   help="to plant, two a passage (default: 12)")  # fmt: skip
+        p.add_argument(
+            f"--{name}",
+            f"--{plural}",
+            type=several(convert),
+            nargs="+",
+            action="extend",
+            help="one or more, as for generate",
+        )
+    p.add_argument(
+        "--facts", type=at_least(0), default=12, help="to plant, two a passage (default: 12)"
+    )
     add_recall(p)
     add_weight_bits(p)
-    p.add_argument("--tasks", type=several(str), metavar="NAMES",
-                   help="questions to ask: all, or some of facts, reworded, look-alike, chain, "
-                   "quotation, count, summary (default: facts, with --recall)")  # fmt: skip
+    p.add_argument(
+        "--tasks",
+        type=several(str),
+        metavar="NAMES",
+        help="questions to ask: all, or some of facts, reworded, look-alike, chain, "
+        "quotation, count, summary (default: facts, with --recall)",
+    )
     p.add_argument("--squad", metavar="FILE", help="also ask a SQuAD-style file")
     p.add_argument("--cases", type=at_least(1), default=20, help="of each task (default: 20)")
-    p.add_argument("--task-lengths", type=several(at_least(4)), metavar="TOKENS",
-                   help="of the documents to ask about (default: that of a passage)")  # fmt: skip
-    p.add_argument("--plot-recall", nargs="?", const="recall.png", metavar="FILE",
-                   help="draw recall by depth and length (default: recall.png)")  # fmt: skip
+    p.add_argument(
+        "--task-lengths",
+        type=several(at_least(4)),
+        metavar="TOKENS",
+        help="of the documents to ask about (default: that of a passage)",
+    )
+    p.add_argument(
+        "--plot-recall",
+        nargs="?",
+        const="recall.png",
+        metavar="FILE",
+        help="draw recall by depth and length (default: recall.png)",
+    )
     p.add_argument("--reference", metavar="MODEL", help="the original of an exported folder")
-    p.add_argument("--json", nargs="?", const="-", metavar="FILE",
-                   help="write JSON (default: print it)")  # fmt: skip
-    p.add_argument("--plot", nargs="?", const="quality.png", metavar="FILE",
-                   help="draw quality against bytes (default: quality.png)")  # fmt: skip
+    p.add_argument(
+        "--json", nargs="?", const="-", metavar="FILE", help="write JSON (default: print it)"
+    )
+    p.add_argument(
+        "--plot",
+        nargs="?",
+        const="quality.png",
+        metavar="FILE",
+        help="draw quality against bytes (default: quality.png)",
+    )
 
     p = command("calibrate", "spread a mean budget over layers and heads")
     add_model(p)

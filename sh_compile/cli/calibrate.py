@@ -13,7 +13,8 @@ from .text import read_text
 
 
 def run(args: Namespace) -> None:
-    settings, text = models.settings_of(args), read_text(args.text)
+    settings = models.settings_of(args)
+    text = read_text(args.text)
     check_writable(args.output)
     program = models.load_program(args)
     mean = args.budget or default_budget(program.bounds.context_length)
@@ -23,5 +24,6 @@ def run(args: Namespace) -> None:
     with stage(f"Calibrating on {len(passages)} passages of {passages.shape[1]} tokens") as advance:
         plan = calibrate_program(program, passages, replace(settings, budget=mean), advance)
     plan.save(args.output)
-    least, most = min(map(min, plan.budgets)), max(map(max, plan.budgets))
+    least = min(map(min, plan.budgets))
+    most = max(map(max, plan.budgets))
     say(f"Wrote {args.output}: heads have {least} to {most} slots, {plan.mean:.1f} on average")

@@ -19,16 +19,22 @@ def opening(tokenizer: Tokenizer, system: str | None) -> tuple[list[Message], in
 
 
 def chat(
-    conversation: Conversation, messages: list[Message], text: str, prompt: str,
+    conversation: Conversation,
+    messages: list[Message],
+    text: str,
+    prompt: str,
     read_line: Callable[[], str],
-) -> None:  # fmt: skip
+) -> None:
     """A file's ``text`` and the ``prompt`` are the first turn. An edit of it keeps the text."""
-    tokenizer, check = conversation.tokenizer, conversation.engine.check_length
+    tokenizer = conversation.tokenizer
+    check = conversation.engine.check_length
     before: list[int] | None = None  # the tokens before the last turn
     for is_typed, line in _lines(joined(text, prompt) or None, read_line):
         command, _, edited = line.partition(" ")
         if not is_typed or (line != "/retry" and command != "/edit"):
-            before, turn, text = conversation.history, line, "" if is_typed else text
+            before = conversation.history
+            turn = line
+            text = "" if is_typed else text
         elif before is None or (command == "/edit" and not edited.strip()):
             say("/retry and /edit TEXT take the last turn again, so there must be one")
             continue

@@ -31,9 +31,13 @@ class Conversation:
     """A cache, and the tokens that have gone through it."""
 
     def __init__(self, engine: Engine, write: Write, tokenizer: Tokenizer, pin: int) -> None:
-        self.engine, self.write, self.tokenizer = engine, write, tokenizer
-        self.cache, self.history = engine.new_cache(1), list[int]()
-        self.recalls, self.warned = engine.layout.recall is not None, False
+        self.engine = engine
+        self.write = write
+        self.tokenizer = tokenizer
+        self.cache = engine.new_cache(1)
+        self.history = list[int]()
+        self.recalls = engine.layout.recall is not None
+        self.warned = False
         engine.pin(self.cache, [pin])
 
     def reply(self, history: list[int]) -> str:
@@ -42,7 +46,8 @@ class Conversation:
         if start < self.cache.seen[0] and not self.recalls:
             self.cache.set_rows([0], [self.cache.rows[0].emptied()])
             start = 0
-        new, recalled = max(len(history) - start, 1), set[tuple[int, int]]()
+        new = max(len(history) - start, 1)
+        recalled = set[tuple[int, int]]()
         with contextlib.ExitStack() as waiting:
             advance = waiting.enter_context(stage(f"Reading {new} tokens"))
 

@@ -15,7 +15,7 @@ from ..evaluation.quality import Candidate, Result, cut_passages, evaluate
 from ..files import check_writable, write_json
 from ..frontend.hf.adapt import as_decoder
 from ..integrations.model import BudgetedModel
-from ..layout.formats.manifest import Manifest
+from ..layout.formats.onnx_manifest import OnnxManifest
 from ..progress import say, stage
 from ..report import format_bytes, format_table
 from ..testing import assert_parity
@@ -24,17 +24,20 @@ from .text import read_text
 
 
 def run(args: Namespace) -> None:
-    text, questions = read_text(args.text), tasks.Tasks(args)
+    text = read_text(args.text)
+    questions = tasks.Tasks(args)
     for path in filter(None, [args.plot, args.plot_recall]):
         plots.check_can_plot(path)
     for path in {args.plot, args.plot_recall, args.json} - {None, "-"}:
         check_writable(path)
     model, candidates = _exported(args) if folders.is_ours(args.model) else _transformed(args)
 
-    first, tokenizer = candidates[0].lm.engine, models.load_tokenizer(args)
+    first = candidates[0].lm.engine
+    tokenizer = models.load_tokenizer(args)
     length = models.passage_length(args, first.layout.mean_budget, first.bounds.longest)
     passages = cut_passages(tokenizer, text, length, args.passages, shorten=not args.length)
-    length, wanted = passages.shape[1], math.ceil(args.facts / 2)
+    length = passages.shape[1]
+    wanted = math.ceil(args.facts / 2)
     hosts = cut_passages(tokenizer, text, length, wanted or 1)
     quizzes = [plant(hosts[seed % len(hosts)], tokenizer, seed) for seed in range(wanted)]
     exams = questions.prepare(model, candidates, tokenizer, text, length)
@@ -47,7 +50,8 @@ def run(args: Namespace) -> None:
     content |= {"facts": 2 * len(quizzes), "results": list(map(asdict, results))}
     tables = f"{title}\n{table(results)}"
     if marks:
-        content["answers"], tables = list(map(asdict, marks)), f"{tables}\n\n{tasks.table(marks)}"
+        content["answers"] = list(map(asdict, marks))
+        tables = f"{tables}\n\n{tasks.table(marks)}"
     print(json.dumps(content, indent=1) if args.json == "-" else tables)
     if args.json not in (None, "-"):
         write_json(args.json, content)
@@ -68,7 +72,8 @@ def _transformed(args: Namespace) -> tuple[nn.Module, list[Candidate]]:
     settings = [
         models.settings_of(args, budget=b, policy=p, kv_bits=k, backend="eager") for b, p, k in grid
     ]
-    program, candidates = models.load_program(args), []
+    program = models.load_program(args)
+    candidates = []
     with stage("Inserting the caches and verifying") as advance:
         for (budget, policy, _), setting in zip(grid, settings, strict=True):
             lm = BudgetedModel.build(program, setting)
@@ -81,7 +86,7 @@ def _transformed(args: Namespace) -> tuple[nn.Module, list[Candidate]]:
 
 def _exported(args: Namespace) -> tuple[nn.Module, list[Candidate]]:
     lm = models.load_folder(args)
-    if not (source := args.reference or Manifest.read(args.model).source):
+    if not (source := args.reference or OnnxManifest.read(args.model).source):
         raise ValueError(f"{args.model} does not name its original model: give --reference")
     model = models.load_model(args, source)
     try:

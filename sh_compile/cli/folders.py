@@ -5,8 +5,8 @@ from argparse import Namespace
 
 from ..files import restore_folder
 from ..layout.formats.folders import read_manifest
-from ..layout.formats.manifest import Manifest
-from ..layout.formats.saved import Saved
+from ..layout.formats.onnx_manifest import OnnxManifest
+from ..layout.formats.torch_manifest import TorchManifest
 
 SETTINGS = ("budget", "policy", "kv_bits", "backend", "chunk", "recall", "weight_bits")
 
@@ -16,11 +16,11 @@ def is_ours(name: str) -> bool:
     return any(os.path.isfile(os.path.join(name, file)) for file in ("manifest.json", "model.onnx"))
 
 
-def checked_manifest(args: Namespace) -> Manifest | Saved:
+def checked_manifest(args: Namespace) -> OnnxManifest | TorchManifest:
     """Raise if an argument would change what the folder has fixed."""
     manifest = read_manifest(args.model)
     allowed = {"recall"} if manifest.layout.recall else set()
-    allowed |= {"backend" if isinstance(manifest, Saved) else "modified"}
+    allowed |= {"backend" if isinstance(manifest, TorchManifest) else "modified"}
     for name in (*SETTINGS, "dtype", "tensor_parallel", "modified"):
         if getattr(args, name, None) not in (None, False) and name not in allowed:
             flag = name.replace("_", "-")

@@ -21,7 +21,9 @@ def run(args: Namespace) -> None:
         raise ValueError("the prompt is empty")
     with open_host(args) as host:
         text = args.prompt_file and host.share(lambda: read_text(args.prompt_file))
-        text, prompt, tokenizer = text or "", args.prompt or "", host.tokenizer()
+        text = text or ""
+        prompt = args.prompt or ""
+        tokenizer = host.tokenizer()
         if args.chat:
             messages, pin = opening(tokenizer, args.system)
             conversation = Conversation(host.engine(), host.writer(), tokenizer, pin)
@@ -36,7 +38,8 @@ def run(args: Namespace) -> None:
 
 
 def summary(cache: Cache) -> str:
-    seen, layout = cache.seen[0], cache.layout
+    seen = cache.seen[0]
+    layout = cache.layout
     sites = (cache.device.to_numpy(cache.positions(site)) for site in range(len(layout.sites)))
     kept = round(float(np.concatenate([(held[0] >= 0).sum(1) for held in sites]).mean()))
     full = layout.full_cache_bytes(seen)

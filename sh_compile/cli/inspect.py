@@ -26,7 +26,8 @@ def run(args: Namespace) -> None:
     text = args.text and read_text(args.text)
     program = models.load_program(args)
     lm = BudgetedModel.build(program, settings)
-    content, sections = lm.report.to_dict(), [str(lm.report)]
+    content = lm.report.to_dict()
+    sections = [str(lm.report)]
 
     if text:
         length = models.passage_length(args, lm.engine.layout.mean_budget, program.bounds.longest)

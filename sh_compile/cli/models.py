@@ -9,20 +9,22 @@ import torch
 import transformers
 
 from ..api import load, load_onnx, providers_for
-from ..compiler import Program, Settings, analyse
+from ..compiler import CompileOptions, Program, analyse
 from ..files import restore_folder
 from ..integrations import loading
 from ..integrations.model import BudgetedModel
-from ..layout.formats.saved import Saved
+from ..layout.formats.torch_manifest import TorchManifest
 from ..progress import say, stage
 from . import folders
 
 WRITING = "export", "save"  # the other commands continue a text, and so need a decoder
 
 
-def settings_of(args: Namespace, **overrides: Any) -> Settings:
+def settings_of(args: Namespace, **overrides: Any) -> CompileOptions:
     given = {name: getattr(args, name, None) for name in folders.SETTINGS} | overrides
-    return Settings.checked(**{name: value for name, value in given.items() if value is not None})
+    return CompileOptions.checked(
+        **{name: value for name, value in given.items() if value is not None}
+    )
 
 
 def device_of(args: Namespace) -> torch.device:
@@ -37,7 +39,8 @@ def dtype_of(args: Namespace) -> torch.dtype:
 
 
 def load_model(args: Namespace, name: str | None = None) -> torch.nn.Module:
-    name, device = name or args.model, device_of(args)
+    name = name or args.model
+    device = device_of(args)
     if folders.is_ours(name):
         raise ValueError(f"{name} is a saved or exported folder, but this needs the original model")
     if os.path.isdir(name) and not sys.stderr.isatty():
@@ -67,7 +70,9 @@ def load_program(args: Namespace) -> Program:
         return analyse(model)
 
 
-def load_transformed(args: Namespace, settings: Settings, repack: bool = True) -> BudgetedModel:
+def load_transformed(
+    args: Namespace, settings: CompileOptions, repack: bool = True
+) -> BudgetedModel:
     """The model is ours alone, so weights that are repacked are freed on return."""
     program = load_program(args)
     with stage("Inserting the cache and verifying"):
@@ -75,7 +80,8 @@ def load_transformed(args: Namespace, settings: Settings, repack: bool = True) -
 
 
 def load_folder(args: Namespace) -> BudgetedModel:
-    is_saved, device = isinstance(folders.checked_manifest(args), Saved), device_of(args)
+    is_saved = isinstance(folders.checked_manifest(args), TorchManifest)
+    device = device_of(args)
     with stage(f"Loading {args.model}"):
         if is_saved:
             lm = load(args.model, device, getattr(args, "backend", None))

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..compiler import Settings, analyse
+from ..compiler import CompileOptions, analyse
 from ..integrations.loading import load_meta_model
 from ..integrations.model import BudgetedModel
 from ..progress import say, stage
@@ -42,7 +42,7 @@ def joined(args: Namespace) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def load_sharded(args: Namespace, settings: Settings) -> BudgetedModel:
+def load_sharded(args: Namespace, settings: CompileOptions) -> BudgetedModel:
     assert dist.group.WORLD is not None
     mesh = DeviceMesh.from_group(dist.group.WORLD, models.device_of(args).type)
     model = load_meta_model(args.model, models.dtype_of(args), args.trust_remote_code)

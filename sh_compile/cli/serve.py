@@ -24,8 +24,11 @@ def run(args: Namespace) -> None:
     args.recall = _wants_recall(args)
     listener = _listen(args.host, args.port) if is_speaker() else None  # before time is spent
     with open_host(args) as host:
-        tokenizer, engine, config = host.tokenizer(), host.engine(), host.generation_config()
-        rows, exchange = _rows(args, engine), server.Exchange()
+        tokenizer = host.tokenizer()
+        engine = host.engine()
+        config = host.generation_config()
+        rows = _rows(args, engine)
+        exchange = server.Exchange()
         scheduler = server.Scheduler(
             engine, tokenizer, rows, exchange.tell, not args.tensor_parallel
         )
@@ -73,7 +76,8 @@ def _rows(args: Namespace, engine: Engine) -> int:
 
 
 def _announce(engine: Engine, rows: int, listener: socket.socket) -> None:
-    each, (host, port) = engine.unsharded.nbytes, listener.getsockname()[:2]
+    each = engine.unsharded.nbytes
+    host, port = listener.getsockname()[:2]
     say(
         f"Conversations that fit: {rows}, at {format_bytes(each)} each whatever their length "
         f"({format_bytes(each * (rows + 1))} with the prompt that is being read)."

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..files import parse_json
 from ..generation import GENERATION_CONFIG, TOKENIZER, Tokenizer, unknown_defaults
-from ..layout.formats.manifest import Manifest
+from ..layout.formats.onnx_manifest import OnnxManifest
 from ..progress import stage
 from ..runtime import Cache, Engine
 from ..session import Session
@@ -19,14 +19,15 @@ from .conversation import Show, Write, sampling
 
 class SessionHost:
     def __init__(self, args: Namespace) -> None:
-        self.args, self.seeds = args, random.Random(args.seed)
+        self.args = args
+        self.seeds = random.Random(args.seed)
 
     @staticmethod
     def suits(args: Namespace) -> bool:
         """Other devices, tokenizers and settings take torch and transformers."""
         if not folders.is_ours(args.model):
             return False
-        if not isinstance(manifest := folders.checked_manifest(args), Manifest):
+        if not isinstance(manifest := folders.checked_manifest(args), OnnxManifest):
             return False
         plain = args.device == "cpu" and TOKENIZER in manifest.files and not args.trust_remote_code
         config = parse_json(Path(args.model, GENERATION_CONFIG))

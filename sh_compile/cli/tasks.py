@@ -22,7 +22,8 @@ class Tasks:
     """Made before the model is loaded, so that a mistake in the arguments is found at once."""
 
     def __init__(self, args: Namespace) -> None:
-        self.args, self.articles = args, read_squad(args.squad) if args.squad else []
+        self.args = args
+        self.articles = read_squad(args.squad) if args.squad else []
         implied = args.recall or args.plot_recall or args.task_lengths
         self.names = (
             list(TASKS) if args.tasks == ["all"] else args.tasks or ["facts"] * bool(implied)
@@ -38,7 +39,9 @@ class Tasks:
         """Only a model that recalls is asked about a document past the position limit."""
         if not (self.names or self.articles):
             return []
-        wording, engine, work = Wording(tokenizer), candidates[0].lm.engine, []
+        wording = Wording(tokenizer)
+        engine = candidates[0].lm.engine
+        work = []
         most = (engine.bounds.longest or sys.maxsize) - ASKING
         for tokens in self.args.task_lengths or [min(length, max(most, ASKING))]:
             if tokens > most and engine.layout.recall is None:
@@ -56,7 +59,8 @@ class Tasks:
     def _documents(
         self, names: list[str], wording: Wording, text: str, length: int
     ) -> Iterator[Document]:
-        tokenizer, opening = wording.tokenizer, len(opening_ids(wording.tokenizer))
+        tokenizer = wording.tokenizer
+        opening = len(opening_ids(wording.tokenizer))
         if names:
             passages = cut_passages(tokenizer, text, opening + length, self.args.passages)
             yield from documents(names, passages[:, opening:].tolist(), tokenizer, self.args.cases)

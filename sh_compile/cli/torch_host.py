@@ -46,14 +46,16 @@ class TorchHost:
         return self._model.generation_config.to_diff_dict()
 
     def writer(self) -> Write:
-        lm, options = self._model, sampling(self.args) | {"num_beams": 1}
+        lm = self._model
+        options = sampling(self.args) | {"num_beams": 1}
         if lm.generation_config.pad_token_id is None:
             options["pad_token_id"] = self._theirs.eos_token_id
         if self.args.seed is not None:
             torch.manual_seed(self.args.seed)
 
         def write(history: list[int], cache: Cache, show: Show) -> list[int]:
-            tokens, streamer = torch.tensor([history]), _Streamer(self._theirs, show)
+            tokens = torch.tensor([history])
+            streamer = _Streamer(self._theirs, show)
             given = {
                 "attention_mask": torch.ones_like(tokens),
                 "cache": cache,

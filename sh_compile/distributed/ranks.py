@@ -12,7 +12,9 @@ class Ranks:
     def __init__(self, mesh: DeviceMesh) -> None:
         if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
             raise ValueError(f"mesh must be a DeviceMesh with one dimension, not {mesh!r}")
-        self.group, self.number, self.size = mesh.get_group(), mesh.get_local_rank(), mesh.size()
+        self.group = mesh.get_group()
+        self.number = mesh.get_local_rank()
+        self.size = mesh.size()
         self.device = torch.empty(0, device=mesh.device_type).device
 
     def share_random_state(self) -> None:

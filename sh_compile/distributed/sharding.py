@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from torch import fx
 
 from ..frontend.weights import identify
-from ..layout import Layout, Needs
-from ..passes import Rank, Reader, facts, find_needs, pipeline, whole_projections
+from ..layout import CacheSpec, Layout
+from ..passes import Rank, Reader, facts, find_cache_spec, pipeline, whole_projections
 from ..policies import Policy
 from ..report import format_bytes
 from ..runtime import Weights
@@ -16,17 +16,17 @@ from .ranks import Ranks
 @dataclass(frozen=True)
 class Share:
     ranks: Ranks
-    everyone: Needs  # of the model before it was split
+    everyone: CacheSpec  # of the model before it was split
     heads: tuple[tuple[int, ...], ...]  # for each site, the KV heads that this rank has
     notes: tuple[str, ...]
 
-    def of(self, whole: Layout, needs: Needs, policy: Policy) -> Layout:
+    def of(self, whole: Layout, cache_spec: CacheSpec, policy: Policy) -> Layout:
         """This rank's heads of a layout that was made for the whole model."""
         budgets = {
             mine: [whole.slots[store][head] for head in heads]
-            for mine, store, heads in zip(needs.sites, whole.sites, self.heads, strict=True)
+            for mine, store, heads in zip(cache_spec.sites, whole.sites, self.heads, strict=True)
         }
-        own = needs.lay_out(list(budgets.values()), whole.chunk, policy, whole.kv_bits)
+        own = cache_spec.lay_out(list(budgets.values()), whole.chunk, policy, whole.kv_bits)
         return replace(own, recall=whole.recall)
 
 
@@ -34,7 +34,7 @@ def shard(
     whole: fx.GraphModule, cells: list[fx.GraphModule], ranks: Ranks, read: Reader
 ) -> tuple[fx.GraphModule, list[fx.GraphModule], Weights, Share]:
     """This rank's graph and recurrent cells, and the weights that it has read for them."""
-    everyone = find_needs(whole)
+    everyone = find_cache_spec(whole)
     whole = pipeline.shard(whole, Rank(ranks.number, ranks.size, ranks.group.group_name), read)
     cells = [pipeline.shard_cell(cell, read) for cell in cells]
     held = [x for gm in (whole, *cells) for x in gm.state_dict().values()]
@@ -43,7 +43,8 @@ def shard(
     assert sharding is not None
     whole_heads = (tuple(range(everyone.stores[store].heads)) for store in everyone.sites)
     heads = tuple(own or every for own, every in zip(sharding.kv_heads, whole_heads, strict=True))
-    split, nbytes = sum(map(bool, sharding.kv_heads)), {x.data_ptr(): x.nbytes for x in held}
+    split = sum(map(bool, sharding.kv_heads))
+    nbytes = {x.data_ptr(): x.nbytes for x in held}
     notes = [
         f"rank {ranks.number} of {ranks.size} holds {format_bytes(sum(nbytes.values()))} of "
         f"weights; {split} of {len(heads)} attention sites are split by KV head"

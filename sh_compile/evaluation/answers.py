@@ -32,7 +32,8 @@ def examine(
     systems: Mapping[str, Callable[[Ids], Reader]], wording: Wording, document: Document
 ) -> Iterator[Mark]:
     """For a summary, the first of the systems must be the original."""
-    by_task, summary = collections.defaultdict(list), list[int]()
+    by_task = collections.defaultdict(list)
+    summary = list[int]()
     for question in document.questions:
         by_task[question.task].append(question)
     for system, read in systems.items():
@@ -40,7 +41,8 @@ def examine(
         for task, questions in by_task.items():
             if task == "summary":
                 if not summary:
-                    summary, original = exam.summarise(questions[0]), exam
+                    summary = exam.summarise(questions[0])
+                    original = exam
                 marked = exam.summaries(questions[0], summary, original)
             else:
                 marked = {"quotation": exam.quotations, "squad": exam.losses}.get(
@@ -69,10 +71,8 @@ class _Exam:
 
     def quotations(self, questions: Sequence[Question]) -> Marked:
         """The share before the first wrong token, and the share right if each is corrected."""
-        endings, expected = (
-            list(map(self._ending, questions)),
-            [list(q.expected) for q in questions],
-        )
+        endings = list(map(self._ending, questions))
+        expected = [list(q.expected) for q in questions]
         for q, guesses in zip(questions, self.reader.guesses(endings, expected), strict=True):
             yield q.task, q.depth, shared_length(guesses, q.expected) / len(guesses), ""
             yield "quotation, prompted", q.depth, float(np.equal(guesses, q.expected).mean()), ""
@@ -91,11 +91,13 @@ class _Exam:
 
     def summaries(self, question: Question, summary: Ids, original: "_Exam") -> Marked:
         """How far the model is from the original along its summary, and whether its own loops."""
-        own, kl = summary, 0.0
+        own = summary
+        kl = 0.0
         if self is not original:
             ending = self._ending(question)
             ours, theirs = (exam.reader.logits(ending, summary) for exam in (self, original))
-            own, kl = self.summarise(question), compare(ours, theirs, torch.tensor(summary))[1]
+            own = self.summarise(question)
+            kl = compare(ours, theirs, torch.tensor(summary))[1]
         yield "summary KL", None, kl, ""
         yield "summary repeats", None, repeated_share(own), self._text(own)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.torch.runner import TorchRunner
-from ..compiler import Program, Settings, analyse
+from ..compiler import CompileOptions, Program, analyse
 from ..errors import check_count
 from ..integrations.inputs import check_tokens
 from ..layout.budget import Plan, smallest_share
@@ -24,7 +24,8 @@ from .recording import Recording, record
 
 RUNGS = 7  # budgets at which each head is measured
 PASSAGES = 6
-ECHOES, ECHO_LENGTH = 6, 12
+ECHOES = 6
+ECHO_LENGTH = 12
 
 Progress = Callable[[int, int], None]
 
@@ -44,24 +45,26 @@ def calibrate(
     with the work done and the work in all.
     """
     check_count("budget", budget)
-    settings = Settings.checked(budget, policy, chunk=chunk)
+    settings = CompileOptions.checked(budget, policy, chunk=chunk)
     return calibrate_program(analyse(model), torch.as_tensor(token_ids), settings, progress)
 
 
 def calibrate_program(
-    program: Program, token_ids: Tensor, settings: Settings, progress: Progress | None = None
+    program: Program, token_ids: Tensor, settings: CompileOptions, progress: Progress | None = None
 ) -> Plan:
-    mean, policy = settings.budget, settings.policy
+    mean = settings.budget
+    policy = settings.policy
     assert isinstance(mean, int)
     chunk = settings.chunk or policy.default_chunk(mean)
     passages = _passages(program, token_ids, mean)
-    least, most = smallest_share(mean, chunk, policy), min(passages.shape[1], 5 * mean)
+    least = smallest_share(mean, chunk, policy)
+    most = min(passages.shape[1], 5 * mean)
     shares = list(range(least, most, chunk))
     picks = np.geomspace(1, len(shares), RUNGS).round().astype(int) - 1
     rungs = sorted({shares[i] for i in picks})
 
     generator = torch.Generator().manual_seed(0)
-    heads = [store.heads for store in program.needs.stores]
+    heads = [store.heads for store in program.cache_spec.stores]
     costs = torch.zeros(sum(heads), len(rungs), dtype=torch.float64)
     for number, passage in enumerate(passages):
         echoing = _with_echoes(passage, generator)
@@ -129,17 +132,20 @@ def _costs(
     policy: Policy,
 ) -> Tensor:
     """For each KV head of each store, the cost of giving it so many slots."""
-    needs, length = replace(program.needs, recurrent=()), len(gradients[0])
-    layout = needs.lay_out([[slots] * store.heads for store in needs.stores], chunk, policy, None)
+    cache_spec = replace(program.cache_spec, recurrent=())
+    length = len(gradients[0])
+    layout = cache_spec.lay_out(
+        [[slots] * store.heads for store in cache_spec.stores], chunk, policy, None
+    )
     graph = pipeline.replay_sites(program.step, [r.inputs for r in recordings])
     runner = TorchRunner.of(pipeline.add_cache(graph, layout, policy), layout, policy, "eager")
     engine = Engine(runner, layout, Weights.known_as("recordings"), Bounds(length))
     rows = torch.arange(length)[None]
     outputs = engine.feed(engine.new_cache(1), rows, rows >= 0, keep=0)[0]
 
-    costs = [torch.zeros(store.heads, dtype=torch.float64) for store in needs.stores]
+    costs = [torch.zeros(store.heads, dtype=torch.float64) for store in cache_spec.stores]
     by_site = outputs.split([gradient[0].numel() for gradient in gradients], 1)
-    sites = zip(needs.sites, by_site, recordings, gradients, strict=True)
+    sites = zip(cache_spec.sites, by_site, recordings, gradients, strict=True)
     for store, output, exact, gradient in sites:
         effect = (output - exact.output.flatten(1)) * gradient.flatten(1)
         costs[store] += effect.unflatten(1, (len(costs[store]), -1)).sum(2).square().sum(0).cpu()

@@ -84,7 +84,9 @@ class Planter:
     """Makes documents of a passage's length. Each method is for one or two tasks."""
 
     def __init__(self, passage: list[int], tokenizer: Any, seed: int) -> None:
-        self.passage, self.tokenizer, self.rng = passage, tokenizer, random.Random(seed)
+        self.passage = passage
+        self.tokenizer = tokenizer
+        self.rng = random.Random(seed)
 
     def facts(self) -> Document:
         chosen = self.rng.sample(FACTS, self._room(len(FACTS)))
@@ -118,10 +120,15 @@ class Planter:
         beginnings = [f"Captain {name} commands the ship {ship}." for name, ship, _ in links]
         tokens, depths = self._plant(ends + beginnings)
         questions = [
-            Question("chain", f"Where is the ship of Captain {name} bound for?", (town,),
-                     self._encode(f"Captain {name} commands"), depth=depth)
+            Question(
+                "chain",
+                f"Where is the ship of Captain {name} bound for?",
+                (town,),
+                self._encode(f"Captain {name} commands"),
+                depth=depth,
+            )
             for (name, _, town), depth in zip(links, depths, strict=False)
-        ]  # fmt: skip
+        ]
         return Document(tokens, questions)
 
     def counts(self) -> Document:
@@ -136,11 +143,13 @@ class Planter:
         return Document(tokens, questions)
 
     def quotations(self) -> Document:
-        length, questions = len(self.passage), []
+        length = len(self.passage)
+        questions = []
         if length < 2 * (CUE + QUOTED):
             raise ValueError(f"passages of {length} tokens are too short to quote from")
         for start in self._places(self._room(20), length * 9 // 10 - CUE - QUOTED):
-            cue, rest = self.passage[start : start + CUE], self.passage[start + CUE :][:QUOTED]
+            cue = self.passage[start : start + CUE]
+            rest = self.passage[start + CUE :][:QUOTED]
             asked = "Quote from the text above, word for word."
             questions.append(Question("quotation", asked, (), cue, rest, start / length))
         return Document(self.passage, questions)
@@ -162,10 +171,12 @@ class Planter:
 
     def _plant(self, sentences: list[str]) -> tuple[list[int], list[float]]:
         """The document, and the depth of each sentence. The last tenth gets none."""
-        planted, length = [self._encode(f"\n{s}\n") for s in sentences], len(self.passage)
+        planted = [self._encode(f"\n{s}\n") for s in sentences]
+        length = len(self.passage)
         if (own := length - sum(map(len, planted))) < length // 4:
             raise ValueError(f"passages of {length} tokens are too short to plant facts in")
-        tokens, places = self.passage[:own], self._places(len(planted), own * 9 // 10)
+        tokens = self.passage[:own]
+        places = self._places(len(planted), own * 9 // 10)
         for place, ids in sorted(zip(places, planted, strict=True), reverse=True):
             tokens[place:place] = ids
         return tokens, [place / own for place in places]
@@ -199,7 +210,8 @@ def documents(
     for make in dict.fromkeys(TASKS[task] for task in tasks):
         asked = Counter[str]()
         for seed in range(min(cases, len(passages)) if make is Planter.summary else cases):
-            document, wanted = make(Planter(passages[seed % len(passages)], tokenizer, seed)), []
+            document = make(Planter(passages[seed % len(passages)], tokenizer, seed))
+            wanted = []
             for q in document.questions:
                 asked[q.task] += 1
                 wanted += [q] * (q.task in tasks and asked[q.task] <= cases)

@@ -53,10 +53,13 @@ def plant(passage: Tensor, tokenizer: Any, seed: int) -> Quiz:
         (f"The secret key of the {rng.choice(LOCKS)} is", f" {rng.randrange(10_000, 100_000)}"),
     ]
     rng.shuffle(facts)
-    tokens, length = passage.tolist(), len(passage)
-    ending, answers = list[int](), []
+    tokens = passage.tolist()
+    length = len(passage)
+    ending = list[int]()
+    answers = []
     for cue, answer in facts:
-        asked, answered = encode(f"\n{cue}"), encode(f"\n{cue}{answer}")
+        asked = encode(f"\n{cue}")
+        answered = encode(f"\n{cue}{answer}")
         answers.append((len(ending) + len(asked), len(ending) + len(answered)))
         ending += encode(f"\n{cue}{answer}.")
     places = sorted((rng.randint(length // 20, length * 2 // 5) for _ in facts), reverse=True)

@@ -76,7 +76,8 @@ def plot_retention(kept: Tensor, layers: Sequence[Persistence], title: str, path
 
     grid = top.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).flatten()
     for site, axes in enumerate(grid[:sites]):
-        shown, extent = kept[site].numpy(), (0, tokens, tokens, 0)
+        shown = kept[site].numpy()
+        extent = (0, tokens, tokens, 0)
         image = axes.imshow(shown, "Blues", vmin=0, vmax=1, aspect="auto", extent=extent)
         axes.set_title(f"site {site}", fontsize=9)
     for axes in grid[sites:]:
@@ -101,7 +102,8 @@ def plot_recall(marks: Sequence[Mark], title: str, path: PathLike) -> None:
     for m in marks:
         if m.depth is not None and m.measure in TASKS:
             cells.setdefault((m.system, int(m.depth * DEPTHS), m.length), []).append(m.value)
-    systems, lengths = list(dict.fromkeys(s for s, *_ in cells)), sorted({n for *_, n in cells})
+    systems = list(dict.fromkeys(s for s, *_ in cells))
+    lengths = sorted({n for *_, n in cells})
     figure = _figure(title, max((0.7 * len(lengths) + 1.2) * len(systems) + 1, 7), 3.4)
     grid = figure.subplots(1, len(systems), sharey=True, squeeze=False)[0]
     for axes, system in zip(grid, systems, strict=True):

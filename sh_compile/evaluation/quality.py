@@ -98,7 +98,8 @@ def evaluate(
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Result]:
     """The full cache's result, then each candidate's. Errors are over passages, and over facts."""
-    length, device = passages.shape[1], device_of(original)
+    length = passages.shape[1]
+    device = device_of(original)
     for candidate in candidates:
         candidate.lm.engine.bounds.check(length)  # the original's limit, which recall does not lift
         if candidate.start >= length - 1:
@@ -106,7 +107,8 @@ def evaluate(
                 f"passages of {length} tokens fit in the budget {candidate.budget}, so there is "
                 "nothing to measure: use longer ones"
             )
-    total, rows = len(passages) + len(quizzes), max(BATCH_TOKENS // length, 1)
+    total = len(passages) + len(quizzes)
+    rows = max(BATCH_TOKENS // length, 1)
     for first in range(0, len(passages), rows):
         batch = passages[first : first + rows]
         expected = [original(passage[None].to(device))[0] for passage in batch]
@@ -127,7 +129,8 @@ def evaluate(
         progress(len(passages) + first + len(some), total)
 
     full_bytes = candidates[0].lm.engine.layout.full_cache_bytes(length)
-    one, zero = Estimate(1.0, None), Estimate(0.0, None)
+    one = Estimate(1.0, None)
+    zero = Estimate(0.0, None)
     results = [Result("full", "", None, full_bytes, one, zero, one, _share(recalled))]
     for c in candidates:
         loss, kl, top1 = map(Estimate.of, zip(*c.samples, strict=True))
@@ -154,7 +157,8 @@ def compare(actual: Tensor, expected: Tensor, targets: Tensor) -> tuple[float, .
     sums = torch.zeros(3, dtype=torch.float64)
     blocks = (x.split(BLOCK) for x in (actual, expected, targets))
     for ours, theirs, target in zip(*blocks, strict=True):
-        q, p = ours.float().log_softmax(-1), theirs.float().log_softmax(-1)
+        q = ours.float().log_softmax(-1)
+        p = theirs.float().log_softmax(-1)
         gap = torch.where(p.isfinite(), p - q, 0)
         loss = gap.gather(1, target[:, None].to(gap.device)).sum()
         sums += torch.stack([loss, (p.exp() * gap).sum(), (p.argmax(1) == q.argmax(1)).sum()]).cpu()

@@ -24,9 +24,11 @@ class Wording:
     """Puts a document and a question into the chat template, or plainly if there is none."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self.is_chat = tokenizer, bool(tokenizer.chat_template)
+        self.tokenizer = tokenizer
+        self.is_chat = bool(tokenizer.chat_template)
         self.encode = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
-        self.head, self.tail = opening_ids(tokenizer), "\nAnswer:\n"
+        self.head = opening_ids(tokenizer)
+        self.tail = "\nAnswer:\n"
         if self.is_chat:
             message = [{"role": "user", "content": MARK}]
             text = tokenizer.apply_chat_template(
@@ -51,7 +53,9 @@ class Reader:
 
     def __init__(self, model: Any, document: Ids) -> None:
         # The end is held back, so that recall cannot tell where the question begins.
-        self.model, self.document, self.read = model, document, max(len(document) - QUESTION, 1)
+        self.model = model
+        self.document = document
+        self.read = max(len(document) - QUESTION, 1)
         read = self._batch([document[: self.read]])
         self.cache = model(read, logits_to_keep=1, use_cache=True)[CACHE]
 
@@ -81,7 +85,8 @@ class Reader:
 
     def _generate(self, endings: Sequence[Ids], most: int, done: Done, **options: Any) -> list[Ids]:
         tokens = self._batch([self.document + ending for ending in endings])
-        width, lengths = tokens.shape[1], dict[int, int]()
+        width = tokens.shape[1]
+        lengths = dict[int, int]()
 
         def stops(so_far: Tensor, *_: object, **__: object) -> Tensor:
             for row, ids in enumerate(so_far[:, width:].tolist()):
@@ -92,11 +97,17 @@ class Reader:
             )
 
         output = self.model.generate(
-            tokens.clamp_min(0), attention_mask=(tokens >= 0).long(),
-            max_new_tokens=most, do_sample=False,
-            num_beams=1, repetition_penalty=1.0, eos_token_id=None, stopping_criteria=[stops],
-            **{CACHE: copy.deepcopy(self.cache)}, **options,
-        )  # fmt: skip
+            tokens.clamp_min(0),
+            attention_mask=(tokens >= 0).long(),
+            max_new_tokens=most,
+            do_sample=False,
+            num_beams=1,
+            repetition_penalty=1.0,
+            eos_token_id=None,
+            stopping_criteria=[stops],
+            **{CACHE: copy.deepcopy(self.cache)},
+            **options,
+        )
         return [ids[: lengths.get(row)] for row, ids in enumerate(output[:, width:].tolist())]
 
     def _batch(self, rows: Sequence[Ids]) -> Tensor:
@@ -121,7 +132,8 @@ class BudgetedReader(Reader):
         self, endings: Sequence[Ids], replies: Sequence[Ids], keep: Callable[[Tensor], Tensor]
     ) -> Tensor:
         """[rows, tokens, ...]: what ``keep`` makes of the logits, as the replies are written."""
-        given, kept = self._batch(replies), list[Tensor]()
+        given = self._batch(replies)
+        kept = list[Tensor]()
 
         def force(so_far: Tensor, logits: Tensor) -> Tensor:
             kept.append(keep(logits))

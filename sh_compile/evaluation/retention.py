@@ -24,7 +24,9 @@ class Persistence:
 @torch.no_grad()
 def kept_over_time(lm: BudgetedModel, tokens: Tensor) -> Tensor:
     """[sites, snapshots, tokens]: the share of a site's KV heads that hold each position."""
-    cache, sites, snapshots = lm.new_cache(), range(len(lm.report.sites)), []
+    cache = lm.new_cache()
+    sites = range(len(lm.report.sites))
+    snapshots = []
     for part in tokens.tensor_split(min(SNAPSHOTS, len(tokens))):
         lm(part[None], cache=cache, logits_to_keep=1)
         held = [cache.positions(site)[0].cpu() for site in sites]
@@ -36,12 +38,14 @@ def kept_over_time(lm: BudgetedModel, tokens: Tensor) -> Tensor:
 @torch.no_grad()
 def persistence(program: Program, tokens: Tensor) -> list[Persistence]:
     """For each site, pooled over its query heads."""
-    half, results = len(tokens) // 2, []
+    half = len(tokens) // 2
+    results = []
     for recording in record(program, tokens, torch.tensor([0]))[1]:
         query, key, _, *index = recording.inputs
         p = whole_scores(query, key, *index, **recording.form).softmax(-1)[..., :half]
         rated = p * torch.arange(1, len(tokens) + 1, device=p.device)[:, None] > 1
-        early, late = rated[..., :half, :].any(-2), rated[..., half:, :].any(-2)
+        early = rated[..., :half, :].any(-2)
+        late = rated[..., half:, :].any(-2)
         ratio = (early & late).sum() / late.sum() if late.any() else torch.nan
         results.append(Persistence(float(ratio), float(early.float().mean())))
     return results

@@ -47,7 +47,8 @@ def squad_documents(
     articles: Sequence[list[Paragraph]], encode: Callable[[str], list[int]], length: int, cases: int
 ) -> list[Document]:
     """The paragraphs in a row, cut to ``length``, with so many questions from all over them."""
-    texts, questions = [list[int]()], list[tuple[int, Question]]()
+    texts = [list[int]()]
+    questions = list[tuple[int, Question]]()
     for paragraph in (p for article in articles for p in article):
         depth = len(texts[-1]) / length
         texts[-1] += encode(f"{paragraph.context}\n\n")
@@ -55,7 +56,8 @@ def squad_documents(
             texts.append([])
             continue
         for pair in (pair for pair in paragraph.qas if pair.answer):
-            opening, answer = encode("The answer is"), encode(f" {pair.answer}")
+            opening = encode("The answer is")
+            answer = encode(f" {pair.answer}")
             questions.append(
                 (len(texts) - 1, Question("squad", pair.question, (), opening, answer, depth))
             )

@@ -18,7 +18,7 @@ def past_branches(captured: Captured, whole: fx.GraphModule) -> fx.GraphModule:
             break
         if (longer := _past_branch(captured, whole)) is None:
             break
-        facts(whole := longer).doubtful_lengths = found.doubtful_lengths
+        facts(whole := longer).unproved_lengths = found.unproved_lengths
     return whole
 
 
@@ -27,7 +27,7 @@ def _past_branch(captured: Captured, whole: fx.GraphModule) -> fx.GraphModule | 
     last = facts(whole).longest
     with contextlib.suppress(Exception):
         graph, rows = captured.trace(last + 1)
-        longer = pipeline.understand(graph)
+        longer = pipeline.canonicalize(graph)
         are_rows_apart = not isinstance(rows, str) and verify_rows(rows) is None
         if (
             are_rows_apart

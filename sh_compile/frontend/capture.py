@@ -46,7 +46,7 @@ def capture(
     output = gm.graph.output_node()
     output.args = (output.args[0][0],)  # type: ignore[index]
     gm.recompile()
-    traced, facts(gm).doubtful_lengths = traced_lengths(program, tokens.meta["val"].shape[1])
+    traced, facts(gm).unproved_lengths = traced_lengths(program, tokens.meta["val"].shape[1])
     facts(gm).branch = traced
     facts(gm).limit = min(filter(None, [traced, *limits]), key=lambda x: x.tokens, default=None)
     return gm
@@ -62,9 +62,12 @@ def capture_cell(cell: nn.Module, example: tuple[Any, ...], name: str) -> fx.Gra
 def _export(module: nn.Module, args: tuple[Any, ...], shapes: Any, name: str) -> ExportedProgram:
     try:
         with (
-            lines.fixing_sizes() as fixing, lines.kept_in_nodes(), quietly(),
-            torch.inference_mode(False), torch.no_grad(),
-        ):  # fmt: skip
+            lines.fixing_sizes() as fixing,
+            lines.kept_in_nodes(),
+            quietly(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
             program = torch.export.export(module, args, dynamic_shapes=shapes)
             _refuse_writes(program)
             # Functionalising takes twice as long as the export, and most models do not need it.
@@ -72,9 +75,11 @@ def _export(module: nn.Module, args: tuple[Any, ...], shapes: Any, name: str) ->
     except UnsupportedModelError:
         raise
     except Exception as error:
-        reason, line = first_line(error), lines.of_error(error)
+        reason = first_line(error)
+        line = lines.of_error(error)
         if "specialized it to be a constant" in str(error):
-            reason, line = FIXES_LENGTH, next(iter(fixing), line)
+            reason = FIXES_LENGTH
+            line = next(iter(fixing), line)
         elif "data-dependent" in str(error):
             reason = ASKS_FOR_VALUES
         culprit = _culprit(error, module) or name
@@ -121,7 +126,9 @@ def _to_graph_module(program: ExportedProgram, name: str) -> fx.GraphModule:
             raise UnsupportedModelError(target, "copy_", WRITES)
     stored = {**program.state_dict, **program.constants}
     specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
-    graph, attributes, new = fx.Graph(), {}, dict[fx.Node, Any]()
+    graph = fx.Graph()
+    attributes = {}
+    new = dict[fx.Node, Any]()
     for node in sorted(program.graph.nodes, key=lambda n: not _is_input(n, specs)):
         if node.op == "placeholder" and not _is_input(node, specs):
             target = str(specs[node.name].target)
@@ -156,7 +163,8 @@ def _check_static(node: fx.Node, module: str, line: str) -> None:
 def _culprit(error: BaseException, root: nn.Module) -> str | None:
     """The innermost module that was running when the error was raised."""
     paths = {id(module): path for path, module in root.named_modules()}
-    found, trace = None, error.__traceback__
+    found = None
+    trace = error.__traceback__
     while trace is not None:
         found = paths.get(id(trace.tb_frame.f_locals.get("self")), found)
         trace = trace.tb_next

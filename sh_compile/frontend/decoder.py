@@ -19,7 +19,7 @@ SMALL_BUFFER = 2**14  # elements; larger ones are weights or tables, which no fo
 CallModel = Callable[[nn.Module, Tensor], Any]
 
 
-def shadow(model: nn.Module) -> nn.Module:
+def weight_sharing_copy(model: nn.Module) -> nn.Module:
     """A copy in evaluation mode that shares the weights, and that we may change as we like."""
     memo: dict[int, Any] = {}
     modules = list(model.modules())
@@ -60,7 +60,8 @@ class Decoder(nn.Module):
 
     def __init__(self, model: nn.Module, call: CallModel = call_plain) -> None:
         super().__init__()
-        self.model, self.call = model, call
+        self.model = model
+        self.call = call
 
     def forward(self, tokens: Tensor) -> Tensor:
         output = self.call(self.model, tokens)

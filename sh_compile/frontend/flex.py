@@ -23,10 +23,18 @@ class _Mask:
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, score_mod: Callable[..., Tensor] | None = None,
-    block_mask: object = None, scale: float | None = None, enable_gqa: bool = False,
-    return_lse: bool = False, kernel_options: object = None, *, return_aux: Any = None,
-) -> Any:  # fmt: skip
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor] | None = None,
+    block_mask: object = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: object = None,
+    *,
+    return_aux: Any = None,
+) -> Any:
     if not isinstance(block_mask, _Mask | None):
         raise ValueError("a stored block mask fits one length: call create_block_mask in forward")
     if return_aux is not None and return_aux.max_scores:
@@ -65,7 +73,8 @@ def _instead(function: Any, other: Callable[..., Any]) -> Iterator[None]:
         return relay_to(*args, **kwargs)
 
     own = function.__code__, function.__kwdefaults__
-    function.__code__, function.__kwdefaults__ = relay.__code__, relay.__kwdefaults__
+    function.__code__ = relay.__code__
+    function.__kwdefaults__ = relay.__kwdefaults__
     try:
         yield
     finally:

@@ -12,7 +12,8 @@ def traced_lengths(
     program: ExportedProgram, length: torch.SymInt
 ) -> tuple[Limit | None, tuple[int, ...]]:
     """Up to which length the trace holds, and the short lengths for which it may not."""
-    symbol, env = length.node.expr, length.node.shape_env
+    symbol = length.node.expr
+    env = length.node.shape_env
     guards = {guard.expr for guard in env.guards}
     guards |= {a.expr for asserts in env.deferred_runtime_asserts.values() for a in asserts}
     guards = {guard for guard in guards if guard.free_symbols == {symbol}}

@@ -12,7 +12,8 @@ from unittest import mock
 import torch
 from torch import fx, nn
 
-PACKAGE, LIBRARY = Path(__file__).parents[1], Path(torch.__file__).parent
+PACKAGE = Path(__file__).parents[1]
+LIBRARY = Path(torch.__file__).parent
 NOT_ITS_OWN = tuple(f"{folder}/" for folder in (PACKAGE, LIBRARY, LIBRARY.with_name("einops")))
 STANDARD = str(Path(inspect.__file__).parent)
 
@@ -52,7 +53,8 @@ def of_model(model: object) -> str:
 @contextmanager
 def fixing_sizes() -> Iterator[list[str]]:
     """Yields a list of the lines that make a plain number of a symbolic size."""
-    found, plain = list[str](), torch.SymInt.__int__
+    found = list[str]()
+    plain = torch.SymInt.__int__
 
     def noting(size: torch.SymInt) -> int:
         if not size.node.expr.is_number:

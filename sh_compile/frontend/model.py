@@ -49,7 +49,8 @@ def capture_model(
     adapted = adapt(model, description, call)
     generates = list(own_generation(adapted.decoder.model))
     cells = [capture_cell(cell, cell.example, path) for path, cell in adapted.cells.items()]
-    tracing, name = Tracing(adapted.decoder), description.name
+    tracing = Tracing(adapted.decoder)
+    name = description.name
     graph = _capture(tracing, adapted, name, original if checkpoint is None else None)
     weights = identify(_in_use(adapted.decoder, graph, *cells), list(adapted.decoder.buffers()))
     asked = frozenset(tracing.questions.asked if tracing.questions else ())
@@ -61,7 +62,8 @@ def capture_model(
         decoder = Tracing(anew.decoder).decoder
         return Traces(capture(decoder, name, anew.limits, length), _rows(decoder, name, length))
 
-    traces, doubts = Traces(graph, rows), (*tracing.doubts, *generates)
+    traces = Traces(graph, rows)
+    doubts = (*tracing.doubts, *generates)
     return Captured(description, traces, cells, weights, read, at_hand, doubts, asked, trace)
 
 
@@ -72,7 +74,7 @@ def _capture(
         try:
             return capture(tracing.decoder, name, adapted.limits)
         except UnsupportedModelError as error:
-            if not tracing.concede(error):
+            if not tracing.fall_back(error):
                 if original is not None and error.operation == "torch.export":
                     _check_call(original, name)
                 raise

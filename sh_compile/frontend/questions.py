@@ -38,15 +38,19 @@ class Known(NamedTuple):
 class Questions(TorchFunctionMode):
     def __init__(self, model: nn.Module, guesses: bool) -> None:
         super().__init__()
-        self.model, self.guesses = model, guesses
+        self.model = model
+        self.guesses = guesses
         self.real = dict(_tensors(model))
         self.asked: set[Tensor] = set()  # the constants on which the model's path depends
 
     @contextlib.contextmanager
     def answered(self) -> Iterator[None]:
         """Around one call of the model, whose tensors may by now have been swapped for fakes."""
-        self.known, self.tests = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
-        self.experts, self.awaits_selection, self.written = 0, False, set[torch.UntypedStorage]()
+        self.known = WeakTensorKeyDictionary()
+        self.tests = WeakTensorKeyDictionary()
+        self.experts = 0
+        self.awaits_selection = False
+        self.written = set[torch.UntypedStorage]()
         for place, x in _tensors(self.model):
             if (real := self.real.get(place)) is not None:
                 self.known[x] = Known(lambda x=real: x, _version(x), frozenset([real]))  # type: ignore[misc]
@@ -55,7 +59,8 @@ class Questions(TorchFunctionMode):
         self._check_selected()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if name in ("__getitem__", "__setitem__"):
             args = args[0], tree_map_only(Tensor, self._as_index, args[1]), *args[2:]
         if IN_PLACE.search(name) or "out" in kwargs:  # in inference mode, no version shows it

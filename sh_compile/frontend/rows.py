@@ -58,7 +58,8 @@ def trace_rows(decoder: Decoder, name: str, length: int = EXAMPLE_LENGTH) -> fx.
 @contextlib.contextmanager
 def _conditions() -> Iterator[set[Any]]:
     """Those that the model's own code tests. Tracing takes a size not to be 1, without a guard."""
-    tested, plain = set(), torch.SymBool.__bool__
+    tested = set()
+    plain = torch.SymBool.__bool__
 
     def noting(condition: torch.SymBool) -> bool:
         if not is_library(sys._getframe(1)):
@@ -73,7 +74,8 @@ def _trace(
     decoder: Decoder, name: str, rows: int, length: int
 ) -> tuple[fx.GraphModule, list[Any] | None]:
     """With its guards, or None if it holds for this number of rows alone."""
-    env, kinds = symbolic_shapes.ShapeEnv(), symbolic_shapes.DimDynamic
+    env = symbolic_shapes.ShapeEnv()
+    kinds = symbolic_shapes.DimDynamic
     fake = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True, static_shapes=True)
     tokens = fake.from_tensor(
         torch.zeros(rows, length, dtype=torch.int64, device=device_of(decoder)),
@@ -83,9 +85,14 @@ def _trace(
     tracer = _Tracer(tokens, env)
     # In inference mode operations arrive whole, as they do in an export.
     with (
-        quietly(), torch.inference_mode(), enable_python_dispatcher(),
-        torch.compiler.set_stance("force_eager"), tracer.watching(decoder), fake, tracer,
-    ):  # fmt: skip
+        quietly(),
+        torch.inference_mode(),
+        enable_python_dispatcher(),
+        torch.compiler.set_stance("force_eager"),
+        tracer.watching(decoder),
+        fake,
+        tracer,
+    ):
         tracer.graph.output(tracer.read(decoder(tokens)))
     gm = fx.GraphModule(torch.nn.Module(), fx.Graph())
     gm._graph, tracer.graph.owning_module = tracer.graph, gm  # it has no use for code
@@ -98,7 +105,9 @@ def _trace(
 class _Tracer(TorchDispatchMode):
     def __init__(self, tokens: Tensor, env: symbolic_shapes.ShapeEnv) -> None:
         super().__init__()
-        self.graph, self.modules, self.env = fx.Graph(), [""], env
+        self.graph = fx.Graph()
+        self.modules = [""]
+        self.env = env
         self.nodes: dict[int, Node] = {}  # by the tensor's id; the node keeps the tensor alive
         self.writes: dict[int, Node] = {}  # the last one to each storage
         self._note(self.graph.placeholder("tokens"), tokens)

@@ -23,16 +23,18 @@ _PATCHING = threading.RLock()  # or threads could restore each other's patches o
 
 class Tracing:
     def __init__(self, decoder: Decoder) -> None:
-        self.decoder, self._own_call = Decoder(decoder.model, self._call), decoder.call
+        self.decoder = Decoder(decoder.model, self._call)
+        self._own_call = decoder.call
         self.answer = Answer()
         self.questions: Questions | None = None
 
-    def concede(self, error: UnsupportedModelError) -> bool:
+    def fall_back(self, error: UnsupportedModelError) -> bool:
         """Change something for another try, if there is anything left that may help."""
         if error.reason == ASKS_FOR_VALUES and not (self.questions and self.questions.guesses):
             self.questions = Questions(self.decoder.model, guesses=self.questions is not None)
         elif self.answer.was_asked and not self.answer.admits:
-            self.answer.admits, self.questions = True, None
+            self.answer.admits = True
+            self.questions = None
         else:
             return False
         return True

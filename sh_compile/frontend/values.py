@@ -35,7 +35,8 @@ def _always_holds(test: Node, number: Node) -> bool:
     """Whether it is what is left of ``assert number <= bound``, and the number cannot be more."""
     if test.target is not operator.le or test.args[0] is not number or test.users:
         return False
-    most, bound = upper_bound(source(number)), fx.map_arg(test.args[1], lambda x: x.meta["val"])
+    most = upper_bound(source(number))
+    bound = fx.map_arg(test.args[1], lambda x: x.meta["val"])
     return most is not None and statically_known_true(most <= bound)  # type: ignore[operator, arg-type]
 
 

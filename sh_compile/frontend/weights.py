@@ -24,7 +24,8 @@ def watch(tensors: Iterable[Tensor]) -> Callable[[], int]:
 
 def watch_missed(model: nn.Module, copied: Iterable[Tensor]) -> Callable[[], int]:
     """Counts what a graph misses: changes to what it has copied, and parts that are replaced."""
-    in_place, places = watch(copied), []
+    in_place = watch(copied)
+    places = []
     for module in model.modules():
         held = {**module._parameters, **module._modules}
         places += [

@@ -4,8 +4,8 @@ from typing import Literal
 
 import numpy as np
 
+from .params import SamplingParams
 from .sampler import Sampler
-from .settings import Settings
 from .tokenizer import Tokenizer
 
 Ending = Literal["eos", "stop_string", "length"]
@@ -20,12 +20,19 @@ class Text(str):
 
 class Reply:
     def __init__(
-        self, prompt: np.ndarray, settings: Settings, tokenizer: Tokenizer | None, vocab_size: int
+        self,
+        prompt: np.ndarray,
+        settings: SamplingParams,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
     ) -> None:
         if settings.stop_strings and tokenizer is None:
             raise ValueError("stop_strings need a tokenizer, and this folder has none")
-        self.prompt, self.settings, self.tokenizer = prompt, settings, tokenizer
-        self.sampler, self.ids = Sampler(settings, prompt, vocab_size), list[int]()
+        self.prompt = prompt
+        self.settings = settings
+        self.tokenizer = tokenizer
+        self.sampler = Sampler(settings, prompt, vocab_size)
+        self.ids = list[int]()
         self.ended_by: Ending | None = None
         self._shown = self._held = ""  # what is held may be the beginning of a stop string
         self._context = self._decoded = 0  # numbers of ids
@@ -33,7 +40,8 @@ class Reply:
     @property
     def text(self) -> Text:
         text = Text(self._shown)
-        text.ids, text.ended_by = self.ids, self.ended_by
+        text.ids = self.ids
+        text.ended_by = self.ended_by
         return text
 
     def advance(self, logits: np.ndarray) -> str:
@@ -43,12 +51,15 @@ class Reply:
             self.ended_by = "eos"
         elif len(self.ids) == self.settings.max_new_tokens:
             self.ended_by = "length"
-        text, stops = self._held + self._decode(), self.settings.stop_strings
+        text = self._held + self._decode()
+        stops = self.settings.stop_strings
         if found := [text.index(stop) for stop in stops if stop in text]:
-            text, self.ended_by = text[: min(found)], "stop_string"
+            text = text[: min(found)]
+            self.ended_by = "stop_string"
         doubtful = (n for n in range(len(text)) if any(s.startswith(text[n:]) for s in stops))
         certain = len(text) if self.ended_by else next(doubtful, len(text))
-        self._shown, self._held = self._shown + text[:certain], text[certain:]
+        self._shown = self._shown + text[:certain]
+        self._held = text[certain:]
         return text[:certain]
 
     def _decode(self) -> str:
@@ -59,5 +70,6 @@ class Reply:
         new = self.tokenizer.decode(self.ids[self._context :])[len(known) :]
         if not new or (new.endswith("\ufffd") and not self.ended_by):
             return ""
-        self._context, self._decoded = self._decoded, len(self.ids)
+        self._context = self._decoded
+        self._decoded = len(self.ids)
         return new

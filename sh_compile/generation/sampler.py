@@ -2,21 +2,23 @@
 
 import numpy as np
 
-from .settings import Settings
+from .params import SamplingParams
 
 
 class Sampler:
     """It has its own random numbers, so a row's sample does not depend on its neighbours."""
 
-    def __init__(self, settings: Settings, prompt: np.ndarray, vocab_size: int) -> None:
+    def __init__(self, settings: SamplingParams, prompt: np.ndarray, vocab_size: int) -> None:
         for name in ("logit_bias", "suppress_tokens"):
             if (last := max(getattr(settings, name), default=0)) >= vocab_size:
                 raise ValueError(
                     f"{name}: token id {last} is outside the vocabulary (0 to {vocab_size - 1})"
                 )
-        self.settings, self.count = settings, 0
+        self.settings = settings
+        self.count = 0
         self.random = np.random.default_rng(settings.seed and settings.seed % 2**64)
-        self.written, self.occurs = np.zeros(vocab_size, np.int32), np.zeros(vocab_size, bool)
+        self.written = np.zeros(vocab_size, np.int32)
+        self.occurs = np.zeros(vocab_size, bool)
         self.occurs[prompt] = True
 
     def choose(self, logits: np.ndarray) -> int:
@@ -31,7 +33,8 @@ class Sampler:
 
     def scores(self, logits: np.ndarray) -> np.ndarray:
         """[vocabulary] -> the logits to choose from, with -inf for the tokens that are barred."""
-        s, scores = self.settings, logits.astype(np.float32)
+        s = self.settings
+        scores = logits.astype(np.float32)
         scores[list(s.logit_bias)] += list(s.logit_bias.values())
         if (factor := s.repetition_penalty) != 1:
             repeated = scores[self.occurs]

@@ -18,7 +18,8 @@ Check = Callable[[int], object]  # raises if so many tokens are too many
 
 class Tokenizer:
     def __init__(self, core: tokenizers.Tokenizer, template: Template | None) -> None:
-        self.core, self.template = core, template
+        self.core = core
+        self.template = template
 
     @classmethod
     def read(cls, folder: PathLike) -> Self:
@@ -32,7 +33,8 @@ class Tokenizer:
         core.no_padding()
         core.encode_special_tokens = bool(config.get("split_special_tokens"))
         special = {k: v for k, v in config.items() if k.endswith("_token") and isinstance(v, str)}
-        own_file, source = Path(folder, "chat_template.jinja"), config.get("chat_template")
+        own_file = Path(folder, "chat_template.jinja")
+        source = config.get("chat_template")
         source = own_file.read_text(encoding="utf-8-sig") if own_file.exists() else source
         return cls(core, compile_template(source, special) if source else None)
 
@@ -53,16 +55,17 @@ class Tokenizer:
         return self.core.decode(ids, skip_special_tokens=not special)
 
     def extend(self, history: list[int], text: str, special: bool, check: Check = int) -> list[int]:
-        return self.respell(self.encode(text, special, check), history)
+        return self.retokenize(self.encode(text, special, check), history)
 
-    def respell(self, ids: list[int], history: list[int]) -> list[int]:
+    def retokenize(self, ids: list[int], history: list[int]) -> list[int]:
         """The same text, with the ids of ``history`` if it begins with what those spell.
 
         A model does not always write a word with the tokens that a tokenizer would give it.
         """
         if ids[: len(history)] == history:
             return ids
-        whole, past = self.decode(ids, special=True), self.decode(history, special=True)
+        whole = self.decode(ids, special=True)
+        past = self.decode(history, special=True)
         kept = history + self.encode(whole[len(past) :], special=False)
         return kept if self.decode(kept, special=True) == whole else ids
 
@@ -78,7 +81,8 @@ class Tokenizer:
         is_added = around.special_tokens_mask
         yield around.ids[: is_added.index(0)]
         for done in range(0, len(text), PIECE):
-            start, end = max(done - OVERLAP, 0), done + PIECE
+            start = max(done - OVERLAP, 0)
+            end = done + PIECE
             window = self.core.encode(text[start : end + OVERLAP], add_special_tokens=False)
             ends = (start + stop for _, stop in window.offsets)
             yield [t for t, stop in zip(window.ids, ends, strict=True) if done < stop <= end]

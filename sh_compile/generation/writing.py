@@ -13,11 +13,9 @@ class Stream(Iterator[Any]):
     """Pieces of text as they are written; for a batch, pairs of a row and a piece."""
 
     def __init__(self, engine: Engine, cache: Cache, replies: list[Reply], is_batch: bool) -> None:
-        self._pieces, self._replies, self._is_batch = (
-            _write(engine, cache, replies),
-            replies,
-            is_batch,
-        )
+        self._pieces = _write(engine, cache, replies)
+        self._replies = replies
+        self._is_batch = is_batch
 
     def __next__(self) -> Any:
         row, text = next(self._pieces)
@@ -36,7 +34,8 @@ def _write(engine: Engine, cache: Cache, replies: Sequence[Reply]) -> Iterator[t
     engine.begin(cache, prompts)
     coming = [prompt[seen:] for prompt, seen in zip(prompts, cache.seen, strict=True)]
     while True:
-        logits, rows = engine.device.to_numpy(engine.next_logits(cache, coming)), cache.rows
+        logits = engine.device.to_numpy(engine.next_logits(cache, coming))
+        rows = cache.rows
         for row, reply in enumerate(replies):
             if not reply.ended_by and (text := reply.advance(logits[row])):
                 yield row, text

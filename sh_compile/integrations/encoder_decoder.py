@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel
 
-from ..frontend.hf.encoder import Encoder
-from ..runtime import Cache, Source
+from ..frontend.hf.seq2seq import Seq2SeqEncoder
+from ..runtime import Cache, EncoderKV
 from .generate import CACHE, one_cache
 from .inputs import IGNORED
 from .model import BudgetedModel, Output, mean_loss
 
 
 class BudgetedEncoderDecoder(BudgetedModel):
-    own: Encoder
+    own: Seq2SeqEncoder
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        assert isinstance(self.front, Encoder)
-        self.own = self.front
+        assert isinstance(self.encoder, Seq2SeqEncoder)
+        self.own = self.encoder
         self.main_input_name = self.own.model.main_input_name
 
     @staticmethod
@@ -88,7 +88,9 @@ class BudgetedEncoderDecoder(BudgetedModel):
                 raise ValueError(f"an encoder-decoder needs {self.main_input_name} for its encoder")
             return cache
         sources = self.own.sources(encoded[0][::copies], None if mask is None else mask[::copies])
-        sources = [Source([x.to(self.device, self.dtype) for x in new.arrays]) for new in sources]
+        sources = [
+            EncoderKV([x.to(self.device, self.dtype) for x in new.arrays]) for new in sources
+        ]
         cache = self.engine.check_cache(cache or self.new_cache(len(sources)), len(sources))
         for number, (row, new) in enumerate(zip(cache.rows, sources, strict=True)):
             if row.source and not torch.equal(row.source.arrays[0], new.arrays[0]):
@@ -125,7 +127,8 @@ class BudgetedEncoderDecoder(BudgetedModel):
     def _begin(self, input_ids: Tensor, kwargs: dict[str, Any]) -> None:
         config = kwargs["generation_config"]
         copies = max(config.num_beams or 1, config.num_return_sequences or 1)
-        encoded, mask = kwargs.pop("encoder_outputs"), kwargs.pop("attention_mask", None)
+        encoded = kwargs.pop("encoder_outputs")
+        mask = kwargs.pop("attention_mask", None)
         kwargs[CACHE] = self._with_sources(kwargs.get(CACHE), encoded, mask, copies)
         kwargs["attention_mask"] = kwargs.pop("decoder_attention_mask", None)
         super()._begin(input_ids, kwargs)

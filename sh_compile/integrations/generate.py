@@ -15,11 +15,11 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, MaxLengthCriteria, StoppingCriteriaList
 
 from ..distributed.ranks import Ranks
-from ..frontend.hf.towers import Towers
-from ..runtime import NO_VECTORS, Cache, Engine, RecallEngine, check_pin
+from ..frontend.hf.multimodal import MultimodalEncoder
+from ..runtime import NO_EMBEDDINGS, Cache, Engine, RecallEngine, check_pin
+from .embeddings import Named, name_embeddings, name_images
 from .inputs import check_tokens, mask_as_seen, real_rows
 from .refusals import REFUSED, refuse_keywords, refuse_settings
-from .vectors import Named, name_embeddings, name_pictures
 
 _parameters = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 CACHE = "cache" if "cache" in _parameters else "past_key_values"
@@ -46,7 +46,7 @@ class _WatchedCriteria(StoppingCriteriaList):
 class BudgetedGenerationMixin(GenerationMixin):
     engine: Engine
     ranks: Ranks | None
-    towers: Towers | None
+    multimodal: MultimodalEncoder | None
 
     @torch.compiler.disable
     def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +55,9 @@ class BudgetedGenerationMixin(GenerationMixin):
         ``pin`` is the number of first tokens that stay as they are, or one number for each row.
         """
         given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-        refused = set(REFUSED) - (self.towers.inputs if self.towers else {self.main_input_name})
+        refused = set(REFUSED) - (
+            self.multimodal.inputs if self.multimodal else {self.main_input_name}
+        )
         refuse_keywords({name: value for name, value in given.items() if name in refused})
         cache = one_cache(kwargs.pop("cache", None), kwargs.pop("past_key_values", None))
         tokens = self._take_in(inputs, kwargs)
@@ -80,41 +82,47 @@ class BudgetedGenerationMixin(GenerationMixin):
 
     def _take_in(self, inputs: Tensor | None, kwargs: dict[str, Any]) -> Tensor | None:
         """Check the prompts, and name their vectors in ``kwargs``. Returns their tokens."""
-        pictures = self._take_pictures(kwargs)
-        tokens, embeddings = kwargs.get("input_ids", inputs), kwargs.get("inputs_embeds")
-        if pictures and tokens is not None and kwargs.get("attention_mask") is None:
+        images = self._take_images(kwargs)
+        tokens = kwargs.get("input_ids", inputs)
+        embeddings = kwargs.get("inputs_embeds")
+        if images and tokens is not None and kwargs.get("attention_mask") is None:
             settings = kwargs.get("generation_config") or self.generation_config
             pad = kwargs.get("pad_token_id", settings.pad_token_id)
             if pad is not None and pad in tokens:
                 raise ValueError("input_ids holds the pad id: with pictures, give attention_mask")
-        if pictures or embeddings is not None:
-            named = self._name(tokens, kwargs.get("attention_mask"), embeddings, pictures, [])
-            tokens, kwargs["named"] = named.tokens, named
+        if images or embeddings is not None:
+            named = self._name(tokens, kwargs.get("attention_mask"), embeddings, images, [])
+            tokens = named.tokens
+            kwargs["named"] = named
             kwargs["attention_mask"] = named.mask.long().to(self.engine.device.name)
         elif tokens is not None:
             check_tokens(tokens, kwargs.get("attention_mask"), self.engine.bounds.vocab_size)
         return tokens
 
-    def _take_pictures(self, keywords: dict[str, Any]) -> dict[str, Any]:
+    def _take_images(self, keywords: dict[str, Any]) -> dict[str, Any]:
         """Remove the keywords that are for the towers, and return those that are set."""
-        names = [name for name in keywords if self.towers and name in self.towers.inputs]
+        names = [name for name in keywords if self.multimodal and name in self.multimodal.inputs]
         return {name: x for name in names if (x := keywords.pop(name)) is not None}
 
     def _name(
-        self, ids: Tensor | None, mask: Tensor | None, embeddings: Tensor | None,
-        keywords: dict[str, Any], offsets: list[int],
-    ) -> Named:  # fmt: skip
+        self,
+        ids: Tensor | None,
+        mask: Tensor | None,
+        embeddings: Tensor | None,
+        keywords: dict[str, Any],
+        offsets: list[int],
+    ) -> Named:
         """Check a call's tokens, in whichever form they come, after rows with these offsets."""
-        pictures = self._take_pictures(keywords := dict(keywords))
+        images = self._take_images(keywords := dict(keywords))
         refuse_keywords(keywords)
         if embeddings is not None:
-            for name in [*pictures, *["input_ids"] * (ids is not None)]:
+            for name in [*images, *["input_ids"] * (ids is not None)]:
                 raise ValueError(f"{name} would be ignored beside inputs_embeds: give only one")
             return name_embeddings(self.engine, embeddings, mask, offsets)
         checked = check_tokens(ids, mask, self.engine.bounds.vocab_size)
-        if self.towers and pictures:
-            return name_pictures(self.engine, self.towers, *checked, pictures, offsets)
-        return Named(*checked, NO_VECTORS)
+        if self.multimodal and images:
+            return name_images(self.engine, self.multimodal, *checked, images, offsets)
+        return Named(*checked, NO_EMBEDDINGS)
 
     def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
         config, model_kwargs = super()._prepare_generation_config(*args, **kwargs)
@@ -159,18 +167,31 @@ class BudgetedGenerationMixin(GenerationMixin):
 
     def _begin(self, input_ids: Tensor, kwargs: dict[str, Any]) -> None:
         """Make all checks before any work is done, and put a cache for every row in ``kwargs``."""
-        engine, config = self.engine, kwargs["generation_config"]
+        engine = self.engine
+        config = kwargs["generation_config"]
         config.prefill_chunk_size = None  # the engine chunks by itself
-        ours = ("logits_processor", "stopping_criteria", "generation_config", "synced_gpus",
-                "streamer", "attention_mask", "logits_to_keep", "use_cache", "tokenizer",
-                "pins", "named", "inputs_embeds", CACHE)  # fmt: skip
+        ours = (
+            "logits_processor",
+            "stopping_criteria",
+            "generation_config",
+            "synced_gpus",
+            "streamer",
+            "attention_mask",
+            "logits_to_keep",
+            "use_cache",
+            "tokenizer",
+            "pins",
+            "named",
+            "inputs_embeds",
+            CACHE,
+        )
         refuse_keywords({k: v for k, v in kwargs.items() if k not in ours and v is not None})
         copies = max(config.num_beams or 1, config.num_return_sequences or 1)
         if (named := kwargs.get("named")) is None:
             checked = check_tokens(
                 input_ids, kwargs.get("attention_mask"), engine.bounds.vocab_size
             )
-            named = Named(checked[0][::copies], checked[1][::copies], NO_VECTORS)
+            named = Named(checked[0][::copies], checked[1][::copies], NO_EMBEDDINGS)
         tokens, mask, vectors = named
         if mask.shape != tokens.shape:
             raise ValueError(
@@ -203,11 +224,15 @@ class BudgetedGenerationMixin(GenerationMixin):
         kwargs |= {CACHE: cache, "named": named, "prompt_width": input_ids.shape[1]}
 
     def prepare_inputs_for_generation(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None,
-        inputs_embeds: Tensor | None = None, **kwargs: Any,
-    ) -> dict[str, Any]:  # fmt: skip
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
         """transformers looks for ``inputs_embeds`` here. They have been named already."""
-        prompt, written = kwargs["named"], input_ids[:, kwargs["prompt_width"] :].cpu()
+        prompt = kwargs["named"]
+        written = input_ids[:, kwargs["prompt_width"] :].cpu()
         tokens = torch.cat([prompt.tokens, written], 1)
         mask = torch.ones_like(tokens) if attention_mask is None else attention_mask
         new = _unseen(kwargs[CACHE], mask.cpu().bool())

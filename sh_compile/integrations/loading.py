@@ -118,11 +118,13 @@ def save_settings(folder: Path, generation_config: GenerationConfig, *others: An
 
 def load_settings(folder: PathLike) -> tuple[PreTrainedConfig, GenerationConfig]:
     """What ``save_settings`` wrote. No code that the config names is run."""
-    path, known = Path(folder, "config.json"), transformers.CONFIG_MAPPING
+    path = Path(folder, "config.json")
+    known = transformers.CONFIG_MAPPING
     kind = parse_json(path).get("model_type")
     try:
         config = known[kind].from_json_file(path) if kind in known else PreTrainedConfig()
-        config.name_or_path, path = str(folder), Path(folder, "generation_config.json")
+        config.name_or_path = str(folder)
+        path = Path(folder, "generation_config.json")
         return config, GenerationConfig.from_pretrained(folder)
     except Exception as error:
         raise ValueError(f"{path} is damaged: {first_line(error)}") from error

@@ -15,23 +15,23 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import ModelOutput
 
-from ..backends.source import Source
+from ..backends.bundle import Bundle
 from ..backends.torch.runner import TorchRunner
 from ..backends.torch.saved.writing import save_folder
-from ..compiler import Compiled, Program, Settings
+from ..compiler import Compiled, CompileOptions, Program
 from ..errors import check_count
 from ..files import PathLike
 from ..frontend.hf.encoder import Encoder
-from ..frontend.hf.front import Front
-from ..frontend.hf.towers import Towers
+from ..frontend.hf.multimodal import MultimodalEncoder
+from ..frontend.hf.seq2seq import Seq2SeqEncoder
 from ..ops.attention import precise
 from ..passes import pipeline
 from ..report import Report
 from ..runtime import Cache, Engine, Pin, RecallEngine, check_pin
+from .embeddings import Named
 from .generate import BudgetedGenerationMixin, one_cache
 from .inputs import check_tokens, next_labels, real_rows
 from .loading import find_processor, find_tokenizer, save_settings
-from .vectors import Named
 
 
 @dataclass
@@ -77,19 +77,23 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         report: Report,
         config: PreTrainedConfig,
         generation_config: GenerationConfig,
-        front: Front | None = None,
+        encoder: Encoder | None = None,
         compiled: Compiled | None = None,
     ) -> None:
         """A folder has an engine, a report and a front, but nothing else of what was compiled."""
         super().__init__(PreTrainedConfig())  # the model's own may ask for kernels that we lack
-        self.config, self.name_or_path = copy.deepcopy(config), config.name_or_path
+        self.config = copy.deepcopy(config)
+        self.name_or_path = config.name_or_path
         self.generation_config = copy.deepcopy(generation_config)
         self.generation_config.use_cache = True
         self.generation_config.cache_implementation = None
-        self.engine, self.report, self.compiled = engine, report, compiled
+        self.engine = engine
+        self.report = report
+        self.compiled = compiled
         self.graph_module = compiled.graph if compiled else None
         self.ranks = compiled.ranks if compiled else None
-        self.front, self.towers = front, front if isinstance(front, Towers) else None
+        self.encoder = encoder
+        self.multimodal = encoder if isinstance(encoder, MultimodalEncoder) else None
         self.eval()
 
     @staticmethod
@@ -101,18 +105,21 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         return type(name, (BudgetedModel,), members)
 
     @staticmethod
-    def kind(config: PreTrainedConfig, front: Front | None) -> type[BudgetedModel]:
-        if not isinstance(front, Encoder):
+    def kind(config: PreTrainedConfig, encoder: Encoder | None) -> type[BudgetedModel]:
+        if not isinstance(encoder, Seq2SeqEncoder):
             return BudgetedModel.for_type(config.model_type)
         from .encoder_decoder import BudgetedEncoderDecoder  # which is built on this class
 
-        return BudgetedEncoderDecoder.like(front.model.__class__)
+        return BudgetedEncoderDecoder.like(encoder.model.__class__)
 
     @staticmethod
-    def build(program: Program, settings: Settings, repack: bool = False) -> BudgetedModel:
-        compiled, about = program.build(settings, repack), program.model.description
+    def build(program: Program, settings: CompileOptions, repack: bool = False) -> BudgetedModel:
+        compiled = program.build(settings, repack)
+        about = program.model.description
         settled = compiled.engine, compiled.report, about.config, about.generation_config
-        return BudgetedModel.kind(about.config, compiled.front)(*settled, compiled.front, compiled)
+        return BudgetedModel.kind(about.config, compiled.encoder)(
+            *settled, compiled.encoder, compiled
+        )
 
     @classmethod
     def can_generate(cls) -> bool:
@@ -170,7 +177,8 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         ``output_hidden_states`` gives the last layer's, after a None for each of the others.
         """
         check_count("logits_to_keep", logits_to_keep, least=0)
-        engine, cache = self.engine, one_cache(cache, past_key_values)
+        engine = self.engine
+        cache = one_cache(cache, past_key_values)
         offsets = (
             []
             if cache is None or generating
@@ -179,7 +187,7 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         tokens, mask, vectors = generating or self._name(
             input_ids, attention_mask, inputs_embeds, others, offsets
         )
-        if output_hidden_states and not engine.runner.ports.hidden:
+        if output_hidden_states and not engine.runner.optional_io.hidden:
             raise ValueError(
                 "output_hidden_states is not supported: it needs a decoder-only transformers model"
             )
@@ -199,10 +207,11 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
                 f"has seen {cache.seen}"
             )
         vectors = replace(vectors, wants_hidden=True) if output_hidden_states else vectors
-        logits, hidden_states = engine.feed(cache, tokens, mask, logits_to_keep, vectors), None
+        logits = engine.feed(cache, tokens, mask, logits_to_keep, vectors)
+        hidden_states = None
         if output_hidden_states:
             logits, last = (
-                x.clone() for x in logits.tensor_split([-engine.runner.ports.hidden], 2)
+                x.clone() for x in logits.tensor_split([-engine.runner.optional_io.hidden], 2)
             )
             layers = getattr(self.config.get_text_config(), "num_hidden_layers", 0)
             hidden_states = *[None] * layers, last.to(self.dtype)
@@ -246,23 +255,24 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         """
         if not isinstance(runner := self.engine.runner, TorchRunner):
             raise ValueError("save_pretrained is for the torch back end: copy an export's folder")
-        source = self.as_source(tokenizer, example)
+        source = self.as_bundle(tokenizer, example)
         if self.compiled is not None:  # the weights are copied anyway
-            repacked, policy = pipeline.repack(self.compiled.graph), self.compiled.policy
+            repacked = pipeline.repack(self.compiled.graph)
+            policy = self.compiled.policy
             runner = TorchRunner.of(repacked, runner.layout, policy, runner.backend)
         save_folder(save_directory, source, runner)
 
-    def as_source(self, tokenizer: Any, example: Mapping[str, Any] | None = None) -> Source:
+    def as_bundle(self, tokenizer: Any, example: Mapping[str, Any] | None = None) -> Bundle:
         """For a folder to be written from."""
         if self.ranks is not None:
             raise ValueError("a sharded model cannot be exported or saved: transform it whole")
         self.engine.check_model()
-        front = self.front if self.engine.layout.recall is None else None
-        if example is not None and front is None:
+        encoder = self.encoder if self.engine.layout.recall is None else None
+        if example is not None and encoder is None:
             raise ValueError("example is for a model with towers or an encoder, and without recall")
         if example is not None and not isinstance(example, Mapping):
             raise ValueError("example must be what a processor returns: tensors by name")
-        processor = front and find_processor(self.name_or_path)
+        processor = encoder and find_processor(self.name_or_path)
         tokenizer = tokenizer or find_tokenizer(self.name_or_path)
         settings = [self.generation_config, self.config, *filter(None, [processor, tokenizer])]
 
@@ -270,7 +280,7 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
             save_settings(folder, *settings)
 
         given = dict(example) if example else None
-        return Source(self.name_or_path, self.engine, self.report, add_files, front, given)
+        return Bundle(self.name_or_path, self.engine, self.report, add_files, encoder, given)
 
     def __copy__(self) -> BudgetedModel:
         other = object.__new__(type(self))

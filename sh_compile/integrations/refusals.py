@@ -7,7 +7,7 @@ from transformers import GenerationConfig
 
 ROLLS_BACK = "assisted decoding takes tokens back, and evicted ones cannot be restored"
 KNOWN_MODES = "only greedy search, sampling and beam search are known to be right"
-NO_TOWERS = (
+NO_MULTIMODAL_ENCODER = (
     "it needs a vision-language model, or a folder that holds its towers. The model's text "
     "decoder must be a part of its own, and use ids only to embed them"
 )
@@ -15,7 +15,7 @@ REFUSED = {
     "output_attentions": "attention is over slots, which stop being positions after eviction",
     "output_hidden_states": "generate returns none: call the model itself",
     "labels": "generate computes no loss: call the model itself",
-    **dict.fromkeys(("pixel_values", "flattened_patches", "input_features"), NO_TOWERS),
+    **dict.fromkeys(("pixel_values", "flattened_patches", "input_features"), NO_MULTIMODAL_ENCODER),
     "position_ids": "each row's positions follow from its real tokens",
     "assistant_model": ROLLS_BACK,
     "prompt_lookup_num_tokens": ROLLS_BACK,

@@ -22,11 +22,25 @@ def source_digest() -> str:
 
 def build(compiler: str, library: Path, flags: Sequence[str] = (FOR_THIS_PROCESSOR,)) -> None:
     result = subprocess.run(
-        [compiler, "-std=c++20", "-O3", "-ffp-contract=fast", "-fvisibility=hidden", "-shared",
-         "-fPIC", *flags, f"-I{TORCH / 'include'}", SOURCES / "operators.cpp", "-o", library,
-         f"-L{TORCH / 'lib'}", "-ltorch_cpu"],
-        capture_output=True, text=True,
-    )  # fmt: skip
+        [
+            compiler,
+            "-std=c++20",
+            "-O3",
+            "-ffp-contract=fast",
+            "-fvisibility=hidden",
+            "-shared",
+            "-fPIC",
+            *flags,
+            f"-I{TORCH / 'include'}",
+            SOURCES / "operators.cpp",
+            "-o",
+            library,
+            f"-L{TORCH / 'lib'}",
+            "-ltorch_cpu",
+        ],
+        capture_output=True,
+        text=True,
+    )
     if result.returncode:
         lines = [line for line in result.stderr.splitlines() if "error" in line]
         raise RuntimeError([*lines, result.stderr][0])

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..ops.nearest import least_gaps
-from ..ops.quantize import encode, find_codes
-from ..ops.rounding import round_matrix, rounded_linear
+from ..ops.quantize import encode, quantize_vectors
+from ..ops.quantized_weights import quantize_matrix, quantized_linear
 from . import operators
 
 
@@ -31,19 +31,20 @@ def _trials() -> Iterator[tuple[Any, Callable[..., Any], tuple[Any, ...]]]:
         return torch.randn(shape, generator=seeded, dtype=torch.float32)
 
     for bits, tokens in ((8, 1), (4, 20)):
-        codes, scales = encode(random(1, 1, 50, 32), bits)
-        at, slots = 30 + torch.arange(tokens)[None], torch.arange(50).int()[None, None]
-        cache = codes, codes, scales, scales, None, None, None, slots, random(1, 1, 50)
+        packed, scales = encode(random(1, 1, 50, 32), bits)
+        at = 30 + torch.arange(tokens)[None]
+        slots = torch.arange(50).int()[None, None]
+        cache = packed, packed, scales, scales, None, None, None, slots, random(1, 1, 50)
         tally = random(1, 1, 50, 1), random(1, 1, tokens), None
         operands = random(tokens, 2, 32), at, *cache, *tally, 0.2, bits, 0, 0
         yield operators.NATIVE_ATTENTION, operators.attend_and_tally, operands
         signs = random(tokens, 70).sign()  # which 8 bits hold exactly
         yield (
             operators.NATIVE_LINEAR,
-            rounded_linear,
-            (signs, *round_matrix(random(40, 70), bits), 40),
+            quantized_linear,
+            (signs, *quantize_matrix(random(40, 70), bits), 40),
         )
-        yield operators.NATIVE_ENCODE, find_codes, (random(2, 24), bits)
+        yield operators.NATIVE_ENCODE, quantize_vectors, (random(2, 24), bits)
     yield operators.NATIVE_STREAMED, operators.streamed, (random(5, 70), random(9, 70))
     gaps = random(1, 9, 8), random(1, 50, 8), random(1, 50), torch.arange(9)[None] * 6
     yield operators.NATIVE_GAPS, least_gaps, gaps

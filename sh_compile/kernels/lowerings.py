@@ -7,16 +7,16 @@ from torch import Tensor
 
 from ..ops import as_node, quantize
 from ..ops.experts import by_expert
-from ..ops.rounding import product_like, rounded_linear
+from ..ops.quantized_weights import linear_like, quantized_linear
 from .operators import NATIVE_ENCODE, NATIVE_LINEAR, NATIVE_ROTATE, NATIVE_STREAMED
 
 MOST_LANES = 16
 
 
-def linear_by_kernel(x: Tensor, codes: Tensor, scales: Tensor, outputs: int) -> Tensor:
+def linear_by_kernel(x: Tensor, packed: Tensor, scales: Tensor, outputs: int) -> Tensor:
     if x.dtype == torch.float64:
-        return rounded_linear(x, codes, scales, outputs)
-    y = NATIVE_LINEAR(x.reshape(-1, x.shape[-1]).float(), codes, scales, outputs)
+        return quantized_linear(x, packed, scales, outputs)
+    y = NATIVE_LINEAR(x.reshape(-1, x.shape[-1]).float(), packed, scales, outputs)
     return y.reshape(*x.shape[:-1], outputs).to(x.dtype)
 
 
@@ -27,14 +27,14 @@ def linear_streamed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _experts_by_kernel(
-    rows: Tensor, codes: Tensor, scales: Tensor, outputs: int, experts: Tensor
+    rows: Tensor, packed: Tensor, scales: Tensor, outputs: int, experts: Tensor
 ) -> Tensor:
     return by_expert(
-        rows, experts, outputs, lambda x, e: linear_by_kernel(x, codes[e], scales[e], outputs)
+        rows, experts, outputs, lambda x, e: linear_by_kernel(x, packed[e], scales[e], outputs)
     )
 
 
-EXPERTS_BY_KERNEL = as_node("experts_by_kernel", _experts_by_kernel, product_like)
+EXPERTS_BY_KERNEL = as_node("experts_by_kernel", _experts_by_kernel, linear_like)
 
 
 def rotate_by_kernel(vectors: Tensor, matrix: Tensor) -> Tensor:
@@ -50,5 +50,5 @@ def encode_by_kernel(parts: Sequence[Tensor], bits: int) -> tuple[Tensor, ...]:
 
 def _encode(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     flat = NATIVE_ENCODE(vectors.flatten(0, -2), bits)
-    codes, scales = (x.unflatten(0, vectors.shape[:-1]) for x in flat)
-    return codes, quantize.as_stored(scales)
+    packed, scales = (x.unflatten(0, vectors.shape[:-1]) for x in flat)
+    return packed, quantize.as_stored(scales)

@@ -13,17 +13,30 @@ from torch import Tensor
 from ..ops.attention import attend, slot_mask
 from ..ops.importance import tally_votes
 from ..ops.nearest import least_gaps
-from ..ops.quantize import find_codes, rotate
-from ..ops.rounding import product_like, rounded_linear
+from ..ops.quantize import quantize_vectors, rotate
+from ..ops.quantized_weights import linear_like, quantized_linear
 
 
 def attend_and_tally(
-    query: Tensor, query_positions: Tensor, keys: Tensor, values: Tensor,
-    key_scales: Tensor | None, value_scales: Tensor | None, residuals: Tensor | None,
-    outliers: Tensor | None, basis: Tensor | None, key_positions: Tensor, bias: Tensor | None,
-    tally: Tensor | None, weights: Tensor | None, fade: Tensor | None,
-    scale: float, bits: int, window: int, span: int,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    query: Tensor,
+    query_positions: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    key_scales: Tensor | None,
+    value_scales: Tensor | None,
+    residuals: Tensor | None,
+    outliers: Tensor | None,
+    basis: Tensor | None,
+    key_positions: Tensor,
+    bias: Tensor | None,
+    tally: Tensor | None,
+    weights: Tensor | None,
+    fade: Tensor | None,
+    scale: float,
+    bits: int,
+    window: int,
+    span: int,
+) -> tuple[Tensor, Tensor]:
     """``attend`` on one run of slots, and ``tally_votes`` of its probabilities. 0 stands for None.
 
     The kernel takes the query in float32.
@@ -31,9 +44,24 @@ def attend_and_tally(
     mask = slot_mask(query_positions, key_positions, window or None, span or None)
     scales = ([] if x is None else [x] for x in (key_scales, value_scales))
     output, p, _ = attend(
-        query, query_positions, [keys], [values], next(scales), next(scales), residuals,
-        key_positions, mask, bias, [], "score", scale, bits or None, False, outliers, basis,
-    )  # fmt: skip
+        query,
+        query_positions,
+        [keys],
+        [values],
+        next(scales),
+        next(scales),
+        residuals,
+        key_positions,
+        mask,
+        bias,
+        [],
+        "score",
+        scale,
+        bits or None,
+        False,
+        outliers,
+        basis,
+    )
     if tally is None or weights is None:
         return output.contiguous(), p.new_empty(*key_positions.shape, 0)
     return output.contiguous(), tally_votes(tally, p, weights, fade).contiguous()
@@ -43,13 +71,14 @@ def _attention_like(
     query: Tensor, positions: Tensor, keys: Tensor, values: Tensor, *rest: Any
 ) -> tuple[Tensor, Tensor]:
     *_, tally, _, _, _, bits, _, _ = rest
-    width, counters = values.shape[3] * (1 + (bits == 4)), 0 if tally is None else tally.shape[3]
+    width = values.shape[3] * (1 + (bits == 4))
+    counters = 0 if tally is None else tally.shape[3]
     return query.new_empty(*query.shape[:2], width), query.new_empty(*keys.shape[:3], counters)
 
 
-def _linear(x: Tensor, codes: Tensor, scales: Tensor, outputs: int) -> Tensor:
+def _linear(x: Tensor, packed: Tensor, scales: Tensor, outputs: int) -> Tensor:
     """Of float32 [rows, inputs]. The kernel rounds ``x`` too, to 8 bits in the weight's blocks."""
-    return rounded_linear(x, codes, scales, outputs)
+    return quantized_linear(x, packed, scales, outputs)
 
 
 def streamed(x: Tensor, weight: Tensor) -> Tensor:
@@ -72,7 +101,7 @@ def _declare(name: str, body: Callable[..., Any], fake: Callable[..., Any]) -> A
 
 NATIVE_ATTENTION = _declare("native_attention", attend_and_tally, _attention_like)
 NATIVE_GAPS = _declare("native_gaps", least_gaps, _gaps_like)
-NATIVE_LINEAR = _declare("native_linear", _linear, product_like)
+NATIVE_LINEAR = _declare("native_linear", _linear, linear_like)
 NATIVE_ROTATE = _declare("native_rotate", rotate, rotate)
 NATIVE_STREAMED = _declare("native_streamed", streamed, streamed)
-NATIVE_ENCODE = _declare("native_encode", find_codes, find_codes)
+NATIVE_ENCODE = _declare("native_encode", quantize_vectors, quantize_vectors)

@@ -1,14 +1,14 @@
 """The shape of a model's state, the budgets that size it, and the stored formats. No torch."""
 
-from .behaviour import Behaviour
-from .holding import SINKS, Recall
-from .needs import RECENT, SCALE_DTYPE, Needs
+from .cache_spec import RECENT, SCALE_DTYPE, CacheSpec
+from .fingerprint import LogitFingerprint
+from .reserved_slots import SINKS, Recall
 from .signature import (
     HIDDEN,
     INPUT_DIMS,
     LOGITS,
-    Extras,
-    Ports,
+    OptionalInputs,
+    OptionalIO,
     StepInputs,
     output_name,
     state_dims,

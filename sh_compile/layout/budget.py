@@ -13,8 +13,8 @@ from typing import Any
 from ..errors import check_count
 from ..files import PathLike
 from ..report import format_bytes
+from .cache_spec import CacheSpec, PolicySpec
 from .formats.plan import PlanFile
-from .needs import Needs, PolicyNeeds
 from .state import Layout
 
 UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
@@ -124,7 +124,7 @@ def _slots(budget: Any) -> int:
     return int(budget)
 
 
-def check_fits(budget: int, chunk: int | None, policy: PolicyNeeds) -> int:
+def check_fits(budget: int, chunk: int | None, policy: PolicySpec) -> int:
     """The chunk for a head with this budget, if the policy can work in so few slots."""
     chunk = chunk or policy.default_chunk(budget)
     if budget < (least := policy.smallest_budget(chunk)):
@@ -136,12 +136,12 @@ def check_fits(budget: int, chunk: int | None, policy: PolicyNeeds) -> int:
 
 
 def lay_out(
-    needs: Needs, budget: Sized, chunk: int | None, policy: PolicyNeeds, kv_bits: int | None
+    cache_spec: CacheSpec, budget: Sized, chunk: int | None, policy: PolicySpec, kv_bits: int | None
 ) -> Layout:
     """The layout of a model's state under a budget."""
-    heads = [store.heads for store in needs.stores]
+    heads = [store.heads for store in cache_spec.stores]
     if isinstance(budget, Bytes):
-        budget = _slots_in_bytes(needs, budget.count, chunk, policy, kv_bits)
+        budget = _slots_in_bytes(cache_spec, budget.count, chunk, policy, kv_bits)
     if isinstance(budget, Ramp):
         chunk = check_fits(budget.mean, chunk, policy)
         budget = _ramp(budget.mean, len(heads), chunk, policy)
@@ -161,27 +161,29 @@ def lay_out(
     if chunk not in (None, budget.chunk):
         raise ValueError(f"chunk={chunk} contradicts the plan, which has a chunk of {budget.chunk}")
     check_fits(min(map(min, budget.budgets)), budget.chunk, policy)
-    return needs.lay_out(budget.budgets, budget.chunk, policy, kv_bits)
+    return cache_spec.lay_out(budget.budgets, budget.chunk, policy, kv_bits)
 
 
-def smallest_share(mean: int, chunk: int, policy: PolicyNeeds) -> int:
+def smallest_share(mean: int, chunk: int, policy: PolicySpec) -> int:
     """The least that a plan gives a head. It differs from the mean by whole chunks."""
     least = max(2 * chunk, policy.smallest_budget(chunk))
     return mean - max(mean - least, 0) // chunk * chunk
 
 
-def _ramp(mean: int, layers: int, chunk: int, policy: PolicyNeeds) -> tuple[int, ...]:
+def _ramp(mean: int, layers: int, chunk: int, policy: PolicySpec) -> tuple[int, ...]:
     reach = min(mean // 2, mean - smallest_share(mean, chunk, policy)) // chunk
     half = (layers - 1) / 2
     return tuple(mean + chunk * round(reach * (i - half) / (half or 1)) for i in range(layers))
 
 
 def _slots_in_bytes(
-    needs: Needs, count: int, chunk: int | None, policy: PolicyNeeds, kv_bits: int | None
+    cache_spec: CacheSpec, count: int, chunk: int | None, policy: PolicySpec, kv_bits: int | None
 ) -> int:
     def nbytes(slots: int) -> int:
-        budgets = [[slots] * store.heads for store in needs.stores]
-        return needs.lay_out(budgets, chunk or policy.default_chunk(slots), policy, kv_bits).nbytes
+        budgets = [[slots] * store.heads for store in cache_spec.stores]
+        return cache_spec.lay_out(
+            budgets, chunk or policy.default_chunk(slots), policy, kv_bits
+        ).nbytes
 
     slots = bisect.bisect_right(range(1, 2**31), count, key=nbytes)
     step = chunk or policy.default_chunk(slots)

@@ -27,7 +27,7 @@ class StepInputs(NamedTuple, Generic[T]):
     pick: T  # `row * tokens + column` of each token whose logits are wanted
 
 
-class Extras(NamedTuple, Generic[T]):
+class OptionalInputs(NamedTuple, Generic[T]):
     vectors: T  # [n, width], float: the token -1 - i has vector i in place of an embedding
     offsets: T  # [batch * tokens, axes], int64: added to each token's rotary positions
     source: Sequence[T] = ()  # a bias [batch, S], then each site's keys and values [batch, H, S, D]
@@ -36,7 +36,7 @@ class Extras(NamedTuple, Generic[T]):
         return [self.vectors, self.offsets, *self.source]
 
 
-class Ports(NamedTuple):
+class OptionalIO(NamedTuple):
     """What a wide step has beyond ids and logits. A size is 0 if it has no such port."""
 
     width: int = 0  # of a token's vector
@@ -54,7 +54,8 @@ class Ports(NamedTuple):
 
 
 INPUT_DIMS = StepInputs[Dims](("batch", "tokens"), ("batch",), ("batch",), ("batch",), ("picks",))
-LOGITS, HIDDEN = "logits", "hidden"
+LOGITS = "logits"
+HIDDEN = "hidden"
 
 
 def state_dims(tensor: StateTensor) -> Dims:

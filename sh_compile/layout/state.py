@@ -17,7 +17,7 @@ from functools import cached_property
 
 import numpy as np
 
-from .holding import Recall, spare
+from .reserved_slots import Recall, spare
 
 
 def dtype_name(dtype: object) -> str:
@@ -186,7 +186,7 @@ class Layout:
         attention = sum(s.token_bytes * min(tokens, s.window or tokens) for s in self.stores)
         return attention + sum(t.nbytes for t in self.recurrent)
 
-    def rounding_all(self) -> Layout:
+    def without_outliers(self) -> Layout:
         """Without outliers. Its state is this layout's, with outliers of zero."""
         stores = tuple(replace(store, outliers=None) for store in self.stores)
         groups = tuple(
@@ -197,7 +197,8 @@ class Layout:
 
     def converted(self, dtype: str) -> Layout:
         """For the same model in another type."""
-        old, in_own_type = self.dtype, (Role.KEYS, Role.VALUES, Role.INDEX_KEYS, Role.RECURRENT)
+        old = self.dtype
+        in_own_type = (Role.KEYS, Role.VALUES, Role.INDEX_KEYS, Role.RECURRENT)
 
         def tensors(given: Sequence[StateTensor]) -> tuple[StateTensor, ...]:
             return tuple(
@@ -216,7 +217,7 @@ class Layout:
 
     def mismatch(self, ours: Layout, same_model: bool) -> str | None:
         """Why state with this layout is of no use to a model with ``ours``, if it is not."""
-        shapes = {(x.rounding_all().stores, x.recurrent) for x in (self, ours)}
+        shapes = {(x.without_outliers().stores, x.recurrent) for x in (self, ours)}
         if not same_model or len(shapes) > 1:
             return "another model"
         for what, a, b in (

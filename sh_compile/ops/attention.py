@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import as_node, quantize
 from .formula import evaluate, parse
-from .products import by_group
+from .matmul import by_group
 from .residuals import corrections
 from .selection import indexer
 
@@ -65,7 +65,8 @@ def whole_scores(
 
     ``index``, ``selected`` and ``run`` are the arguments of the site's ``indexer``, if it has one.
     """
-    dtype, heads = precise(query.dtype), key.shape[1]
+    dtype = precise(query.dtype)
+    heads = key.shape[1]
     at = torch.arange(len(query), device=query.device)
     grouped = query.unflatten(1, (heads, -1)).to(dtype) * scale
     scores = torch.einsum("qhgd,khd->hgqk", grouped, key.to(dtype))
@@ -126,7 +127,8 @@ def attend(
     log-sum-exp [N, H * G].
     """
     rows, tokens = query_positions.shape
-    heads, dtype = keys[0].shape[1], precise(query.dtype)
+    heads = keys[0].shape[1]
+    dtype = precise(query.dtype)
     group = query.shape[1] // heads
 
     q = (query.to(dtype) * scale).reshape(rows, tokens, heads, group, query.shape[2])

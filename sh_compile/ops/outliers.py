@@ -28,9 +28,9 @@ def without(keys: Tensor, basis: Tensor) -> Tensor:
     return keys - keys @ basis.mT @ basis
 
 
-def missing(keys: Tensor, codes: Tensor, scales: Tensor, basis: Tensor, bits: int) -> Tensor:
+def missing(keys: Tensor, packed: Tensor, scales: Tensor, basis: Tensor, bits: int) -> Tensor:
     """The outliers. They also undo the rounding in their directions, where queries are large."""
-    return (keys - quantize.decode(codes, scales, bits, keys.dtype)) @ basis.mT
+    return (keys - quantize.decode(packed, scales, bits, keys.dtype)) @ basis.mT
 
 
 def rest_by_token(keys: Tensor, basis: Tensor) -> Tensor:
@@ -39,8 +39,8 @@ def rest_by_token(keys: Tensor, basis: Tensor) -> Tensor:
 
 
 def apart_by_token(
-    keys: Tensor, codes: Tensor, scales: Tensor, basis: Tensor, bits: int
+    keys: Tensor, packed: Tensor, scales: Tensor, basis: Tensor, bits: int
 ) -> tuple[Tensor, Tensor]:
     """``missing`` for them, and the keys less that."""
-    found = missing(keys[:, :, None], codes[:, :, None], scales[:, :, None], basis, bits)
+    found = missing(keys[:, :, None], packed[:, :, None], scales[:, :, None], basis, bits)
     return found[:, :, 0], keys - (found @ basis)[:, :, 0]

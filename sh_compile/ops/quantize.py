@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..layout import SCALE_DTYPE
 from . import as_node
-from .products import by_group
+from .matmul import by_group
 
 
 def rotation(width: int) -> Tensor:
@@ -29,8 +29,8 @@ def rotate(vectors: Tensor, matrix: Tensor) -> Tensor:
 
 def encode(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """[..., width] -> uint8 codes [..., packed width] and scales [..., 1]."""
-    codes, scale = find_codes(vectors, bits)
-    return codes, as_stored(scale)
+    packed, scale = quantize_vectors(vectors, bits)
+    return packed, as_stored(scale)
 
 
 def as_stored(scale: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ def as_stored(scale: Tensor) -> Tensor:
     return scale.clamp_max(torch.finfo(stored).max).to(stored)
 
 
-def find_codes(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+def quantize_vectors(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """``encode``, with scales that are not yet rounded."""
     vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
     top = 2**bits - 1
@@ -46,51 +46,51 @@ def find_codes(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     if bits == 4:  # with 16 levels, clipping the tail of a bell curve costs less than covering it
         reach = torch.minimum(reach, 2.5 * vectors.square().mean(-1, keepdim=True).sqrt())
     step = (reach / (top / 2)).clamp_min(1e-7)
-    codes = (vectors / step + top / 2).round().clamp(0, top)
+    packed = (vectors / step + top / 2).round().clamp(0, top)
     # Choose the scale that leaves the vector's own direction unbiased, so that merging a slot
     # again and again neither shrinks nor stretches it.
-    overlap = (vectors * (codes - top / 2)).sum(-1, keepdim=True)
+    overlap = (vectors * (packed - top / 2)).sum(-1, keepdim=True)
     scale = vectors.square().sum(-1, keepdim=True) / overlap.clamp_min(1e-20)
     if bits == 4:
-        half = codes.shape[-1] // 2
-        codes = codes[..., :half] + 16 * codes[..., half:]
-    return codes.to(torch.uint8), scale
+        half = packed.shape[-1] // 2
+        packed = packed[..., :half] + 16 * packed[..., half:]
+    return packed.to(torch.uint8), scale
 
 
 def encode_together(
     parts: Sequence[Tensor], bits: int, encode: Callable[..., tuple[Tensor, Tensor]] = encode
 ) -> tuple[Tensor, ...]:
     """``encode`` for several [N, H, width], with the kernels of one: their codes, then scales."""
-    codes, scales = encode(torch.cat(list(parts), 1), bits)
-    return *codes.chunk(len(parts), 1), *scales.chunk(len(parts), 1)
+    packed, scales = encode(torch.cat(list(parts), 1), bits)
+    return *packed.chunk(len(parts), 1), *scales.chunk(len(parts), 1)
 
 
-def decode(codes: Tensor, scale: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
+def decode(packed: Tensor, scale: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     """The inverse of ``encode``, up to rounding."""
-    levels = codes.to(dtype)
+    levels = packed.to(dtype)
     if bits == 4:
         sixteenths, high = _nibbles(levels)
         levels = torch.cat([16 * (sixteenths - high), high], -1)
     return (levels - (2**bits - 1) / 2) * scale.to(dtype)
 
 
-def dot(queries: Tensor, codes: Tensor, scale: Tensor, bits: int) -> Tensor:
+def dot(queries: Tensor, packed: Tensor, scale: Tensor, bits: int) -> Tensor:
     """``by_group(queries, decode(codes, scale).mT)``, with less work on the large operand."""
     if bits == 4:
-        sixteenths, high = _nibbles(_levels(codes, queries.dtype))
+        sixteenths, high = _nibbles(_levels(packed, queries.dtype))
         # Scaled before they are cut, or ONNX Runtime would move the factor into a slower product.
         first, second = (16 * queries).chunk(2, -1)
         raw = by_group(first, sixteenths.mT) + by_group(second / 16 - first, high.mT)
     else:
-        raw = by_group(queries, _levels(codes, queries.dtype).mT)
+        raw = by_group(queries, _levels(packed, queries.dtype).mT)
     offset = (2**bits - 1) / 2 * queries.sum(-1, keepdim=True)
     return (raw - offset) * scale.to(raw.dtype).mT[:, :, None]
 
 
-def mix(weights: Tensor, codes: Tensor, scale: Tensor, bits: int) -> Tensor:
+def mix(weights: Tensor, packed: Tensor, scale: Tensor, bits: int) -> Tensor:
     """``by_group(weights, decode(codes, scale))``, in the same way."""
     weights = weights * scale.to(weights.dtype).mT[:, :, None]
-    levels = _levels(codes, weights.dtype)
+    levels = _levels(packed, weights.dtype)
     if bits == 4:
         sixteenths, high = (by_group(weights, x) for x in _nibbles(levels))
         raw = torch.cat([16 * (sixteenths - high), high], -1)
@@ -99,14 +99,14 @@ def mix(weights: Tensor, codes: Tensor, scale: Tensor, bits: int) -> Tensor:
     return raw - (2**bits - 1) / 2 * weights.sum(-1, keepdim=True)
 
 
-def _levels(codes: Tensor, dtype: torch.dtype) -> Tensor:
+def _levels(packed: Tensor, dtype: torch.dtype) -> Tensor:
     """Inductor's code for this cast on a CPU takes several times as long as ATen's."""
-    by_aten = codes.is_cpu and torch.compiler.is_compiling()
-    return CAST_BY_ATEN(codes, dtype) if by_aten else codes.to(dtype)
+    by_aten = packed.is_cpu and torch.compiler.is_compiling()
+    return CAST_BY_ATEN(packed, dtype) if by_aten else packed.to(dtype)
 
 
-def _cast(codes: Tensor, dtype: torch.dtype) -> Tensor:
-    return codes.to(dtype)
+def _cast(packed: Tensor, dtype: torch.dtype) -> Tensor:
+    return packed.to(dtype)
 
 
 CAST_BY_ATEN = as_node("cast_by_aten", _cast)

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from ..layout import RECENT
 from . import quantize
-from .products import by_group
+from .matmul import by_group
 from .slots import as_slots
 
 
 def extend_residuals(
-    kept: Tensor, keys: Tensor, codes: Tensor, scales: Tensor, real: Tensor
+    kept: Tensor, keys: Tensor, packed: Tensor, scales: Tensor, real: Tensor
 ) -> Tensor:
     """``kept`` [B, H, RECENT, D], followed by the errors of a step's ``keys`` [N, H, D]."""
-    errors = keys - quantize.decode(codes, scales, 4, keys.dtype)
+    errors = keys - quantize.decode(packed, scales, 4, keys.dtype)
     return torch.cat([kept, as_slots(errors.to(kept.dtype), real)], 2)
 
 

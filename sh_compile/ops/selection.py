@@ -35,7 +35,8 @@ def _choose(ratings: Tensor, query: Tensor, key: Tensor, selected: int, run: int
     ratings = torch.where(unfinished, -math.inf, ratings)
     spare = ratings.new_full((*ratings.shape[:-1], selected), -math.inf)  # if there are too few
     bar = torch.cat([ratings, spare], -1).topk(selected).values[..., -1:]
-    above, level = ratings > bar, ratings == bar
+    above = ratings > bar
+    level = ratings == bar
     room = selected - above.int().sum(-1, keepdim=True, dtype=torch.int32)
     return unfinished | above | (level & (level.int().cumsum(-1, dtype=torch.int32) <= room))
 
@@ -81,7 +82,9 @@ def write_index_keys(
     So every slot has its run's key, whichever others of the run are evicted.
     """
     rows = start.shape[0]
-    positions, start, count = positions.long(), start[:, None, None], count[:, None, None]
+    positions = positions.long()
+    start = start[:, None, None]
+    count = count[:, None, None]
     column = torch.minimum(_last_of_run(positions, run) - start, count - 1)
     is_written = (column >= 0) & (positions < start + count)
     by_row = new.to(state.dtype).reshape(rows, -1, new.shape[2])
@@ -91,13 +94,19 @@ def write_index_keys(
 
 
 def select_slots(
-    queries: Tensor, keys: Tensor, weights: Tensor, query_positions: Tensor, key_positions: Tensor,
-    selected: int, run: int,
-) -> Tensor:  # fmt: skip
+    queries: Tensor,
+    keys: Tensor,
+    weights: Tensor,
+    query_positions: Tensor,
+    key_positions: Tensor,
+    selected: int,
+    run: int,
+) -> Tensor:
     """``indexer`` for a step, in which each head chooses among its own slots: [B, H, 1, T, S]."""
     rows, tokens = query_positions.shape
     queries, weights = (x.reshape(rows, 1, tokens, *x.shape[1:]) for x in (queries, weights))
-    query, key = query_positions[:, None, :, None], key_positions[:, :, None, :].long()
+    query = query_positions[:, None, :, None]
+    key = key_positions[:, :, None, :].long()
     ratings = _rate(queries, keys, weights)
     if run > 1:  # a matmul may round equal keys apart, which would decide where a run is cut
         ratings = ratings.gather(3, _first_slots(_last_of_run(key, run), run).expand_as(ratings))

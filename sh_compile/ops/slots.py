@@ -41,7 +41,8 @@ def slot_index(real: Tensor, seen: Tensor, state: Tensor, chunk: int) -> Tensor:
     Tokens fill the slots in order, and then reuse the last ``chunk``, which eviction frees. A ring
     reuses all of them. Padding wraps around, so no two columns of a row name the same slot.
     """
-    (rows, tokens), (_, heads, slots, _) = real.shape, state.shape
+    rows, tokens = real.shape
+    _, heads, slots, _ = state.shape
     first = _next_slot(seen, slots, chunk)
     slot = (first[:, None] + torch.arange(tokens, device=real.device))[:, :, None]
     slot = torch.where(slot < slots, slot, slot - slots)

@@ -36,7 +36,8 @@ class Eviction:
         """
         state = dict(zip(self.fields, tensors, strict=True))
         slots = replace(self._decode(policy, position, state), held=holding)
-        stays, notes = held(slots), policy.survey(slots)
+        stays = held(slots)
+        notes = policy.survey(slots)
         if Role.BIAS in notes:
             notes[Role.BIAS] = torch.where(stays, state[Role.BIAS], notes[Role.BIAS])
         slots = replace(slots, notes=slots.notes | notes)
@@ -81,10 +82,12 @@ class Eviction:
                 return state[role].to(dtype)
             return quantize.decode(state[role], state[SCALES[role]], self.kv_bits, dtype)
 
-        keys, positions = vectors(Role.KEYS), state[Role.POSITIONS].long()
+        keys = vectors(Role.KEYS)
+        positions = state[Role.POSITIONS].long()
         if self.basis is not None:
             keys = keys + state[Role.KEY_OUTLIERS] @ self.basis.to(keys)
-        window, span = self.store.window, self.store.span
+        window = self.store.window
+        span = self.store.span
         return Slots(
             keys=keys,
             values=vectors(Role.VALUES) if Role.VALUES in state else keys,
@@ -132,7 +135,8 @@ def _lowest(x: Tensor, count: int) -> Tensor:
     Only the values of a top-k are used, since ONNX Runtime's on CUDA takes ties in any order.
     """
     bar = x.topk(count, dim=1, largest=False).values[:, -1:]
-    below, level = (x < bar).long(), (x == bar).long()
+    below = (x < bar).long()
+    level = (x == bar).long()
     chosen = below + level * (level.cumsum(1) <= count - below.sum(1, keepdim=True)).long()
     places = torch.where(chosen > 0, chosen.cumsum(1) - 1, count)  # the others go to a spare place
     numbers = torch.arange(x.shape[1], device=x.device).expand_as(places)
@@ -142,5 +146,6 @@ def _lowest(x: Tensor, count: int) -> Tensor:
 def _without(x: Tensor, dropped: Tensor, filler: int) -> Tensor:
     """``x`` [H, S] without the entries at ``dropped`` [H, n], and with n fillers at its end."""
     places = torch.ones_like(x).scatter(1, dropped, 0).cumsum(1) - 1
-    places, x = places.scatter(1, dropped, x.shape[1] - 1), x.scatter(1, dropped, filler)
+    places = places.scatter(1, dropped, x.shape[1] - 1)
+    x = x.scatter(1, dropped, filler)
     return torch.full_like(x, filler).scatter(1, places, x)

@@ -35,7 +35,8 @@ class Merge(Policy):
         """Give each fresh slot its novelty: the distance to the nearest earlier key."""
         keys, norms = _centred(slots.keys)
         order = torch.arange(slots.budget, device=keys.device)
-        old, stage = slots.budget - slots.fresh, BLOCK * math.ceil(slots.fresh / BLOCK / STAGES)
+        old = slots.budget - slots.fresh
+        stage = BLOCK * math.ceil(slots.fresh / BLOCK / STAGES)
         novelty = [slots.notes["novelty"][:, :old]] if old else []
         for start in range(old, slots.budget, stage):
             end = min(start + stage, slots.budget)
@@ -61,13 +62,16 @@ class Merge(Policy):
 
         def pooled(x: Tensor, by: Tensor | None = None) -> Tensor:
             """Each target's ``x`` plus that of all the slots folded into it: [H, n, W]."""
-            target, source = take(x, into), take(x, dropped)
+            target = take(x, into)
+            source = take(x, dropped)
             if by is not None:
-                target, source = target * take(by, into), source * take(by, dropped)
+                target = target * take(by, into)
+                source = source * take(by, dropped)
             return target + together @ source
 
         sums = pooled(torch.stack([weight, attention, count], -1))
-        total, weight = sums[..., :1], weight[..., None]
+        total = sums[..., :1]
+        weight = weight[..., None]
         return Update(
             slots=into,
             keys=pooled(slots.keys, weight) / total,

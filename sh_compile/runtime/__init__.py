@@ -2,9 +2,9 @@
 
 from .backend import Array, BindingMemo, Device, Job, State
 from .cache import Cache, Weights
+from .embeddings import NO_EMBEDDINGS, InputEmbeddings
+from .encoder_kv import EncoderKV, Stacked
 from .engine import Bounds, Engine
-from .recall import Lexicon, RecallEngine
+from .recall import RecallEngine, SimHashTable
 from .row import Pin, check_pin, hash_tokens, shared_length
-from .sources import Source, Stacked
 from .stored import open_engine, store_engine
-from .vectors import NO_VECTORS, Vectors

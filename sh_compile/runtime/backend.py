@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 import safetensors.numpy
 
-from ..layout import Extras, Ports, StepInputs
+from ..layout import OptionalInputs, OptionalIO, StepInputs
 
 Array = Any  # a numpy array or a torch tensor
 
@@ -26,7 +26,8 @@ class Device:
     The runtime itself only indexes and assigns, which numpy and torch do alike.
     """
 
-    name, library = "cpu", "numpy"
+    name = "cpu"
+    library = "numpy"
 
     def empty(self, shape: Sequence[int], dtype: str) -> Array:
         return np.empty(shape, dtype)
@@ -83,7 +84,7 @@ class Runner(Protocol):
     longest_step: int
     holds_slots: bool  # whether its evictions heed `Job.held`
     first_tokens: int  # of prompts, which it will still read without waiting for a compiler
-    ports: Ports
+    optional_io: OptionalIO
 
     @property
     def device(self) -> Device: ...
@@ -91,8 +92,8 @@ class Runner(Protocol):
     def step(self, inputs: StepInputs[np.ndarray], state: State) -> Array:
         """Run the step graph. The next step may overwrite the logits."""
 
-    def wide_step(
-        self, inputs: StepInputs[np.ndarray], state: State, extras: Extras[Array]
+    def embeddings_step(
+        self, inputs: StepInputs[np.ndarray], state: State, extras: OptionalInputs[Array]
     ) -> Array:
         """The same through the ports."""
 
@@ -117,5 +118,6 @@ class BindingMemo(threading.local, Generic[Binding]):
         if shapes != self.shapes or self.state() is not state:
             self.shapes = None
             self.binding = bind()
-            self.shapes, self.state = shapes, weakref.ref(state)
+            self.shapes = shapes
+            self.state = weakref.ref(state)
         return self.binding

@@ -15,12 +15,12 @@ import numpy as np
 import psutil
 
 from ..files import PathLike, atomic_file
-from ..layout import Behaviour, Layout, Role, StateTensor
+from ..layout import Layout, LogitFingerprint, Role, StateTensor
 from ..layout.formats.cache import IDS, CacheHeader, StoredRow, read_cache
 from ..report import format_bytes
 from .backend import Array, Device, State
+from .encoder_kv import Stacked
 from .row import NO_IDS, Row
-from .sources import Stacked
 
 
 def slots_in_use(tokens: int) -> int:
@@ -35,17 +35,17 @@ class Weights:
 
     fingerprint: Callable[[], str]  # may be slow, so it waits until it is needed
     changes: Callable[[], int] = int  # how many there have been; by default none
-    behaviour: Callable[[], Behaviour | None] = lambda: None  # of the graph that reads them
+    behaviour: Callable[[], LogitFingerprint | None] = lambda: None  # of the graph that reads them
 
     @classmethod
-    def known_as(cls, fingerprint: str, behaviour: Behaviour | None = None) -> Weights:
+    def known_as(cls, fingerprint: str, behaviour: LogitFingerprint | None = None) -> Weights:
         """Weights that cannot change, and are not kept."""
         return cls(functools.partial(str, fingerprint), behaviour=lambda: behaviour)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Weights.known_as, (self.fingerprint(), self.behaviour())
 
-    def are(self, fingerprint: str, behaviour: Behaviour | None) -> bool:
+    def are(self, fingerprint: str, behaviour: LogitFingerprint | None) -> bool:
         """Whether they belong to the model that is described so."""
         if fingerprint != self.fingerprint():
             return False
@@ -68,13 +68,18 @@ class Cache:
     ) -> None:
         """If no row will take more than ``longest`` tokens, less memory may do."""
         _check_memory(rows * layout.nbytes, device)
-        self.layout, self.weights, self.device = layout, weights, device
+        self.layout = layout
+        self.weights = weights
+        self.device = device
         self._empty_row = Row(ids=NO_IDS if layout.recall else None)
-        self.rows, self.state = (self._empty_row,) * rows, State()
+        self.rows = (self._empty_row,) * rows
+        self.state = State()
         self.rewind: Callable[[Cache, Sequence[int]], None] | None = None  # an engine's, to go back
         self._weights_version = weights.changes()
-        self._unfinished, self._updater = False, 0
-        self._slots_shown, self._stacked = 0, Stacked()
+        self._unfinished = False
+        self._updater = 0
+        self._slots_shown = 0
+        self._stacked = Stacked()
         self._listeners: list[Callable[[], None]] = []
         with device.plain_mode():
             sizes = {
@@ -151,11 +156,13 @@ class Cache:
         if saved.checksum is not None:
             if saved.checksum != saved.checksum_with(lambda name: device.bytes_of(arrays[name])):
                 raise ValueError(f"{path} is damaged: its checksum differs")
-        then, same_model = saved.layout.load(), weights.are(saved.model, saved.behaviour)
-        fitting = layout.rounding_all() if then == then.rounding_all() else layout
+        then = saved.layout.load()
+        same_model = weights.are(saved.model, saved.behaviour)
+        fitting = layout.without_outliers() if then == then.without_outliers() else layout
         if reason := then.mismatch(fitting, same_model):
             raise ValueError(f"{path} was saved with {reason}")
-        rows, ends = [], np.cumsum(saved.seen)
+        rows = []
+        ends = np.cumsum(saved.seen)
         for seen, end, hashed, row in zip(
             saved.seen, ends, saved.hashes, saved.each_row, strict=True
         ):
@@ -287,7 +294,8 @@ class Cache:
         """Mark the cache as broken unless the block runs to its end. Blocks may be nested."""
         self.check_usable()
         outer = self._unfinished, self._updater
-        self._unfinished, self._updater = True, threading.get_ident()
+        self._unfinished = True
+        self._updater = threading.get_ident()
         try:
             with self.device.plain_mode():
                 yield
@@ -318,9 +326,11 @@ class Cache:
             raise ValueError(f"this cache is {', not '.join(places)}")
 
     def set_rows(
-        self, targets: Sequence[int], rows: Sequence[Row],
+        self,
+        targets: Sequence[int],
+        rows: Sequence[Row],
         contents: Callable[[str], Array | None] | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """Put ``rows`` at ``targets``, with the contents of each tensor, or else with none."""
         numbered = list(self.rows)
         for target, row in zip(targets, rows, strict=True):
@@ -333,7 +343,8 @@ class Cache:
             self.rows = tuple(numbered)
 
     def _show(self, slots: int) -> None:
-        self._slots_shown, state = slots, State(self.state)
+        self._slots_shown = slots
+        state = State(self.state)
         with self.device.plain_mode():
             for t in self.layout.tensors:
                 shape = (self.batch_size, *t.narrowed(slots))

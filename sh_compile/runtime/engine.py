@@ -14,8 +14,8 @@ from ..report import Limit
 from . import schedule
 from .backend import Array, Job, Runner
 from .cache import Cache, Weights
+from .embeddings import NO_EMBEDDINGS, InputEmbeddings
 from .row import Row
-from .vectors import NO_VECTORS, Vectors
 
 Advance = Callable[[Row, np.ndarray], Row]  # what a step's tokens make of a row
 
@@ -49,18 +49,29 @@ class Bounds(NamedTuple):
 
 class Engine:
     def __init__(
-        self, runner: Runner, layout: Layout, weights: Weights, bounds: Bounds,
-        unsharded: Layout | None = None, missed_changes: Callable[[], int] = int,
-    ) -> None:  # fmt: skip
+        self,
+        runner: Runner,
+        layout: Layout,
+        weights: Weights,
+        bounds: Bounds,
+        unsharded: Layout | None = None,
+        missed_changes: Callable[[], int] = int,
+    ) -> None:
         """All ranks must take the same steps, so those are cut by the ``unsharded`` layout.
 
         ``missed_changes`` counts the changes to the model that the graph does not follow.
         """
-        self.runner, self.layout, self.weights, self.bounds = runner, layout, weights, bounds
-        self.device, self.unsharded = runner.device, unsharded or layout
-        self.budgets, self.most_pinned = self.unsharded.budgets, self.unsharded.most_pinned
+        self.runner = runner
+        self.layout = layout
+        self.weights = weights
+        self.bounds = bounds
+        self.device = runner.device
+        self.unsharded = unsharded or layout
+        self.budgets = self.unsharded.budgets
+        self.most_pinned = self.unsharded.most_pinned
         self.longest_step = min(runner.longest_step, self.unsharded.longest_step)
-        self._missed_changes, self._warned = missed_changes, False
+        self._missed_changes = missed_changes
+        self._warned = False
 
     def new_cache(self, rows: int) -> Cache:
         return self._own(Cache(self.layout, self.weights, self.device, rows))
@@ -87,7 +98,7 @@ class Engine:
 
     def check_is_decoder(self) -> None:
         """For the hosts that only continue a text."""
-        if self.runner.ports.sources:
+        if self.runner.optional_io.sources:
             raise ValueError(
                 "this is an encoder-decoder: open it with sh_compile.load, and call its generate"
             )
@@ -151,7 +162,8 @@ class Engine:
 
         A host can so do other work between the steps, and the reply stays the same.
         """
-        coming, room = self._ahead(cache, prompt), self.room(cache.rows[0])
+        coming = self._ahead(cache, prompt)
+        room = self.room(cache.rows[0])
         if is_far := len(coming) > room:
             self.read(cache, [coming[:room]])
         return is_far
@@ -169,7 +181,7 @@ class Engine:
         """Called with what each row has just written, before that is fed."""
 
     def read(
-        self, cache: Cache, texts: Sequence[np.ndarray], vectors: Vectors = NO_VECTORS
+        self, cache: Cache, texts: Sequence[np.ndarray], vectors: InputEmbeddings = NO_EMBEDDINGS
     ) -> None:
         """Add each row's tokens, of which there may be none, and drop the logits."""
         if any(map(len, texts)):
@@ -201,7 +213,7 @@ class Engine:
         tokens: ArrayLike,
         mask: ArrayLike,
         keep: int,
-        vectors: Vectors = NO_VECTORS,
+        vectors: InputEmbeddings = NO_EMBEDDINGS,
     ) -> Array:
         """Add checked tokens [B, T] to a cache, and return their logits, with zeros for padding.
 
@@ -209,7 +221,8 @@ class Engine:
         names of ``vectors``.
         """
         self.check_model()
-        tokens, mask = np.asarray(tokens), np.asarray(mask)
+        tokens = np.asarray(tokens)
+        mask = np.asarray(mask)
         real = [ids[shown] for ids, shown in zip(tokens, mask, strict=True)]
         self._check_positions(cache, real)
 
@@ -239,10 +252,16 @@ class Engine:
         return row.pinned
 
     def _prefill(
-        self, cache: Cache, tokens: list[np.ndarray], mask: np.ndarray, keep: int, vectors: Vectors
+        self,
+        cache: Cache,
+        tokens: list[np.ndarray],
+        mask: np.ndarray,
+        keep: int,
+        vectors: InputEmbeddings,
     ) -> Array:
         """Take as many of each row's real tokens as there is room for, until none is left."""
-        logits, width = None, min(keep, mask.shape[1]) or mask.shape[1]
+        logits = None
+        width = min(keep, mask.shape[1]) or mask.shape[1]
         # For each token, the column that its logits go to; negative if there is none.
         if keep:
             columns = [np.arange(width - len(ids), width) for ids in tokens]
@@ -250,7 +269,8 @@ class Engine:
             columns = list(map(np.flatnonzero, mask))
         while logits is None or any(map(len, tokens)):
             rooms = self._make_room(cache, tokens)
-            (taken, tokens), (places, columns) = _split(tokens, rooms), _split(columns, rooms)
+            taken, tokens = _split(tokens, rooms)
+            places, columns = _split(columns, rooms)
             # A lone last token of a prompt is padded, so that it needs no graph of its own.
             targets = _padded(places, min(2, mask.shape[1], self.longest_step), filler=-1)
             picked = self._step(cache, taken, targets >= 0, vectors=vectors)
@@ -263,35 +283,43 @@ class Engine:
         return logits
 
     def _step(
-        self, cache: Cache, tokens: list[np.ndarray], wanted: np.ndarray,
-        advance: Advance = Row.after, vectors: Vectors = NO_VECTORS,
-    ) -> Array:  # fmt: skip
+        self,
+        cache: Cache,
+        tokens: list[np.ndarray],
+        wanted: np.ndarray,
+        advance: Advance = Row.after,
+        vectors: InputEmbeddings = NO_EMBEDDINGS,
+    ) -> Array:
         """Evict where it is due, write the tokens, and return the logits at ``wanted`` [B, T]."""
-        (rows, width), count = wanted.shape, np.array(list(map(len, tokens)))
+        rows, width = wanted.shape
+        count = np.array(list(map(len, tokens)))
         if jobs := [job for row in np.flatnonzero(count) for job in self._due(cache, int(row))]:
             self.runner.evict(jobs)
         seen, start = np.array(list(zip(*((r.taken, r.position) for r in cache.rows), strict=True)))
         cache.reserve(max(int((seen + count).max()), width))
         pick = _padded([np.flatnonzero(wanted)], 2 if width > 1 else rows)[0]  # for fewer graphs
         inputs = StepInputs(_padded(tokens, width), seen, start, count, pick)
-        if vectors.need_wide_step(inputs.tokens, cache.rows):
-            logits = self._wide_step(cache, inputs, vectors)
+        if vectors.need_embeddings_step(inputs.tokens, cache.rows):
+            logits = self._embeddings_step(cache, inputs, vectors)
         else:
             logits = self.runner.step(inputs, cache.state)
         cache.advance(map(advance, cache.rows, tokens))
         return logits
 
-    def _wide_step(self, cache: Cache, inputs: StepInputs[np.ndarray], vectors: Vectors) -> Array:
-        ports = self.runner.ports
-        inputs, extras, offsets = vectors.for_step(inputs, cache.rows, ports)
-        results = self.runner.wide_step(
+    def _embeddings_step(
+        self, cache: Cache, inputs: StepInputs[np.ndarray], vectors: InputEmbeddings
+    ) -> Array:
+        optional_io = self.runner.optional_io
+        inputs, extras, offsets = vectors.for_step(inputs, cache.rows, optional_io)
+        results = self.runner.embeddings_step(
             inputs, cache.state, extras._replace(source=cache.sources())
         )
         cache.rows = tuple(replace(r, offset=n) for r, n in zip(cache.rows, offsets, strict=True))
-        return results if vectors.wants_hidden else results[:, : -ports.hidden or None]
+        return results if vectors.wants_hidden else results[:, : -optional_io.hidden or None]
 
     def _due(self, cache: Cache, number: int) -> Iterator[Job]:
-        row, layout = cache.rows[number], self.layout
+        row = cache.rows[number]
+        layout = self.layout
         due = {slots for slots in layout.budgets if schedule.is_due(row.taken, slots, layout.chunk)}
         for index, group in enumerate(layout.groups if due else ()):
             if group.slots in due and not group.ring:

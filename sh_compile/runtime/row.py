@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from ..errors import check_count
 from ..layout import SINKS
 from .backend import Array
-from .sources import Source
+from .encoder_kv import EncoderKV
 
 if TYPE_CHECKING:
     from .cache import Cache
@@ -56,7 +56,7 @@ class Row:
     logits: Array | None = field(
         default=None, compare=False
     )  # of the last token, if a caller had them
-    source: Source | None = None  # in an encoder-decoder
+    source: EncoderKV | None = None  # in an encoder-decoder
     # With recall:
     ids: np.ndarray | None = field(default=None, compare=False)
     skipped: int = 0  # the tokens that a restart left out of the state
@@ -87,11 +87,9 @@ class Row:
         if not (count := len(tokens)):
             return self
         ids = None if self.ids is None else np.concatenate([self.ids, tokens], dtype=np.int32)
-        seen, position, hashed = (
-            self.seen + count,
-            self.position + count,
-            hash_tokens(tokens, self.hash),
-        )
+        seen = self.seen + count
+        position = self.position + count
+        hashed = hash_tokens(tokens, self.hash)
         return replace(self, seen=seen, position=position, hash=hashed, ids=ids, logits=None)
 
     def reread(self, tokens: np.ndarray) -> Row:

@@ -24,14 +24,17 @@ def build_app(
     name: str, intake: Intake, scheduler: Scheduler, exchange: Exchange, limits: Limits
 ) -> FastAPI:
     app = FastAPI(
-        title="sh_compile", docs_url=None, redoc_url=None,
+        title="sh_compile",
+        docs_url=None,
+        redoc_url=None,
         max_body_size=limits.body + 1,  # for a body that does not say its length
         telemetry={"tracing": False, "metrics": False, "logs": False},
-    )  # fmt: skip
+    )
     app.add_middleware(Gate, limits)
     for kind in (RequestValidationError, HTTPException, RequestFailedError, Exception):
         app.add_exception_handler(kind, as_refusal)
-    metrics, watchers = Metrics(scheduler, exchange), set[asyncio.Task[None]]()
+    metrics = Metrics(scheduler, exchange)
+    watchers = set[asyncio.Task[None]]()
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "sh_compile"}
 
     def unknown(model: str) -> Response:
@@ -49,7 +52,8 @@ def build_app(
         if len(exchange) >= limits.requests:
             metrics.turned_away.inc()
             return refusal(429, "the queue is full: try again later", code="rate_limit_exceeded")
-        number, since = exchange.open(), time.monotonic()
+        number = exchange.open()
+        since = time.monotonic()
         watchers.add(watcher := asyncio.create_task(close_with(connection, number)))
         watcher.add_done_callback(watchers.discard)
         try:

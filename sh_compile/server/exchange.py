@@ -18,7 +18,8 @@ class RequestFailedError(Exception):
 
 class Exchange:
     def __init__(self) -> None:
-        self._news, self._numbers = queue.SimpleQueue[News](), itertools.count()
+        self._news = queue.SimpleQueue[News]()
+        self._numbers = itertools.count()
         self._open: dict[int, tuple[asyncio.AbstractEventLoop, asyncio.Queue[Event | None]]] = {}
 
     def __len__(self) -> int:
@@ -39,7 +40,8 @@ class Exchange:
         """The tokens of one request's replies, until all have ended or it is closed."""
         if works[0].request not in self._open:
             return
-        (_, events), left = self._open[works[0].request], sum(len(w.choices) for w in works)
+        _, events = self._open[works[0].request]
+        left = sum(len(w.choices) for w in works)
         for work in works:
             self._news.put(work)
         while left and (event := await events.get()) is not None:

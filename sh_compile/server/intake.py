@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..generation import Sampler, Settings, Tokenizer, as_batch, opening_length, to_ids
+from ..generation import Sampler, SamplingParams, Tokenizer, as_batch, opening_length, to_ids
 from ..runtime import Engine, shared_length
 from .requests import MOST_CHOICES, Chat, Completion, Request
 from .scheduler import Work
@@ -37,14 +37,18 @@ class Intake:
             if request.top_logprobs and not request.logprobs:
                 raise ValueError("top_logprobs needs logprobs to be true")
             messages = [message.for_template() for message in request.messages]
-            pin, prompts = self._pin(messages), [self._chat(messages, kept)]
+            pin = self._pin(messages)
+            prompts = [self._chat(messages, kept)]
             alternatives = request.top_logprobs if request.logprobs else None
         else:
-            prompts, pin, alternatives = as_batch(request.prompt)[0], 0, request.logprobs
+            prompts = as_batch(request.prompt)[0]
+            pin = 0
+            alternatives = request.logprobs
         if len(prompts) * request.n > MOST_CHOICES:
             raise ValueError(f"n times the number of prompts may be {MOST_CHOICES} at most")
 
-        works, seed = [], secrets.randbits(63) if request.seed is None else request.seed
+        works = []
+        seed = secrets.randbits(63) if request.seed is None else request.seed
         for index, prompt in enumerate(prompts):
             ids = to_ids(prompt, [], self.tokenizer, self.engine)
             settings = self._settings(request, ids)
@@ -65,7 +69,7 @@ class Intake:
         least = len(to_ids(first, [], self.tokenizer, self.engine)) - 1
         related = (text.tolist() for text in kept if shared_length(text, ids[:least]) == least)
         for history in sorted(related, key=len, reverse=True):
-            if (spelled := self.tokenizer.respell(ids, history))[: len(history)] == history:
+            if (spelled := self.tokenizer.retokenize(ids, history))[: len(history)] == history:
                 return spelled
         return ids
 
@@ -80,7 +84,7 @@ class Intake:
         self.engine.check_pins([pin := length * self.pins])
         return pin
 
-    def _settings(self, request: Request, prompt: np.ndarray) -> Settings:
+    def _settings(self, request: Request, prompt: np.ndarray) -> SamplingParams:
         wanted = request.max_completion_tokens or request.max_tokens or self.most_tokens
         given = request.model_dump(include=SAME_NAME) | {
             "max_new_tokens": min(wanted, self.most_tokens, self._room(prompt)),
@@ -88,7 +92,7 @@ class Intake:
             "stop_strings": request.stop,
             **({"eos_token_id": None} if request.ignore_eos else {}),
         }
-        settings = Settings.from_config(OPENAI | dict(self.generation_config)).but(given)
+        settings = SamplingParams.from_config(OPENAI | dict(self.generation_config)).but(given)
         Sampler(settings, prompt, self.engine.bounds.vocab_size)  # which checks the bias's ids
         return settings
 

@@ -28,19 +28,21 @@ class Metrics:
         self.ends = Counter("sh_compile_replies", "Replies", ["ended_by"], registry=registry)
         self.turned_away = Counter("sh_compile_queue_full", "Requests refused", registry=registry)
         self.waits = Histogram(
-            "sh_compile_token_seconds", "Time to a reply's first token, and to each later one",
-            ["token"], buckets=SECONDS, registry=registry,
-        )  # fmt: skip
+            "sh_compile_token_seconds",
+            "Time to a reply's first token, and to each later one",
+            ["token"],
+            buckets=SECONDS,
+            registry=registry,
+        )
 
     async def watch(
         self, works: Sequence[Work], tokens: AsyncIterator[Token], since: float
     ) -> AsyncIterator[Token]:
-        prompts, latest = (
-            {min(work.choices): len(work.prompt) for work in works},
-            dict[int, float](),
-        )
+        prompts = {min(work.choices): len(work.prompt) for work in works}
+        latest = dict[int, float]()
         async for token in tokens:
-            now, which = time.monotonic(), "later" if token.choice in latest else "first"
+            now = time.monotonic()
+            which = "later" if token.choice in latest else "first"
             self.waits.labels(which).observe(now - latest.get(token.choice, since))
             latest[token.choice] = now
             self.tokens.labels("written").inc()

@@ -19,7 +19,9 @@ class Kept(NamedTuple):
 
 class Places:
     def __init__(self, engine: Engine, rows: int) -> None:
-        self.engine, self.rows, self._block = engine, rows, engine.new_cache(rows + 1)
+        self.engine = engine
+        self.rows = rows
+        self._block = engine.new_cache(rows + 1)
         self.kept: dict[int, Kept] = {}  # by place, the oldest first
         self.batch, self.reader = self._block.part(0, rows), self._at(rows)
 

@@ -18,9 +18,12 @@ Broadcast = Callable[[list[News] | None], list[News] | None]  # from the first r
 
 
 def serve(
-    app: FastAPI, listener: socket.socket, scheduler: Scheduler, exchange: Exchange,
+    app: FastAPI,
+    listener: socket.socket,
+    scheduler: Scheduler,
+    exchange: Exchange,
     broadcast: Broadcast,
-) -> None:  # fmt: skip
+) -> None:
     """Until a signal has come, and the requests in hand have been answered."""
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, ws="none"))
     for number in SIGNALS:

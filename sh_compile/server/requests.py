@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StrictInt, model_validator
 
-from ..generation.settings import Share
+from ..generation.params import Share
 
 MOST_CHOICES = 128
 
@@ -37,14 +37,28 @@ class StreamOptions(_Closed):
 
 class Request(_Closed):
     ignored = (
-        "user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls",
-        "prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
-    )  # fmt: skip
+        "user",
+        "metadata",
+        "store",
+        "service_tier",
+        "safety_identifier",
+        "parallel_tool_calls",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+    )
     neutral: ClassVar = {
-        "tools": [[]], "tool_choice": ["none", "auto"], "functions": [[]], "suffix": [""],
-        "function_call": ["none", "auto"], "response_format": [{"type": "text"}], "best_of": [1],
-        "modalities": [["text"]], "echo": [False],
-    }  # fmt: skip
+        "tools": [[]],
+        "tool_choice": ["none", "auto"],
+        "functions": [[]],
+        "suffix": [""],
+        "function_call": ["none", "auto"],
+        "response_format": [{"type": "text"}],
+        "best_of": [1],
+        "modalities": [["text"]],
+        "echo": [False],
+    }
 
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1

@@ -33,7 +33,9 @@ class Answer:
 
     def __init__(self, model: str, works: Sequence[Work], tokenizer: Tokenizer) -> None:
         self.head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time())}
-        self.head["model"], self.works, self.tokenizer = model, works, tokenizer
+        self.head["model"] = model
+        self.works = works
+        self.tokenizer = tokenizer
         self.tokens = defaultdict[int, list[Token]](list)  # by choice
         self.before = tokenizer.encode("a", special=False)  # alone, a token may lose its space
 
@@ -56,7 +58,8 @@ class Answer:
         yield "data: [DONE]\n\n"
 
     def _choice(self, tokens: Sequence[Token], streamed: bool) -> Json:
-        last, text = tokens[-1], "".join(token.text for token in tokens)
+        last = tokens[-1]
+        text = "".join(token.text for token in tokens)
         return {
             "index": last.choice,
             **self._content(text, streamed, is_first=len(self.tokens[last.choice]) == len(tokens)),
@@ -65,7 +68,8 @@ class Answer:
         }
 
     def _usage(self) -> Json:
-        read, written = sum(len(w.prompt) for w in self.works), sum(map(len, self.tokens.values()))
+        read = sum(len(w.prompt) for w in self.works)
+        written = sum(map(len, self.tokens.values()))
         firsts = (self.tokens.get(min(work.choices)) for work in self.works)
         return {
             "prompt_tokens": read,
@@ -90,7 +94,9 @@ class Answer:
 
 
 class ChatAnswer(Answer):
-    prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    prefix = "chatcmpl"
+    kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
 
     def _content(self, text: str, streamed: bool, is_first: bool) -> Json:
         opening = {"role": "assistant", "refusal": None} if is_first else {}
@@ -113,7 +119,9 @@ class ChatAnswer(Answer):
 
 
 class CompletionAnswer(Answer):
-    prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    prefix = "cmpl"
+    kind = "text_completion"
+    chunk_kind = "text_completion"
 
     def __init__(self, model: str, works: Sequence[Work], tokenizer: Tokenizer) -> None:
         super().__init__(model, works, tokenizer)

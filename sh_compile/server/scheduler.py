@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..generation import Ending, Reply, Settings, Tokenizer
+from ..generation import Ending, Reply, SamplingParams, Tokenizer
 from ..runtime import Engine
 from .places import Places
 
@@ -26,7 +26,7 @@ class Work(NamedTuple):
 
     request: int
     prompt: np.ndarray
-    choices: dict[int, Settings]  # for each of its replies, by their number in the request
+    choices: dict[int, SamplingParams]  # for each of its replies, by their number in the request
     pin: int = 0
     alternatives: int | None = None  # to give with each token's log-probability; None for neither
 
@@ -64,11 +64,18 @@ class _Prompt:
 
 class Scheduler:
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer, rows: int, tell: Callable[[Event], None],
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        rows: int,
+        tell: Callable[[Event], None],
         recovers: bool = True,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """A rank must not recover from a failure, since the others may not have had it."""
-        self.engine, self.tokenizer, self.tell, self.recovers = engine, tokenizer, tell, recovers
+        self.engine = engine
+        self.tokenizer = tokenizer
+        self.tell = tell
+        self.recovers = recovers
         self.places = Places(engine, rows)
         self.waiting = deque[_Prompt]()  # the first is the one being read
         self.running: list[_Writing] = []  # in the order of the batch's rows
@@ -101,7 +108,8 @@ class Scheduler:
 
     def warm_up(self) -> None:
         """Take each kind of step once, so that no request waits for a compiler."""
-        engine, places = self.engine, self.places
+        engine = self.engine
+        places = self.places
         twice_evicted = max([PIECE, *engine.budgets]) + engine.layout.chunk
         length = min(twice_evicted + 1, engine.bounds.longest or sys.maxsize)
         engine.runner.first_tokens = 0
@@ -116,10 +124,12 @@ class Scheduler:
         places.empty_batch()
 
     def _read(self, prompt: _Prompt) -> None:
-        engine, work = self.engine, prompt.work
+        engine = self.engine
+        work = prompt.work
         if prompt.reused is None:
             prompt.reused = self.places.start(work.prompt, work.pin)
-        cache, steps = self.places.reader, max(PIECE // engine.longest_step, 1)
+        cache = self.places.reader
+        steps = max(PIECE // engine.longest_step, 1)
         if all(engine.read_ahead(cache, work.prompt) for _ in range(steps)):
             return
         engine.begin(cache, [work.prompt])
@@ -152,7 +162,8 @@ class Scheduler:
     def _choose(self, writing: _Writing, logits: np.ndarray) -> None:
         work, choice, reply, reused = writing
         with self._on_its_own(work.request):
-            text, logprobs = reply.advance(logits), []
+            text = reply.advance(logits)
+            logprobs = []
             if work.alternatives is not None:
                 logprobs = _logprobs(logits, reply.ids[-1], work.alternatives)
             self.tell(Token(work.request, choice, text, reply.ended_by, logprobs, reused))

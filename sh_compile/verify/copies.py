@@ -14,7 +14,7 @@ from ..errors import UnsupportedModelError
 from ..layout import Group, Role, StateTensor
 from ..policies.eviction import eviction_kinds
 from ..report import Report
-from ..runtime import Cache, Engine, Job, Source, Vectors
+from ..runtime import Cache, EncoderKV, Engine, InputEmbeddings, Job
 from .numerics import OtherRounding, arithmetic, verify_numerics
 from .rewriting import exact_length, random_tokens, stepwise_logits
 
@@ -56,25 +56,29 @@ def _logits(engine: Engine) -> Tensor:
     tokens = random_tokens(engine, exact_length(engine, 16))
     batches = tokens, tokens[:1, :5]
     logits = [stepwise_logits(engine, x, _cache(engine, len(x)))[0] for x in batches]
-    return torch.cat([x.flatten(0, 1) for x in (*logits, *_through_ports(engine, tokens))])
+    return torch.cat([x.flatten(0, 1) for x in (*logits, *_with_optional_io(engine, tokens))])
 
 
 def _cache(engine: Engine, rows: int) -> Cache:
     """In an encoder-decoder, each row has a source of another length."""
-    cache, seeded = engine.new_cache(rows), torch.Generator().manual_seed(0)
-    shapes, dtype = engine.runner.ports.sources, getattr(torch, engine.layout.dtype)
+    cache = engine.new_cache(rows)
+    seeded = torch.Generator().manual_seed(0)
+    shapes = engine.runner.optional_io.sources
+    dtype = getattr(torch, engine.layout.dtype)
     for row in range(rows if shapes else 0):
         drawn = (torch.randn(heads, 5 - row, width, generator=seeded) for heads, width in shapes)
-        cache.note(row, source=Source([engine.device.array(x.to(dtype)) for x in drawn]))
+        cache.note(row, source=EncoderKV([engine.device.array(x.to(dtype)) for x in drawn]))
     return cache
 
 
-def _through_ports(engine: Engine, tokens: Tensor) -> Iterator[Tensor]:
+def _with_optional_io(engine: Engine, tokens: Tensor) -> Iterator[Tensor]:
     """The logits after a vector with offsets."""
-    ports, vectors, tokens = engine.runner.ports, Vectors(), tokens[:, :3].clone()
-    if ports.width and engine.layout.recall is None:
-        vector = np.random.default_rng(0).standard_normal(ports.width, np.float32) / 50
-        tokens[0, 0] = vectors.add(vector, 3 * np.arange(ports.axes))
+    optional_io = engine.runner.optional_io
+    vectors = InputEmbeddings()
+    tokens = tokens[:, :3].clone()
+    if optional_io.width and engine.layout.recall is None:
+        vector = np.random.default_rng(0).standard_normal(optional_io.width, np.float32) / 50
+        tokens[0, 0] = vectors.add(vector, 3 * np.arange(optional_io.axes))
         yield engine.feed(engine.new_cache(len(tokens)), tokens, tokens >= 0, 0, vectors).cpu()
 
 
@@ -86,7 +90,8 @@ def _kept(engine: Engine, number: int, first: bool) -> Tensor:
 
 
 def _random_state(group: Group) -> dict[StateTensor, Tensor]:
-    generator, state = torch.Generator().manual_seed(0), {}
+    generator = torch.Generator().manual_seed(0)
+    state = {}
     for t in group.tensors:
         values = torch.rand(t.shape, generator=generator) * (255 if t.dtype == "uint8" else 1)
         if t.role is Role.POSITIONS:

@@ -32,7 +32,8 @@ def verify_batches(step: fx.GraphModule, original: Decoder, dtype: torch.dtype) 
 def _verify(
     step: fx.GraphModule, original: Decoder, dtype: torch.dtype, shape: tuple[int, int]
 ) -> None:
-    found, seeded = facts(step), torch.Generator().manual_seed(1)
+    found = facts(step)
+    seeded = torch.Generator().manual_seed(1)
     for _ in range(TRIES):
         tokens = torch.randint(found.vocab_size, shape, generator=seeded)
         try:

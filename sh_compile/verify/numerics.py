@@ -24,7 +24,8 @@ def arithmetic(dtype: torch.dtype, device: torch.device | str) -> torch.dtype:
 
 def logit_error(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
     """The distance between two [tokens, vocabulary] tensors, as a share of the logit scale."""
-    actual, expected = actual.double().cpu(), expected.double().cpu()
+    actual = actual.double().cpu()
+    expected = expected.double().cpu()
     barred = expected.isinf() | (expected <= torch.finfo(dtype).min)  # tokens never to be chosen
     if not torch.equal(actual[barred], expected[barred]):
         return float("inf")
@@ -41,7 +42,8 @@ def verify_numerics(
 
     ``again`` computes ``expected`` anew. Some models magnify rounding, and that shows by how much.
     """
-    error, allowed = logit_error(actual, expected, dtype), TOLERANCES[dtype]
+    error = logit_error(actual, expected, dtype)
+    allowed = TOLERANCES[dtype]
     if again is not None and allowed < error <= MOST_TOLERANCES * allowed:
         with OtherRounding(dtype):
             rounded = again()
@@ -55,18 +57,19 @@ def verify_numerics(
 class OtherRounding(TorchDispatchMode):
     """Moves products and attention scores by up to a last bit, as another kernel might."""
 
-    PRODUCTS = "mm", "addmm", "bmm", "baddbmm"
+    MATMULS = "mm", "addmm", "bmm", "baddbmm"
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
-        self.bit, self.seeded = torch.finfo(dtype).eps, torch.Generator().manual_seed(0)
+        self.bit = torch.finfo(dtype).eps
+        self.seeded = torch.Generator().manual_seed(0)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op.overloadpacket.__name__
         if name.endswith("softmax"):
             args = self._moved(args[0]), *args[1:]
         result = op(*args, **(kwargs or {}))
-        return self._moved(result) if name in self.PRODUCTS else result
+        return self._moved(result) if name in self.MATMULS else result
 
     def _moved(self, x: Tensor) -> Tensor:
         shift = (2 * torch.rand(x.shape, generator=self.seeded) - 1) * self.bit

@@ -22,7 +22,7 @@ def verify_rewriting(engine: Engine, original: Decoder, found: Facts) -> None:
     """Refuse the model unless the engine gives the original's logits."""
     tokens = random_tokens(engine, exact_length(engine, VERIFIED_LENGTH))
     try:
-        pairs = list(paired_logits(engine, original, tokens, found.doubtful_lengths))
+        pairs = list(paired_logits(engine, original, tokens, found.unproved_lengths))
     except (IndexError, RuntimeError) as error:
         raise UnsupportedModelError(found.model, "forward", first_line(error)) from error
     dtype = arithmetic(getattr(torch, engine.layout.dtype), found.device)

@@ -27,7 +27,8 @@ def test_eviction_does_not_depend_on_how_topk_takes_ties(monkeypatch, tmp_path):
         values, places = plain(t, out, t.slice(x, dim, -1, -(2**62), -1), count, dim, *how)
         return values, t("Sub", t.of(x.shape[dim] - 1), places)
 
-    plain, tokens = RULES["topk"], random_ids(1, 400)
+    plain = RULES["topk"]
+    tokens = random_ids(1, 400)
     monkeypatch.setitem(RULES, "topk", last_first)
     sh_compile.export_onnx(lm := transformed("rotary", 320, policy="window"), tmp_path)
     ours, theirs = (m(tokens).cache.positions(0) for m in (sh_compile.load(tmp_path), lm))
@@ -45,7 +46,8 @@ def test_tf32_is_off_in_onnx_runtime_and_allowed_for_in_torch(monkeypatch):
 
 
 def test_one_thread_captures_at_a_time(monkeypatch):
-    inside, together = set(), []
+    inside = set()
+    together = []
 
     def step(*_):
         inside.add(threading.get_ident())
@@ -64,7 +66,8 @@ def test_one_thread_captures_at_a_time(monkeypatch):
 def test_a_session_captures_few_graphs_and_serves_one_thread(monkeypatch, tmp_path):
     monkeypatch.setattr(runner, "MOST_GRAPHS", 2)
     sh_compile.export_onnx(lm := transformed("nano"), tmp_path)
-    capturing, token = sh_compile.load_onnx(tmp_path, CAPTURING), random_ids(1, 1)
+    capturing = sh_compile.load_onnx(tmp_path, CAPTURING)
+    token = random_ids(1, 1)
     outputs = [capturing(token) for _ in range(4)]
     assert len(capturing.engine.runner.captured) == 2
     for output in outputs:

@@ -31,7 +31,8 @@ def on_gpu(name, budget=24, dtype=torch.float32, **settings):
 
 def decoded(lm, prompt=40, seed=0):
     """The logits of a prompt and of 60 decode steps, and the positions that are left."""
-    tokens, cache = random_ids(2, prompt + 60, seed=seed).to(lm.device), lm.new_cache(2)
+    tokens = random_ids(2, prompt + 60, seed=seed).to(lm.device)
+    cache = lm.new_cache(2)
     logits = [lm(part, cache=cache).logits for part in tokens.split([prompt, *[1] * 60], 1)]
     assert all(x.device == lm.device for x in cache.state.values())
     return torch.cat(logits, 1).cpu(), cache.positions(0).cpu()
@@ -76,13 +77,16 @@ def test_tf32_is_no_reason_to_refuse(request):
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}], ids=str)
 def test_generate(options):
-    tokens, options = random_ids(2, 40), options | {"max_new_tokens": 30, "do_sample": False}
+    tokens = random_ids(2, 40)
+    options = options | {"max_new_tokens": 30, "do_sample": False}
     expected = transformed("llama").generate(tokens, **options)
     assert torch.equal(on_gpu("llama").generate(tokens.cuda(), **options).cpu(), expected)
 
 
 def test_a_saved_cache_moves_between_devices(tmp_path):
-    lm, on_cpu, tokens = on_gpu("llama", backend="eager"), transformed("llama"), random_ids(2, 50)
+    lm = on_gpu("llama", backend="eager")
+    on_cpu = transformed("llama")
+    tokens = random_ids(2, 50)
     lm(tokens[:, :40].cuda()).cache.save(tmp_path / "cache")
     logits = on_cpu(tokens[:, 40:], cache=on_cpu.load_cache(tmp_path / "cache")).logits
     assert mean_kl(logits, on_cpu(tokens).logits[:, 40:]) <= MAX_KL
@@ -148,7 +152,8 @@ def test_recall_pins_and_restarts(back_end, tmp_path):
         else exported(on_cpu, tmp_path)
     )
     options = {"max_new_tokens": 30, "do_sample": False, "pin": 5}
-    tokens, cache = random_ids(2, 240), lm.new_cache(2)
+    tokens = random_ids(2, 240)
+    cache = lm.new_cache(2)
     for _ in range(2):  # the second time, it goes back
         output = lm.generate(tokens.cuda(), cache=cache, **options)
         assert torch.equal(output.cpu(), on_cpu.generate(tokens, **options)) and all(cache.recalled)

@@ -58,7 +58,8 @@ def text_of(ids):
 
 def test_generate_prints_the_text_alone_and_then_a_summary(cli, lm, folder_model, exported):
     ids = models.byte_tokenizer().encode(PROMPT)
-    expected, seen = text_of(continuation(lm, ids, 12)), len(ids) + 11
+    expected = text_of(continuation(lm, ids, 12))
+    seen = len(ids) + 11
     kept = 32 - 5 + 1 + (seen - 33) % 5
     for source in ([folder_model, *EAGER], [exported]):
         out, err = cli("generate", *source, "--prompt", PROMPT, "--max-new-tokens", 12)
@@ -84,7 +85,9 @@ def test_chat_carries_one_cache_through_the_turns(cli, exported, monkeypatch, tm
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello there\n\nAnd then?\n"))
     out, err = cli("generate", folder, "--chat", "--max-new-tokens", 6)
 
-    lm, history, replies = sh_compile.load_onnx(folder), [], []
+    lm = sh_compile.load_onnx(folder)
+    history = []
+    replies = []
     for turn in ("<user>Hello there\n<assistant>", "\n<user>And then?\n<assistant>"):
         history += tokenizer.encode(turn)
         history += (reply := continuation(lm, history, 6))
@@ -125,7 +128,9 @@ def test_a_chat_can_retry_and_edit_its_last_turn(cli, recalling, exported, recal
         folder = recalling if recall else exported
         return cli("generate", folder, "--chat", "--max-new-tokens", 8).out
 
-    first, kept, edited = replies("Hello"), replies("Hello", "Why?"), replies("Hello", "And then?")
+    first = replies("Hello")
+    kept = replies("Hello", "Why?")
+    edited = replies("Hello", "And then?")
     assert kept != edited
     expected = kept + 2 * edited.removeprefix(first)
     assert replies("/retry", "Hello", "Why?", "/edit And then?", "/retry") == expected

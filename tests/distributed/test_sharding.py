@@ -36,7 +36,8 @@ def both(model, mesh, budget=24, **settings):
 
 
 def assert_same_logits(sharded, single):
-    tokens, mask = random_ids(2, 100), torch.arange(100) >= torch.tensor([[0], [37]])
+    tokens = random_ids(2, 100)
+    mask = torch.arange(100) >= torch.tensor([[0], [37]])
     assert_close(sharded(tokens, mask).logits, single(tokens, mask).logits, 1e-5)
 
 
@@ -89,18 +90,20 @@ def check_plans_sampling_and_replicas(mesh, folder):
     assert "0 of 2 attention sites" in str(sharded.report) and "replicated" in str(sharded.report)
 
 
-def check_rounded_weights(mesh, folder):
+def check_quantized_weights(mesh, folder):
     """Each rank's inputs are whole blocks, so it rounds as one process does."""
     sharded, single = both(zoo.build("llama", intermediate_size=128).double(), mesh, weight_bits=4)
     assert_same_logits(sharded, single)
-    codes = (sum(x.numel() for x in lm.graph_module.buffers()) for lm in (sharded, single))
-    assert next(codes) < 0.8 * next(codes)
+    packed = (sum(x.numel() for x in lm.graph_module.buffers()) for lm in (sharded, single))
+    assert next(packed) < 0.8 * next(packed)
 
 
 def check_recall(mesh, folder):
-    model, tokens = models.original("gemma2", torch.float64), random_ids(2, 300)
+    model = models.original("gemma2", torch.float64)
+    tokens = random_ids(2, 300)
     plan = Plan([[18, 48], [20, 48]], 4)  # only one rank takes spans
-    pair, options = both(model, mesh, plan, recall=True), {"max_new_tokens": 20, "pin": 3}
+    pair = both(model, mesh, plan, recall=True)
+    options = {"max_new_tokens": 20, "pin": 3}
     assert torch.equal(*(lm.generate(tokens, **options) for lm in pair))
     assert_close(*map(assert_recalls, pair), 1e-5)
 
@@ -171,7 +174,7 @@ def test_on_two_ranks(check, outcomes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("check", [check_rounded_weights, check_recall, check_indexers])
+@pytest.mark.parametrize("check", [check_quantized_weights, check_recall, check_indexers])
 def test_another_feature_on_two_ranks(check, tmp_path):
     mp.spawn(rank_main, (tmp_path, [check]), nprocs=2)
     assert [(tmp_path / f"{check.__name__}-{rank}").read_text() for rank in range(2)] == ["", ""]
@@ -193,6 +196,10 @@ def test_torchrun_prints_the_text_of_one_process_once(name, backend, folder_mode
     more = ["--tensor-parallel", "--prompt-file", "-", "--backend", backend]
     result = subprocess.run(
         [sys.executable, *launcher, *arguments, *more],
-        input=prompt, capture_output=True, text=True, env=os.environ | LOOPBACK, timeout=600,
-    )  # fmt: skip
+        input=prompt,
+        capture_output=True,
+        text=True,
+        env=os.environ | LOOPBACK,
+        timeout=600,
+    )
     assert (result.returncode, result.stdout) == (0, capsys.readouterr().out), result.stderr

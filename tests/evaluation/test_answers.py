@@ -32,10 +32,8 @@ def test_an_answer_counts_only_whole():
 
 
 def test_marks_are_those_of_the_original_while_nothing_is_evicted():
-    model, wording = (
-        zoo.build("llama", vocab_size=257, max_position_embeddings=512),
-        Wording(TOKENIZER),
-    )
+    model = zoo.build("llama", vocab_size=257, max_position_embeddings=512)
+    wording = Wording(TOKENIZER)
     lm = sh_compile.transform(model, 400, backend="eager", recall=True)
     tokens = TOKENIZER.encode("The ferry crossed the river six times a day. " * 2)
     prompt = torch.tensor([wording.head + tokens + wording.asking("Why?")])
@@ -44,7 +42,8 @@ def test_marks_are_those_of_the_original_while_nothing_is_evicted():
     questions = [Question("quotation", "Why?", expected=ids) for ids in (reply, spoilt)]
     questions += [Question("squad", "Why?", expected=reply), Question("summary", "Why?")]
     questions += [Question("facts", text, ("no such answer",)) for text in ("Why?", "And when?")]
-    systems, marks = {"full": reader_of(model), "ours": reader_of(lm)}, {}
+    systems = {"full": reader_of(model), "ours": reader_of(lm)}
+    marks = {}
     for mark in examine(systems, wording, Document(tokens, questions)):
         marks.setdefault(mark.measure, {}).setdefault(mark.system, []).append(mark)
 

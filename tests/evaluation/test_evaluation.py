@@ -17,9 +17,11 @@ from ..promises import mean_kl, random_ids
 
 
 def test_quality_is_measured_past_the_budget():
-    lm, passages = transformed("rotary"), random_ids(3, 100)
+    lm = transformed("rotary")
+    passages = random_ids(3, 100)
     _, result = evaluate(program("rotary").original, [Candidate("24", "merge", lm)], passages)
-    ours, theirs = lm(passages).logits[:, 24:-1], original("rotary")(passages)[:, 24:-1]
+    ours = lm(passages).logits[:, 24:-1]
+    theirs = original("rotary")(passages)[:, 24:-1]
     losses = [F.cross_entropy(x.mT, passages[:, 25:]) for x in (ours, theirs)]
     kls = list(map(mean_kl, ours, theirs))
     agreement = float((ours.argmax(2) == theirs.argmax(2)).double().mean())
@@ -53,7 +55,8 @@ def test_passages_do_not_overlap():
 
 
 def test_the_persistence_ratio_is_the_papers():
-    model, tokens = original("rotary"), random_ids(40)
+    model = original("rotary")
+    tokens = random_ids(40)
     q, k, _ = model.blocks[0].mixer.project(model.blocks[0].norm(model.embed(tokens[None])))
     both = late = 0
     for head in range(4):
@@ -61,7 +64,8 @@ def test_the_persistence_ratio_is_the_papers():
         for t in range(40):
             p = (k[0, head // 2, : t + 1] @ q[0, head, t] / 8**0.5).softmax(0)
             pivotal[t >= 20] |= {j for j in range(min(t + 1, 20)) if p[j] > 1 / (t + 1)}
-        both, late = both + len(pivotal[0] & pivotal[1]), late + len(pivotal[1])
+        both = both + len(pivotal[0] & pivotal[1])
+        late = late + len(pivotal[1])
     assert retention.persistence(program("rotary"), tokens)[0].ratio == pytest.approx(both / late)
 
 

@@ -23,7 +23,8 @@ def main():
     parser.add_argument("--count", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    args, counts = parser.parse_args(), Counter()
+    args = parser.parse_args()
+    counts = Counter()
     with tempfile.TemporaryDirectory() as folder:
         work = differential.attempt
         if args.target == "files":

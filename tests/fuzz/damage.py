@@ -14,7 +14,7 @@ import sh_compile
 from .. import models, zoo
 from ..promises import random_ids
 
-SOUND = RIGHT, REFUSED, WARNED = "right", "refused", "an edited setting, with a warning"
+AUDIO = RIGHT, REFUSED, WARNED = "right", "refused", "an edited setting, with a warning"
 TOKENS = random_ids(2, 70)
 
 
@@ -43,9 +43,13 @@ def _use(kind, path, folder):
     lm = sh_compile.load_onnx(path) if kind == "export" else _exported(folder)
     cache = lm.load_cache(path if kind == "cache" else folder / "own" / "cache")
     output = lm.generate(
-        TOKENS, attention_mask=TOKENS > 0, cache=cache, max_new_tokens=3, output_logits=True,
+        TOKENS,
+        attention_mask=TOKENS > 0,
+        cache=cache,
+        max_new_tokens=3,
+        output_logits=True,
         return_dict_in_generate=True,
-    )  # fmt: skip
+    )
     return output.sequences.tolist(), torch.stack(output.logits).tolist(), lm.report
 
 
@@ -80,7 +84,8 @@ def verdict(folder, seed):
         path = chance.choice(own + [p for p in own if p.name == "manifest.json"] * 3)
         # Another whole plan is as good a plan, so that alone is swapped only for other files.
         namesakes = [folder / "other" / path.relative_to(copy)] * len(files) * (kind != "plan.json")
-        what, expected = _damage(path, files + namesakes, chance), _expected(kind, folder)
+        what = _damage(path, files + namesakes, chance)
+        expected = _expected(kind, folder)
         with warnings.catch_warnings(record=True, action="always") as said:
             try:
                 result = _use(kind, copy / kind, folder)
@@ -94,7 +99,7 @@ def verdict(folder, seed):
 
 
 def attempt(folder, seed):
-    if (found := verdict(folder, seed)) in SOUND:
+    if (found := verdict(folder, seed)) in AUDIO:
         return found
     print(f"seed {seed}: {found}", flush=True)
     return "FAILED"

@@ -14,16 +14,19 @@ import sh_compile
 from ..garbage import collect_seldom
 from .grammar import PARTS, VOCAB, Decoder, kind_of
 
-LENGTH, ROWS = 640, 5
-ACCEPTED, REFUSED = "accepted", "refused"
+LENGTH = 640
+ROWS = 5
+ACCEPTED = "accepted"
+REFUSED = "refused"
 TRAP = 0.2  # the chance of each part that can be one
 
 
 def draw(seed):
-    chance, described = random.Random(seed), {}
+    chance = random.Random(seed)
+    described = {}
     for part, kinds in PARTS.items():
-        sound, *traps = kinds.values()
-        choices = chance.choice(traps) if traps and chance.random() < TRAP else sound
+        audio, *traps = kinds.values()
+        choices = chance.choice(traps) if traps and chance.random() < TRAP else audio
         described[part] = chance.choice(list(choices))
     return described
 
@@ -67,7 +70,8 @@ def _difference(model, lm):
         tokens[:, -3] = VOCAB - 1
         cache = lm.new_cache(len(tokens))
         calls = tokens.tensor_split([shape[1] // 3, -2, -1], 1)
-        ours, expected = torch.cat([lm(x, cache=cache).logits for x in calls], 1), model(tokens)
+        ours = torch.cat([lm(x, cache=cache).logits for x in calls], 1)
+        expected = model(tokens)
         gaps = (ours - expected).abs().amax((0, 2)) / expected.abs().max()
         if not (close := gaps <= 2e-4).all():
             first = int(close.int().argmin())

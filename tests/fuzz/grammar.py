@@ -11,7 +11,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-VOCAB, WIDTH, HEADS, POSITIONS = 50, 16, 2, 1024
+VOCAB = 50
+WIDTH = 16
+HEADS = 2
+POSITIONS = 1024
 HEAD = WIDTH // HEADS
 
 
@@ -55,7 +58,8 @@ def rows_in_place(m, x):
 
 
 def experts(m, x, mixed=lambda rows: rows):
-    rows, result = x.flatten(0, 1), torch.zeros_like(x).flatten(0, 1)
+    rows = x.flatten(0, 1)
+    result = torch.zeros_like(x).flatten(0, 1)
     for number in range(2):
         (own,) = torch.where(m.ids.flatten() % 3 == number)
         result[own] += mixed(m.down(m.up(rows[own]).tanh() + number))
@@ -63,7 +67,8 @@ def experts(m, x, mixed=lambda rows: rows):
 
 
 def sorted_experts(m, x, mixed=lambda rows: rows, back=lambda order: order):
-    rows, chosen = x.flatten(0, 1), m.ids.flatten() % 2
+    rows = x.flatten(0, 1)
+    chosen = m.ids.flatten() % 2
     order = chosen.argsort()
     groups = rows[order].split(F.one_hot(chosen, 2).sum(0).tolist())
     results = [mixed(m.down(m.up(own).tanh() + number)) for number, own in enumerate(groups)]
@@ -80,7 +85,8 @@ def flexed(m, x, ahead):
     def shown(b, h, q, k):
         return (k <= q + ahead * (q >= n)) & (q - k < n)
 
-    n, tokens = m.onset, x.shape[1]
+    n = m.onset
+    tokens = x.shape[1]
     mask = create_block_mask(shown, None, None, tokens, tokens, "cpu")
     y = x.unflatten(-1, (HEADS, HEAD)).transpose(1, 2)
     y = flex_attention(y, y.cos(), y.sin(), lambda s, b, h, q, k: s - (q - k) / (9 + h), mask)
@@ -89,7 +95,8 @@ def flexed(m, x, ahead):
 
 def tabled(m, x, hidden):
     """A second attention, under the sum of two stored tables."""
-    y, tokens = x.unflatten(-1, (HEADS, HEAD)).transpose(1, 2), x.shape[1]
+    y = x.unflatten(-1, (HEADS, HEAD)).transpose(1, 2)
+    tokens = x.shape[1]
     added = (hidden + m.slopes)[None, :, :tokens, :tokens]
     return F.scaled_dot_product_attention(y, y.cos(), y.sin(), added).transpose(1, 2).flatten(2)
 
@@ -279,10 +286,14 @@ class Decoder(nn.Module):
     def __init__(self, described):
         super().__init__()
         torch.manual_seed(0)
-        self.described, self.onset = described, described["onset"]
-        self.embed, self.qkv = nn.Embedding(VOCAB, WIDTH), nn.Linear(WIDTH, 3 * WIDTH)
-        self.up, self.down = nn.Linear(WIDTH, 128), nn.Linear(128, WIDTH)
-        self.head, self.gate = nn.Linear(WIDTH, VOCAB), nn.Parameter(torch.zeros(WIDTH))
+        self.described = described
+        self.onset = described["onset"]
+        self.embed = nn.Embedding(VOCAB, WIDTH)
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
+        self.up = nn.Linear(WIDTH, 128)
+        self.down = nn.Linear(128, WIDTH)
+        self.head = nn.Linear(WIDTH, VOCAB)
+        self.gate = nn.Parameter(torch.zeros(WIDTH))
         self.table = nn.Parameter(torch.randn(POSITIONS, WIDTH))
         gaps = places(self.table) - places(self.table).T
         self.register_buffer("slopes", -SLOPES * gaps.abs())
@@ -321,7 +332,8 @@ class Decoder(nn.Module):
             q, k = (
                 y * angles.cos() + z * angles.sin() for y, z in zip((q, k), turned, strict=True)
             )
-        queries, keys = places(x), places(x)[:, 0]
+        queries = places(x)
+        keys = places(x)[:, 0]
         shown = self.part("mask")(queries, keys, self.onset)
         if kind_of("mask", self.described["mask"]) != "acausal":
             shown = shown & (keys <= queries)
@@ -336,7 +348,8 @@ class WithIds:
     """The model as its parts see it."""
 
     def __init__(self, model, ids):
-        self.model, self.ids = model, ids
+        self.model = model
+        self.ids = ids
 
     def __getattr__(self, name):
         return getattr(self.model, name)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
-from sh_compile.generation import Reply, Settings, Tokenizer
+from sh_compile.generation import Reply, SamplingParams, Tokenizer
 from sh_compile.generation import tokenizer as tokenizing
 from sh_compile.integrations.tokenizing import TransformersTokenizer
 from ..models import byte_tokenizer
@@ -36,7 +36,8 @@ def ours(tokenizer, tmp_path_factory):
 
 @given(st.lists(st.sampled_from(WORDS), min_size=40, max_size=200), st.booleans())
 def test_pieces_give_the_tokens_of_the_whole(tokenizer, ours, words, special):
-    text, counts = " ".join(words), []
+    text = " ".join(words)
+    counts = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tokenizing, "PIECE", 37)
         patch.setattr("sh_compile.integrations.tokenizing.PIECE", 37)
@@ -61,8 +62,9 @@ def test_streamed_text_is_the_whole_text_up_to_a_stop_string(ours, ids, data):
     whole = ours.decode(ids)
     cuts = data.draw(st.lists(st.tuples(st.integers(0, len(whole)), st.integers(1, 6)), max_size=2))
     stops = [s for a, n in cuts if (s := whole[a : a + n]) and "\ufffd" not in s] + ["never said"]
-    settings = Settings(max_new_tokens=len(ids), stop_strings=stops)
-    reply, pieces = Reply(np.array([0]), settings, ours, 600), []
+    settings = SamplingParams(max_new_tokens=len(ids), stop_strings=stops)
+    reply = Reply(np.array([0]), settings, ours, 600)
+    pieces = []
     while not reply.ended_by:
         pieces.append(reply.advance(np.eye(600)[ids[len(pieces)]]))
     written = ours.decode(reply.ids)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from sh_compile.compiler import Settings, analyse
+from sh_compile.compiler import CompileOptions, analyse
 from sh_compile.integrations.model import BudgetedModel
 from ..promises import MAX_KL, assert_close, mean_kl, random_ids
 
@@ -39,7 +39,7 @@ def program(name, attention):
 
 
 def both(name, attention=None, budget=160, **settings):
-    settings = Settings.checked(budget, **{"backend": "eager"} | settings)
+    settings = CompileOptions.checked(budget, **{"backend": "eager"} | settings)
     return BudgetedModel.build(program(name, attention), settings), original(name, attention)
 
 
@@ -56,7 +56,9 @@ def inputs(name, seed=0):
     ("name", "attention"), [*((name, None) for name in CONFIGS), ("t5", "eager")]
 )
 def test_logits_and_tokens_are_the_originals(name, attention):
-    (lm, model), given, tokens = both(name, attention), inputs(name), random_ids(2, 150, seed=1)
+    lm, model = both(name, attention)
+    given = inputs(name)
+    tokens = random_ids(2, 150, seed=1)
     first = lm(**given, decoder_input_ids=tokens[:, :-1])
     last = lm(decoder_input_ids=tokens[:, -1:], cache=first.cache)
     expected = model(**given, decoder_input_ids=tokens).logits
@@ -66,7 +68,9 @@ def test_logits_and_tokens_are_the_originals(name, attention):
 
 
 def test_past_the_budget_a_row_depends_on_its_own_input_alone():
-    (lm, _), given, tokens = both("t5", budget=24), inputs("t5"), random_ids(2, 96)
+    lm, _ = both("t5", budget=24)
+    given = inputs("t5")
+    tokens = random_ids(2, 96)
     together = lm(**given, decoder_input_ids=tokens)
     alone = lm(given["input_ids"][1:, :6], decoder_input_ids=tokens[1:])
     assert mean_kl(together.logits[1:], alone.logits) <= MAX_KL
@@ -79,7 +83,8 @@ def test_labels_give_the_originals_loss():
 
 
 def test_what_cannot_work_is_named(tmp_path):
-    lm, tokens = both("bart")[0], random_ids(2, 3)
+    lm = both("bart")[0]
+    tokens = random_ids(2, 3)
     cache = lm(**inputs("bart"), decoder_input_ids=tokens).cache
     for attempt, message in [
         (lambda: lm(decoder_input_ids=tokens), "needs input_ids"),

@@ -11,7 +11,9 @@ import sh_compile
 from .. import models
 from ..promises import assert_close
 
-SAMPLE, BEAMS, DICT = {"do_sample": True}, {"num_beams": 3}, {"return_dict_in_generate": True}
+SAMPLE = {"do_sample": True}
+BEAMS = {"num_beams": 3}
+DICT = {"return_dict_in_generate": True}
 ENDS = {"eos_token_id": list(range(1, 90))}
 TOKENIZER = {"tokenizer": models.byte_tokenizer()}
 TOKENIZER["tokenizer"].bos_token = "<end>"

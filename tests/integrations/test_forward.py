@@ -92,13 +92,15 @@ def test_both_names_of_the_cache(lm):
 
 
 def test_logits_to_keep_counts_real_tokens(lm):
-    tokens, mask = random_ids(2, 50), torch.arange(50) < torch.tensor([[50], [31]])
+    tokens = random_ids(2, 50)
+    mask = torch.arange(50) < torch.tensor([[50], [31]])
     every, kept = (lm(tokens, mask, logits_to_keep=n).logits for n in (0, 3))
     assert_close(kept, torch.stack([every[0, 47:], every[1, 28:31]]))
 
 
 def test_labels_give_the_originals_loss_however_rows_are_padded(lm):
-    tokens, mask = random_ids(2, 20), torch.arange(20) >= torch.tensor([[0], [6]])
+    tokens = random_ids(2, 20)
+    mask = torch.arange(20) >= torch.tensor([[0], [6]])
     labels = tokens.masked_fill(torch.arange(20) % 5 == 0, -100)
     rows = [(tokens[:1], labels[:1]), (tokens[1:, 6:], labels[1:, 6:])]
     losses = torch.stack([original("llama")(ids, labels=own).loss for ids, own in rows])
@@ -120,7 +122,8 @@ def test_a_cache_from_inference_mode_works_outside_it(lm):
 
 @pytest.mark.parametrize(("name", "limit"), [("gpt2", 256), ("nano", plain.POSITIONS)])
 def test_past_a_learned_table_nothing_is_done(name, limit):
-    lm, tokens = transformed(name, 128), random_ids(1, limit + 1)
+    lm = transformed(name, 128)
+    tokens = random_ids(1, limit + 1)
     cache = lm(tokens[:, :10]).cache
     with pytest.raises(ValueError, match=f"position limit is {limit}"):
         lm(tokens[:, 10:], cache=cache)

@@ -77,7 +77,8 @@ def test_under_the_budget_the_tokens_are_the_originals(model, lm, mode):
 
 
 def test_stop_strings(model, lm):
-    tokenizer, tokens = models.byte_tokenizer(), random_ids(1, 5)
+    tokenizer = models.byte_tokenizer()
+    tokens = random_ids(1, 5)
     letters = tokenizer.encode("abcdefgh")
     options = {"suppress_tokens": [i for i in range(257) if i not in letters]}
     stop = tokenizer.decode(generate(model, tokens, **options)[0, 7:9])
@@ -97,7 +98,8 @@ def test_a_dictionary_has_the_scores_and_the_cache(model, lm):
 def test_the_models_generation_config_applies(model):
     model = copy.deepcopy(model)
     model.generation_config.update(max_new_tokens=7, repetition_penalty=3.0, num_beams=2)
-    lm, tokens = sh_compile.transform(model, BUDGET, backend="eager"), random_ids(1, 5)
+    lm = sh_compile.transform(model, BUDGET, backend="eager")
+    tokens = random_ids(1, 5)
     assert torch.equal(lm.generate(tokens), model.generate(tokens))
 
 
@@ -121,7 +123,8 @@ def test_a_pipeline_gives_the_same_text_and_no_warning_of_ours(model, lm, monkey
             text = pipe("Hello", max_new_tokens=8, do_sample=False)
         return text, {record.getMessage() for record in log.buffer}
 
-    (expected, theirs), (actual, ours) = run(model), run(lm)
+    expected, theirs = run(model)
+    actual, ours = run(lm)
     assert actual == expected
     assert ours <= theirs
 
@@ -142,7 +145,8 @@ def test_a_row_that_has_finished_writes_nothing_more(lm):
     tokens = random_ids(2, 50)
     free = generate(lm, tokens, 20)[:, 50:].tolist()
     stop = next(i for i, token in enumerate(free[0]) if token not in free[1])
-    cache, solo = lm.new_cache(2), lm.new_cache()
+    cache = lm.new_cache(2)
+    solo = lm.new_cache()
     output = generate(lm, tokens, 20, eos_token_id=free[0][stop], cache=cache)
     generate(lm, tokens[:1], 20, eos_token_id=free[0][stop], cache=solo)
     assert output[1, 50:].tolist() == free[1]
@@ -259,7 +263,8 @@ def test_a_reply_may_hold_the_pad_id_without_a_mask(lm, left):
 
 
 def test_a_generous_length_is_refused_only_if_it_is_certain_or_reached():
-    lm, tokens = models.transformed("nano"), random_ids(1, 500)
+    lm = models.transformed("nano")
+    tokens = random_ids(1, 500)
     first = int(lm(tokens).logits[0, -1].argmax())
     options = {"max_new_tokens": 10_000, "pad_token_id": 0}
     assert lm.generate(tokens, eos_token_id=first, **options).shape == (1, 501)
@@ -271,7 +276,8 @@ def test_a_generous_length_is_refused_only_if_it_is_certain_or_reached():
 
 
 def test_torch_compile_does_no_harm(lm):
-    tokens, compiled = random_ids(2, 50), torch.compile(lm)
+    tokens = random_ids(2, 50)
+    compiled = torch.compile(lm)
     assert torch.equal(compiled(tokens).logits, lm(tokens).logits)
     assert torch.equal(generate(compiled, tokens), generate(lm, tokens))
 

@@ -16,7 +16,7 @@ from sh_compile.kernels.operators import (
     attend_and_tally,
 )
 from sh_compile.layout import RECENT
-from sh_compile.ops import quantize, rounding
+from sh_compile.ops import quantize, quantized_weights
 from sh_compile.ops.nearest import least_gaps
 
 STORAGES = [torch.float32, torch.float16, torch.bfloat16, 8, 4]
@@ -25,9 +25,13 @@ STORAGES = [torch.float32, torch.float16, torch.bfloat16, 8, 4]
 def attention_operands(seed):
     chance = random.Random(seed)
     torch.manual_seed(seed)
-    storage, pick = STORAGES[seed % len(STORAGES)], chance.choice
-    rows, heads, group = chance.randint(1, 3), chance.randint(1, 3), pick([1, 2, 3, 8, 13])
-    tokens, bits = pick([1, 1, 2, 5, 23, 70]), storage if storage in (4, 8) else 0
+    storage = STORAGES[seed % len(STORAGES)]
+    pick = chance.choice
+    rows = chance.randint(1, 3)
+    heads = chance.randint(1, 3)
+    group = pick([1, 2, 3, 8, 13])
+    tokens = pick([1, 1, 2, 5, 23, 70])
+    bits = storage if storage in (4, 8) else 0
     slots = tokens + pick([0, 1, 15, 47, 96 - tokens % 16, 200])
     width, value_width = (pick([2, 6, 16, 24, 64, 80]) for _ in range(2))
 
@@ -39,16 +43,22 @@ def attention_operands(seed):
         return pick([x, None])
 
     # Older tokens with gaps, the step's own, and free slots.
-    start, older = torch.randint(400, 2**30, (rows, 1)), chance.randint(0, slots - tokens)
+    start = torch.randint(400, 2**30, (rows, 1))
+    older = chance.randint(0, slots - tokens)
     gaps = -1 - torch.rand(rows, heads, 400).argsort(-1)[..., :older]
     offsets = torch.cat([gaps, torch.arange(slots - older).expand(rows, heads, -1)], -1)
-    (keys, key_scales), (values, value_scales) = stored(width), stored(value_width)
-    apart, counters = pick([0, 2]) if bits else 0, pick([0, 1, 1, 7])
+    keys, key_scales = stored(width)
+    values, value_scales = stored(value_width)
+    apart = pick([0, 2]) if bits else 0
+    counters = pick([0, 1, 1, 7])
     residuals = 0.1 * torch.randn(rows, heads, RECENT + tokens, width).half()
     return {
         "query": torch.randn(heads * group, rows * tokens, width).transpose(0, 1),
         "query_positions": start + torch.arange(tokens),
-        "keys": keys, "values": values, "key_scales": key_scales, "value_scales": value_scales,
+        "keys": keys,
+        "values": values,
+        "key_scales": key_scales,
+        "value_scales": value_scales,
         "residuals": residuals if bits == 4 else None,
         "outliers": torch.randn(rows, heads, slots, apart) if apart else None,
         "basis": torch.randn(heads, apart, width) if apart else None,
@@ -57,9 +67,11 @@ def attention_operands(seed):
         "tally": torch.rand(rows, heads, slots, counters) if counters else None,
         "weights": torch.rand(rows, counters, tokens) if counters else None,
         "fade": maybe(torch.rand(rows, 1, 1, 1)),
-        "scale": pick([1.0, width**-0.5]), "bits": bits,
-        "window": pick([0, 0, 1, 30]), "span": pick([0, 0, 50]),
-    }  # fmt: skip
+        "scale": pick([1.0, width**-0.5]),
+        "bits": bits,
+        "window": pick([0, 0, 1, 30]),
+        "span": pick([0, 0, 50]),
+    }
 
 
 def check_attention(seed):
@@ -79,13 +91,15 @@ def check_linear(seed):
     """The inputs are of the kind that 8 bits hold exactly, so nothing but the sums is rounded."""
     chance = random.Random(seed)
     torch.manual_seed(seed)
-    rows, inputs = chance.choice([0, 1, 2, 5, 6, 13, 150]), chance.choice([1, 31, 32, 100, 2048])
-    outputs, bits = chance.choice([1, 17, 32, 70, 256]), (8, 4)[seed % 2]
-    weight = rounding.round_matrix(torch.randn(outputs, inputs), bits)
+    rows = chance.choice([0, 1, 2, 5, 6, 13, 150])
+    inputs = chance.choice([1, 31, 32, 100, 2048])
+    outputs = chance.choice([1, 17, 32, 70, 256])
+    bits = (8, 4)[seed % 2]
+    weight = quantized_weights.quantize_matrix(torch.randn(outputs, inputs), bits)
     levels = torch.randint(-127, 128, (rows, inputs))
-    levels[:, :: rounding.BLOCK] = chance.choice([127, -127])
-    x = levels * torch.rand(rows, inputs).repeat_interleave(rounding.BLOCK, 1)[:, :inputs]
-    expected = rounding.rounded_linear(x.double(), *weight, outputs)
+    levels[:, :: quantized_weights.BLOCK] = chance.choice([127, -127])
+    x = levels * torch.rand(rows, inputs).repeat_interleave(quantized_weights.BLOCK, 1)[:, :inputs]
+    expected = quantized_weights.quantized_linear(x.double(), *weight, outputs)
     ours = NATIVE_LINEAR(x, *weight, outputs).double()
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-3 * inputs**0.5)
 
@@ -93,9 +107,12 @@ def check_linear(seed):
 def check_streamed(seed):
     chance = random.Random(seed)
     torch.manual_seed(seed)
-    rows, inputs = chance.choice([0, 1, 2, 3, 4, 7, 33]), chance.choice([1, 15, 16, 100, 2048])
-    x, weight = torch.randn(rows, inputs), torch.randn(chance.choice([1, 3, 4, 70, 257]), inputs)
-    ours, expected = operators.NATIVE_STREAMED(x, weight), x.double() @ weight.double().T
+    rows = chance.choice([0, 1, 2, 3, 4, 7, 33])
+    inputs = chance.choice([1, 15, 16, 100, 2048])
+    x = torch.randn(rows, inputs)
+    weight = torch.randn(chance.choice([1, 3, 4, 70, 257]), inputs)
+    ours = operators.NATIVE_STREAMED(x, weight)
+    expected = x.double() @ weight.double().T
     torch.testing.assert_close(ours.double(), expected, rtol=0, atol=1e-5 * inputs**0.5)
 
 
@@ -109,21 +126,23 @@ def check_gaps(seed):
     torch.testing.assert_close(NATIVE_GAPS(*operands), (*least_gaps(*operands),), rtol=0, atol=0)
 
 
-def check_codes(seed):
+def check_packed(seed):
     """A number that lies between two levels may take either, in one vector of a hundred."""
     chance = random.Random(seed)
     torch.manual_seed(seed)
-    bits, width = (8, 4)[seed % 2], chance.choice([2, 6, 16, 48, 80, 128])
+    bits = (8, 4)[seed % 2]
+    width = chance.choice([2, 6, 16, 48, 80, 128])
     x = torch.randn(chance.choice([1, 7, 300]), 3, width) * chance.choice([0, 1e-3, 1, 1e7])
     turn = quantize.rotation(width).float()
     close = {"rtol": 0, "atol": 1e-5 * float(x.abs().max())}
     torch.testing.assert_close(rotate_by_kernel(x, turn), x @ turn, **close)
-    (codes, scales), (expected, its_scales) = encode_by_kernel([x], bits), quantize.encode(x, bits)
-    assert (codes != expected).any(-1).float().mean() <= 0.01
+    packed, scales = encode_by_kernel([x], bits)
+    expected, its_scales = quantize.encode(x, bits)
+    assert (packed != expected).any(-1).float().mean() <= 0.01
     torch.testing.assert_close(scales, its_scales, rtol=1e-2, atol=0)
 
 
-CHECKS = check_attention, check_linear, check_streamed, check_gaps, check_codes
+CHECKS = check_attention, check_linear, check_streamed, check_gaps, check_packed
 
 
 def has_kernels():

@@ -12,7 +12,7 @@ from sh_compile import kernels
 from sh_compile.backends.torch import kernels as loading
 from sh_compile.backends.torch.inductor import cpp_compiler
 from sh_compile.kernels.operators import NATIVE_ATTENTION, NATIVE_LINEAR
-from sh_compile.ops.rounding import round_matrix
+from sh_compile.ops.quantized_weights import quantize_matrix
 from . import cases
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -31,9 +31,11 @@ def test_random_shapes(check):
         check(seed)
 
 
-def run_build(folder, flags, needs=None, **environment):
-    if needs and not (platform.machine() == "x86_64" and torch.cpu.get_capabilities().get(needs)):
-        pytest.skip(f"needs {needs}")
+def run_build(folder, flags, cache_spec=None, **environment):
+    if cache_spec and not (
+        platform.machine() == "x86_64" and torch.cpu.get_capabilities().get(cache_spec)
+    ):
+        pytest.skip(f"needs {cache_spec}")
     kernels.build(cpp_compiler(), library := folder / "kernels.so", flags)
     command = [sys.executable, "-m", cases.__name__, library, "100"]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
@@ -49,8 +51,8 @@ def run_build(folder, flags, needs=None, **environment):
         pytest.param([*AVX2, "-mavxvnni"], "avx_vnni", id="8 with VNNI", marks=pytest.mark.slow),
     ],
 )
-def test_other_instruction_sets(tmp_path, flags, needs):
-    run_build(tmp_path, flags, needs)
+def test_other_instruction_sets(tmp_path, flags, cache_spec):
+    run_build(tmp_path, flags, cache_spec)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizer's library")
@@ -63,11 +65,11 @@ def test_under_address_sanitizer(tmp_path):
 
 
 def test_threads_and_neighbours_change_no_bit():
-    weight, x, results = round_matrix(torch.randn(256, 512), 8), torch.randn(40, 512), []
-    operands, before = (
-        [cases.attention_operands(seed) for seed in range(30)],
-        torch.get_num_threads(),
-    )
+    weight = quantize_matrix(torch.randn(256, 512), 8)
+    x = torch.randn(40, 512)
+    results = []
+    operands = [cases.attention_operands(seed) for seed in range(30)]
+    before = torch.get_num_threads()
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
@@ -84,7 +86,7 @@ def test_threads_and_neighbours_change_no_bit():
 def test_a_flaw_reaches_the_result_of_its_own_row(flaw):
     x = torch.randn(3, 70)
     x[1, 40] = flaw
-    finite = NATIVE_LINEAR(x, *round_matrix(torch.randn(5, 70), 8), 5).isfinite()
+    finite = NATIVE_LINEAR(x, *quantize_matrix(torch.randn(5, 70), 8), 5).isfinite()
     assert finite.tolist() == [[True] * 5, [False] * 5, [True] * 5]
     for seed in range(20):
         operands = cases.attention_operands(seed)
@@ -98,7 +100,7 @@ def test_operands_that_do_not_fit_are_refused():
     with pytest.raises(RuntimeError, match="wrong type or shape"):
         NATIVE_ATTENTION(**operands | {"key_positions": operands["key_positions"][..., 1:]})
     with pytest.raises(RuntimeError, match="wrong type or shape"):
-        NATIVE_LINEAR(torch.ones(1, 64), *round_matrix(torch.ones(5, 64), 8), 33)
+        NATIVE_LINEAR(torch.ones(1, 64), *quantize_matrix(torch.ones(5, 64), 8), 33)
 
 
 def test_a_kernel_that_is_built_wrongly_is_noticed(monkeypatch):

@@ -51,7 +51,8 @@ def test_the_tally_is_the_same():
 
 
 def test_recalled_spans_and_pins():
-    pair, tokens = both("llama", budget=60, recall=True), random_ids(2, 400)
+    pair = both("llama", budget=60, recall=True)
+    tokens = random_ids(2, 400)
     options = {"max_new_tokens": 12, "pin": 3, "output_logits": True}
     ours, expected = (lm.generate(tokens, return_dict_in_generate=True, **options) for lm in pair)
     assert mean_kl(torch.stack(ours.logits), torch.stack(expected.logits)) <= MAX_KL

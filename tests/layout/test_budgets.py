@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import sh_compile
 from sh_compile import Plan
-from sh_compile.layout import Needs, Store
+from sh_compile.layout import CacheSpec, Store
 from sh_compile.layout import budget as budgets
 from sh_compile.policies import Merge
 from .. import plain
@@ -18,10 +18,10 @@ from ..promises import assert_works, mean_kl, random_ids
 
 
 def lay_out(budget, layers=6, bits=None):
-    needs = Needs(
+    cache_spec = CacheSpec(
         tuple(range(layers)), (Store(2, 16, 16, "float32", None, None, 256),) * layers, ()
     )
-    return budgets.lay_out(needs, budgets.parse_budget(budget), None, Merge(), bits)
+    return budgets.lay_out(cache_spec, budgets.parse_budget(budget), None, Merge(), bits)
 
 
 def test_a_share_is_of_the_context_length():

@@ -16,7 +16,7 @@ import sh_compile
 from sh_compile import Plan
 from .. import plain
 from ..models import transformed
-from ..promises import INPUTS_ROUNDED, MAX_KL, mean_kl, random_ids
+from ..promises import INPUTS_QUANTIZED, MAX_KL, mean_kl, random_ids
 
 STORED = Path(__file__).parents[1] / "stored"
 VERSIONS = sorted(STORED.glob("version-*"))
@@ -41,7 +41,8 @@ def test_a_stored_plan_export_and_cache_go_on_as_they_did(folder, back_end):
 
 
 def test_this_release_writes_the_headers_that_the_first_wrote(tmp_path):
-    folder, model = VERSIONS[0], plain.rotary(layers=1)
+    folder = VERSIONS[0]
+    model = plain.rotary(layers=1)
     safetensors.torch.load_model(model, folder / "weights.safetensors")
     lm = sh_compile.transform(model, folder / "plan.json", kv_bits=4, backend="eager")
     Plan.load(folder / "plan.json").save(tmp_path / "plan.json")
@@ -137,4 +138,4 @@ def test_stored_codes_of_weights_mean_what_they_did(backend):
     """Its graph names the native operators, so their arguments are a part of the format."""
     lm = sh_compile.load(STORED / "model-1-rounded", backend=backend)
     then = safetensors.torch.load_file(STORED / "model-1-rounded.safetensors")
-    assert mean_kl(lm(then["tokens"]).logits, then["logits"]) <= INPUTS_ROUNDED
+    assert mean_kl(lm(then["tokens"]).logits, then["logits"]) <= INPUTS_QUANTIZED

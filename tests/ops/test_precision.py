@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import sh_compile
 from sh_compile.ops import quantize
-from sh_compile.ops.products import by_group
+from sh_compile.ops.matmul import by_group
 from sh_compile.testing import assert_parity
 from .. import plain, zoo
 from ..models import original, transformed
@@ -29,7 +29,9 @@ def test_16_bit_models_keep_16_bit_keys(dtype):
 def test_importance_neither_overflows_nor_stalls_in_20000_tokens(dtype):
     model = plain.Decoder(layers=1, learned=False).to(dtype)
     model.blocks[0].mixer.qkv.weight.zero_()  # every slot then draws the same attention
-    tokens, budget, chunk = random_ids(1, 20_000), 256, 100
+    tokens = random_ids(1, 20_000)
+    budget = 256
+    chunk = 100
 
     lm = sh_compile.transform(model, budget, "h2o", backend="eager", chunk=chunk)
     tally = lm(tokens, logits_to_keep=1).cache.state["g0_tally"]
@@ -50,16 +52,17 @@ def test_importance_neither_overflows_nor_stalls_in_20000_tokens(dtype):
 def test_codes_stand_for_their_vectors(bits, width, magnitude, seed):
     generator = torch.Generator().manual_seed(seed)
     vectors = torch.randn(1, 2, 30, width, generator=generator) * 10**magnitude
-    codes, scales = quantize.encode(vectors, bits)
-    decoded = quantize.decode(codes, scales, bits, torch.float32)
-    assert codes.dtype == torch.uint8 and codes.shape[-1] == width * bits // 8
+    packed, scales = quantize.encode(vectors, bits)
+    decoded = quantize.decode(packed, scales, bits, torch.float32)
+    assert packed.dtype == torch.uint8 and packed.shape[-1] == width * bits // 8
     assert (decoded - vectors).norm() / vectors.norm() < {8: 0.012, 4: 0.13}[bits]
 
     queries, weights = (torch.rand(1, 2, 3, 5, n, generator=generator) for n in (width, 30))
     close = {"rtol": 0, "atol": 2e-3 * 10**magnitude}
-    dots, mixed = by_group(queries, decoded.mT), by_group(weights, decoded)
-    torch.testing.assert_close(quantize.dot(queries, codes, scales, bits), dots, **close)
-    torch.testing.assert_close(quantize.mix(weights, codes, scales, bits), mixed, **close)
+    dots = by_group(queries, decoded.mT)
+    mixed = by_group(weights, decoded)
+    torch.testing.assert_close(quantize.dot(queries, packed, scales, bits), dots, **close)
+    torch.testing.assert_close(quantize.mix(weights, packed, scales, bits), mixed, **close)
 
 
 @pytest.mark.parametrize("width", [7, 24, 64])
@@ -71,10 +74,8 @@ def test_the_rotation_is_its_own_inverse(width):
 @pytest.mark.parametrize("policy", ["merge", "scissorhands", "h2o", "window"])
 @pytest.mark.parametrize(("bits", "most"), [(8, 1e-3), (4, 0.15)])
 def test_a_quantised_cache_is_packed_and_close(policy, bits, most):
-    lm, tokens = (
-        transformed("rotary", 24, torch.float64, policy=policy, kv_bits=bits),
-        random_ids(2, 24),
-    )
+    lm = transformed("rotary", 24, torch.float64, policy=policy, kv_bits=bits)
+    tokens = random_ids(2, 24)
     out = lm(tokens)
     assert 0 < mean_kl(out.logits, original("rotary", torch.float64)(tokens)) < most
     wide = [x for x in out.cache.state.values() if x.shape[-1] == plain.HEAD * bits // 8]
@@ -105,7 +106,8 @@ def test_lora():
 
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     model = peft.get_peft_model(zoo.build("llama"), config).eval()
-    lm, tokens = sh_compile.transform(model, 24, backend="eager"), random_ids(1, 20)
+    lm = sh_compile.transform(model, 24, backend="eager")
+    tokens = random_ids(1, 20)
     assert mean_kl(lm(tokens).logits, model(tokens).logits) < 1e-8
     assert mean_kl(lm(tokens).logits, original("llama")(tokens).logits) > 1e-2
 

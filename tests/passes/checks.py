@@ -48,7 +48,8 @@ def with_addmm(shared=False):
 
 def check(gm, *expected, absent=()):
     """The strings are in the graph's text in this order, and the absent ones nowhere."""
-    text, checker = show_graph(gm), FileCheck()
+    text = show_graph(gm)
+    checker = FileCheck()
     for string in expected:
         checker.check(string)
     checker.run(text)
@@ -56,8 +57,9 @@ def check(gm, *expected, absent=()):
 
 
 def with_cache(name, budget=24, policy="merge", bits=None):
-    found, policy = program(name), resolve_policy(policy)
-    layout = budgets.lay_out(found.needs, budget, None, policy, bits)
+    found = program(name)
+    policy = resolve_policy(policy)
+    layout = budgets.lay_out(found.cache_spec, budget, None, policy, bits)
     return pipeline.add_cache(found.step, layout, policy)
 
 

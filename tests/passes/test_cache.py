@@ -49,7 +49,7 @@ def test_the_registered_nodes_keep_their_contracts():
             return super().call_function(target, args, kwargs)
 
     found = program("rotary")
-    layout = budgets.lay_out(found.needs, 24, None, resolve_policy("merge"), None)
+    layout = budgets.lay_out(found.cache_spec, 24, None, resolve_policy("merge"), None)
     state = [torch.zeros(2, *t.shape, dtype=getattr(torch, t.dtype)) for t in layout.tensors]
     inputs = random_ids(2, 3), *map(torch.tensor, ([0, 0], [0, 0], [3, 2], [0]))
     Recorder(with_cache("rotary")).run(*inputs, *state)

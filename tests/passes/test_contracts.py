@@ -16,11 +16,11 @@ from .checks import with_cache
 
 
 def through_all_stages():
-    whole = pipeline.understand(program("lfm2").model.traces.graph)
+    whole = pipeline.canonicalize(program("lfm2").model.traces.graph)
     step = pipeline.make_step(
-        whole, list(map(pipeline.understand_cell, program("lfm2").model.cells))
+        whole, list(map(pipeline.canonicalize_cell, program("lfm2").model.cells))
     )
-    layout = budgets.lay_out(program("lfm2").needs, 24, None, Merge(), None)
+    layout = budgets.lay_out(program("lfm2").cache_spec, 24, None, Merge(), None)
     return pipeline.lower_for_torch(pipeline.add_cache(step, layout, Merge()))
 
 
@@ -45,9 +45,10 @@ def test_a_pass_that_does_nothing_is_noticed(skipped, clause, monkeypatch):
 
 def test_a_stage_leaves_the_graph_that_it_is_given():
     found = program("gpt2")
-    cached, rank = with_cache("gpt2"), Rank(0, 2, "group")
+    cached = with_cache("gpt2")
+    rank = Rank(0, 2, "group")
     stages = [
-        (found.model.traces.graph, pipeline.understand),
+        (found.model.traces.graph, pipeline.canonicalize),
         (found.whole, lambda gm: pipeline.shard(gm, rank, read_from_memory)),
         (found.whole, pipeline.make_step),
         (found.step, pipeline.repack),
@@ -56,6 +57,7 @@ def test_a_stage_leaves_the_graph_that_it_is_given():
         (cached, pipeline.lower_for_onnx),
     ]
     for gm, stage in stages:
-        text, known = show_graph(gm), replace(facts(gm))
+        text = show_graph(gm)
+        known = replace(facts(gm))
         assert show_graph(stage(gm)) != text
         assert (show_graph(gm), facts(gm)) == (text, known)

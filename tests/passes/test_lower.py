@@ -7,7 +7,7 @@ import torch
 
 import sh_compile
 from sh_compile.layout import budget as budgets
-from sh_compile.ops.products import Arrangement, linear_by_onednn, linear_in_slabs
+from sh_compile.ops.matmul import MatmulVariant, linear_by_onednn, linear_in_slabs
 from sh_compile.passes import facts, pipeline
 from sh_compile.passes.ir.graphs import clone, find
 from sh_compile.passes.ir.steps import example_step
@@ -27,7 +27,7 @@ def test_lower_nodes_and_update_in_place():
 @pytest.mark.parametrize(("dim", "fused"), [(-1, 1), (0, 0)])
 def test_fuse_norms(dim, fused):
     model = one_layer(before=lambda x: x * (x.pow(2).mean(dim, True) + 1e-6).rsqrt())
-    assert count(after([pipeline.understand, pipeline.fuse_norms], model), "rms_norm") == fused
+    assert count(after([pipeline.canonicalize, pipeline.fuse_norms], model), "rms_norm") == fused
 
 
 @functools.cache
@@ -36,12 +36,13 @@ def uncompiled(make):
 
 
 @pytest.mark.parametrize(
-    "way", [*(Arrangement(linear_in_slabs, (n,)) for n in (1, 2, 7)), Arrangement(linear_by_onednn)]
+    "way",
+    [*(MatmulVariant(linear_in_slabs, (n,)) for n in (1, 2, 7)), MatmulVariant(linear_by_onednn)],
 )
 @pytest.mark.parametrize("make", [one_layer, with_addmm])
-def test_arrange_products(way, make):
+def test_apply_matmul_variant(way, make):
     runner = uncompiled(make).engine.runner
-    blocks = [pipeline.arrange(block, way) for block in facts(runner.split).blocks]
+    blocks = [pipeline.with_matmul_variant(block, way) for block in facts(runner.split).blocks]
     for gm in (blocks[0], blocks[-1]):
         check(gm, f"{way.function.__name__}(", absent=["= linear(", "= addmm("])
     inputs = example_step(runner.layout, "cpu", 3, 4, 5)
@@ -50,8 +51,9 @@ def test_arrange_products(way, make):
 
 def ready_for_onnx(name, rewrites):
     """A step graph after some passes, which must keep its logits and its new state."""
-    found, policy = program(name), resolve_policy("merge")
-    layout = budgets.lay_out(found.needs, 24, None, policy, None)
+    found = program(name)
+    policy = resolve_policy("merge")
+    layout = budgets.lay_out(found.cache_spec, 24, None, policy, None)
     before = pipeline.lower_nodes(pipeline.add_cache(found.step, layout, policy), "torch")
     gm = clone(before)
     for rewrite in rewrites:

@@ -77,8 +77,10 @@ def scores(formula, given):
 @settings(max_examples=600)
 @given(masks, st.integers(0, 99), st.integers(-SIZE, SIZE), st.integers(0, SIZE))
 def test_what_is_proved_holds_at_every_pair(mask, seed, near, reach):
-    prover, expected = MaskProver(mask, tables(seed)), scores(mask, tables(seed))
-    shown, between = expected > -9000, (near <= GAP) & (near + reach >= GAP)
+    prover = MaskProver(mask, tables(seed))
+    expected = scores(mask, tables(seed))
+    shown = expected > -9000
+    between = (near <= GAP) & (near + reach >= GAP)
     simplified = scores(prover.assume(near, near + reach), tables(seed))
     assert torch.equal(simplified[between], expected[between])
     assert not (prover.hides(near, near + reach) and shown[between].any())

@@ -68,7 +68,8 @@ def traced(function):
 
 @pytest.mark.parametrize("name", DEPENDENT | INDEPENDENT)
 def test_a_rule_follows_from_the_arguments(name):
-    function, x = (DEPENDENT | INDEPENDENT)[name], torch.randn(9, 13, 8)
+    function = (DEPENDENT | INDEPENDENT)[name]
+    x = torch.randn(9, 13, 8)
     alone = torch.cat(list(map(function, x.split(1))))
     assert torch.allclose(function(x), alone, atol=1e-5) == (name in INDEPENDENT)
     if name in INDEPENDENT:

@@ -10,7 +10,7 @@ from .checks import after, check, count, one_layer
 
 
 def sharded(model, ranks=2):
-    gm = pipeline.shard_blocks(after([pipeline.understand], model), Rank(1, ranks, "group"))
+    gm = pipeline.shard_blocks(after([pipeline.canonicalize], model), Rank(1, ranks, "group"))
     return pipeline.cut_weights(gm)
 
 

@@ -16,8 +16,8 @@ from sh_compile import Plan
 from sh_compile.compiler import analyse
 from sh_compile.frontend.capture import capture
 from sh_compile.frontend.decoder import Decoder
-from sh_compile.ops.products import Arrangement, linear_in_slabs
-from sh_compile.passes import Seams, facts, find_cuts, pipeline
+from sh_compile.ops.matmul import MatmulVariant, linear_in_slabs
+from sh_compile.passes import ModuleBoundaries, facts, find_cuts, pipeline
 from sh_compile.passes.ir.show import watch_passes
 from sh_compile.passes.shard.cut_weights import read_from_memory
 from sh_compile.passes.shard.shard_blocks import Rank
@@ -66,8 +66,8 @@ def two_groups(x):
     return x[0].index_add(0, order, torch.cat([a.sin(), b.cos()]))[None]
 
 
-def understand(model):
-    pipeline.understand(capture(Decoder(model), "Model"))
+def canonicalize(model):
+    pipeline.canonicalize(capture(Decoder(model), "Model"))
 
 
 class WithSource(plain.Decoder):
@@ -80,15 +80,15 @@ class WithSource(plain.Decoder):
         return plain.merged(scores.softmax(-1) @ self.example_source)
 
 
-def with_ports():
+def with_optional_io():
     step = analyse(one_layer()).step
-    facts(step).seams = Seams(embedding=("embed",), body=("blocks",))
-    pipeline.widen(step, find_cuts(step).ports)
+    facts(step).boundaries = ModuleBoundaries(embedding=("embed",), body=("blocks",))
+    pipeline.widen(step, find_cuts(step).optional_io)
 
 
 def for_torch():
     split = transform(plain.Decoder(learned=False)).engine.runner.split
-    pipeline.arrange(facts(split).blocks[-1], Arrangement(linear_in_slabs, (2,)))
+    pipeline.with_matmul_variant(facts(split).blocks[-1], MatmulVariant(linear_in_slabs, (2,)))
 
 
 def for_another_type():
@@ -114,20 +114,20 @@ SHOWN = {
     "route_experts widen_logits absorb_latents": lambda: transform(
         one_layer(plain.Latent, before=plain.Experts(), after=lambda x: x[:, -1])
     ),
-    "carry_shifts": lambda: understand(one_layer(before=forms.smear)),
-    "unsort_experts": lambda: understand(one_layer(before=two_groups)),
-    "route_selections": lambda: understand(one_layer(before=one_expert)),
+    "carry_shifts": lambda: canonicalize(one_layer(before=forms.smear)),
+    "unsort_experts": lambda: canonicalize(one_layer(before=two_groups)),
+    "route_selections": lambda: canonicalize(one_layer(before=one_expert)),
     "match_indexers": lambda: analyse(sparse.decoder(run=2, layers=1)),
-    "open_ports": with_ports,
-    "match_cross_attention": lambda: understand(WithSource(layers=1)),
+    "add_optional_io": with_optional_io,
+    "match_cross_attention": lambda: canonicalize(WithSource(layers=1)),
     "scan_recurrent_layers": lambda: transform(Hybrid()),
     "unify_projections transpose_weights": lambda: transform(with_addmm(), repack=True),
     "join_projections fuse_norms fuse_rotations put_tokens_first": lambda: pipeline.lower_for_onnx(
         transform(plain.rotary(layers=1, before=like_a_llama)).graph_module
     ),
-    "round_weights": lambda: transform(one_layer(after=plain.Experts()), weight_bits=4),
+    "quantize_weights": lambda: transform(one_layer(after=plain.Experts()), weight_bits=4),
     "fuse_attention": lambda: transform(plain.nano(layers=1), backend="inductor"),
-    "arrange_products split_blocks": for_torch,
+    "apply_matmul_variant split_blocks": for_torch,
     "separate_experts convert_type": for_another_type,
     "shard_blocks cut_weights": for_ranks,
     "isolate_sites": for_calibration,
@@ -149,7 +149,8 @@ def test_before_and_after(name, request):
         assert change.before == change.after
     else:
         assert change.diff
-        path, renew = FOLDER / "passes" / f"{name}.diff", request.config.getoption("--renew")
+        path = FOLDER / "passes" / f"{name}.diff"
+        renew = request.config.getoption("--renew")
         assert_snapshot(change.diff, path, renew=renew)
 
 

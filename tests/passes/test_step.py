@@ -15,7 +15,7 @@ def test_lift_positions():
 
 def test_lift_positions_leaves_a_range_that_is_not_of_time():
     model = one_layer(learned=False, before=lambda x: x + torch.arange(plain.WIDTH) / 99)
-    check(after([pipeline.understand, pipeline.make_step], model), "arange(32")
+    check(after([pipeline.canonicalize, pipeline.make_step], model), "arange(32")
 
 
 def test_pick_logits_picks_right_after_the_last_site():

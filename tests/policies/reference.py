@@ -63,7 +63,9 @@ def merge(slots, budget, n, seen):
 
 def run_head(queries, keys, values, choose, budget, n, reads=None):
     """[G, T, D], [T, D] and [T, D] -> the outputs [G, T, D], and each step's positions."""
-    slots, outputs, held = [], [], []
+    slots = []
+    outputs = []
+    held = []
     for t, (key, value) in enumerate(zip(keys, values, strict=True)):
         if len(slots) == budget:
             dropped = choose(slots, budget, n, t)
@@ -83,7 +85,8 @@ def run_head(queries, keys, values, choose, budget, n, reads=None):
 
 def run(model, tokens, choose, budgets, n):
     """One row's logits from a decoder of ``plain.Rotary``, and ``held[layer][kv head][step]``."""
-    x, held = model.embed(tokens[None]), []
+    x = model.embed(tokens[None])
+    held = []
     for block, own in zip(model.blocks, budgets, strict=True):
         q, k, v = (y[0] for y in block.mixer.project(block.norm(x)))
         heads = zip(q.chunk(len(k)), k, v, own, strict=True)

@@ -55,8 +55,11 @@ def test_keeps_what_the_reference_keeps(policy, choose, chunk, budgets):
 
 @pytest.mark.parametrize("policy", POLICIES[1:])
 def test_dropping_is_full_attention_masked_to_the_kept_tokens(policy):
-    lm, tokens = transformed("rotary", 24, DOUBLE, policy=policy), random_ids(1, 80)
-    cache, visible, logits = lm.new_cache(), torch.zeros(2, 2, 80, 80, dtype=torch.bool), []
+    lm = transformed("rotary", 24, DOUBLE, policy=policy)
+    tokens = random_ids(1, 80)
+    cache = lm.new_cache()
+    visible = torch.zeros(2, 2, 80, 80, dtype=torch.bool)
+    logits = []
     for t in range(80):
         logits.append(lm(tokens[:, t : t + 1], cache=cache).logits)
         for site in range(2):
@@ -90,7 +93,8 @@ def test_logits_depend_on_neither_splits_nor_padding_nor_neighbours(policy, kv_b
     tokens = random_ids(2, 130, seed=seed)
     mask = torch.stack([torch.randperm(130, generator=generator) < n for n in (90, seed % 131)])
     tokens[0, mask[0]] = random_ids(90)
-    cache, cuts = lm.new_cache(2), sorted(cuts)
+    cache = lm.new_cache(2)
+    cuts = sorted(cuts)
     calls = zip(tokens.tensor_split(cuts, 1), mask.tensor_split(cuts, 1), strict=True)
     logits = torch.cat([lm(*call, cache=cache).logits for call in calls], 1)
     assert_close(logits[0, mask[0]], expected, 1e-8)
@@ -110,21 +114,26 @@ def test_slots_are_freed_on_the_schedule(policy):
 def test_a_slot_that_the_window_has_passed_is_freed_and_never_merged_into(policy):
     model = plain.Decoder(plain.windowed(30), layers=1).double()
     lm = sh_compile.transform(model, 24, policy, backend="eager", chunk=4)
-    cache, met = lm(random_ids(1, 24)).cache, 0
+    cache = lm(random_ids(1, 24)).cache
+    met = 0
     for token in random_ids(24, 4, seed=1):
-        passed, before = cache.seen[0] - 30, kept(cache, 0)
+        passed = cache.seen[0] - 30
+        before = kept(cache, 0)
         lm(token[None], cache=cache)
         for old, new in zip(before, kept(cache, 0), strict=True):
-            expired, freed = {p for p in old if p <= passed}, set(old) - set(new)
+            expired = {p for p in old if p <= passed}
+            freed = set(old) - set(new)
             assert len(freed) == 4 and (expired <= freed or freed <= expired)
             met += len(expired)
     assert met and cache.positions(0).min() >= 120 - 30 - 2 * 4
 
 
 def test_merge_neither_folds_an_expired_slot_nor_folds_into_one():
-    keys, positions = torch.randn(1, 24, 8), torch.arange(10, 34)[None]
+    keys = torch.randn(1, 24, 8)
+    positions = torch.arange(10, 34)[None]
     keys[0, 6], keys[0, 8] = keys[0, 1], keys[0, 0]  # twins, of which 0 and 1 have expired
-    notes, seen = {"bias": torch.zeros(1, 24)}, torch.tensor([34])
+    notes = {"bias": torch.zeros(1, 24)}
+    seen = torch.tensor([34])
     slots = Slots(keys, keys, positions, torch.ones(1, 24, 1), notes, positions < 12, seen, 2, 2)
     dropped = torch.tensor([[0, 6]])
     assert Merge().absorb(replace(slots, expired=None), dropped).slots.tolist() == [[8, 1]]
@@ -138,7 +147,8 @@ class Largest(Policy):
 
 
 def test_a_user_policy_is_one_small_class():
-    model, tokens = original("rotary", DOUBLE), random_ids(60)
+    model = original("rotary", DOUBLE)
+    tokens = random_ids(60)
 
     def choose(slots, budget, n, seen):
         return reference.lowest(slots, n, lambda slot: round(float(slot.value.norm()), 12))

@@ -45,7 +45,9 @@ def test_the_size_is_fixed_and_counts_every_byte(any_lm):
 
 def test_only_kv_heads_are_stored():
     lm = transformed("llama", 100, policy="window")
-    layers, kv_heads, width = 2, 2, 16
+    layers = 2
+    kv_heads = 2
+    width = 16
     assert lm.new_cache().nbytes == layers * kv_heads * 100 * (2 * width * 4 + 4)
 
 
@@ -60,9 +62,12 @@ def test_positions_are_a_padded_copy():
 
 
 def test_reordering_moves_every_part_of_the_state(any_lm):
-    tokens, more, order = random_ids(3, 70), random_ids(3, 30, seed=1), torch.tensor([2, 0, 0])
+    tokens = random_ids(3, 70)
+    more = random_ids(3, 30, seed=1)
+    order = torch.tensor([2, 0, 0])
     mask = torch.arange(70) >= torch.tensor([[0], [9], [30]])
-    moved, fresh = any_lm(tokens, mask).cache, any_lm(tokens[order], mask[order]).cache
+    moved = any_lm(tokens, mask).cache
+    fresh = any_lm(tokens[order], mask[order]).cache
     moved.reorder_cache(order)
     assert moved.rows == fresh.rows
     torch.testing.assert_close(
@@ -72,14 +77,16 @@ def test_reordering_moves_every_part_of_the_state(any_lm):
 
 @pytest.mark.parametrize("length", [5, 70])
 def test_a_loaded_cache_continues_identically(any_lm, length, tmp_path):
-    cache, more = any_lm(random_ids(2, length)).cache, random_ids(2, 40, seed=1)
+    cache = any_lm(random_ids(2, length)).cache
+    more = random_ids(2, 40, seed=1)
     cache.save(tmp_path / "cache.safetensors")
     loaded = any_lm.load_cache(tmp_path / "cache.safetensors")
     assert torch.equal(any_lm(more, cache=loaded).logits, any_lm(more, cache=cache).logits)
 
 
 def test_a_cache_for_something_else_is_refused(lm, tmp_path):
-    cache, model = lm(random_ids(1, 40)).cache, zoo.build("llama")
+    cache = lm(random_ids(1, 40)).cache
+    model = zoo.build("llama")
     cache.save(path := tmp_path / "cache.safetensors")
     model.model.layers[1].mlp.up_proj.weight[3, 3] += 1
     others = {
@@ -99,7 +106,8 @@ def test_a_cache_for_something_else_is_refused(lm, tmp_path):
 def test_a_bad_file_is_named(lm, tmp_path):
     lm(random_ids(1, 40)).cache.save(good := tmp_path / "good")
     with safetensors.safe_open(good, "pt") as file:
-        header, tensors = file.metadata(), safetensors.torch.load_file(good)
+        header = file.metadata()
+        tensors = safetensors.torch.load_file(good)
     (tmp_path / "truncated").write_bytes(good.read_bytes()[:-100])
     torch.save(tensors, tmp_path / "pickle")
     safetensors.torch.save_file(tensors, tmp_path / "weights")
@@ -126,7 +134,8 @@ def test_a_failed_save_keeps_the_old_file(lm, tmp_path, monkeypatch):
 
 def test_a_refused_call_leaves_the_cache_as_it_was(lm):
     cache = lm(random_ids(1, 40)).cache
-    untouched, more = cache.clone(), random_ids(1, 30)
+    untouched = cache.clone()
+    more = random_ids(1, 30)
     for bad in (torch.cat([more, torch.tensor([[999]])], 1), random_ids(2, 3)):
         with pytest.raises(ValueError, match=r"vocabulary|rows"):
             lm(bad, cache=cache)
@@ -161,7 +170,8 @@ def test_a_cache_too_large_for_memory_is_refused_at_once():
 @pytest.mark.parametrize("settings", [{}, {"repack": True}, {"recall": True}], ids=str)
 def test_a_cache_can_be_pickled(settings):
     lm = sh_compile.transform(zoo.build("llama"), 24, backend="eager", **settings)
-    cache, more = lm(random_ids(1, 30)).cache, random_ids(1, 9)
+    cache = lm(random_ids(1, 30)).cache
+    more = random_ids(1, 9)
     copied = pickle.loads(pickle.dumps(cache))
     assert torch.equal(lm(more, cache=copied).logits, lm(more, cache=cache).logits)
 

@@ -40,11 +40,9 @@ class Vandal(Policy):
     ],
 )
 def test_pinned_slots_keep_every_bit(policy, bits, back_end, tmp_path):
-    lm, tokens, pins = (
-        transformed("llama", 40, policy=policy, kv_bits=bits),
-        random_ids(3, 200),
-        [15, 0, 6],
-    )
+    lm = transformed("llama", 40, policy=policy, kv_bits=bits)
+    tokens = random_ids(3, 200)
+    pins = [15, 0, 6]
     if back_end == "onnx":
         sh_compile.export_onnx(lm, tmp_path / "export")
         lm = sh_compile.load_onnx(tmp_path / "export")
@@ -66,7 +64,9 @@ def test_pinned_slots_keep_every_bit(policy, bits, back_end, tmp_path):
 
 
 def test_generate_pins_each_rows_first_real_tokens():
-    lm, tokens, mask = transformed("llama", 40), random_ids(2, 120), torch.ones(2, 120, dtype=int)
+    lm = transformed("llama", 40)
+    tokens = random_ids(2, 120)
+    mask = torch.ones(2, 120, dtype=int)
     mask[1, :30] = 0
     options = {"max_new_tokens": 5, "num_beams": 2, "return_dict_in_generate": True}
     cache = lm.generate(
@@ -88,7 +88,8 @@ def test_a_bad_pin_is_named(pin, message):
 
 
 def test_it_is_too_late_to_pin_what_may_have_been_evicted():
-    lm, tokens = transformed("llama", 40), random_ids(1, 60)
+    lm = transformed("llama", 40)
+    tokens = random_ids(1, 60)
     cache = lm(tokens[:, :40]).cache
     lm.generate(tokens[:, :50], cache=cache, pin=8, max_new_tokens=1)
     lm.generate(tokens[:, :55], cache=cache, pin=8, max_new_tokens=1)

@@ -35,7 +35,8 @@ def model(name, recall=True):
 def asking(length, at, seed=0):
     """A text [1, length] with rare tokens from ``at`` on, which ends in the first of them again."""
     tokens = random_ids(1, length, seed=seed, vocab=20)
-    tokens[0, at : at + 8], tokens[0, -4:] = torch.arange(30, 38), torch.arange(30, 34)
+    tokens[0, at : at + 8] = torch.arange(30, 38)
+    tokens[0, -4:] = torch.arange(30, 34)
     return tokens
 
 
@@ -54,7 +55,8 @@ def stepped(monkeypatch):
     """Makes a list, which gets the number of tokens in each step of a model."""
 
     def watch(lm):
-        counts, step = [], lm.engine.runner.step
+        counts = []
+        step = lm.engine.runner.step
         spy = lambda given, state: counts.append(given.count.sum()) or step(given, state)  # noqa: E731
         monkeypatch.setattr(lm.engine.runner, "step", spy)
         return counts
@@ -64,7 +66,8 @@ def stepped(monkeypatch):
 
 @EACH
 def test_the_question_brings_its_span_back_within_the_budget(name):
-    lm, tokens = model(name), asking(200, 50)
+    lm = model(name)
+    tokens = asking(200, 50)
     cache = lm.new_cache()
     empty = cache.nbytes
     lm.generate(tokens, cache=cache, max_new_tokens=1, **GREEDY)
@@ -74,7 +77,8 @@ def test_the_question_brings_its_span_back_within_the_budget(name):
 
 @EACH
 def test_calls_never_recall_by_themselves(name):
-    tokens, cache = asking(200, 50), model(name).new_cache()
+    tokens = asking(200, 50)
+    cache = model(name).new_cache()
     parts = [model(name)(part, cache=cache).logits for part in tokens.split([190, 6, 1, 1, 2], 1)]
     assert_close(torch.cat(parts, 1), model(name)(tokens).logits, 1e-5)
     assert cache.recalled == [[]]
@@ -82,17 +86,20 @@ def test_calls_never_recall_by_themselves(name):
 
 @pytest.mark.parametrize("prompt", [10, 45, 59, 60])
 def test_generate_is_exact_up_to_the_whole_budget(prompt):
-    tokens, count = asking(prompt, 2), 61 - prompt
+    tokens = asking(prompt, 2)
+    count = 61 - prompt
     expected = written(original("llama", DOUBLE), tokens, count)
     assert_close(written(model("llama"), tokens, count, pin=7), expected, 1e-5)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_recalled_slots_hold_what_the_original_makes_of_the_spans_alone(name):
-    lm, tokens = transformed(name, 60, DOUBLE, recall=True), asking(200, 50)
+    lm = transformed(name, 60, DOUBLE, recall=True)
+    tokens = asking(200, 50)
     cache = lm(tokens, cache=lm.new_cache(pin=9)).cache
     lm.recall(cache, tokens[:, -6:])
-    starts, span = cache.rows[0].recalled, lm.engine.layout.recall.span
+    starts = cache.rows[0].recalled
+    span = lm.engine.layout.recall.span
     in_order = [i for start in sorted(starts) for i in range(start, start + span)]
     slots = [9 + starts.index(start) * span + i for start in sorted(starts) for i in range(span)]
     positions = torch.cat([torch.arange(4), cache.positions(0)[0, 0, slots]])
@@ -110,7 +117,9 @@ def test_recalled_slots_hold_what_the_original_makes_of_the_spans_alone(name):
 def test_a_long_quotation_is_followed():
     longer = zoo.build("llama", max_position_embeddings=2048)
     lm = sh_compile.transform(longer, 320, backend="eager", recall=True)
-    tokens, cache, missing = random_ids(1, 1000, vocab=250), lm.new_cache(), []
+    tokens = random_ids(1, 1000, vocab=250)
+    cache = lm.new_cache()
+    missing = []
 
     def quote(row, so_far):
         at = len(so_far) - 1008
@@ -125,7 +134,8 @@ def test_a_long_quotation_is_followed():
 
 @EACH
 def test_a_reply_depends_on_neither_neighbours_nor_padding(name):
-    lm, rows = model(name), [asking(n, 20, seed=n)[0] for n in (300, 40, 250)]
+    lm = model(name)
+    rows = [asking(n, 20, seed=n)[0] for n in (300, 40, 250)]
     pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_side="left")
     together = written(lm, pad(rows), 20, attention_mask=pad(rows) > 0, pin=[0, 2, 5])
     for logits, row, pin in zip(together, rows, [0, 2, 5], strict=True):
@@ -133,7 +143,8 @@ def test_a_reply_depends_on_neither_neighbours_nor_padding(name):
 
 
 def test_each_beam_is_what_its_own_tokens_would_give():
-    lm, tokens = model("llama"), asking(245, 50)
+    lm = model("llama")
+    tokens = asking(245, 50)
     options = {
         "num_beams": 3,
         "num_return_sequences": 3,
@@ -155,7 +166,9 @@ def test_each_beam_is_what_its_own_tokens_would_give():
 @hypothesis.settings(max_examples=8)
 @given(st.sampled_from(list(MODELS)), st.lists(st.integers(-150, 300).filter(bool), max_size=3))
 def test_crop_gives_what_a_fresh_run_gives(name, crops):
-    lm, text, more = model(name), asking(290, 50), random_ids(1, 30, seed=1)
+    lm = model(name)
+    text = asking(290, 50)
+    more = random_ids(1, 30, seed=1)
     cache = lm.new_cache(pin=3)
     text = lm.generate(text, cache=cache, max_new_tokens=9, **GREEDY)[:, :-1]
     for crop in [-1, *crops]:
@@ -169,7 +182,8 @@ def test_crop_gives_what_a_fresh_run_gives(name, crops):
 @EACH
 @pytest.mark.parametrize("change", ["edited", "shortened", "same"])
 def test_another_history_gives_what_a_fresh_run_gives(name, change):
-    lm, cache = model(name), model(name).new_cache()
+    lm = model(name)
+    cache = model(name).new_cache()
     history = lm.generate(asking(200, 50), cache=cache, max_new_tokens=9, **GREEDY)
     history = history[:, : {"edited": 209, "shortened": 150, "same": 208}[change]].clone()
     history[0, 120] += change == "edited"
@@ -177,8 +191,10 @@ def test_another_history_gives_what_a_fresh_run_gives(name, change):
 
 
 def test_going_back_again_does_not_read_the_whole_history(stepped):
-    lm, history = model("llama"), asking(200, 50)
-    cache, counts = lm.new_cache(), stepped(lm)
+    lm = model("llama")
+    history = asking(200, 50)
+    cache = lm.new_cache()
+    counts = stepped(lm)
     for _ in range(3):
         counts.clear()
         lm.generate(history, cache=cache, max_new_tokens=5, **GREEDY)
@@ -188,8 +204,10 @@ def test_going_back_again_does_not_read_the_whole_history(stepped):
 
 @pytest.mark.parametrize("recall", [False, True])
 def test_one_row_serves_a_batch_of_questions(recall, stepped):
-    lm, text = model("llama", recall), asking(200, 50)
-    cache, counts = lm(text).cache, stepped(lm)
+    lm = model("llama", recall)
+    text = asking(200, 50)
+    cache = lm(text).cache
+    counts = stepped(lm)
     prompts = torch.cat([text.repeat(3, 1), random_ids(3, 10)], 1)
     together = written(lm, prompts, 2, cache=cache)
     assert cache.seen == [200] and sum(counts) < 200
@@ -201,7 +219,9 @@ def test_one_row_serves_a_batch_of_questions(recall, stepped):
 @pytest.mark.parametrize("saved", [False, True])
 @pytest.mark.parametrize(("name", "recall"), [("llama", True), ("llama", False), ("hybrid", False)])
 def test_generate_goes_on_from_a_prompt_that_was_read(name, recall, saved, options, tmp_path):
-    lm, tokens, mask = model(name, recall), random_ids(2, 100), torch.ones(2, 100, dtype=int)
+    lm = model(name, recall)
+    tokens = random_ids(2, 100)
+    mask = torch.ones(2, 100, dtype=int)
     mask[1, :60] = 0
     cache = lm(tokens, mask).cache
     if saved:
@@ -212,8 +232,10 @@ def test_generate_goes_on_from_a_prompt_that_was_read(name, recall, saved, optio
 
 
 def test_without_recall_that_reads_nothing_again(stepped):
-    lm, tokens = model("llama", False), random_ids(1, 100)
-    cache, counts = lm(tokens).cache, stepped(lm)
+    lm = model("llama", False)
+    tokens = random_ids(1, 100)
+    cache = lm(tokens).cache
+    counts = stepped(lm)
     written(lm, tokens, 3, cache=cache)
     assert sum(counts) == 2
 
@@ -221,9 +243,12 @@ def test_without_recall_that_reads_nothing_again(stepped):
 @pytest.mark.parametrize("name", ["gpt2", "llama", "lfm2"])
 def test_past_the_limit_the_model_reads_its_first_and_newest_tokens(name):
     """Nothing is evicted here, so the original can say what follows each restart."""
-    lm, tokens = transformed(name, 300, DOUBLE, recall=True), random_ids(1, 700)
-    longest, logits = lm.engine.bounds.longest, lm(tokens, cache=lm.new_cache(pin=6)).logits
-    shown, at = [], 0
+    lm = transformed(name, 300, DOUBLE, recall=True)
+    tokens = random_ids(1, 700)
+    longest = lm.engine.bounds.longest
+    logits = lm(tokens, cache=lm.new_cache(pin=6)).logits
+    shown = []
+    at = 0
     while at < 700:
         new = list(range(at, min(at + longest - len(shown), 700)))
         expected = original(name, DOUBLE)(tokens[:, shown + new]).logits
@@ -240,15 +265,18 @@ def test_restarts_follow_from_the_tokens_alone(name):
 @hypothesis.settings(max_examples=12)
 @given(st.integers(0, 99), st.integers(1, 900), st.integers(1, 300))
 def test_tokens_before_the_last_restart_need_no_reading(seed, length, keep):
-    lm, tokens = model("llama"), random_ids(1, length, seed=seed, vocab=70)
+    lm = model("llama")
+    tokens = random_ids(1, length, seed=seed, vocab=70)
     tokens[tokens == 3] = lm.generation_config.eos_token_id
-    whole, short = lm(tokens), lm(tokens, logits_to_keep=keep)
+    whole = lm(tokens)
+    short = lm(tokens, logits_to_keep=keep)
     assert_close(short.logits, whole.logits[:, -keep:], 1e-5)
     assert short.cache.rows == whole.cache.rows
 
 
 def test_a_restart_falls_between_messages():
-    lm, tokens = model("llama"), random_ids(1, 250)
+    lm = model("llama")
+    tokens = random_ids(1, 250)
     tokens[0, [170, 239]] = lm.generation_config.eos_token_id
     row = lm(tokens).cache.rows[0]
     assert (row.skipped, row.position) == (171 - 4, 4 + 250 - 171)
@@ -258,8 +286,10 @@ def test_a_restart_falls_between_messages():
 
 
 def test_no_step_passes_the_limit_and_spans_outlast_a_restart(monkeypatch):
-    lm, ends = transformed("nano", 40, recall=True), []
-    step, cache = lm.engine.runner.step, lm.new_cache()
+    lm = transformed("nano", 40, recall=True)
+    ends = []
+    step = lm.engine.runner.step
+    cache = lm.new_cache()
     spy = lambda given, state: ends.extend(given.start + given.count) or step(given, state)  # noqa: E731
     monkeypatch.setattr(lm.engine.runner, "step", spy)
     lm.generate(asking(10 * plain.POSITIONS, 50), cache=cache, max_new_tokens=1, **GREEDY)
@@ -269,9 +299,11 @@ def test_no_step_passes_the_limit_and_spans_outlast_a_restart(monkeypatch):
 
 @pytest.mark.parametrize(("name", "bits"), [("llama", None), ("gemma2", 4), ("gpt2", 8)])
 def test_an_export_recalls_and_pins_alike_and_shares_saved_caches(name, bits, tmp_path):
-    lm, tokens = transformed(name, 60, recall=True, kv_bits=bits, policy="window"), asking(400, 50)
+    lm = transformed(name, 60, recall=True, kv_bits=bits, policy="window")
+    tokens = asking(400, 50)
     sh_compile.export_onnx(lm, tmp_path / "export")
-    exported, results = sh_compile.load_onnx(tmp_path / "export"), []
+    exported = sh_compile.load_onnx(tmp_path / "export")
+    results = []
     for one, other in ((lm, exported), (exported, lm)):
         first = written(one, tokens, 1, cache=(cache := one.new_cache(pin=9)))
         cache.save(tmp_path / "cache")
@@ -285,15 +317,18 @@ def test_an_export_recalls_and_pins_alike_and_shares_saved_caches(name, bits, tm
 
 
 def test_a_question_counts_though_the_cache_has_read_most_of_it():
-    lm, tokens = model("llama"), torch.cat([asking(200, 50), random_ids(1, 12, vocab=20)], 1)
+    lm = model("llama")
+    tokens = torch.cat([asking(200, 50), random_ids(1, 12, vocab=20)], 1)
     cache = lm(tokens[:, :-1]).cache
     written(lm, tokens, 1, cache=cache)
     assert is_back(cache, 50, 54) and not is_back(cache, 197, 199)
 
 
 def test_copies_of_a_row_go_back_from_one_checkpoint(stepped):
-    lm, text = model("llama"), asking(200, 50)
-    cache, counts = lm(text).cache, stepped(lm)
+    lm = model("llama")
+    text = asking(200, 50)
+    cache = lm(text).cache
+    counts = stepped(lm)
     prompts = torch.cat([text[:, :199].repeat(2, 1), random_ids(2, 40) + 60], 1)
     for _ in range(2):
         counts.clear()
@@ -305,7 +340,8 @@ def test_copies_of_a_row_go_back_from_one_checkpoint(stepped):
 def test_spans_stay_inside_a_sliding_window_or_a_warning_says_that_none_can():
     sliding = zoo.build("mistral", sliding_window=100, max_position_embeddings=1024)
     lm = sh_compile.transform(sliding, 60, backend="eager", recall=True)
-    cache, oldest = lm.new_cache(), []
+    cache = lm.new_cache()
+    oldest = []
 
     def look(so_far, logits):
         oldest.append(cache.seen[0] - int(cache.positions(0)[0, :, 4:28].min()))
@@ -320,7 +356,8 @@ def test_spans_stay_inside_a_sliding_window_or_a_warning_says_that_none_can():
 
 
 def test_odds_and_ends_that_users_try(tmp_path):
-    lm, tokens = model("llama"), asking(400, 50)
+    lm = model("llama")
+    tokens = asking(400, 50)
     lm.new_cache(pin=3).save(tmp_path / "empty")
     cache = lm.load_cache(tmp_path / "empty")
     assert lm.generate(tokens, cache=cache, **GREEDY).shape[1] == 420
@@ -329,7 +366,8 @@ def test_odds_and_ends_that_users_try(tmp_path):
 
 
 def test_what_needs_recall_says_so():
-    lm, tokens = model("llama", False), random_ids(1, 20)
+    lm = model("llama", False)
+    tokens = random_ids(1, 20)
     cache = lm(tokens).cache
     for call in (
         lambda: cache.crop(5),

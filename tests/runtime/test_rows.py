@@ -22,7 +22,8 @@ MODELS = {
     "ring": ("gemma2", {"policy": "scissorhands"}),
     "hybrid": ("lfm2", {}),
 }
-ROW, LENGTH = st.integers(0, 2), st.integers(1, 45)
+ROW = st.integers(0, 2)
+LENGTH = st.integers(1, 45)
 ACTIONS = st.tuples(
     st.sampled_from(["feed", "feed", "reset", "shrink", "copy", "adopt"]), ROW, ROW, LENGTH
 )
@@ -36,7 +37,8 @@ def model(name):
 @hypothesis.settings(max_examples=12)
 @given(st.sampled_from(list(MODELS)), st.lists(ACTIONS, min_size=3, max_size=7))
 def test_each_row_goes_on_as_its_own_tokens_would(name, actions):
-    lm, histories = model(name), [[], [], []]
+    lm = model(name)
+    histories = [[], [], []]
     cache = lm.new_cache(3)
     for seed, (action, row, other, length) in enumerate(actions):
         tokens = random_ids(3, length, seed=seed)
@@ -72,7 +74,9 @@ def test_rows_are_not_copied_from_another_models_cache():
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2"])
 def test_a_row_may_start_at_another_position(name):
-    lm, tokens, starts = transformed(name), random_ids(2, 24), torch.tensor([[0], [101]])
+    lm = transformed(name)
+    tokens = random_ids(2, 24)
+    starts = torch.tensor([[0], [101]])
     cache = lm.new_cache(2)
     cache.reset_row(1, position=101)
     logits = torch.cat([lm(part, cache=cache).logits for part in tokens.split([22, 1, 1], 1)], 1)

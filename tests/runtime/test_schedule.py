@@ -9,7 +9,9 @@ from sh_compile.runtime import schedule
 
 @given(st.integers(1, 30), st.integers(1, 30))
 def test_the_host_and_a_graph_follow_one_schedule(chunk, spare):
-    budget, held, slots = chunk + spare - 1, 0, []
+    budget = chunk + spare - 1
+    held = 0
+    slots = []
     for seen in range(150):
         assert schedule.is_due(seen, budget, chunk) == (held == budget)
         held -= chunk if held == budget else 0

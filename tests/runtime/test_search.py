@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sh_compile
-from sh_compile.runtime import Lexicon
+from sh_compile.runtime import SimHashTable
 from sh_compile.runtime.recall import BITS
 from sh_compile.runtime.recall.search import Search
 from .. import zoo
 
-EXACT = Lexicon(np.zeros((1000, BITS // 8), np.uint8), ())
+EXACT = SimHashTable(np.zeros((1000, BITS // 8), np.uint8), ())
 
 
 def filler(length, seed=0):
@@ -20,7 +20,8 @@ def filler(length, seed=0):
 
 @given(st.integers(200, 50_000), st.floats(0, 1), st.sampled_from([16, 42, 64]))
 def test_rare_tokens_are_found_anywhere_with_what_follows_them(length, depth, span):
-    text, at = filler(length), int(depth * (length - 8))
+    text = filler(length)
+    at = int(depth * (length - 8))
     text[at : at + 4] = query = np.arange(500, 504)
     starts = Search(text, np.append(filler(40, 1), query), span, EXACT).best(3)
     assert starts[0] <= at and at + 8 <= starts[0] + span
@@ -46,8 +47,8 @@ def test_the_models_embeddings_find_what_shares_no_token_with_the_query():
     table = model.get_input_embeddings().weight
     table += 3  # what all have in common makes none alike
     table[250] = table[240] + 0.05 * torch.randn(64)
-    lexicon = sh_compile.transform(model, 40, backend="eager", recall=True).engine.lexicon
+    simhash = sh_compile.transform(model, 40, backend="eager", recall=True).engine.simhash
     text = filler(2000)
     text[777] = 240
-    (start,) = Search(text, np.array([250]), 16, lexicon).best(1)
+    (start,) = Search(text, np.array([250]), 16, simhash).best(1)
     assert start <= 777 < start + 16

@@ -15,11 +15,13 @@ KEY = "for-this-test"
 
 class Server:
     def __init__(self, process, log):
-        self.process, self.log = process, log
+        self.process = process
+        self.log = log
         until(lambda: "Listening" in log.read_text() or process.poll() is not None, 600)
         found = re.search(r"http://127.0.0.1:(\d+)", log.read_text())
         assert found, log.read_text()
-        self.url, self.port = found[0], int(found[1])
+        self.url = found[0]
+        self.port = int(found[1])
         self.client = client_of(self.url)
 
     def metric(self, name):

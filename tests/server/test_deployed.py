@@ -29,9 +29,11 @@ def user(text):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_replies_are_those_of_the_export(way, folder_model, exported, tmp_path):
-    (flags, launcher), session = WAYS[way], sh_compile.Session(exported)
+    flags, launcher = WAYS[way]
+    session = sh_compile.Session(exported)
     chats = [[user(STORY[100 * n :][: 30 + 50 * n])] for n in range(5)]
-    flags, how = [*flags, "--budget", 90, "--max-batch", 3], {"env": os.environ | LOOPBACK}
+    flags = [*flags, "--budget", 90, "--max-batch", 3]
+    how = {"env": os.environ | LOOPBACK}
     with serving(folder_model, tmp_path / "log", *flags, launcher=launcher, **how) as server:
         create = server.client.chat.completions.create
         with ThreadPoolExecutor(5) as pool:
@@ -51,9 +53,9 @@ def test_a_conversation_stays_on_its_replica(exported, tmp_path):
         port = free.getsockname()[1]
     with contextlib.ExitStack() as stack:
         replicas = [stack.enter_context(serving(exported, tmp_path / name)) for name in "ab"]
-        ports = iter([*(replica.port for replica in replicas), port])
+        optional_io = iter([*(replica.port for replica in replicas), port])
         documented = re.search(r"```nginx\n(.*?)```", page, re.DOTALL)[1]
-        sites = re.sub(r"[\d.]+:\d+", lambda _: f"127.0.0.1:{next(ports)}", documented)
+        sites = re.sub(r"[\d.]+:\d+", lambda _: f"127.0.0.1:{next(optional_io)}", documented)
         kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
         own = "".join(f"{kind}_temp_path {tmp_path}/{kind};" for kind in kinds)
         (config := tmp_path / "nginx.conf").write_text(
@@ -67,7 +69,8 @@ def test_a_conversation_stays_on_its_replica(exported, tmp_path):
 
         create = client_of(f"http://127.0.0.1:{port}").chat.completions.create
         for number in range(16):
-            messages, seen = [], 0
+            messages = []
+            seen = 0
             for turn in range(3):
                 messages.append(user(STORY[100 * number + 30 * turn :][:30]))
                 header = {"X-Conversation": f"chat-{number}"}

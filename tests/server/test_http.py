@@ -60,9 +60,11 @@ def post(server, body, path="/v1/chat/completions", **headers):
 
 
 def test_a_chat_is_the_sessions_with_its_system_message_pinned(server, expected):
-    create, options = server.client.chat.completions.create, {"logprobs": True, "top_logprobs": 2}
+    create = server.client.chat.completions.create
+    options = {"logprobs": True, "top_logprobs": 2}
     whole = valid(ChatCompletion, create(messages=CHAT, **GREEDY, **options))
-    (choice,), read = whole.choices, len(f"<system>Hi.\n<user>{STORY[:200]}\n<assistant>".encode())
+    (choice,) = whole.choices
+    read = len(f"<system>Hi.\n<user>{STORY[:200]}\n<assistant>".encode())
     assert choice.message.content == expected(CHAT, pin=len("<system>Hi.\n<user>"))
     assert (choice.finish_reason, whole.usage.total_tokens) == ("length", read + 20)
 
@@ -77,7 +79,8 @@ def test_a_chat_is_the_sessions_with_its_system_message_pinned(server, expected)
 
 
 def test_every_form_of_prompt_and_several_samples_of_each(server, expected):
-    texts, options = [STORY[:150], "b"], GREEDY | {"temperature": 1.5, "top_p": 0.9, "seed": 7}
+    texts = [STORY[:150], "b"]
+    options = GREEDY | {"temperature": 1.5, "top_p": 0.9, "seed": 7}
     wanted = [expected(t, temperature=1.5, top_p=0.9, seed=s) for t in texts for s in (7, 8)]
     for prompt in (texts, list(map(TOKENIZER.encode, texts)), texts[0], TOKENIZER.encode(texts[0])):
         reply = valid(Completion, server.client.completions.create(prompt=prompt, n=2, **options))

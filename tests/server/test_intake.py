@@ -42,7 +42,8 @@ def test_a_reply_keeps_the_models_spelling_but_a_strangers_text_changes_none():
     def in_letters(text):
         return np.array([token for letter in text for token in encode(letter)])
 
-    encode, turns = models.byte_tokenizer().encode, ["<end>?", "a<end>b", "Why?"]
+    encode = models.byte_tokenizer().encode
+    turns = ["<end>?", "a<end>b", "Why?"]
     roles = "user", "assistant", "user"
     chat = Chat(messages=[{"role": r, "content": t} for r, t in zip(roles, turns, strict=True)])
     first = encode("<user><end>?\n<assistant>")

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sh_compile.generation import Settings
+from sh_compile.generation import SamplingParams
 from sh_compile.server import Scheduler, scheduler
 from sh_compile.server.places import Places
 from sh_compile.server.scheduler import Failure, Work
@@ -44,7 +44,9 @@ def alone(lm, prompt, count, **options):
 class Served(Scheduler):
     def __init__(self, lm, rows, **options):
         super().__init__(lm.engine, None, rows, self.note, **options)
-        self.ids, self.reused, self.failed = defaultdict(list), {}, []
+        self.ids = defaultdict(list)
+        self.reused = {}
+        self.failed = []
 
     def note(self, event):
         if isinstance(event, Failure):
@@ -54,7 +56,7 @@ class Served(Scheduler):
             self.reused[event.request] = event.reused
 
     def ask(self, request, prompt, count, pin=0, n=1, **others):
-        choices = dict.fromkeys(range(n), Settings(max_new_tokens=count, **others))
+        choices = dict.fromkeys(range(n), SamplingParams(max_new_tokens=count, **others))
         self.add(Work(request, prompt, choices, pin, alternatives=0))
 
     def finish(self):
@@ -77,7 +79,8 @@ def _small_pieces(monkeypatch):
     [("restarts", 16), ("4 bits", 3), pytest.param("hybrid", 5, marks=pytest.mark.slow)],
 )
 def test_a_reply_is_the_same_among_others_that_come_and_go(name, rows):
-    served, prompts = Served(lm := model(name), rows), {}
+    served = Served(lm := model(name), rows)
+    prompts = {}
     requests = np.random.default_rng(rows).integers([1, 1, 0, 0], [120, 25, 3, 5], (15, 4)).tolist()
     served.warm_up()
     served.ask(99, watched := text(130, 99), 60, n=2)
@@ -98,7 +101,8 @@ def test_a_reply_is_the_same_among_others_that_come_and_go(name, rows):
 @given(st.lists(st.integers(-4, 3), max_size=14))
 def test_no_row_is_overwritten_by_one_that_comes_or_goes(moves):
     """A negative move adds a row, and another ends one."""
-    lm, texts = model("4 bits"), []
+    lm = model("4 bits")
+    texts = []
     places = Places(lm.engine, 4)
     for seed, move in enumerate(moves):
         if move < 0 and not places.is_full:
@@ -144,7 +148,8 @@ def test_others_write_while_a_prompt_is_read_and_only_running_rows_are_stepped()
 
 
 def test_a_prompt_of_any_length_takes_few_rounds():
-    served, prompt = Served(model(), 1), text(30 * plain.POSITIONS)
+    served = Served(model(), 1)
+    prompt = text(30 * plain.POSITIONS)
     served.ask(0, prompt, 5)
     for _ in range(plain.POSITIONS // 16):
         served.round()
@@ -153,7 +158,8 @@ def test_a_prompt_of_any_length_takes_few_rounds():
 
 @pytest.mark.parametrize("name", ["restarts", "4 bits"])
 def test_a_later_turn_goes_on_from_the_cache_that_was_kept(name):
-    served, cache = Served(lm := model(name), 3), lm.new_cache()
+    served = Served(lm := model(name), 3)
+    cache = lm.new_cache()
     second = served.turn(0, first := text(70))
     served.ask(1, text(9, 1), 8, n=2)  # so that kept rows have to move
     served.finish()
@@ -199,7 +205,8 @@ def test_a_failure_stays_with_its_request():
 
 def test_the_server_outlives_a_broken_step_but_a_rank_does_not():
     lm = model("4 bits")
-    served, rank = Served(lm, 2), Served(lm, 2, recovers=False)
+    served = Served(lm, 2)
+    rank = Served(lm, 2, recovers=False)
     for each in (served, rank):
         each.ask(0, text(20), 30)
         each.round()

@@ -13,7 +13,8 @@ def convert_weight(node: ir.Node) -> ir.Value | None:
     """Cast(weight) -> weight, between floating types."""
     if node.op_type != "Cast" or not (stored := _own_weights(node)):
         return None
-    (weight,), dtype = stored, ir.DataType(node.attributes["to"].as_int())
+    (weight,) = stored
+    dtype = ir.DataType(node.attributes["to"].as_int())
     if not (weight.dtype.is_floating_point() and dtype.is_floating_point()):
         return None
     return _deferred(
@@ -47,7 +48,8 @@ def _deferred(
     node: ir.Node, compute: Callable[[], np.ndarray], dtype: ir.DataType, shape: Sequence[int]
 ) -> ir.Value:
     assert node.graph is not None
-    name, own_shape = f"{node.outputs[0].name}_weight", ir.Shape(shape)
+    name = f"{node.outputs[0].name}_weight"
+    own_shape = ir.Shape(shape)
     tensor = ir.LazyTensor(lambda: ir.Tensor(compute(), dtype), dtype, own_shape, name=name)
     node.graph.register_initializer(value := ir.val(name, dtype, own_shape, const_value=tensor))
     return value

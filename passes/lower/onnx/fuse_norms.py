@@ -31,7 +31,8 @@ def _epsilon(factor: object, x: Node) -> float | None:
     total = source(factor)
     if op(total) != "add" or op(total.args[0]) != "mean":
         return None
-    named, eps = arguments(source(total)), total.args[1]
+    named = arguments(source(total))
+    eps = total.args[1]
     squares = named["self"]
     forms = (("pow", (x, 2)), ("square", (x,)), ("mul", (x, x)))
     last = named.get("dim") in ([-1], [len(sizes(x)) - 1]) and named["keepdim"]

@@ -24,7 +24,8 @@ def fuse_rotations(gm: fx.GraphModule) -> fx.GraphModule:
         found = [selection for part in parts if (selection := _selection(part)) is not None]
         if len(found) < len(parts) or len({x for x, _ in found}) > 1 or not _is_along_width(node):
             continue
-        x, columns = found[0][0], [matrix for _, matrix in found]
+        x = found[0][0]
+        columns = [matrix for _, matrix in found]
         matrix = torch.cat(columns, 1) if op(node) == "cat" else torch.stack(columns, 2)
         with before(gm, node) as emit:
             turn = emit.constant("turn", matrix.flatten(1))

@@ -18,11 +18,12 @@ def expand_last(node: ir.Node) -> ir.Value | None:
     return add_before(node, "Expand", [small, expand.inputs[1]])[0]
 
 
-def sum_as_product(node: ir.Node) -> ir.Value | None:
+def sum_as_matmul(node: ir.Node) -> ir.Value | None:
     """ReduceSum(Mul(matrices, columns), -2) -> MatMul(Transpose(columns), matrices)"""
     if (product := fed_by(node, "ReduceSum", "Mul")) is None or node.attributes["keepdims"].value:
         return None
-    matrices, columns = operand(product), operand(product, 1)
+    matrices = operand(product)
+    columns = operand(product, 1)
     if matrices.shape is None or columns.shape != ir.Shape([*matrices.shape[:-1], 1]):
         return None
     rank = len(matrices.shape)

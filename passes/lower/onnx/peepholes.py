@@ -15,7 +15,8 @@ class Peepholes(ir.passes.InPlacePass):
     """Tries each peephole on each node. Then it drops the inner shapes, which were for them."""
 
     def __init__(self, *peepholes: Peephole, in_loops: Sequence[Peephole] = ()) -> None:
-        self.peepholes, self.in_loops = peepholes, in_loops
+        self.peepholes = peepholes
+        self.in_loops = in_loops
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         for node in list(model.graph.all_nodes()):
@@ -58,7 +59,8 @@ def merge_reshapes(node: ir.Node) -> ir.Value | None:
     """Reshape(Reshape(x)) -> Reshape(x), or x if that has the shape already."""
     if node.op_type != "Reshape":
         return None
-    x, shape = _unreshaped(node), node.outputs[0].shape
+    x = _unreshaped(node)
+    shape = node.outputs[0].shape
     if shape is not None and x.shape == shape:
         return x
     if x is node.inputs[0]:
@@ -89,15 +91,16 @@ def shorten_sort(node: ir.Node) -> ir.Value | None:
     return fewer[list(top.outputs).index(operand(node))]
 
 
-def widen_codes_at_once(node: ir.Node) -> ir.Value | None:
+def dequantize_at_once(node: ir.Node) -> ir.Value | None:
     """Mul(Cast(bytes), number) -> DequantizeLinear(bytes, number), in one pass and not two."""
     if (cast := fed_by(node, "Mul", "Cast")) is None:
         return None
-    codes, factor = operand(cast), operand(node, 1)
-    if (codes.dtype, factor.dtype) != (ir.DataType.UINT8, ir.DataType.FLOAT):
+    packed = operand(cast)
+    factor = operand(node, 1)
+    if (packed.dtype, factor.dtype) != (ir.DataType.UINT8, ir.DataType.FLOAT):
         return None
     is_number = isinstance(constant(factor), float)
-    return add_before(node, "DequantizeLinear", [codes, factor])[0] if is_number else None
+    return add_before(node, "DequantizeLinear", [packed, factor])[0] if is_number else None
 
 
 def _replace(old: ir.Value, new: ir.Value) -> bool:

@@ -48,7 +48,8 @@ def put_tokens_first(gm: fx.GraphModule) -> fx.GraphModule:
         if op(node) in ALONG_DIM:
             named = arguments(node)
             named["dim"] = named["dim"] % form.rank - form.rank
-            node.args, node.kwargs = tuple(named.values()), {}
+            node.args = tuple(named.values())
+            node.kwargs = {}
         for x in _operands(node, form):
             if (x, form) not in moved:
                 with before(gm, node) as emit:
@@ -76,10 +77,10 @@ def _acts_behind_time(node: Node, form: Form) -> bool:
         return arguments(node)["dim"] % form.rank > form.time
     if op(node) in ("layer_norm", "rms_norm"):
         return len(arguments(node)["normalized_shape"]) <= form.behind
-    return is_pointwise(node) or _is_product(node)
+    return is_pointwise(node) or _is_matmul(node)
 
 
-def _is_product(node: Node) -> bool:
+def _is_matmul(node: Node) -> bool:
     """A projection, or the product that ``fuse_rotations`` makes."""
     turns = op(node) == "matmul" and weighs_tokens(source(node), source(node, 1))
     return turns or op(node) == "rounded_linear" or as_projection(node) is not None
@@ -87,5 +88,5 @@ def _is_product(node: Node) -> bool:
 
 def _operands(node: Node, form: Form) -> list[Node]:
     """The inputs that reach as far as the time dimension."""
-    inputs = [source(node)] if _is_product(node) else node.all_input_nodes
+    inputs = [source(node)] if _is_matmul(node) else node.all_input_nodes
     return [x for x in inputs if is_tensor(x) and len(sizes(x)) > form.behind]

@@ -35,11 +35,21 @@ def _fuse(gm: fx.GraphModule, site: Node, tracking: Node | None = None) -> None:
     runs = (given[name] or [None] for name in ("keys", "values", "key_scales", "value_scales"))
     with before(gm, tracking or site, origin(site).group) as emit:
         fused = emit(
-            NATIVE_ATTENTION, emit.cast(given["query"], torch.float32), given["query_positions"],
-            *(run for (run,) in runs), *map(given.get, ("residuals", "outliers", "basis")),
-            given["key_positions"], given["bias"], tally, weights, fade,
-            given["scale"], given["bits"] or 0, window or 0, span or 0,
-        )  # fmt: skip
+            NATIVE_ATTENTION,
+            emit.cast(given["query"], torch.float32),
+            given["query_positions"],
+            *(run for (run,) in runs),
+            *map(given.get, ("residuals", "outliers", "basis")),
+            given["key_positions"],
+            given["bias"],
+            tally,
+            weights,
+            fade,
+            given["scale"],
+            given["bits"] or 0,
+            window or 0,
+            span or 0,
+        )
         for user in list(site.users):
             if result_number(user) != PROBABILITIES:
                 user.replace_all_uses_with(emit(operator.getitem, fused, 0))

@@ -53,7 +53,9 @@ def trace_shapes(gm: fx.GraphModule, examples: Sequence[Sequence[Tensor]]) -> Tr
 def split_blocks(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
     examples = [steps.example_step(layout, facts(gm).device, n, n, n + 2) for n in (2, 3)]
     traced = trace_shapes(gm, [[*x, *steps.example_extras(gm, layout, x[0])] for x in examples])
-    graph, outer, blocks = fx.Graph(), dict[Node, Node](), dict[object, Block]()
+    graph = fx.Graph()
+    outer = dict[Node, Node]()
+    blocks = dict[object, Block]()
     functions = graph.placeholder("blocks")
 
     def outside(node: Node) -> Node:
@@ -90,7 +92,9 @@ def _label(node: Node) -> object:
 
 
 def _extract(nodes: list[Node], sizes: set[Node]) -> tuple[fx.GraphModule, list[Node], list[Node]]:
-    graph, inner, inputs = fx.Graph(), dict[Node, Node](), list[Node]()
+    graph = fx.Graph()
+    inner = dict[Node, Node]()
+    inputs = list[Node]()
 
     def inside(node: Node) -> Node:
         if node not in inner and node in sizes:  # recomputed, or it would be taken for a constant

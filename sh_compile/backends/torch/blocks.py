@@ -31,10 +31,14 @@ class CompiledBlock:
         self, block: fx.GraphModule, shapes: Sequence[Shape], backend: str, recurs: bool, title: str
     ) -> None:
         """``recurs`` says that the same few sizes come again and again, as not in prefill."""
-        self.shapes, self.backend, self.recurs, self.title = shapes, backend, recurs, title
+        self.shapes = shapes
+        self.backend = backend
+        self.recurs = recurs
+        self.title = title
         self.guarded = torch.compile(block.forward, backend=self._compile, fullgraph=True)
         self.shortcuts: dict[object, Callable[[Sequence[Tensor]], Any]] = {}
-        self.fresh, self.latest = True, threading.local()
+        self.fresh = True
+        self.latest = threading.local()
 
     def run_block(self, *inputs: Tensor) -> Any:
         layouts = [(type(x), x.shape, x.stride(), x.storage_offset()) for x in inputs]
@@ -44,7 +48,8 @@ class CompiledBlock:
         if self.fresh:
             inputs = tuple(map(_mark_dynamic, inputs, self.shapes))
         with stage(f"Compiling {self.title}") if self.fresh else contextlib.nullcontext():
-            outputs, self.fresh = self.guarded(*inputs), False
+            outputs = self.guarded(*inputs)
+            self.fresh = False
         call = vars(self.latest).pop("call", None)
         if self.recurs and call and (shortcut := _shortcut(inputs, call, outputs)):
             self.shortcuts[key] = shortcut
@@ -75,7 +80,8 @@ def _shortcut(
         return None
     sizes = {i: x for i, x in enumerate(call.arguments) if isinstance(x, int)}
     sources = [given.get(id(x), -1) for x in call.arguments]
-    code, wanted = call.code, [made[id(x)] for x in outputs]
+    code = call.code
+    wanted = [made[id(x)] for x in outputs]
 
     def run(inputs: Sequence[Tensor]) -> Any:
         results = code(*[sizes[i] if j < 0 else inputs[j] for i, j in enumerate(sources)])

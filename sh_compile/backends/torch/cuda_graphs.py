@@ -18,7 +18,8 @@ class CapturedStep:
         device = state[0].device
         # All zeros is a step of padding alone, which leaves the state as it is.
         self.inputs = [torch.zeros_like(x, device=device) for x in inputs]
-        self.graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+        self.graph = torch.cuda.CUDAGraph()
+        side = torch.cuda.Stream(device)
         side.wait_stream(torch.cuda.current_stream(device))
         with _CAPTURING, torch.cuda.device(device):
             with torch.cuda.stream(side):  # compiling and autotuning must not be captured

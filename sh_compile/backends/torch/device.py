@@ -23,7 +23,8 @@ class TorchDevice(Device):
     library = "torch"
 
     def __init__(self, device: torch.device | str) -> None:
-        self.name, self.type = str(device), torch.device(device).type
+        self.name = str(device)
+        self.type = torch.device(device).type
         if self.type == "cuda" and not torch.cuda.is_available():
             raise ValueError(f"{device} needs a GPU that torch can use, to hold the cache")
 

@@ -25,7 +25,9 @@ class Evictor:
     def __init__(
         self, layout: Layout, functions: Mapping[Eviction, Evict], backend: str, device: TorchDevice
     ) -> None:
-        self.functions, self.backend, self.device = functions, backend, device.name
+        self.functions = functions
+        self.backend = backend
+        self.device = device.name
         self.kinds = eviction_kinds(layout)
         self.slots_at_once = 16_000 if device.type == "cpu" else 200_000
         self.lock = threading.Lock()

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, fx
 
 from ...kernels import evict_by_kernel
-from ...layout import Extras, Layout, Ports, StepInputs
-from ...ops.products import Arrangement
+from ...layout import Layout, OptionalInputs, OptionalIO, StepInputs
+from ...ops.matmul import MatmulVariant
 from ...passes import (
     ALL_REDUCE,
     facts,
@@ -31,7 +31,7 @@ from .device import TorchDevice
 from .evictor import Evict, Evictor
 from .inductor import check_compiler
 from .kernels import load_kernels, uses_kernels
-from .tuning import MANY_ROWS, kept_arrangement
+from .tuning import MANY_ROWS, cached_variant
 
 Step = Callable[..., Any]
 
@@ -48,16 +48,23 @@ def check_backend(backend: object) -> None:
 
 
 class TorchRunner:
-    holds_slots, ports = True, Ports()
+    holds_slots = True
+    optional_io = OptionalIO()
     widened: Callable[[], "TorchRunner"]
 
     def __init__(
-        self, graph: fx.GraphModule, evictions: Mapping[Eviction, Evict], layout: Layout,
+        self,
+        graph: fx.GraphModule,
+        evictions: Mapping[Eviction, Evict],
+        layout: Layout,
         backend: str,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """The graph is lowered, and may be split already."""
-        self.device, self.longest_step = TorchDevice(facts(graph).device), layout.longest_step
-        self.graph, self.layout, self.backend = graph, layout, backend
+        self.device = TorchDevice(facts(graph).device)
+        self.longest_step = layout.longest_step
+        self.graph = graph
+        self.layout = layout
+        self.backend = backend
         self.names = [t.name for t in layout.tensors]
         self.variants: dict[object, Step] = {}
         self.evict = Evictor(layout, evictions, backend, self.device)
@@ -65,11 +72,12 @@ class TorchRunner:
         self.captured = BindingMemo[CapturedStep]()
         # Experts are grouped on the host, and a scan's cell is not compiled.
         parts = graph, *(block.graph for block in facts(graph).blocks)
-        scans, self.is_sharded = graph.graph.find_nodes(op="call_module"), find(graph, ALL_REDUCE)
+        scans = graph.graph.find_nodes(op="call_module")
+        self.is_sharded = find(graph, ALL_REDUCE)
         plain = not (scans or self.is_sharded or any(map(has_experts, parts)))
         self.captures = self.device.type == "cuda" and backend == "inductor" and plain
-        self.has_rounded_weights = any(x.dtype == torch.uint8 for x in graph.buffers())
-        self.arrangement = functools.cache(self._arrangement)
+        self.has_quantized_weights = any(x.dtype == torch.uint8 for x in graph.buffers())
+        self.arrangement = functools.cache(self._matmul_variant)
         self.uncompiled: Step = functools.partial(graph, parts[1:]) if parts[1:] else graph
         self.first_tokens = FIRST_TOKENS if backend == "inductor" else 0
 
@@ -77,9 +85,9 @@ class TorchRunner:
     def of(cls, gm: fx.GraphModule, layout: Layout, policy: Policy, backend: str) -> Self:
         """For a graph with a cache. The wide step is made when it is first needed."""
         runner = cls._lowered(gm, layout, policy, backend)
-        runner.ports = ports = facts(gm).ports
+        runner.optional_io = optional_io = facts(gm).optional_io
         runner.widened = functools.cache(
-            lambda: cls._lowered(pipeline.widen(gm, ports), layout, policy, backend)
+            lambda: cls._lowered(pipeline.widen(gm, optional_io), layout, policy, backend)
         )
         return runner
 
@@ -96,7 +104,8 @@ class TorchRunner:
     def eager(self) -> "TorchRunner":
         """The same graphs, uncompiled."""
         runner = TorchRunner(self.graph, self.evict.functions, self.layout, "eager")
-        runner.ports, runner.widened = self.ports, functools.cache(lambda: self.widened().eager())
+        runner.optional_io = self.optional_io
+        runner.widened = functools.cache(lambda: self.widened().eager())
         return runner
 
     @functools.cached_property
@@ -104,7 +113,8 @@ class TorchRunner:
         return pipeline.split(self.graph, self.layout)
 
     def step(self, inputs: StepInputs[np.ndarray], state: State) -> Tensor:
-        given, tensors = list(map(torch.as_tensor, inputs)), [state[name] for name in self.names]
+        given = list(map(torch.as_tensor, inputs))
+        tensors = [state[name] for name in self.names]
         rows, tokens = inputs.tokens.shape
         step = self._variant(rows, tokens)
         if self.captures and tokens == 1:
@@ -112,8 +122,8 @@ class TorchRunner:
             return self.captured.get(inputs, state, capture)(given)
         return step(*(x.to(self.device.name, non_blocking=True) for x in given), *tensors)
 
-    def wide_step(
-        self, inputs: StepInputs[np.ndarray], state: State, extras: Extras[Array]
+    def embeddings_step(
+        self, inputs: StepInputs[np.ndarray], state: State, extras: OptionalInputs[Array]
     ) -> Tensor:
         own, more = (
             [torch.as_tensor(x, device=self.device.name) for x in xs]
@@ -132,7 +142,7 @@ class TorchRunner:
         with self.lock:
             self.first_tokens -= rows * tokens * (tokens > 1)
             if tokens > 1 and self.first_tokens >= 0:
-                self._prepare(with_kernels=self.has_rounded_weights)
+                self._prepare(with_kernels=self.has_quantized_weights)
                 return self.uncompiled
             # One choice serves all prompts, or a new length could mean compiling again.
             timed_at = min(1 << (rows - 1).bit_length(), MANY_ROWS) if tokens == 1 else MANY_ROWS
@@ -149,15 +159,15 @@ class TorchRunner:
         if with_kernels and uses_kernels(self.backend, facts(self.graph).device):
             load_kernels()
 
-    def _arrangement(self, rows: int) -> Arrangement | None:
+    def _matmul_variant(self, rows: int) -> MatmulVariant | None:
         """Ranks that chose differently would round differently, and could sample other tokens."""
         self._prepare(with_kernels=True)
-        return None if self.is_sharded else kept_arrangement(projection_weights(self.split), rows)
+        return None if self.is_sharded else cached_variant(projection_weights(self.split), rows)
 
-    def _compile(self, way: Arrangement | None, decodes: bool) -> Iterator[Step]:
+    def _compile(self, way: MatmulVariant | None, decodes: bool) -> Iterator[Step]:
         worth = worth_compiling(self.split)
         for number, block in enumerate(facts(self.split).blocks):
-            graph = pipeline.arrange(block, way)
+            graph = pipeline.with_matmul_variant(block, way)
             if number not in worth:
                 yield graph.forward
                 continue

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from ...errors import UnsupportedModelError
-from ...passes import Seams
+from ...passes import ModuleBoundaries
 from ...report import Limit
-from ..decoder import CallModel, Decoder, call_plain, device_of, quietly, shadow
-from .encoder import Encoder, add_example_source, call_decoder
-from .front import Front
+from ..decoder import CallModel, Decoder, call_plain, device_of, quietly, weight_sharing_copy
+from .encoder import Encoder
 from .indexers import replace_indexers, settle_ties
+from .multimodal import MultimodalEncoder, find_boundaries
 from .recurrent import Cell, replace_recurrent_layers
 from .rope import pin_rope, reset_rope
-from .towers import Towers, find_seams
+from .seq2seq import Seq2SeqEncoder, add_example_source, call_decoder
 
 LENGTH_SETTINGS = (
     "max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions",
@@ -52,7 +52,7 @@ class Adapted(NamedTuple):
 def as_decoder(model: nn.Module, call: CallModel | None = None) -> Decoder:
     """A shadow of the model that computes what the model does, with an indexer's ties settled."""
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
-    reset_rope(own := shadow(model))
+    reset_rope(own := weight_sharing_copy(model))
     settle_ties(own)
     if call is None and is_encoder_decoder(own):
         add_example_source(own)
@@ -69,7 +69,8 @@ def describe(model: nn.Module) -> Description:
 
 
 def adapt(model: nn.Module, description: Description, call: CallModel | None = None) -> Adapted:
-    decoder, name = as_decoder(model, call), description.name
+    decoder = as_decoder(model, call)
+    name = description.name
     _check_placement(decoder.model, name)
     if description.config.is_encoder_decoder and decoder.call is not call_decoder:
         reason = "an encoder-decoder must be given as it is: merge any adapter, and leave out call="
@@ -101,21 +102,25 @@ def own_generation(model: nn.Module) -> Iterator[str]:
         )
 
 
-def seams_of(model: nn.Module) -> Seams:
+def boundaries_of(model: nn.Module) -> ModuleBoundaries:
     """Only transformers has a convention for them."""
     try:
-        return Seams() if (inner := _pretrained(model)) is None else find_seams(model, inner)
+        return (
+            ModuleBoundaries()
+            if (inner := _pretrained(model)) is None
+            else find_boundaries(model, inner)
+        )
     except Exception:  # it does not say where they are, and so takes only ids
-        return Seams()
+        return ModuleBoundaries()
 
 
-def front_of(model: nn.Module) -> Front | None:
+def encoder_of(model: nn.Module) -> Encoder | None:
     if is_encoder_decoder(model):
-        return Encoder(model)
+        return Seq2SeqEncoder(model)
     if (inner := _pretrained(model)) is None or inner.config.get_text_config() is inner.config:
         return None
     with contextlib.suppress(Exception):  # it does not say where its decoder is
-        return Towers(inner)
+        return MultimodalEncoder(inner)
     return None
 
 

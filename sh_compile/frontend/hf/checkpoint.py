@@ -18,7 +18,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from ...errors import first_line
 from ...files import parse_json
 from ...passes import Cut, read_from_memory
-from ..decoder import shadow
+from ..decoder import weight_sharing_copy
 
 
 def without_weights(build: Callable[[], PreTrainedModel]) -> PreTrainedModel:
@@ -46,8 +46,9 @@ class Checkpoint:
             )
         if getattr(model.config, "quantization_config", None):
             raise ValueError(f"{model.name_or_path} is quantised, and cannot be read in parts")
-        self.name, self.device = model.name_or_path, device
-        self.model: Any = shadow(model)
+        self.name = model.name_or_path
+        self.device = device
+        self.model: Any = weight_sharing_copy(model)
         self.loaders = _loaders(model, _files(model))
         self.names: dict[int, str] = {}  # of the stand-ins, by address
         self.loaded: dict[str, Tensor] = {}
@@ -75,7 +76,8 @@ class Checkpoint:
         return tensor
 
     def _replace_meta_tensors(self, twin: nn.Module) -> None:
-        stored, aliases = self.model.state_dict().keys(), dict[Tensor, list[str]]()
+        stored = self.model.state_dict().keys()
+        aliases = dict[Tensor, list[str]]()
         for named in (self.model.named_parameters, self.model.named_buffers):
             for name, tensor in named(remove_duplicate=False):
                 aliases.setdefault(tensor, []).append(name)
@@ -128,7 +130,8 @@ def _loaders(model: PreTrainedModel, files: list[Path]) -> dict[str, Callable[[]
                 homes |= dict.fromkeys(file.keys(), path)
         except (OSError, safetensors.SafetensorError) as error:
             raise ValueError(f"{path} is missing or truncated: {error}") from error
-    mapping, own = get_model_conversion_mapping(model), model.state_dict()
+    mapping = get_model_conversion_mapping(model)
+    own = model.state_dict()
     converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
     renamings = [entry for entry in mapping if not isinstance(entry, WeightConverter)]
     by_pattern = {pattern: entry for entry in converters for pattern in entry.source_patterns}
@@ -146,7 +149,8 @@ def _loaders(model: PreTrainedModel, files: list[Path]) -> dict[str, Callable[[]
     for key in sorted(homes, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, own)
         if name not in own and key in own:
-            name, pattern = key, None
+            name = key
+            pattern = None
         if pattern is None:
             loaders[name] = functools.partial(_mapped, homes[key], key)
             continue

@@ -1,122 +1,90 @@
-"""An encoder-decoder of transformers. Its encoder stays the model's own module."""
+"""What a transformers model does before its decoder. That stays the model's own code.
 
-import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+A folder has the weights of this part, or graphs in their place. The code comes from transformers.
+"""
+
+import abc
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, NoReturn, Self
 
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers import EncoderDecoderCache
-from transformers.modeling_outputs import BaseModelOutput
 
-from ...ops.sources import EXAMPLE_SOURCE
-from ...runtime import Source
-from . import examples
-from .front import Front, Inputs
+from ..decoder import weight_sharing_copy
+from .checkpoint import without_weights
 
-EXAMPLE_TOKENS = 3
+Inputs = dict[str, Any]  # as a processor gives them
+REDO = "Export again, with such an input as example=."
 
 
-@dataclass
-class _Encoded(BaseModelOutput):
-    router_logits: None = None  # which a mixture of experts passes on
-
-
-def example_source(model: Any, rows: int, tokens: int) -> Tensor:
-    config = examples.encoder_config(model)
-    width = getattr(config, "text_config", config).hidden_size
-    seeded = torch.Generator().manual_seed(tokens)
-    return torch.randn(rows, tokens, width, generator=seeded).to(model.device, model.dtype)
-
-
-def add_example_source(model: Any) -> None:
-    model.register_buffer(EXAMPLE_SOURCE, example_source(model, 1, EXAMPLE_TOKENS))
-
-
-def call_decoder(model: Any, tokens: Tensor, encoded: Tensor | None = None, **keywords: Any) -> Any:
-    """By default on the example source."""
-    if encoded is None:
-        encoded = getattr(model, EXAMPLE_SOURCE).expand(tokens.shape[0], -1, -1)
-    return model(
-        encoder_outputs=_Encoded(encoded),
-        decoder_input_ids=tokens,
-        decoder_attention_mask=torch.ones_like(tokens),
-        **{"use_cache": False, "return_dict": True} | keywords,
-    )
-
-
-class _Sources(nn.Module):
-    """One step of the model's own decoder makes the keys, and shows which of them it hides."""
+class Encoder(abc.ABC):
+    NAME: ClassVar[str]
 
     def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model, self.training = model, False
+        self.model: Any = weight_sharing_copy(model)
 
-    def forward(self, encoded: Tensor, attention_mask: Tensor | None = None) -> list[Tensor]:
-        """Which tokens are shown, [B, S], and then each site's keys and values."""
-        given: dict[str, Any] = {}
-        start = torch.ones(encoded.shape[0], 1, dtype=torch.int64, device=encoded.device)
-        with self.model.get_decoder().register_forward_pre_hook(
-            lambda _, args, kwargs: given.update(kwargs), with_kwargs=True
-        ):
-            keywords = {"attention_mask": attention_mask, "use_cache": True}
-            output = call_decoder(self.model, start, encoded, **keywords)
-        cache = next(x for x in output.values() if isinstance(x, EncoderDecoderCache))
-        layers = cache.cross_attention_cache.layers
-        arrays = [x.contiguous() for layer in layers for x in (layer.keys, layer.values)]
-        shown = given.get("encoder_attention_mask")
-        return [(torch.ones_like(arrays[0][:, 0, :, 0]) if shown is None else shown) != 0, *arrays]
-
-
-class Encoder(Front):
-    NAME = "encoder"
-
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
-        self.project, self.lock = _Sources(self.model), threading.Lock()
-
-    @torch.no_grad()
-    def encode(self, inputs: Inputs, mask: Tensor | None) -> Any:
-        if mask is None and "input_ids" in inputs:  # an exported encoder must have one
-            mask = torch.ones_like(inputs["input_ids"])
-        return self.model.get_encoder()(**inputs, attention_mask=mask, return_dict=True)
-
-    @torch.no_grad()
-    def sources(self, encoded: Tensor, mask: Tensor | None) -> list[Source]:
-        if mask is None and self.model.main_input_name == "input_ids":
-            mask = torch.ones_like(encoded[..., 0], dtype=torch.int64)
-        with self.lock:
-            shown, *arrays = self.project(encoded, mask)
-        if shown.shape != arrays[0][:, 0, :, 0].shape or not shown.any(1).all():
-            raise ValueError("attention_mask must be [batch, tokens], and show a token of each row")
-        if any(x.isnan().any() for x in arrays):
-            raise ValueError("the encoder makes NaN of this input")
-        return [Source([x[row][:, own] for x in arrays]) for row, own in enumerate(shown)]
-
+    @abc.abstractmethod
     def examples(self) -> Iterator[Inputs]:
-        return examples.for_encoder(self.model)
+        """Inputs that the model may take, by its configuration, in several sizes."""
 
+    @abc.abstractmethod
     def results(self, inputs: Inputs) -> list[Tensor]:
-        mask, name = inputs.get("attention_mask"), self.model.main_input_name
-        encoded = self.encode({name: inputs[name]}, mask)[0]
-        return [x for source in self.sources(encoded, mask) for x in source.arrays]
+        """All that the decoder is given."""
 
+    @abc.abstractmethod
     def parts(self) -> dict[str, nn.Module]:
-        return {"encoder": self.model.get_encoder(), "sources": self.project}
+        """The modules that a graph may replace, by name. Some lie within others."""
 
-    @torch.inference_mode(False)
-    @torch.enable_grad()
-    def weights(self, with_parts: bool) -> dict[str, Tensor]:
-        """Of the decoder, those by which the sources have a gradient."""
-        if not with_parts:
-            return {}
-        state, encoded = self.model.state_dict(), example_source(self.model, 1, EXAMPLE_TOKENS)
-        weights = {k: x.detach().requires_grad_() for k, x in self.project.named_parameters()}
-        _, *arrays = torch.func.functional_call(self.project, weights, (encoded,))
-        total = torch.stack([x.sum() for x in arrays]).sum()
-        slopes = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
-        read = [x for x, slope in zip(weights.values(), slopes, strict=True) if slope is not None]
-        read += [*self.model.get_encoder().parameters(), *self.model.buffers()]
-        addresses = {x.data_ptr() for x in read}
-        return {k: x for k, x in state.items() if x.data_ptr() in addresses and k != EXAMPLE_SOURCE}
+    @abc.abstractmethod
+    def weights(self, with_submodules: bool) -> dict[str, Tensor]:
+        """What it reads of the model's state, itself or also in its parts."""
+
+    @property
+    def class_name(self) -> str:
+        if getattr(transformers, name := type(self.model).__name__, None) is not type(self.model):
+            raise ValueError(f"{name} is not a class of transformers, and no folder holds code")
+        return name
+
+    def in_float32(self) -> Self:
+        """A copy on the CPU."""
+        model = weight_sharing_copy(self.model)
+        for module in model.modules():  # whose own ``to`` would change the user's weights
+            for name, x in [*module.named_parameters("", False), *module.named_buffers("", False)]:
+                plain = x.detach().to("cpu", torch.float32 if x.is_floating_point() else None)
+                is_buffer = not isinstance(x, nn.Parameter)
+                setattr(module, name, plain if is_buffer else nn.Parameter(plain, False))
+        return type(self)(model)
+
+    @classmethod
+    def rebuilt(
+        cls,
+        class_name: str,
+        config: Any,
+        weights: Mapping[str, Tensor],
+        dtype: torch.dtype,
+        device: torch.device | str,
+    ) -> Self:
+        """The other weights take no memory. They hold NaN, so no result can depend on them."""
+        kind = getattr(transformers, class_name, None)
+        if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+            raise ValueError(f"this version of transformers has no model {class_name}")
+        model = without_weights(lambda: kind(copy.deepcopy(config)))
+        nan = torch.full((), torch.nan, dtype=dtype, device=device)
+        state = model.state_dict(keep_vars=True)
+        if unknown := weights.keys() - state:
+            raise ValueError(f"in this version of transformers, {class_name} has no {min(unknown)}")
+        tied = {state[name]: x for name, x in weights.items()}
+        others = {name: tied.get(x, nan.expand(x.shape)) for name, x in state.items() if x.is_meta}
+        model.load_state_dict(others | dict(weights), strict=False, assign=True)
+        return cls(model.to(device))
+
+    def disable_submodules(self) -> None:
+        """Until each that has a graph is given that as its ``forward``."""
+        for name, module in self.parts().items():
+
+            def refuse(*_: Any, name: str = name, **__: Any) -> NoReturn:
+                raise ValueError(f"this input is not supported: the export has no {name}. {REDO}")
+
+            module.forward = refuse

@@ -19,26 +19,27 @@ def encoder_config(model: Any) -> Any:
 
 
 def for_encoder(model: Any) -> Iterator[dict[str, Tensor]]:
-    config, name = encoder_config(model), model.main_input_name
+    config = encoder_config(model)
+    name = model.main_input_name
     for rows, size in SIZES:
         if name == "input_ids":
             lengths = 7 * size - torch.arange(rows)
             mask = (torch.arange(7 * size) < lengths[:, None]).long()
             yield {name: 3 + (_noise(*mask.shape).abs() * 4).long(), "attention_mask": mask}
         elif name == "input_features" and hasattr(config, "num_mel_bins"):
-            sound = _noise(rows, config.num_mel_bins, 2 * config.max_source_positions)
-            yield {name: sound, "attention_mask": torch.ones_like(sound[:, 0], dtype=torch.int64)}
+            audio = _noise(rows, config.num_mel_bins, 2 * config.max_source_positions)
+            yield {name: audio, "attention_mask": torch.ones_like(audio[:, 0], dtype=torch.int64)}
         elif name == "pixel_values" and hasattr(config, "image_size"):
             yield {name: _noise(rows, 3, config.image_size, config.image_size)}
 
 
-def for_towers(model: Any) -> Iterator[dict[str, Tensor]]:
+def for_multimodal(model: Any) -> Iterator[dict[str, Tensor]]:
     """Each row has a picture, in the first form that the tower takes."""
     is_grid = "image_grid_thw" in inspect.signature(model.forward).parameters
     for rows, size in SIZES:
-        for pictures in _pictures(model.config.vision_config, rows, size, is_grid):
+        for images in _images(model.config.vision_config, rows, size, is_grid):
             try:
-                prompt = _prompt(model, rows, pictures)
+                prompt = _prompt(model, rows, images)
             except Exception:
                 continue
             yield prompt
@@ -46,11 +47,12 @@ def for_towers(model: Any) -> Iterator[dict[str, Tensor]]:
 
 
 @torch.no_grad()
-def _prompt(model: Any, rows: int, pictures: dict[str, Tensor]) -> dict[str, Tensor]:
+def _prompt(model: Any, rows: int, images: dict[str, Tensor]) -> dict[str, Tensor]:
     """With as many tokens for each picture as the tower makes vectors."""
-    given = {name: x.to(model.device) for name, x in pictures.items()}
+    given = {name: x.to(model.device) for name, x in images.items()}
     features = model.get_image_features(**given, return_dict=True).pooler_output
-    mark, width = model.config.image_token_id, model.get_input_embeddings().weight.shape[1]
+    mark = model.config.image_token_id
+    width = model.get_input_embeddings().weight.shape[1]
     count = sum(x.numel() for x in tree_leaves(features)) // width // rows
     ids = torch.tensor([[3] * TEXT + [mark] * count + [4] * TEXT] * rows, device=model.device)
     taken = inspect.signature(model.forward).parameters
@@ -58,11 +60,13 @@ def _prompt(model: Any, rows: int, pictures: dict[str, Tensor]) -> dict[str, Ten
     return {"input_ids": ids, **given, **kinds}
 
 
-def _pictures(config: Any, rows: int, size: int, is_grid: bool) -> Iterator[dict[str, Tensor]]:
+def _images(config: Any, rows: int, size: int, is_grid: bool) -> Iterator[dict[str, Tensor]]:
     if is_grid:
-        merged, patch = config.spatial_merge_size, config.patch_size
+        merged = config.spatial_merge_size
+        patch = config.patch_size
         grids = torch.tensor([[1, size * merged, (size + 3) * merged]] * rows)
-        count, frames = int(grids.prod(1).sum()), getattr(config, "temporal_patch_size", 1)
+        count = int(grids.prod(1).sum())
+        frames = getattr(config, "temporal_patch_size", 1)
         for shape in ((3 * frames * patch * patch,), (3, patch, patch)):
             yield {"pixel_values": _noise(count, *shape), "image_grid_thw": grids}
     else:

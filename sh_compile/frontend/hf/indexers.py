@@ -42,9 +42,13 @@ def _best_tokens(scores: Tensor, attention_mask: Tensor, budget: int, **_: Any) 
 
 
 def _best_runs(
-    scores: Tensor, attention_mask: Tensor, budget: int, group_size: int,
-    include_tail: bool = True, **_: Any,
-) -> _Selection:  # fmt: skip
+    scores: Tensor,
+    attention_mask: Tensor,
+    budget: int,
+    group_size: int,
+    include_tail: bool = True,
+    **_: Any,
+) -> _Selection:
     if budget < group_size or (group_size > 1 and not include_tail):
         raise ValueError("its indexer leaves some queries no key")
     return _Selection(BEST_KEYS(scores, attention_mask, budget - budget % group_size, group_size))
@@ -122,7 +126,8 @@ def _indexers(model: nn.Module) -> Iterator[nn.Module]:
 
 def _agree(theirs: Helpers, prepare: str, select: str) -> bool:
     """Whether helpers give the stand-ins' mask. Real budgets are too large for the verifier."""
-    tokens, seeded = 23, torch.Generator().manual_seed(0)
+    tokens = 23
+    seeded = torch.Generator().manual_seed(0)
     queries, states = torch.randn(2, 1, tokens, 4, generator=seeded, device="cpu").double()
     counts = torch.arange(tokens + 1, device="cpu")[None]
     config = types.SimpleNamespace(_attn_implementation="eager")

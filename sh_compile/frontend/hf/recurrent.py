@@ -131,7 +131,8 @@ class Cell(nn.Module):
 
     def __init__(self, call: LayerCall) -> None:
         super().__init__()
-        self.model, self.call = call.module, call
+        self.model = call.module
+        self.call = call
         self.own_forward = call.module.forward  # the module itself will get a stand-in
         hidden = call.arguments[call.hidden]
         x = hidden.new_ones(EXAMPLE_LENGTH, 1, hidden.shape[2])
@@ -165,7 +166,8 @@ class Cell(nn.Module):
 
     def stand_in(self, number: int) -> Callable[..., Any]:
         """What to call in place of the layer while the rest of the model is captured."""
-        key, output = self.call.hidden, self.output
+        key = self.call.hidden
+        output = self.output
         like = output[0] if isinstance(output, tuple) else output
 
         def forward(*args: Any, **kwargs: Any) -> Any:

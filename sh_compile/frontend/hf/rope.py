@@ -47,9 +47,11 @@ def pin_rope(model: nn.Module) -> list[Limit]:
     for path, rope, layer, kind in _switches(model):
         settings = rope.config.rope_parameters[layer] if layer else rope.config.rope_parameters
         if kind == "longrope":
-            what, tokens = "LongRoPE", settings["original_max_position_embeddings"]
+            what = "LongRoPE"
+            tokens = settings["original_max_position_embeddings"]
         else:
-            what, tokens = "dynamic RoPE", rope.original_max_seq_len
+            what = "dynamic RoPE"
+            tokens = rope.original_max_seq_len
         limits.append(Limit(tokens, f"the {what} of {path} changes its frequencies there"))
         rope.rope_type = {**rope.rope_type, layer: "default"} if layer else "default"
     return limits

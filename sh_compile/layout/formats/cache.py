@@ -13,12 +13,12 @@ import safetensors
 from pydantic import Field, Json, NonNegativeInt
 
 from ...files import PathLike
-from ..behaviour import Behaviour
+from ..fingerprint import LogitFingerprint
 from ..state import Layout, StateTensor, dtype_name
 from . import Format, Schema, added
 from .layout import StoredLayout
 
-Contents = Callable[[str], memoryview]  # the bytes of a tensor, by its name
+TensorBytes = Callable[[str], memoryview]  # the bytes of a tensor, by its name
 IDS = "ids"
 
 
@@ -30,10 +30,11 @@ class StoredRow(Schema):
 
 
 class CacheHeader(Format):
-    NAME, VERSION = "sh_compile.cache", 2
+    NAME = "sh_compile.cache"
+    VERSION = 2
 
     model: str  # the fingerprint of the weights
-    behaviour: Json[Behaviour] | None = added()
+    behaviour: Json[LogitFingerprint] | None = added()
     layout: Json[StoredLayout]
     seen: Json[Annotated[list[NonNegativeInt], Field(min_length=1)]]
     hashes: Json[list[int]]
@@ -42,14 +43,23 @@ class CacheHeader(Format):
 
     @classmethod
     def of(
-        cls, model: str, behaviour: Behaviour | None, layout: Layout, seen: list[int],
-        hashes: list[int], rows: list[StoredRow],
-    ) -> Self:  # fmt: skip
+        cls,
+        model: str,
+        behaviour: LogitFingerprint | None,
+        layout: Layout,
+        seen: list[int],
+        hashes: list[int],
+        rows: list[StoredRow],
+    ) -> Self:
         wanted = rows if layout.recall or any(row.pinned or row.offset for row in rows) else None
         return cls.model_construct(
-            model=model, behaviour=behaviour, layout=StoredLayout.of(layout), seen=seen,
-            hashes=hashes, rows=wanted,
-        )  # fmt: skip
+            model=model,
+            behaviour=behaviour,
+            layout=StoredLayout.of(layout),
+            seen=seen,
+            hashes=hashes,
+            rows=wanted,
+        )
 
     @property
     def version(self) -> int:
@@ -59,12 +69,12 @@ class CacheHeader(Format):
     def each_row(self) -> list[StoredRow]:
         return self.rows or [StoredRow(pinned=0, skipped=0, recalled=())] * len(self.seen)
 
-    def metadata(self, contents: Contents) -> dict[str, str]:
+    def metadata(self, contents: TensorBytes) -> dict[str, str]:
         """safetensors takes only strings."""
         fields = self.dump() | {"checksum": self.checksum_with(contents)}
         return {name: x if isinstance(x, str) else json.dumps(x) for name, x in fields.items()}
 
-    def checksum_with(self, contents: Contents) -> int:
+    def checksum_with(self, contents: TensorBytes) -> int:
         """CRC-32 of what is known of the rows, and then of each tensor in the layout's order."""
         rows = [list(row.model_dump().values()) for row in self.rows or ()]
         total = zlib.crc32(json.dumps([self.seen, self.hashes, *rows]).encode())
@@ -92,7 +102,8 @@ class CacheHeader(Format):
 def read_cache(path: PathLike, library: str) -> tuple[CacheHeader, dict[str, Any]]:
     try:
         with safetensors.safe_open(path, library) as file:
-            header, names = CacheHeader.parse(file.metadata(), path), file.keys()
+            header = CacheHeader.parse(file.metadata(), path)
+            names = file.keys()
             arrays = {name: file.get_tensor(name) for name in names}
     except (OSError, safetensors.SafetensorError) as error:
         raise ValueError(f"{path} is missing, truncated or not a saved cache: {error}") from error

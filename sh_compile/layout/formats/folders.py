@@ -3,16 +3,16 @@
 from pathlib import Path
 
 from ...files import PathLike, parse_json, restore_folder
-from .contents import MANIFEST
-from .manifest import Manifest
-from .saved import Saved
+from .manifest import MANIFEST
+from .onnx_manifest import OnnxManifest
+from .torch_manifest import TorchManifest
 
 
-def read_manifest(folder: PathLike) -> Manifest | Saved:
+def read_manifest(folder: PathLike) -> OnnxManifest | TorchManifest:
     restore_folder(folder)
     content = parse_json(Path(folder, MANIFEST))
-    is_saved = isinstance(content, dict) and content.get("format") == Saved.NAME
-    return (Saved if is_saved else Manifest).read(folder)
+    is_saved = isinstance(content, dict) and content.get("format") == TorchManifest.NAME
+    return (TorchManifest if is_saved else OnnxManifest).read(folder)
 
 
 def check_replaceable(folder: PathLike) -> None:

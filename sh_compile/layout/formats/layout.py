@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from ..holding import Recall
+from ..reserved_slots import Recall
 from ..state import Group, Layout, Role, StateTensor, Store
 from . import Schema, added
 
@@ -77,16 +77,27 @@ class StoredLayout(Schema):
     def of(cls, layout: Layout) -> StoredLayout:
         stores = tuple(StoredStore.model_validate(s, from_attributes=True) for s in layout.stores)
         groups = tuple(
-            StoredGroup(store=g.store, heads=g.heads, slots=g.slots, ring=g.ring,
-                        tensors=tuple(map(StoredTensor.of, g.tensors)))
+            StoredGroup(
+                store=g.store,
+                heads=g.heads,
+                slots=g.slots,
+                ring=g.ring,
+                tensors=tuple(map(StoredTensor.of, g.tensors)),
+            )
             for g in layout.groups
-        )  # fmt: skip
+        )
         carried = tuple(StoredTensor.of(t) for t in layout.tensors if not t.has_slots)
         recall = StoredRecall(**vars(layout.recall)) if layout.recall else None
         return cls(
-            sites=layout.sites, stores=stores, groups=groups, carried=carried,
-            chunk=layout.chunk, policy=layout.policy, kv_bits=layout.kv_bits, recall=recall,
-        )  # fmt: skip
+            sites=layout.sites,
+            stores=stores,
+            groups=groups,
+            carried=carried,
+            chunk=layout.chunk,
+            policy=layout.policy,
+            kv_bits=layout.kv_bits,
+            recall=recall,
+        )
 
     def load(self) -> Layout:
         carried = [t.load({"residuals": Role.RESIDUALS}, Role.RECURRENT) for t in self.carried]

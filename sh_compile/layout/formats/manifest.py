@@ -1,65 +1,135 @@
-"""``sh_compile.onnx``: a folder whose ``manifest.json`` has all that a host needs to drive it."""
+"""What the ``manifest.json`` of any folder has: the model, its state, and the other files."""
 
-from pydantic import JsonValue
+from __future__ import annotations
 
-from . import Schema, added
-from .contents import Contents
+import warnings
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
-HELD = "held"  # an optional input of the eviction graphs
-VECTORS, OFFSETS = "vectors", "offsets"  # and those of the step
-HOLDS = "holds"  # the last output of a part: whether its graph is right for inputs of these sizes
+from pydantic import Field
 
+from ...files import PathLike, checksum, parse_json, restore_folder
+from ...report import Limit, Report, SiteReport
+from ..fingerprint import LogitFingerprint
+from ..signature import OptionalIO
+from . import JsonFormat, Schema, added
+from .layout import StoredLayout
 
-class Port(Schema):
-    name: str
-    dtype: str
-    shape: list[int | str]
-
-
-class StepGraph(Schema):
-    file: str
-    inputs: list[Port]
-    outputs: list[Port]
-    in_place: list[str]  # the state whose input and output are proved safe to share a buffer
-    max_tokens: int
-    varies: bool | None = added()  # whether it loops, or has sizes that depend on the data
-
-
-class EvictionGraphs(Schema):
-    group: int
-    first: str
-    later: str
+MANIFEST = "manifest.json"
+SIMHASHES = "signatures.bin"  # with recall: uint8 [vocabulary, bytes]
+ENCODER_WEIGHTS = (
+    "front.safetensors"  # the weights that the model's own code reads, before its decoder
+)
 
 
-class Part(Schema):
-    """A module that runs before the decoder, such as a vision tower."""
+class StoredLimit(Schema):
+    tokens: int
+    reason: str
 
+
+class StoredSite(Schema):
     module: str
-    file: str
-    inputs: list[Port]
-    unused: list[str]  # the tensors that the module takes, and does not read
-    settings: dict[str, JsonValue]  # its other arguments, which the graph has fixed
-    results: str  # how the outputs nest, as torch's pytree writes it
-    absent: list[int]  # the places in that which hold None
+    heads: int
+    kv_heads: int
+    mask: str
+    slots: tuple[int, ...]
+    notes: tuple[str, ...]
+    lowering: str | None = added()
 
 
-class Manifest(Contents):
-    NAME, VERSION = "sh_compile.onnx", 2
-    ADVICE = ". If you have changed the graphs on purpose, give modified=True (--modified)."
+class StoredReport(Schema):
+    """Its names are those of ``Report``, which are public and cannot change either."""
 
-    step: StepGraph
-    evictions: list[EvictionGraphs]
-    parts: list[Part] | None = added()
+    model: str
+    policy: str
+    chunk: int
+    kv_bits: int | None
+    sites: tuple[StoredSite, ...]
+    cache_bytes: int
+    full_cache_bytes: int
+    compared_at: int
+    vocab_size: int
+    context_length: int | None
+    limit: StoredLimit | None
+    notes: tuple[str, ...]
+    weight_bits: int | None = added()
 
-    @property
-    def version(self) -> int:
-        return 1 if self.layout.recall is None and not self.load_ports().sources else 2
+    def load(self) -> Report:
+        sites = tuple(SiteReport(**dict(site)) for site in self.sites)
+        limit = self.limit and Limit(**dict(self.limit))
+        fields: dict[str, Any] = dict(self) | {"sites": sites, "limit": limit}
+        return Report(**fields)
 
-    @staticmethod
-    def is_graph(name: str) -> bool:
-        """Or a graph's weights."""
-        return ".onnx" in name
+
+class StoredOptionalIO(Schema):
+    width: int
+    axes: int
+    hidden: int
+    sources: tuple[tuple[int, int], ...]
+
+
+class Manifest(JsonFormat):
+    ADVICE: ClassVar[str] = ""  # on a file that has been changed
+
+    model: str  # the fingerprint of the weights
+    behaviour: LogitFingerprint | None = added()
+    source: str  # the hub id or folder that they came from, if known
+    dtype: str
+    layout: StoredLayout
+    report: StoredReport
+    files: dict[str, int]  # name -> bytes
+    checksums: dict[str, int] = Field(default={})  # CRC-32; of text, without carriage returns
+    message_ends: tuple[int, ...] | None = added()  # with recall
+    ports: StoredOptionalIO | None = added()
+    front: str | None = added()  # the class in transformers whose towers or encoder it holds
 
     @staticmethod
     def is_fixed(name: str) -> bool:
-        return Manifest.is_graph(name) or Contents.is_fixed(name)
+        """Users may edit the other files, and git may change their line ends."""
+        return name in (SIMHASHES, ENCODER_WEIGHTS)
+
+    def load_optional_io(self) -> OptionalIO:
+        return OptionalIO(**dict(self.ports or {}))
+
+    @classmethod
+    def read(cls, folder: PathLike) -> Self:
+        restore_folder(folder)
+        return cls.read_file(Path(folder, MANIFEST))
+
+    def complete(self, folder: Path) -> None:
+        """Write it into a folder that has all its other files."""
+        found = {p.relative_to(folder).as_posix(): p for p in sorted(folder.rglob("*"))}
+        paths = {name: p for name, p in found.items() if p.is_file() and name != MANIFEST}
+        files = {name: p.stat().st_size for name, p in paths.items()}
+        checksums = {name: self._checksum(folder, name) for name in paths}
+        self.model_copy(update={"files": files, "checksums": checksums}).write(folder / MANIFEST)
+
+    def check_files(self, folder: PathLike, skip: Callable[[str], bool] = lambda _: False) -> None:
+        for name, size in ((name, size) for name, size in self.files.items() if not skip(name)):
+            path = Path(folder, name)
+            if not path.is_file():
+                raise ValueError(f"{path} is missing")
+            if self.is_fixed(name) and (found := path.stat().st_size) != size:
+                raise ValueError(
+                    f"{path} is truncated or changed: it has {found} bytes, not {size}{self.ADVICE}"
+                )
+            if name in self.checksums and self._checksum(folder, name) == self.checksums[name]:
+                continue
+            if name.endswith(".json") and not isinstance(parse_json(path), dict):
+                raise ValueError(f"{path} is damaged: it holds no JSON object")
+            if name in self.checksums and self.is_fixed(name):
+                raise ValueError(
+                    f"{path} is damaged, or from another folder: its checksum differs{self.ADVICE}"
+                )
+            if name in self.checksums:
+                warnings.warn(
+                    f"{path} is not as it was written. Unless you have edited it, it is damaged.",
+                    stacklevel=2,
+                )
+
+    def _checksum(self, folder: PathLike, name: str) -> int:
+        if self.is_fixed(name) and not name.endswith(".json"):
+            return checksum(Path(folder, name))
+        return zlib.crc32(Path(folder, name).read_bytes().replace(b"\r\n", b"\n"))

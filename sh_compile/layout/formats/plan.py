@@ -11,7 +11,9 @@ Heads = Annotated[tuple[Count, ...], Field(min_length=1)]
 
 
 class PlanFile(JsonFormat):
-    NAME, VERSION, FAULT = "sh_compile.plan", 1, "is not a valid plan"
+    NAME = "sh_compile.plan"
+    VERSION = 1
+    FAULT = "is not a valid plan"
 
     chunk: Count
     budgets: Annotated[tuple[Heads, ...], Field(min_length=1)]

@@ -2,4 +2,4 @@
 
 from .choices import QUESTION
 from .engine import RecallEngine
-from .lexicon import BITS, Lexicon
+from .simhash import BITS, SimHashTable

@@ -6,8 +6,8 @@ import numpy as np
 
 from ...layout import Recall
 from ..row import Row
-from .lexicon import Lexicon
 from .search import Search
+from .simhash import SimHashTable
 from .spans import Spans
 
 QUESTION = 64  # a prompt's last tokens, which are searched for, and are read after the spans
@@ -16,13 +16,14 @@ REPLY = 16  # the newest tokens, which are searched for while writing
 EVERY = 4  # tokens between those searches
 # Reading a span costs several decode steps, so a reply gets one only if it scores this much, and
 # this many times as much as any that is back.
-LEAST_SCORE, MARGIN = 3.4, 1.5
+LEAST_SCORE = 3.4
+MARGIN = 1.5
 
 
 @dataclass(frozen=True)
 class Chooser:
     recall: Recall
-    lexicon: Lexicon
+    simhash: SimHashTable
     budget: int
 
     def question_start(self, prompt: np.ndarray) -> int:
@@ -55,4 +56,4 @@ class Chooser:
     def _search(self, row: Row, query: np.ndarray, end: int) -> Search | None:
         if end - row.lead < self.recall.span:
             return None
-        return Search(row.text[row.lead : end], query, self.recall.span, self.lexicon)
+        return Search(row.text[row.lead : end], query, self.recall.span, self.simhash)

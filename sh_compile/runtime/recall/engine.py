@@ -9,26 +9,33 @@ import numpy as np
 from ...layout import Layout
 from ..backend import Array, Runner
 from ..cache import Cache, Weights
+from ..embeddings import InputEmbeddings
 from ..engine import Bounds, Engine
 from ..row import NO_IDS, Row, shared_length
-from ..vectors import Vectors
 from .choices import Chooser
-from .lexicon import Lexicon
 from .restarts import Restarts
 from .rewind import rewind
+from .simhash import SimHashTable
 from .spans import Spans, lifetime, put_back
 
 
 class RecallEngine(Engine):
     def __init__(
-        self, lexicon: Lexicon, runner: Runner, layout: Layout, weights: Weights, bounds: Bounds,
-        unsharded: Layout | None = None, missed_changes: Callable[[], int] = int,
-    ) -> None:  # fmt: skip
+        self,
+        simhash: SimHashTable,
+        runner: Runner,
+        layout: Layout,
+        weights: Weights,
+        bounds: Bounds,
+        unsharded: Layout | None = None,
+        missed_changes: Callable[[], int] = int,
+    ) -> None:
         super().__init__(runner, layout, weights, bounds, unsharded, missed_changes)
         assert layout.recall is not None
-        budget, self.lexicon = round(self.unsharded.mean_budget), lexicon
-        self.chooser = Chooser(layout.recall, lexicon, budget)
-        self.restarts = Restarts.of(bounds.longest, budget, lexicon.message_ends)
+        budget = round(self.unsharded.mean_budget)
+        self.simhash = simhash
+        self.chooser = Chooser(layout.recall, simhash, budget)
+        self.restarts = Restarts.of(bounds.longest, budget, simhash.message_ends)
         self.most_pinned = min(self.most_pinned, self.restarts.most_pinned)
         self.lifetime = lifetime(self.unsharded)
         # Up to this many tokens, the heads that take spans have lost nothing.
@@ -118,7 +125,12 @@ class RecallEngine(Engine):
         """None can pass the limit."""
 
     def _prefill(
-        self, cache: Cache, tokens: list[np.ndarray], mask: np.ndarray, keep: int, vectors: Vectors
+        self,
+        cache: Cache,
+        tokens: list[np.ndarray],
+        mask: np.ndarray,
+        keep: int,
+        vectors: InputEmbeddings,
     ) -> Array:
         return super()._prefill(cache, self._skip(cache, tokens, keep), mask, keep, vectors)
 
@@ -129,7 +141,8 @@ class RecallEngine(Engine):
 
     def _skip(self, cache: Cache, tokens: list[np.ndarray], keep: int) -> list[np.ndarray]:
         """A restart forgets the state, so tokens before one need reading only for their logits."""
-        restarting, tokens = [], list(tokens)
+        restarting = []
+        tokens = list(tokens)
         for number, row in enumerate(cache.rows if keep else ()):
             up_to_wanted = tokens[number][: max(len(tokens[number]) - keep + 1, 0)]
             if (count := self.restarts.last(row, up_to_wanted)) is not None:

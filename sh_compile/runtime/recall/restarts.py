@@ -42,20 +42,26 @@ class Restarts:
 
     def resume(self, text: np.ndarray) -> int:
         """Where the newest tokens begin: after the end of a message, if one is near."""
-        least, most = self.kept * 3 // 4, self.kept * 3 // 2
+        least = self.kept * 3 // 4
+        most = self.kept * 3 // 2
         lengths = most - self._ends(text[-most - 1 : -least])
         return len(text) - int(min(lengths, key=lambda n: abs(n - self.kept), default=self.kept))
 
     def last(self, row: Row, coming: np.ndarray) -> int | None:
         """Before which of the coming tokens a row will last restart, if before any."""
-        text, found, at, skipped = np.append(row.text, coming), None, max(row.seen, 1), row.skipped
+        text = np.append(row.text, coming)
+        found = None
+        at = max(row.seen, 1)
+        skipped = row.skipped
         while (at := at + self._room(at - skipped, text[at - 1 :])) < len(text):
-            found, skipped = at - row.seen, self.resume(text[:at]) - row.lead
+            found = at - row.seen
+            skipped = self.resume(text[:at]) - row.lead
         return found
 
     def _room(self, position: int, tokens: np.ndarray) -> int:
         """``tokens`` begins with the one before ``position``."""
-        left, early = self.longest - position, max(self.earliest - position, 0)
+        left = self.longest - position
+        early = max(self.earliest - position, 0)
         ends = self._ends(tokens[early:left])
         return early + int(ends[0]) if len(ends) else left
 

@@ -9,7 +9,7 @@ import itertools
 
 import numpy as np
 
-from .lexicon import Lexicon
+from .simhash import SimHashTable
 
 CANDIDATES = 256  # spans that are scored in full
 STRIDES = 8  # a span may begin at each eighth of its length
@@ -26,12 +26,15 @@ ANSWERED = 0.5  # what is left of a term's weight once a chosen span has it
 class Search:
     """Of the spans of ``length`` tokens in ``text``, for one query."""
 
-    def __init__(self, text: np.ndarray, query: np.ndarray, length: int, lexicon: Lexicon) -> None:
-        self.length, self.spans_in_text = length, len(text) / length
+    def __init__(
+        self, text: np.ndarray, query: np.ndarray, length: int, simhash: SimHashTable
+    ) -> None:
+        self.length = length
+        self.spans_in_text = len(text) / length
         # Of the vocabulary, only ids that are like some token of the query get a column but 0.
-        alike = [lexicon.alike(token) for token in query.tolist()]
+        alike = [simhash.alike(token) for token in query.tolist()]
         ids = np.unique(np.concatenate([ids for ids, _ in alike]))
-        self.columns = np.zeros(len(lexicon.signatures), np.intp)
+        self.columns = np.zeros(len(simhash.signatures), np.intp)
         self.columns[ids] = np.arange(1, len(ids) + 1)
         self.match = np.zeros((len(query), len(ids) + 1), np.float32)
         for row, (ids, degrees) in zip(self.match, alike, strict=True):
@@ -54,8 +57,10 @@ class Search:
 
     def best(self, count: int) -> list[int]:
         """The starts of up to so many spans that do not overlap, the best first."""
-        chosen, weights = [], np.ones(len(self.terms), np.float32)
-        free, most = np.ones(len(self.starts), bool), self.terms.max(1) + 1e-9
+        chosen = []
+        weights = np.ones(len(self.terms), np.float32)
+        free = np.ones(len(self.starts), bool)
+        most = self.terms.max(1) + 1e-9
         for half_life in itertools.islice(itertools.cycle(HALF_LIVES), count):
             scores = (weights * 0.5 ** (self.ages / half_life)) @ self.terms * free
             if scores[best := scores.argmax()] <= 0:
@@ -76,7 +81,8 @@ class Search:
 
     def _candidates(self, worth: np.ndarray) -> np.ndarray:
         """The starts of the spans whose tokens are worth most in sum."""
-        stride, last = max(self.length // STRIDES, 1), len(worth) - self.length
+        stride = max(self.length // STRIDES, 1)
+        last = len(worth) - self.length
         blocks = worth[: len(worth) // stride * stride].reshape(-1, stride) @ np.ones(stride, "f")
         sums = np.convolve(blocks, np.ones(self.length // stride, "f"), "valid")
         top = np.argpartition(-sums, min(CANDIDATES, len(sums)) - 1)[:CANDIDATES]

@@ -21,7 +21,9 @@ def put_back(engine: Engine, cache: Cache, wanted: Mapping[int, Spans]) -> None:
         return
     assert engine.layout.recall is not None
     within = np.arange(length := engine.layout.recall.span)
-    rows, texts, slots = [cache.rows[number] for number in wanted], [], []
+    rows = [cache.rows[number] for number in wanted]
+    texts = []
+    slots = []
     for row, spans in zip(rows, wanted.values(), strict=True):
         starts, places = np.array(sorted((start, place) for place, start in spans.items())).T
         texts.append(row.text[starts[:, None] + within].ravel())
@@ -56,7 +58,8 @@ def _read_apart(
     """
     idle = [NO_IDS] * max(least_rows - len(rows), 0)  # a single row would be compiled apart
     size = len(rows) + len(idle), SINKS + max(map(len, texts))
-    scratch, whole = Cache(engine.layout, engine.weights, engine.device, *size), engine.unsharded
+    scratch = Cache(engine.layout, engine.weights, engine.device, *size)
+    whole = engine.unsharded
     gap = min([GAP, *(window // 8 for window in _windows(whole))])
     starts = [max(row.position - gap - len(x), SINKS) for row, x in zip(rows, texts, strict=True)]
     sinks = [row.text[:SINKS] for row in rows]
@@ -72,7 +75,8 @@ def _read_apart(
 
 
 def _copy(scratch: Cache, source: int, cache: Cache, target: int, slots: np.ndarray) -> None:
-    row, index = cache.rows[target], cache.device.array(slots)
+    row = cache.rows[target]
+    index = cache.device.array(slots)
     for group in cache.layout.groups:
         has_all = row.taken < group.slots and not row.skipped  # as a plan's large heads may
         if cache.layout.recalls_into(group.slots) and not (group.ring or has_all):

@@ -46,7 +46,9 @@ def copied_between_devices(model):
     its other inputs are the graph's own or constants, unless its CUDA kernel reads them there.
     """
     constants = {weight.name for weight in model.graph.initializer}
-    given, on_host, copying = constants | {x.name for x in model.graph.input}, set(), set()
+    given = constants | {x.name for x in model.graph.input}
+    on_host = set()
+    copying = set()
     for node in model.graph.node:
         first = READ_ON_HOST.get(node.op_type, len(node.input))
         data, sizes = (set(x) - constants - {""} for x in (node.input[:first], node.input[first:]))

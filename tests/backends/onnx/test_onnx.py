@@ -37,7 +37,8 @@ CASES = {
 @pytest.fixture(scope="module", params=CASES)
 def case(request, tmp_path_factory):
     name, settings = CASES[request.param]
-    lm, folder = transformed(name, **settings), tmp_path_factory.mktemp("export")
+    lm = transformed(name, **settings)
+    folder = tmp_path_factory.mktemp("export")
     sh_compile.export_onnx(lm, folder)
     return original(name, lm.dtype), lm, folder
 
@@ -100,14 +101,17 @@ def test_both_back_ends_agree(case):
 
 
 def test_a_cache_moves_between_the_back_ends(exported, tmp_path):
-    lm, ort_lm, tokens = transformed("rotary"), sh_compile.load_onnx(exported), random_ids(1, 90)
+    lm = transformed("rotary")
+    ort_lm = sh_compile.load_onnx(exported)
+    tokens = random_ids(1, 90)
     lm(tokens[:, :60]).cache.save(tmp_path / "cache")
     logits = ort_lm(tokens[:, 60:], cache=ort_lm.load_cache(tmp_path / "cache")).logits
     assert mean_kl(logits, lm(tokens).logits[:, 60:]) <= MAX_KL
 
 
 def test_a_run_without_binding_gives_the_same_result(exported):
-    lm, tokens = sh_compile.load_onnx(exported), random_ids(2, 20)
+    lm = sh_compile.load_onnx(exported)
+    tokens = random_ids(2, 20)
     cache = lm(tokens[:, :17]).cache
     session = onnxruntime.InferenceSession(exported / "model.onnx")
     given = {name: x.numpy().copy() for name, x in cache.state.items()}
@@ -235,10 +239,8 @@ def test_optimum(folder_model, tmp_path):
         folder_model, export=True, budget=24, revision="main", local_files_only=True
     )
     first.save_pretrained(tmp_path / "saved")
-    second, tokens = (
-        ShCompileModelForCausalLM.from_pretrained(tmp_path / "saved"),
-        random_ids(1, 60),
-    )
+    second = ShCompileModelForCausalLM.from_pretrained(tmp_path / "saved")
+    tokens = random_ids(1, 60)
     assert isinstance(second, OptimizedModel) and (tmp_path / "saved" / "tokenizer.json").exists()
     assert torch.equal(first(tokens).logits, second(tokens).logits)
     assert torch.equal(*(m.generate(tokens, max_new_tokens=5) for m in (first, second)))

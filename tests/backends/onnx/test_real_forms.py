@@ -27,7 +27,8 @@ def operators(folder):
 def test_bfloat16_becomes_float32_and_says_so(name, tmp_path):
     with pytest.warns(UserWarning, match="bfloat16, so the export is in float32"):
         sh_compile.export_onnx(lm := transformed(name, dtype=torch.bfloat16), tmp_path)
-    exported, tokens = sh_compile.load(tmp_path), random_ids(2, 24)
+    exported = sh_compile.load(tmp_path)
+    tokens = random_ids(2, 24)
     widened = copy.deepcopy(original(name, torch.bfloat16)).float()
     assert_close(exported(tokens).logits, widened(tokens).logits)
     assert exported.report.cache_bytes == exported.new_cache().nbytes > lm.report.cache_bytes
@@ -37,7 +38,8 @@ def test_bfloat16_becomes_float32_and_says_so(name, tmp_path):
 
 @pytest.mark.filterwarnings("error")
 def test_the_user_may_choose_the_type(tmp_path):
-    lm, tokens = transformed("llama", dtype=torch.bfloat16), random_ids(2, 24)
+    lm = transformed("llama", dtype=torch.bfloat16)
+    tokens = random_ids(2, 24)
     sh_compile.export_onnx(lm, tmp_path, dtype=torch.float16)
     exported = sh_compile.load(tmp_path)
     assert exported.dtype == torch.float16
@@ -107,7 +109,8 @@ def test_a_modified_folder_opens_on_request(tmp_path):
     optimised(tmp_path)
     with pytest.raises(ValueError, match="modified=True"):
         sh_compile.load_onnx(tmp_path)
-    changed, tokens = sh_compile.load_onnx(tmp_path, modified=True), random_ids(2, 60)
+    changed = sh_compile.load_onnx(tmp_path, modified=True)
+    tokens = random_ids(2, 60)
     assert mean_kl(changed(tokens).logits, lm(tokens).logits) <= MAX_KL
     assert "g0_keys" in changed.engine.runner.graph.in_place
     with pytest.raises(ValueError, match="another model"):
@@ -121,7 +124,8 @@ def test_aliasing_that_a_change_has_broken_is_turned_off(tmp_path):
     writer.input[0] = "copy"
     model.graph.node.insert(0, onnx.helper.make_node("Identity", ["g0_keys"], ["copy"]))
     onnx.save(model, path)
-    session, ids = sh_compile.Session(tmp_path, modified=True), random_ids(1, 40)
+    session = sh_compile.Session(tmp_path, modified=True)
+    ids = random_ids(1, 40)
     assert "g0_keys" not in (safe := session.engine.runner.graph.in_place) and "g0_values" in safe
     assert session.generate(ids, 9) == lm.generate(ids, max_new_tokens=9)[:, 40:].tolist()
 

@@ -14,7 +14,8 @@ from ... import plain, zoo
 from ...models import original, transformed
 from ...promises import MAX_KL, assert_close, assert_rows_independent, mean_kl, random_ids
 
-COMPILED, GUARDED = [], []
+COMPILED = []
+GUARDED = []
 
 
 @register_backend
@@ -40,7 +41,8 @@ def _compiled_from_the_first_token(monkeypatch):
 def test_a_short_first_prompt_does_not_wait_for_inductor(monkeypatch):
     monkeypatch.setattr("sh_compile.backends.torch.runner.FIRST_TOKENS", 30)
     monkeypatch.setattr(blocks.CompiledBlock, "_compile", lambda _, *given: counting(*given))
-    lm, tokens = transformed("nano", backend="inductor"), random_ids(1, 20)
+    lm = transformed("nano", backend="inductor")
+    tokens = random_ids(1, 20)
     COMPILED.clear()
     first = lm(tokens).logits
     assert not COMPILED
@@ -51,13 +53,15 @@ def test_a_short_first_prompt_does_not_wait_for_inductor(monkeypatch):
 @pytest.mark.slow
 def test_the_ends_of_a_deep_model_are_not_compiled():
     COMPILED.clear()
-    model, tokens = plain.rotary(layers=8), random_ids(2, 4)
+    model = plain.rotary(layers=8)
+    tokens = random_ids(2, 4)
     assert_close(sh_compile.transform(model, 24, backend="counting")(tokens).logits, model(tokens))
     assert len(COMPILED) == 2
 
 
 def test_inductor_gives_the_logits_of_the_uncompiled_graph_and_updates_in_place():
-    model, tokens = zoo.build("llama", num_hidden_layers=1), random_ids(2, 100)
+    model = zoo.build("llama", num_hidden_layers=1)
+    tokens = random_ids(2, 100)
     lm, eager = (sh_compile.transform(model, 24, backend=b) for b in ("inductor", "eager"))
     cache = lm.new_cache(2)
     addresses = [x.data_ptr() for x in cache.state.values()]
@@ -121,7 +125,8 @@ def test_decode_skips_the_guards_only_for_sizes_that_have_passed_them():
     lm, eager = (transformed("rotary", 70, backend=b) for b in ("guarded", "eager"))
     for rows in (2, 3, 2):
         tokens = random_ids(rows, 80)
-        cache, expected = lm(tokens[:, :60]).cache, eager(tokens).logits
+        cache = lm(tokens[:, :60]).cache
+        expected = eager(tokens).logits
         for at in range(60, 80):  # a step is shown 64 slots, and then 70
             GUARDED.clear()
             logits = lm(tokens[:, at : at + 1], cache=cache).logits
@@ -142,9 +147,11 @@ def test_decode_skips_the_guards_only_for_sizes_that_have_passed_them():
 def test_a_compiled_eviction_keeps_the_same_tokens(backend, settings, monkeypatch):
     monkeypatch.setattr(evictor, "SLOTS_TO_COMPILE", 0)
     lm, reference = (transformed("rotary", dtype=torch.float64, **settings) for _ in range(2))
-    runner, tokens = lm.engine.runner, random_ids(2, 70)
+    runner = lm.engine.runner
+    tokens = random_ids(2, 70)
     runner.evict = evictor.Evictor(runner.layout, runner.evict.functions, backend, runner.device)
-    ours, theirs = lm(tokens), reference(tokens)
+    ours = lm(tokens)
+    theirs = reference(tokens)
     assert runner.evict.compiled
     assert torch.equal(ours.cache.positions(1), theirs.cache.positions(1))
     assert_close(ours.logits, theirs.logits)

@@ -49,10 +49,8 @@ SLOW = "plan, 4 bits", "experts, sinks and a ring"
 def test_a_folder_that_is_moved_gives_what_the_model_gave(case, tmp_path):
     name, settings = CASES[case]
     (lm := transformed(name, **settings)).save_pretrained(tmp_path / "saved")
-    loaded, tokens = (
-        sh_compile.load((tmp_path / "saved").rename(tmp_path / "moved")),
-        random_ids(2, 96),
-    )
+    loaded = sh_compile.load((tmp_path / "saved").rename(tmp_path / "moved"))
+    tokens = random_ids(2, 96)
     assert mean_kl(assert_rows_independent(loaded, 96), assert_rows_independent(lm, 96)) <= MAX_KL
     assert torch.equal(*(m.generate(tokens, max_new_tokens=5, pin=2) for m in (loaded, lm)))
     assert loaded.report == lm.report
@@ -62,7 +60,8 @@ def test_a_folder_that_is_moved_gives_what_the_model_gave(case, tmp_path):
 @pytest.fixture(scope="module")
 def native(tmp_path_factory):
     """Deep enough for its ends to stay uncompiled."""
-    model, folder = zoo.build("llama", num_hidden_layers=8), tmp_path_factory.mktemp("native")
+    model = zoo.build("llama", num_hidden_layers=8)
+    folder = tmp_path_factory.mktemp("native")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(evictor, "SLOTS_TO_COMPILE", 0)
         sh_compile.transform(model, 80).save_pretrained(folder)
@@ -72,10 +71,13 @@ def native(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 2, 7, 30])
 def test_native_code_takes_any_size(native, rows):
-    eager, lm, tokens = native[0], sh_compile.load(native[1]), random_ids(rows, 130)
+    eager = native[0]
+    lm = sh_compile.load(native[1])
+    tokens = random_ids(rows, 130)
     cache = lm.new_cache(rows)
     calls = tokens.split([2, 1, 70, 1, 45, *[1] * 11], 1)
-    ours, expected = torch.cat([lm(x, cache=cache).logits for x in calls], 1), eager(tokens).logits
+    ours = torch.cat([lm(x, cache=cache).logits for x in calls], 1)
+    expected = eager(tokens).logits
     assert_close(ours[:, :80], expected[:, :80])
     assert mean_kl(ours, expected) <= MAX_KL and lm.engine.runner.evict.compiled
 
@@ -87,7 +89,9 @@ def test_native_code_runs_without_a_compiler_unless_it_is_for_another_machine(
     monkeypatch.setattr(compiling, "worth_compiling", lambda _: [1])
     monkeypatch.setattr(compiling, "KINDS", {"any": compiling.KINDS["any"]})
     monkeypatch.setattr(compiling, "LARGEST_BATCH", 0)
-    model, folder, tokens = plain.rotary(layers=1), tmp_path / "saved", random_ids(1, 20)
+    model = plain.rotary(layers=1)
+    folder = tmp_path / "saved"
+    tokens = random_ids(1, 20)
     sh_compile.transform(model, 24).save_pretrained(folder)
     script = (
         "import sys, torch, sh_compile; lm = sh_compile.load(sys.argv[1]); "
@@ -114,7 +118,8 @@ def saved(folder_model, tmp_path_factory):
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_the_stored_graph_can_be_compiled_and_saved_again(saved, backend, tmp_path):
-    lm, tokens = sh_compile.load(saved, backend=backend), random_ids(2, 150)
+    lm = sh_compile.load(saved, backend=backend)
+    tokens = random_ids(2, 150)
     expected = sh_compile.load(saved).generate(tokens, max_new_tokens=3)
     assert torch.equal(lm.generate(tokens, max_new_tokens=3), expected)
     lm.save_pretrained(tmp_path)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sh_compile.backends.torch import tuning
-from sh_compile.ops.products import Arrangement
+from sh_compile.ops.matmul import MatmulVariant
 
 WEIGHTS = [torch.zeros(64, 32)] * 40  # 8 KiB each
 
@@ -15,7 +15,8 @@ WEIGHTS = [torch.zeros(64, 32)] * 40  # 8 KiB each
 @pytest.fixture
 def choose(monkeypatch):
     """Returns the name and settings of the winner, given how long each way takes."""
-    clock, calls = SimpleNamespace(now=0.0), Counter()
+    clock = SimpleNamespace(now=0.0)
+    calls = Counter()
     clock.perf_counter = lambda: clock.now
     monkeypatch.setattr(tuning, "time", clock)
     monkeypatch.setattr(tuning, "SAMPLE_BYTES", 2**17)
@@ -33,11 +34,11 @@ def choose(monkeypatch):
             return product
 
         calls.clear()
-        monkeypatch.setattr(tuning, "PLAIN", Arrangement(way("plain")))
+        monkeypatch.setattr(tuning, "PLAIN", MatmulVariant(way("plain")))
         monkeypatch.setattr(tuning, "linear_in_slabs", way("slabs"))
         monkeypatch.setattr(tuning, "linear_by_onednn", way("onednn"))
         monkeypatch.setattr(tuning, "linear_streamed", way("streamed"))
-        chosen = tuning.choose_arrangement(weights, rows)
+        chosen = tuning.choose_variant(weights, rows)
         return chosen and (chosen.function.__name__, *chosen.settings)
 
     choose.calls = calls
@@ -74,11 +75,11 @@ def test_onednn_is_left_out_if_it_cannot_take_every_weight(choose, odd):
     assert choose(4, [*WEIGHTS, odd], onednn=0.1, streamed=0.1) is None
 
 
-@pytest.mark.parametrize("way", [None, Arrangement(tuning.linear_in_slabs, (2,))])
+@pytest.mark.parametrize("way", [None, MatmulVariant(tuning.linear_in_slabs, (2,))])
 def test_a_choice_is_kept_for_later_processes(way, monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    other = Arrangement(tuning.linear_by_onednn)
+    other = MatmulVariant(tuning.linear_by_onednn)
     for chosen in (way, other):
         monkeypatch.setattr(tuning, "choose_arrangement", lambda *_, chosen=chosen: chosen)
-        assert tuning.kept_arrangement(WEIGHTS, 4) == way
-    assert tuning.kept_arrangement(WEIGHTS, 8) == other
+        assert tuning.cached_variant(WEIGHTS, 4) == way
+    assert tuning.cached_variant(WEIGHTS, 8) == other

@@ -10,7 +10,8 @@ import torch
 from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 from torch import Tensor
 
-OPSET, IR_VERSION = 18, 8
+OPSET = 18
+IR_VERSION = 8
 
 Size = int | torch.SymInt
 
@@ -40,7 +41,8 @@ class Builder:
     ) -> None:
         if value.producer() is None or value.is_graph_output():
             value = self.op("Identity", value)
-        value.name, value.shape = name, ir.Shape(dims)
+        value.name = name
+        value.shape = ir.Shape(dims)
         value.dtype = from_torch_dtype(like.dtype)
         self.graph.outputs.append(value)
 
@@ -85,7 +87,8 @@ class Builder:
         if (key := (contents, tensor.shape, tensor.dtype)) not in self._made:
             name = name or f"constant_{len(self._made)}"
             value = ir.val(name, const_value=TorchTensor(tensor.detach(), name=name))
-            value.dtype, value.shape = from_torch_dtype(tensor.dtype), ir.Shape(tensor.shape)
+            value.dtype = from_torch_dtype(tensor.dtype)
+            value.shape = ir.Shape(tensor.shape)
             self.graph.register_initializer(value)
             self._made[key] = value
         return self._made[key]
@@ -138,7 +141,8 @@ class Builder:
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
 
     def reshape(self, value: ir.Value, shape: Sequence[Size]) -> ir.Value:
-        empty, sizes = 0 in map(expression, shape), shape
+        empty = 0 in map(expression, shape)
+        sizes = shape
         if not empty and sum(not expression(size).is_number for size in shape) == 1:
             sizes = [size if expression(size).is_number else -1 for size in shape]
         reshaped = self.op("Reshape", value, self.sizes(sizes), allowzero=int(empty))

@@ -17,12 +17,12 @@ from ....layout import (
     LOGITS,
     Group,
     Layout,
-    Ports,
+    OptionalIO,
     StepInputs,
     output_name,
     state_dims,
 )
-from ....layout.formats.manifest import HELD, OFFSETS, VECTORS, Port
+from ....layout.formats.onnx_manifest import HELD, OFFSETS, VECTORS, TensorSpec
 from ....passes import facts, pipeline
 from ....policies import Policy
 from ....policies.eviction import Eviction
@@ -32,8 +32,8 @@ from .recorder import Recorder, UntranslatableError
 def convert_step(gm: fx.GraphModule, layout: Layout, dtype: str | None = None) -> ir.Model:
     """In the model's own type, or in ``dtype``."""
     types = getattr(torch, layout.dtype), getattr(torch, dtype or layout.dtype)
-    ports = facts(gm).ports
-    gm = pipeline.widen(gm, ports, hidden_apart=True) if any(ports) else gm
+    optional_io = facts(gm).optional_io
+    gm = pipeline.widen(gm, optional_io, hidden_apart=True) if any(optional_io) else gm
     gm = pipeline.convert(pipeline.lower_for_onnx(gm), *types)
     layout = layout.converted(dtype or layout.dtype)
     recorder = Recorder(gm.state_dict(keep_vars=True), facts(gm).device)
@@ -46,35 +46,39 @@ def convert_step(gm: fx.GraphModule, layout: Layout, dtype: str | None = None) -
     tensors = [recorder.add_input(n, state_dims(t), t.dtype) for n, t in state.items()]
     inputs = StepInputs(**{"start": given["seen"]} | given)
     with _refusing(facts(gm).model):
-        extras = _add_extras(recorder, ports, inputs.tokens, layout.dtype) if any(ports) else []
+        extras = (
+            _add_extras(recorder, optional_io, inputs.tokens, layout.dtype)
+            if any(optional_io)
+            else []
+        )
         logits, updates = recorder.run(gm.forward, *inputs, *tensors, *extras)
     recorder.add_output(LOGITS, logits, [*dims.pick, int(logits.shape[1])])
     for name in (name for name in updates if name != HIDDEN):
         recorder.add_output(output_name(name), updates[name], state_dims(state[name]))
-    if ports.hidden:
-        recorder.add_output(HIDDEN, updates[HIDDEN], [*dims.pick, ports.hidden])
+    if optional_io.hidden:
+        recorder.add_output(HIDDEN, updates[HIDDEN], [*dims.pick, optional_io.hidden])
     model = recorder.finish()
     for value in list(model.graph.inputs):
         if value.name in state and not value.uses():  # such as notes that only eviction reads
             model.graph.inputs.remove(value)
-    if ports.width:
-        _make_optional(model, VECTORS, np.zeros((1, ports.width), np.float32))
-    if ports.axes:
-        _make_optional(model, OFFSETS, np.zeros((1, ports.axes), np.int64))
+    if optional_io.width:
+        _make_optional(model, VECTORS, np.zeros((1, optional_io.width), np.float32))
+    if optional_io.axes:
+        _make_optional(model, OFFSETS, np.zeros((1, optional_io.axes), np.int64))
     return model
 
 
 def _add_extras(
-    recorder: Recorder, ports: Ports, tokens: Tensor, dtype: str
+    recorder: Recorder, optional_io: OptionalIO, tokens: Tensor, dtype: str
 ) -> list[Tensor | None]:
     vectors = offsets = None
-    if ports.width:
-        vectors = recorder.add_input(VECTORS, [VECTORS, ports.width], "float32")
-    if ports.axes:
-        given = recorder.add_input(OFFSETS, [OFFSETS, ports.axes], "int64")
+    if optional_io.width:
+        vectors = recorder.add_input(VECTORS, [VECTORS, optional_io.width], "float32")
+    if optional_io.axes:
+        given = recorder.add_input(OFFSETS, [OFFSETS, optional_io.axes], "int64")
         offsets = recorder.run(_for_every_token, given, tokens)
     types = itertools.chain(["float32"], itertools.repeat(dtype))  # the bias comes first
-    named = ports.source_dims().items()
+    named = optional_io.source_dims().items()
     source = [recorder.add_input(name, dims, next(types)) for name, dims in named]
     return [vectors, offsets, *source]
 
@@ -99,10 +103,10 @@ def convert_eviction(eviction: Eviction, group: Group, policy: Policy) -> ir.Mod
     return model
 
 
-def port_of(value: ir.Value) -> Port:
+def spec_of(value: ir.Value) -> TensorSpec:
     assert value.name is not None and value.dtype is not None and value.shape is not None
     shape = [size if isinstance(size, int) else str(size) for size in value.shape]
-    return Port(name=value.name, dtype=value.dtype.numpy().name, shape=shape)
+    return TensorSpec(name=value.name, dtype=value.dtype.numpy().name, shape=shape)
 
 
 def _make_optional(model: ir.Model, name: str, default: np.ndarray) -> None:

@@ -13,26 +13,26 @@ from torch import fx
 
 from ....errors import UnsupportedModelError, honest_about_memory, import_extra
 from ....files import PathLike, atomic_folder
-from ....frontend.hf.front import Front, Inputs
+from ....frontend.hf.encoder import Encoder, Inputs
 from ....layout import Layout, output_name
 from ....layout.formats.folders import check_replaceable
-from ....layout.formats.manifest import EvictionGraphs, Manifest, StepGraph
+from ....layout.formats.onnx_manifest import EvictionGraphs, OnnxManifest, StepGraph
 from ....passes import facts, has_experts, pipeline
 from ....policies import Policy
 from ....policies.eviction import Eviction, eviction_kinds
 from ....report import Report, format_bytes, without_kernels
 from ....runtime import Engine, store_engine
 from ....verify import Expected, expect
-from ...fronts import store_front, verify_front, write_front
-from ...source import Source
+from ...bundle import Bundle
+from ...encoders import store_encoder, verify_encoder, write_encoder
 from ...torch.device import TorchDevice
 from ...torch.runner import TorchRunner
-from ..parts.export import export_parts
-from ..parts.run import use_parts
 from ..run.aliasing import find_hazard
 from ..run.runner import open_folder
 from ..run.sessions import check_providers
-from .convert import convert_eviction, convert_step, port_of
+from ..subgraphs.export import export_subgraphs
+from ..subgraphs.run import use_subgraphs
+from .convert import convert_eviction, convert_step, spec_of
 
 STEP_FILE = "model.onnx"
 # The model's type -> those that it can be exported in; by default the first.
@@ -42,7 +42,7 @@ TYPES = {
     "bfloat16": ("float32", "float16"),
 }
 
-Exportable = tuple[Source, fx.GraphModule, Policy]  # the graph has a cache
+Exportable = tuple[Bundle, fx.GraphModule, Policy]  # the graph has a cache
 
 
 @honest_about_memory()
@@ -64,7 +64,7 @@ def export_folder(folder: PathLike, model: Callable[[], Exportable], dtype: str 
 
 
 def _write(
-    folder: Path, source: Source, gm: fx.GraphModule, policy: Policy, asked: str | None
+    folder: Path, source: Bundle, gm: fx.GraphModule, policy: Policy, asked: str | None
 ) -> Expected:
     own = source.engine.layout
     layout = own.converted(_choose_type(own, asked))
@@ -82,17 +82,17 @@ def _write(
     source.add_files(folder)
     report = _as_exported(source.report, layout)
     common = store_engine(folder, source.engine, layout, report, source.name)
-    common |= store_front(folder, source, _export_front)
-    Manifest(**common, step=step, evictions=evictions).complete(folder)
+    common |= store_encoder(folder, source, _export_encoder)
+    OnnxManifest(**common, step=step, evictions=evictions).complete(folder)
     return expect(uncompiled(layout), source.report)
 
 
-def _export_front(folder: Path, front: Front, examples: list[Inputs]) -> dict[str, Any]:
+def _export_encoder(folder: Path, encoder: Encoder, examples: list[Inputs]) -> dict[str, Any]:
     import_extra("onnxscript", "onnx")
-    parts = export_parts(folder, front := front.in_float32(), examples[0])
-    copy = write_front(folder, front, with_parts=False)
-    use_parts(copy, folder, parts, check_providers(None), torch.get_num_threads())
-    verify_front(copy, front, examples)
+    parts = export_subgraphs(folder, encoder := encoder.in_float32(), examples[0])
+    copy = write_encoder(folder, encoder, with_submodules=False)
+    use_subgraphs(copy, folder, parts, check_providers(None), torch.get_num_threads())
+    verify_encoder(copy, encoder, examples)
     return {"parts": parts}
 
 
@@ -121,7 +121,8 @@ def _as_exported(report: Report, layout: Layout) -> Report:
 
 def _write_step(folder: Path, gm: fx.GraphModule, layout: Layout, dtype: str) -> StepGraph:
     model = convert_step(gm, layout, dtype)
-    written, in_place = {value.name for value in model.graph.outputs}, []
+    written = {value.name for value in model.graph.outputs}
+    in_place = []
     for tensor in layout.tensors:
         if output_name(tensor.name) in written:
             hazard = find_hazard(model.graph, tensor.name, output_name(tensor.name))
@@ -132,8 +133,8 @@ def _write_step(folder: Path, gm: fx.GraphModule, layout: Layout, dtype: str) ->
     ir.save(model, folder / STEP_FILE, external_data=f"{STEP_FILE}.data")
     return StepGraph(
         file=STEP_FILE,
-        inputs=[port_of(value) for value in model.graph.inputs if not value.is_initializer()],
-        outputs=list(map(port_of, model.graph.outputs)),
+        inputs=[spec_of(value) for value in model.graph.inputs if not value.is_initializer()],
+        outputs=list(map(spec_of, model.graph.outputs)),
         in_place=in_place,
         max_tokens=layout.longest_step,
         varies=bool(has_experts(gm) or gm.graph.find_nodes(op="call_module")) or None,
@@ -141,7 +142,8 @@ def _write_step(folder: Path, gm: fx.GraphModule, layout: Layout, dtype: str) ->
 
 
 def _write_evictions(folder: Path, layout: Layout, policy: Policy) -> list[EvictionGraphs]:
-    kinds, files = eviction_kinds(layout), dict[Eviction, str]()
+    kinds = eviction_kinds(layout)
+    files = dict[Eviction, str]()
     for (group, _), kind in kinds.items():
         if kind not in files:
             files[kind] = f"evict_{len(files)}.onnx"

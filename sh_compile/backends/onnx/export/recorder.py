@@ -35,7 +35,8 @@ class UntranslatableError(Exception):
 class Recorder(TorchDispatchMode):
     def __init__(self, weights: Mapping[str, Tensor], device: torch.device | str = "cpu") -> None:
         super().__init__()
-        self.builder, self.device = Builder(), device
+        self.builder = Builder()
+        self.device = device
         self.fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
         self.fake_mode.cache_enabled = False  # with two symbolic sizes, a hit is slower than a miss
         self.names = {id(weight): name for name, weight in weights.items()}
@@ -65,7 +66,8 @@ class Recorder(TorchDispatchMode):
         """``ops.loops.scan``, as one Scan."""
         with _disable_current_modes(), self.fake_mode:
             items = [x.new_empty(x.shape[1:]) for x in sequences]
-            inputs, results = [*(x.new_empty(x.shape) for x in state), *items], list[Tensor]()
+            inputs = [*(x.new_empty(x.shape) for x in state), *items]
+            results = list[Tensor]()
 
         def write(values: list[ir.Value]) -> list[ir.Value]:
             self.values |= {id(x): (x, value) for x, value in zip(inputs, values, strict=True)}
@@ -123,7 +125,8 @@ class Recorder(TorchDispatchMode):
 
     def _symbol(self, name: str) -> torch.SymInt:
         if name not in self.symbols:
-            env, hint = self.fake_mode.shape_env, 3 + 2 * len(self.symbols)
+            env = self.fake_mode.shape_env
+            hint = 3 + 2 * len(self.symbols)
             assert env is not None
             symbol = env.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC)
             self.symbols[name] = env.create_symintnode(symbol, hint=hint)  # type: ignore[assignment]

@@ -8,22 +8,23 @@ import onnx_ir as ir
 from ....errors import first_line
 from ....files import checksum
 from ....layout import output_name
-from ....layout.formats.manifest import Manifest
+from ....layout.formats.onnx_manifest import OnnxManifest
 from .aliasing import find_hazard
 
 
-def as_modified(folder: Path, manifest: Manifest) -> Manifest:
+def as_modified(folder: Path, manifest: OnnxManifest) -> OnnxManifest:
     """With aliasing proved anew, and another fingerprint, so that no cache is mistaken for its."""
-    manifest.check_files(folder, skip=Manifest.is_graph)
-    step, path = manifest.step, folder / manifest.step.file
+    manifest.check_files(folder, skip=OnnxManifest.is_graph)
+    step = manifest.step
+    path = folder / manifest.step.file
     try:
         graph = ir.load(path).graph
     except Exception as error:
         raise ValueError(f"{path} cannot be read: {first_line(error)}") from error
     given = [value for value in graph.inputs if not value.is_initializer()]
-    for ports, values in ((step.inputs, given), (step.outputs, graph.outputs)):
+    for specs, values in ((step.inputs, given), (step.outputs, graph.outputs)):
         found = {(v.name, v.dtype and v.dtype.numpy().name) for v in values}
-        if changed := found ^ {(port.name, port.dtype) for port in ports}:
+        if changed := found ^ {(spec.name, spec.dtype) for spec in specs}:
             name = min(str(name) for name, _ in changed)
             raise ValueError(f"{path} must keep its inputs and outputs, but {name} has changed")
 

@@ -12,9 +12,9 @@ import numpy as np
 import onnxruntime as ort
 
 from ....files import PathLike
-from ....layout import HIDDEN, LOGITS, Extras, StepInputs, dtype_name, output_name
+from ....layout import HIDDEN, LOGITS, OptionalInputs, StepInputs, dtype_name, output_name
 from ....layout.formats.folders import read_manifest
-from ....layout.formats.manifest import HELD, OFFSETS, VECTORS, Manifest
+from ....layout.formats.onnx_manifest import HELD, OFFSETS, VECTORS, OnnxManifest
 from ....memory import release_freed_memory
 from ....report import Report
 from ....runtime import Array, BindingMemo, Device, Engine, Job, State, open_engine
@@ -25,10 +25,13 @@ ENOUGH_TOKENS = 128  # in one run; on a CPU, more are no faster
 
 
 def open_folder(
-    folder: PathLike, providers: list[Provider], device: Device, threads: int,
+    folder: PathLike,
+    providers: list[Provider],
+    device: Device,
+    threads: int,
     modified: bool = False,
-) -> tuple[Engine, Report]:  # fmt: skip
-    if not isinstance(manifest := read_manifest(folder), Manifest):
+) -> tuple[Engine, Report]:
+    if not isinstance(manifest := read_manifest(folder), OnnxManifest):
         raise ValueError(f"{folder} is a saved model, not an export: open it with sh_compile.load")
     if modified:
         from .modified import as_modified  # which takes time to import
@@ -44,11 +47,17 @@ class OnnxRunner:
     first_tokens = 0
 
     def __init__(
-        self, folder: Path, manifest: Manifest, providers: list[Provider], device: Device,
+        self,
+        folder: Path,
+        manifest: OnnxManifest,
+        providers: list[Provider],
+        device: Device,
         threads: int,
-    ) -> None:  # fmt: skip
-        self.device, self.threads = device, threads
-        self.graph, self.longest_step = manifest.step, manifest.step.max_tokens
+    ) -> None:
+        self.device = device
+        self.threads = threads
+        self.graph = manifest.step
+        self.longest_step = manifest.step.max_tokens
         plain = without_capture(providers)
         self.captures = str(providers[0][1].get(CUDA_GRAPH, 0)).lower() in ("1", "true")
         if self.captures and self.graph.varies:
@@ -56,20 +65,23 @@ class OnnxRunner:
                 f"{CUDA_GRAPH} is left off: no CUDA graph can hold experts or recurrent layers",
                 stacklevel=2,
             )
-            self.captures, providers = False, plain
+            self.captures = False
+            providers = plain
         self.session = open_session(folder / manifest.step.file, providers, threads)
         release_freed_memory()
-        self.captured, self.thread = dict[object, _StepBinding](), threading.get_ident()
-        self.bindings, self.wide_bindings = BindingMemo[_StepBinding](), BindingMemo[_StepBinding]()
+        self.captured = dict[object, _StepBinding]()
+        self.thread = threading.get_ident()
+        self.bindings = BindingMemo[_StepBinding]()
+        self.embeddings_bindings = BindingMemo[_StepBinding]()
 
         # Eviction runs on another row each time, so it cannot be a CUDA graph.
         opened = functools.cache(lambda file: open_session(folder / file, plain, 1))
         self.evictions = {(entry.group, True): opened(entry.first) for entry in manifest.evictions}
         self.evictions |= {(e.group, False): opened(e.later) for e in manifest.evictions}
         optional = (session.get_overridable_initializers() for session in self.evictions.values())
-        self.holds_slots = all(HELD in {port.name for port in ports} for ports in optional)
+        self.holds_slots = all(HELD in {spec.name for spec in specs} for specs in optional)
         self.takes_start = "start" in {port.name for port in self.graph.inputs}
-        self.ports = manifest.load_ports()
+        self.optional_io = manifest.load_optional_io()
 
     def step(self, inputs: StepInputs[np.ndarray], state: State) -> Array:
         if not self.takes_start and (inputs.start != inputs.seen).any():
@@ -81,29 +93,35 @@ class OnnxRunner:
         binding = self.bindings.get(inputs, state, lambda: self._bind(inputs, state))
         return binding.run(inputs, state)
 
-    def wide_step(
-        self, inputs: StepInputs[np.ndarray], state: State, extras: Extras[Array]
+    def embeddings_step(
+        self, inputs: StepInputs[np.ndarray], state: State, extras: OptionalInputs[Array]
     ) -> Array:
-        ports, device = self.ports, self.device
-        given = dict(zip(ports.source_dims(), extras.source, strict=True))
-        given |= {VECTORS: device.array(extras.vectors.astype(np.float32))} if ports.width else {}
-        given |= {OFFSETS: device.array(extras.offsets)} if ports.axes else {}
+        optional_io = self.optional_io
+        device = self.device
+        given = dict(zip(optional_io.source_dims(), extras.source, strict=True))
+        given |= (
+            {VECTORS: device.array(extras.vectors.astype(np.float32))} if optional_io.width else {}
+        )
+        given |= {OFFSETS: device.array(extras.offsets)} if optional_io.axes else {}
         anew = functools.partial(_StepBinding, self, inputs, state, NO_GRAPH)
-        step = self.wide_bindings.get(inputs, state, anew)
+        step = self.embeddings_bindings.get(inputs, state, anew)
         for name, array in given.items():
             bind(step.binding.bind_input, name, array, device)
         logits = step.run(inputs, state)
         picks, width = logits.shape
-        results = device.empty((picks, width + ports.hidden), dtype_name(logits.dtype))
-        results[:, :width], results[:, width:] = logits, step.hidden
+        results = device.empty((picks, width + optional_io.hidden), dtype_name(logits.dtype))
+        results[:, :width] = logits
+        results[:, width:] = step.hidden
         return results
 
     def _in_parts(self, inputs: StepInputs[np.ndarray], state: State, at_once: int) -> Array:
         """A few rows at a time, so that the scores' memory does not grow with the batch."""
-        (rows, tokens), port = inputs.tokens.shape, self.graph.outputs[0]
+        rows, tokens = inputs.tokens.shape
+        port = self.graph.outputs[0]
         logits = self.device.empty((len(inputs.pick), int(port.shape[1])), port.dtype)
         for first in range(0, rows, at_once):
-            some, pick = slice(first, first + at_once), inputs.pick - first * tokens
+            some = slice(first, first + at_once)
+            pick = inputs.pick - first * tokens
             own = np.flatnonzero((pick >= 0) & (pick < at_once * tokens))
             if len(own) or inputs.count[some].any():
                 picked = pick[own] if len(own) else np.zeros(1, np.int64)
@@ -147,8 +165,11 @@ class _EvictionBinding:
     """The buffers for the results of one kind of eviction, which jobs of that kind share."""
 
     def __init__(self, session: ort.InferenceSession, like: Job, runner: OnnxRunner) -> None:
-        self.session, self.binding, self.device = session, session.io_binding(), runner.device
-        self.holds_slots, device = runner.holds_slots, runner.device
+        self.session = session
+        self.binding = session.io_binding()
+        self.device = runner.device
+        self.holds_slots = runner.holds_slots
+        device = runner.device
         self.inputs = [port.name for port in session.get_inputs()]  # the position, then the state
         self.results = [device.empty(x.shape, dtype_name(x.dtype)) for x in like.arrays]
         for port, result in zip(session.get_outputs(), self.results, strict=True):
@@ -172,13 +193,16 @@ class _StepBinding:
     def __init__(
         self, runner: OnnxRunner, inputs: StepInputs[np.ndarray], state: State, graph_id: int
     ) -> None:
-        graph, device = runner.graph, runner.device
-        self.session, self.device = runner.session, device
-        self.binding, self.options = self.session.io_binding(), None
+        graph = runner.graph
+        device = runner.device
+        self.session = runner.session
+        self.device = device
+        self.binding = self.session.io_binding()
+        self.options = None
         self.inputs = StepInputs(*(device.array(np.zeros_like(x)) for x in inputs))
         logits = graph.outputs[0]
         self.logits = device.empty((len(inputs.pick), int(logits.shape[1])), logits.dtype)
-        self.hidden = device.empty((len(inputs.pick), runner.ports.hidden), logits.dtype)
+        self.hidden = device.empty((len(inputs.pick), runner.optional_io.hidden), logits.dtype)
         written = {port.name for port in graph.outputs}
         apart = (n for n in state if output_name(n) in written and n not in graph.in_place)
         self.apart = {name: device.array(state[name]) for name in apart}

@@ -14,7 +14,8 @@ from ....errors import first_line
 from ....layout import dtype_name
 from ....runtime import Array, Device
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
 CUDA_GRAPH = "enable_cuda_graph"  # an option of that provider
 
 Provider = tuple[str, dict[str, Any]]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from ....layout.formats.saved import StoredNode
+from ....layout.formats.torch_manifest import StoredNode
 from ....ops.recurrence import Scan
 from ....passes import attribute
 
@@ -26,7 +26,8 @@ class GraphWriter:
     """Collects the weights of the graphs that it writes. Tied ones become one."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.weights = device, dict[str, Tensor]()
+        self.device = device
+        self.weights = dict[str, Tensor]()
         self._names: dict[object, str] = {}
 
     def write(self, gm: fx.GraphModule) -> list[StoredNode]:
@@ -69,11 +70,16 @@ class GraphWriter:
 def read_graph(
     stored: Sequence[StoredNode], weights: Mapping[str, Tensor], device: torch.device
 ) -> fx.GraphModule:
-    graph, nodes, members = fx.Graph(), list[fx.Node](), dict[str, Any]()
+    graph = fx.Graph()
+    nodes = list[fx.Node]()
+    members = dict[str, Any]()
     readers: dict[str, Callable[[Any], Any]] = {
-        "node": nodes.__getitem__, "torch": vars(torch).__getitem__, "float": float,
-        "complex": complex, "device": lambda name: torch.device(name or device),
-    }  # fmt: skip
+        "node": nodes.__getitem__,
+        "torch": vars(torch).__getitem__,
+        "float": float,
+        "complex": complex,
+        "device": lambda name: torch.device(name or device),
+    }
 
     def value(x: Any) -> Any:
         if isinstance(x, dict):
@@ -82,7 +88,8 @@ def read_graph(
         return list(map(value, x)) if isinstance(x, list) else x
 
     for number, node in enumerate(stored):
-        name, args = f"{node.op}_{number}", tuple(value(node.args))
+        name = f"{node.op}_{number}"
+        args = tuple(value(node.args))
         if node.op == "input":
             nodes.append(graph.placeholder(name))
         elif node.op == "weight":

@@ -16,14 +16,14 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from ....frontend.decoder import quietly
-from ....layout.formats.saved import NATIVE, NativeCode, NativeStep
+from ....layout.formats.torch_manifest import NATIVE, NativeCode, NativeStep
 from ....passes import facts, pipeline, worth_compiling
 from ....progress import stage
 from ..device import machine
 from ..inductor import check_compiler, inductor_options
 from ..kernels import built_kernels, load_kernels
 from ..runner import Step, TorchRunner
-from ..tuning import MANY_ROWS, arrangement_name, named_arrangement
+from ..tuning import MANY_ROWS, named_variant, variant_name
 from . import tracing
 
 
@@ -63,9 +63,12 @@ def _use_libraries(
 ) -> None:
     vars(runner.split).update(runner.split.named_buffers())  # a module is slow to look them up
     for kind, step in steps.items():
-        way = named_arrangement(step.arrangement)
+        way = named_variant(step.arrangement)
         blocks = zip(step.libraries, facts(runner.split).blocks, strict=True)
-        run = [library(name) if name else pipeline.arrange(b, way).forward for name, b in blocks]
+        run = [
+            library(name) if name else pipeline.with_matmul_variant(b, way).forward
+            for name, b in blocks
+        ]
         runner.variants[kind] = functools.partial(runner.split.forward, run)
 
 
@@ -80,13 +83,15 @@ class _Library:
             return self.code.run([x.contiguous() for x in inputs])
 
 
-def compile_natively(runner: TorchRunner, folder: Path, has_front: bool) -> NativeCode:
+def compile_natively(runner: TorchRunner, folder: Path, has_encoder: bool) -> NativeCode:
     """An encoder-decoder takes only wide steps, and so does a row after a picture with offsets."""
     check_compiler(runner.backend, runner.device)
     (folder / NATIVE).mkdir()
-    evictor, ports, done = runner.evict, runner.ports, itertools.count(1)
-    plain = None if ports.sources else runner
-    wide = runner.widened() if has_front and (ports.sources or ports.axes) else None
+    evictor = runner.evict
+    optional_io = runner.optional_io
+    done = itertools.count(1)
+    plain = None if optional_io.sources else runner
+    wide = runner.widened() if has_encoder and (optional_io.sources or optional_io.axes) else None
     blocks = sum(len(_worth(own, kind)) for own in (plain, wide) if own for kind in KINDS.values())
     groups = {kind: group for (group, _), kind in evictor.kinds.items()}
     with stage("Compiling ahead of time") as advance:
@@ -96,7 +101,7 @@ def compile_natively(runner: TorchRunner, folder: Path, has_front: bool) -> Nati
             advance(next(done), blocks + len(evictor.worth_compiling))
             return name
 
-        steps, wide_steps = (
+        steps, embeddings_steps = (
             {name: _compile_step(own, kind, library) for name, kind in KINDS.items() if own}
             for own in (plain, wide)
         )
@@ -107,7 +112,7 @@ def compile_natively(runner: TorchRunner, folder: Path, has_front: bool) -> Nati
             evictions[groups[kind]] = library(evictor.functions[kind], inputs)
     kernels = _copy(built, folder) if (built := built_kernels()) else None
     return NativeCode(
-        machine=machine(), steps=steps, wide=wide_steps, evictions=evictions, kernels=kernels
+        machine=machine(), steps=steps, wide=embeddings_steps, evictions=evictions, kernels=kernels
     )
 
 
@@ -119,14 +124,15 @@ def _worth(runner: TorchRunner, kind: Kind) -> Sequence[int]:
 
 def _compile_step(runner: TorchRunner, kind: Kind, library: Callable[..., str]) -> NativeStep:
     way = runner.arrangement(kind.rows if kind.tokens == 1 else MANY_ROWS)
-    examples, worth = tracing.block_inputs(runner.split, runner.layout, *kind), _worth(runner, kind)
+    examples = tracing.block_inputs(runner.split, runner.layout, *kind)
+    worth = _worth(runner, kind)
     libraries = [
-        library(pipeline.arrange(block, way).forward, examples[n], block.shapes)
+        library(pipeline.with_matmul_variant(block, way).forward, examples[n], block.shapes)
         if n in worth
         else None
         for n, block in enumerate(facts(runner.split).blocks)
     ]
-    return NativeStep(arrangement=arrangement_name(way), libraries=libraries)
+    return NativeStep(arrangement=variant_name(way), libraries=libraries)
 
 
 def _copy(library: Path, folder: Path) -> str:

@@ -12,9 +12,9 @@ import torch
 
 from ....errors import first_line
 from ....files import PathLike
-from ....layout import Layout, Ports
-from ....layout.formats import saved
-from ....layout.formats.saved import NativeCode, Saved, StoredGraphs, StoredStep
+from ....layout import Layout, OptionalIO
+from ....layout.formats import torch_manifest
+from ....layout.formats.torch_manifest import NativeCode, StoredGraphs, StoredStep, TorchManifest
 from ....passes import Block, Facts, set_facts
 from ....policies.eviction import eviction_kinds
 from ....report import Report, without_kernels
@@ -33,10 +33,10 @@ def open_saved(
     folder: PathLike, device: torch.device, backend: str | None
 ) -> tuple[Engine, Report]:
     """By default with the back end that it was saved with."""
-    manifest = Saved.read(folder)
+    manifest = TorchManifest.read(folder)
     manifest.check_files(folder)
     backend = backend or manifest.backend
-    parts = Path(folder), manifest.layout.load(), manifest.load_ports(), backend, device
+    parts = Path(folder), manifest.layout.load(), manifest.load_optional_io(), backend, device
     if backend == "inductor" and manifest.native is not None:
         if (obstacle := _difference(manifest.native, device)) is None:
             native = read_runner(NativeRunner, *parts)
@@ -55,25 +55,30 @@ def open_saved(
 
 
 def read_runner(
-    kind: type[Runner], folder: Path, layout: Layout, ports: Ports, backend: str,
+    kind: type[Runner],
+    folder: Path,
+    layout: Layout,
+    optional_io: OptionalIO,
+    backend: str,
     device: torch.device,
-) -> Runner:  # fmt: skip
-    weights = safetensors.torch.load_file(folder / saved.WEIGHTS, str(device))
+) -> Runner:
+    weights = safetensors.torch.load_file(folder / torch_manifest.WEIGHTS, str(device))
     read = functools.partial(read_graph, weights=weights, device=device)
 
     def runner_of(stored: StoredStep) -> Runner:
         with _damage_named(folder):
-            step, kinds = read(stored.step), eviction_kinds(layout)
+            step = read(stored.step)
+            kinds = eviction_kinds(layout)
             blocks = tuple(Block(read(b.nodes), b.shapes, b.stored) for b in stored.blocks)
             evictions = {kinds[e.group, e.first]: read(e.nodes).forward for e in graphs.evictions}
-        set_facts(step, Facts(str(folder), device, None, blocks=blocks, ports=ports))
+        set_facts(step, Facts(str(folder), device, None, blocks=blocks, optional_io=optional_io))
         return kind(step, evictions, layout, backend)
 
     with _damage_named(folder):
-        graphs = StoredGraphs.model_validate_json((folder / saved.GRAPHS).read_bytes())
+        graphs = StoredGraphs.model_validate_json((folder / torch_manifest.GRAPHS).read_bytes())
     runner = runner_of(graphs)
     if graphs.wide is not None:
-        runner.ports = ports
+        runner.optional_io = optional_io
         runner.widened = functools.cache(functools.partial(runner_of, graphs.wide))
     return runner
 
@@ -84,7 +89,7 @@ def _damage_named(folder: Path) -> Iterator[None]:
         yield
     except (ValueError, LookupError, AttributeError) as error:
         raise ValueError(
-            f"{folder / saved.GRAPHS} is damaged, or needs a newer torch: {first_line(error)}"
+            f"{folder / torch_manifest.GRAPHS} is damaged, or needs a newer torch: {first_line(error)}"
         ) from error
 
 

@@ -58,7 +58,8 @@ def block_inputs(
 
         return run
 
-    shape, device = (rows, min(tokens, layout.longest_step)), facts(split).device
+    shape = (rows, min(tokens, layout.longest_step))
+    device = facts(split).device
     ids = torch.zeros(shape, dtype=torch.int64, device=device)
     blocks = [watch(number, block.graph) for number, block in enumerate(facts(split).blocks)]
     given = first_step(ids, torch.arange(rows), layout.tensors, 1000)

@@ -5,16 +5,22 @@ from typing import Any
 
 from ....errors import honest_about_memory
 from ....files import PathLike, atomic_folder
-from ....frontend.hf.front import Front, Inputs
-from ....layout.formats import saved
+from ....frontend.hf.encoder import Encoder, Inputs
+from ....layout.formats import torch_manifest
 from ....layout.formats.folders import check_replaceable
-from ....layout.formats.saved import Saved, StoredBlock, StoredEviction, StoredGraphs, StoredStep
+from ....layout.formats.torch_manifest import (
+    StoredBlock,
+    StoredEviction,
+    StoredGraphs,
+    StoredStep,
+    TorchManifest,
+)
 from ....passes import facts
 from ....progress import stage
 from ....runtime import Engine, store_engine
 from ....verify import expect
-from ...fronts import store_front, verify_front, write_front
-from ...source import Source
+from ...bundle import Bundle
+from ...encoders import store_encoder, verify_encoder, write_encoder
 from ...weights import save_weights
 from ..device import plain_mode
 from ..runner import TorchRunner
@@ -26,23 +32,24 @@ from .reading import open_saved, read_runner
 
 @honest_about_memory()
 @plain_mode("cpu", "cuda")
-def save_folder(folder: PathLike, source: Source, runner: TorchRunner) -> None:
+def save_folder(folder: PathLike, source: Bundle, runner: TorchRunner) -> None:
     """``runner`` has the graph to store, which gives the logits of the source's own."""
-    own, device = source.engine, facts(runner.graph).device
+    own = source.engine
+    device = facts(runner.graph).device
     check_replaceable(folder)
     with atomic_folder(folder) as scratch:
         with stage("Writing the graph and the weights"):
-            front = store_front(scratch, source, _save_front)
+            encoder = store_encoder(scratch, source, _save_encoder)
             _write_graphs(scratch, runner)
         native = None
         if runner.backend == "inductor" and device.type == "cpu":
             stored = read_runner(
-                TorchRunner, scratch, own.layout, runner.ports, runner.backend, device
+                TorchRunner, scratch, own.layout, runner.optional_io, runner.backend, device
             )
-            native = compile_natively(stored, scratch, bool(front))
+            native = compile_natively(stored, scratch, bool(encoder))
         source.add_files(scratch)
         common = store_engine(scratch, own, own.layout, source.report, source.name)
-        Saved(**common, **front, backend=runner.backend, native=native).complete(scratch)
+        TorchManifest(**common, **encoder, backend=runner.backend, native=native).complete(scratch)
 
         with stage("Verifying"):
             uncompiled = Engine(runner.eager(), own.layout, own.weights, own.bounds)
@@ -53,22 +60,27 @@ def save_folder(folder: PathLike, source: Source, runner: TorchRunner) -> None:
 
 
 def _write_graphs(folder: Path, runner: TorchRunner) -> None:
-    layout, evictions = runner.layout, []
+    layout = runner.layout
+    evictions = []
     writer = GraphWriter(device := facts(runner.graph).device)
     step = _write_step(writer, runner)
-    wide = _write_step(writer, runner.widened()) if any(runner.ports) else None
+    wide = _write_step(writer, runner.widened()) if any(runner.optional_io) else None
     for kind, (group, first) in {kind: key for key, kind in runner.evict.kinds.items()}.items():
         inputs = tracing.eviction_inputs(layout.groups[group], device)
         graph = tracing.aten_graph(tracing.export(runner.evict.functions[kind], inputs))
         evictions.append(StoredEviction(group=group, first=first, nodes=writer.write(graph)))
     graphs = StoredGraphs(**dict(step), evictions=evictions, wide=wide)
-    (folder / saved.GRAPHS).write_text(graphs.model_dump_json(exclude_defaults=True), "utf-8")
-    save_weights(writer.weights, folder / saved.WEIGHTS)
+    (folder / torch_manifest.GRAPHS).write_text(
+        graphs.model_dump_json(exclude_defaults=True), "utf-8"
+    )
+    save_weights(writer.weights, folder / torch_manifest.WEIGHTS)
 
 
 def _write_step(writer: GraphWriter, runner: TorchRunner) -> StoredStep:
-    split, blocks = runner.split, []
-    step, examples = writer.write(split), tracing.block_inputs(split, runner.layout, *KINDS["any"])
+    split = runner.split
+    blocks = []
+    step = writer.write(split)
+    examples = tracing.block_inputs(split, runner.layout, *KINDS["any"])
     for block, inputs in zip(facts(split).blocks, examples, strict=True):
         graph = tracing.aten_graph(tracing.export(block.graph.forward, inputs, block.shapes))
         nodes = writer.write(graph)
@@ -76,6 +88,6 @@ def _write_step(writer: GraphWriter, runner: TorchRunner) -> StoredStep:
     return StoredStep(step=step, blocks=blocks)
 
 
-def _save_front(folder: Path, front: Front, examples: list[Inputs]) -> dict[str, Any]:
-    verify_front(write_front(folder, front, with_parts=True), front, examples)
+def _save_encoder(folder: Path, encoder: Encoder, examples: list[Inputs]) -> dict[str, Any]:
+    verify_encoder(write_encoder(folder, encoder, with_submodules=True), encoder, examples)
     return {}

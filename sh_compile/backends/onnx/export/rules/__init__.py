@@ -4,5 +4,5 @@ A rule gets the operation's fake result and all its arguments, and returns the O
 ``NotImplemented`` to have it decomposed. A complex tensor is a real one with a last dimension of 2.
 """
 
-from . import layers, movement, pointwise, reductions, rounded  # they fill RULES
+from . import layers, movement, pointwise, quantized, reductions  # they fill RULES
 from .translator import RULES, Translator

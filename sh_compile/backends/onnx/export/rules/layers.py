@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from .....ops.experts import NOBODY
-from .....ops.products import BY_GROUP
+from .....ops.matmul import BY_GROUP
 from .translator import Translator, rule
 
 

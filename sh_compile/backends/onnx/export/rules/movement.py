@@ -46,7 +46,8 @@ def _(t: Translator, out: Tensor, x: Tensor, a: int = 0, b: int = -1) -> Any:
 def _(t: Translator, out: Tensor, x: Tensor, dim: int, start: Any, end: Any, step: int) -> Any:
     if same_shape(x, out):
         return t.of(x)
-    start, end = 0 if start is None else start, 2**62 if end is None else end
+    start = 0 if start is None else start
+    end = 2**62 if end is None else end
     return t.slice(x, dim % x.ndim, start, end, step)
 
 
@@ -56,7 +57,8 @@ def _(t: Translator, out: Tensor, x: Tensor, shifts: Sequence[int], dims: Sequen
         return NotImplemented
     value = t.of(x)
     for shift, dim in zip(shifts, dims, strict=True):
-        cut, dim = -shift % x.shape[dim], dim % x.ndim
+        cut = -shift % x.shape[dim]
+        dim = dim % x.ndim
         value = t("Concat", t.slice(value, dim, cut, 2**62), t.slice(value, dim, 0, cut), axis=dim)
     return value
 
@@ -101,7 +103,8 @@ def _(t: Translator, out: Tensor, x: Tensor, pads: Sequence[Size], value: float)
 def _(t: Translator, out: Tensor, x: Tensor, indices: Sequence[Tensor | None]) -> Any:
     """One Gather, on the indexed dimensions joined."""
     used = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    first, last = used[0][0], used[-1][0] + 1
+    first = used[0][0]
+    last = used[-1][0] + 1
     if last - first != len(used) or any(index.dtype == torch.bool for _, index in used):
         return NotImplemented
     if len(used) == 1:

@@ -51,18 +51,21 @@ def _(t: Translator, out: Tensor, a: Tensor, b: Any) -> Any:
 
 
 def _sum(kind: str, t: Translator, out: Tensor, a: Any, b: Any, alpha: float) -> Any:
-    a, b = t.of(a, out.dtype), t.of(b, out.dtype)
+    a = t.of(a, out.dtype)
+    b = t.of(b, out.dtype)
     return t(kind, a, b if alpha == 1 else t("Mul", b, t.of(alpha, out.dtype)))
 
 
-RULES["add"], RULES["sub"] = functools.partial(_sum, "Add"), functools.partial(_sum, "Sub")
+RULES["add"] = functools.partial(_sum, "Add")
+RULES["sub"] = functools.partial(_sum, "Sub")
 RULES["rsub"] = lambda t, out, a, b, alpha: _sum("Sub", t, out, b, a, alpha)
 
 
 @rule("mul")
 def _(t: Translator, out: Tensor, a: Any, b: Any) -> Any:
     is_complex = [isinstance(x, Tensor) and x.is_complex() for x in (a, b)]
-    x, y = t.of(a, out.dtype), t.of(b, out.dtype)
+    x = t.of(a, out.dtype)
+    y = t.of(b, out.dtype)
     if all(is_complex):
         (p, q), (r, s) = (t("Split", z, outputs=2, axis=-1, num_outputs=2) for z in (x, y))
         real = t("Sub", t("Mul", p, r), t("Mul", q, s))
@@ -78,7 +81,8 @@ def _(t: Translator, out: Tensor, a: Any, b: Any) -> Any:
 
 @rule("div")
 def _(t: Translator, out: Tensor, a: Any, b: Any, rounding: str | None = None) -> Any:
-    x, y = t.of(a, out.dtype), t.of(b, out.dtype)
+    x = t.of(a, out.dtype)
+    y = t.of(b, out.dtype)
     if not out.is_floating_point():  # Div rounds integers towards zero
         return t("Div", t("Sub", x, t("Mod", x, y)) if rounding == "floor" else x, y)
     if rounding == "trunc":
@@ -119,7 +123,8 @@ def _(t: Translator, out: Tensor, x: Tensor, low: Any, high: Any) -> Any:
 
 @rule("where")
 def _where(t: Translator, out: Tensor, condition: Tensor, a: Any, b: Any) -> Any:
-    a, b = t.of(a, out.dtype), t.of(b, out.dtype)
+    a = t.of(a, out.dtype)
+    b = t.of(b, out.dtype)
     if out.dtype == torch.bool:  # Where does not take bool
         return t("Or", t("And", condition, a), t("And", t("Not", condition), b))
     return t("Where", condition, a, b)

@@ -29,7 +29,8 @@ RULES["_softmax"] = RULES["softmax"]
 def _(t: Translator, out: Tensor, x: Tensor, dims: Any, correction: Any = None, *_: Any) -> Any:
     if isinstance(dims, bool):  # the overload without dimensions
         return NotImplemented
-    count, axes = int(x.numel() // out.numel()), _axes(t, x, dims)
+    count = int(x.numel() // out.numel())
+    axes = _axes(t, x, dims)
     centred = t("Sub", x, t("ReduceMean", x, axes))
     squares = t("ReduceSum", t("Mul", centred, centred), axes)
     freedom = count - (1 if correction is None else correction)
@@ -61,8 +62,10 @@ def _block_size(x: Tensor, dim: int) -> int | None:
 
 def _best_by_blocks(t: Translator, x: Tensor, block: int, largest: bool) -> list[ir.Value]:
     """A reduction is ten times as fast as TopK, so let it find the one block to search."""
-    rows, blocks = x.numel() // x.shape[-1], x.shape[-1] // block
-    reshape, top = t.builder.reshape, functools.partial(_top, t, count=1, dim=-1, largest=largest)
+    rows = x.numel() // x.shape[-1]
+    blocks = x.shape[-1] // block
+    reshape = t.builder.reshape
+    top = functools.partial(_top, t, count=1, dim=-1, largest=largest)
     cut = reshape(t.of(x), [rows * blocks, block])
     bests = t("ReduceMax" if largest else "ReduceMin", cut, t.sizes([-1]))
     _, chosen = top(reshape(bests, [rows, blocks]))

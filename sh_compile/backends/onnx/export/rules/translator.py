@@ -34,8 +34,10 @@ class Translator:
     """A builder whose operands may be tensors and Python numbers."""
 
     def __init__(self, builder: Builder, value: Callable[[Tensor], ir.Value]) -> None:
-        self.builder, self._value = builder, value
-        self.sizes, self.constant = builder.sizes, builder.constant
+        self.builder = builder
+        self._value = value
+        self.sizes = builder.sizes
+        self.constant = builder.constant
 
     def __call__(self, kind: str, *inputs: Any, **attributes: Any) -> Any:
         values = [self._value(x) if isinstance(x, Tensor) else x for x in inputs]

@@ -1,0 +1,255 @@
+"""Reading a tensor along time at an offset, for ``carry_shifts`` and for learned keys.
+
+Asked for entry ``p - 1`` of ``cat([a, x[:-1]])`` for each token p, this follows the offset back
+through cuts, joins, padding and whatever treats each entry alone. It ends at constants, and at
+tensors with an entry for each token, of which it takes the token's own or an earlier one.
+"""
+
+import functools
+import math
+import operator
+from typing import Any, NamedTuple
+
+from torch import fx
+from torch.fx import Node
+
+from sh_compile.ops.shifts import previous
+from ..analysis.mixing import mixed_dims, mixes_time
+from ..ir import Emitter
+from ..ir.nodes import (
+    TOKENS,
+    Size,
+    arguments,
+    as_size,
+    aten,
+    dtype,
+    is_pointwise,
+    is_size,
+    op,
+    sizes,
+    source,
+    time_dims,
+)
+
+FURTHEST = 64  # tokens back; each costs a state and a node
+
+
+class UnreadableError(Exception):
+    """The entries come from later tokens, from far back, or through an operation without a rule."""
+
+
+class Reading(NamedTuple):
+    """Entry ``p + shift`` along ``dim`` for each p. Only those from first to last must be right."""
+
+    dim: int
+    shift: int
+    first: int = 0
+    last: float = math.inf
+
+    def moved(self, by: int, size: Size) -> "Reading":
+        """In a tensor of this size, whose entry ``i + by`` is entry i."""
+        last = self.last + by if size.per_token else min(self.last + by, size.fixed - 1)
+        return Reading(self.dim, self.shift + by, max(self.first + by, 0), last)
+
+
+class Entries:
+    def __init__(self, emit: Emitter, varying: set[Node], count: Size = TOKENS) -> None:
+        """Results have ``count`` entries. A fixed number of them must not depend on any token."""
+        self.emit = emit
+        self.varying = varying
+        self.count = count
+        self.at = functools.cache(self._at)
+
+    def anew(self, node: Node, reading: Reading) -> Node:
+        """By the rule for its operation."""
+        rule = getattr(self, f"_{op(node)}", self._entry_by_entry)
+        return rule(node, reading)
+
+    def _at(self, node: Node, reading: Reading) -> Node:
+        size = sizes(node)[reading.dim]
+        if node not in self.varying:
+            index = self.emit(aten.add.Tensor, self.emit.places(self.count), reading.shift)
+            index = self.emit(aten.clamp.default, index, 0, size.fixed - 1)
+            if reading.last >= size.fixed:
+                raise UnreadableError
+            return self.emit(aten.index_select.default, node, reading.dim, index)
+        if size != TOKENS or op(node) == "roll":
+            return self.anew(node, reading)
+        if self.count != TOKENS or not -FURTHEST <= reading.shift <= 0:
+            raise UnreadableError
+        if not reading.shift:
+            return node
+        return self._previous(self.at(node, Reading(reading.dim, reading.shift + 1)), reading.dim)
+
+    def _previous(self, x: Node, dim: int) -> Node:
+        others = [size.fixed for d, size in enumerate(sizes(x)) if d != dim]
+        flat = self.emit.time_first(x, [math.prod(others)])
+        earlier = self.emit.shaped(flat.meta["val"], previous, flat)
+        order = [*range(1, dim + 1), 0, *range(dim + 1, len(others) + 1)]
+        return self.emit.permute(self.emit.reshape(earlier, [TOKENS, *others]), order)
+
+    def _before(self, edge: int, reading: Reading, early: Node, late: Node) -> Node:
+        """``early`` for the entries before ``edge``, and ``late`` for the others."""
+        is_early = self.emit(aten.lt.Scalar, self.emit.places(self.count), edge - reading.shift)
+        ones = [1] * (len(sizes(late)) - 1 - reading.dim)
+        is_early = self.emit.reshape(is_early, [self.count, *ones])
+        return self.emit(aten.where.self, is_early, early, late)
+
+    def _start(self, node: Node, dim: int) -> int:
+        """Of a slice, if that does not move with the end of the sequence."""
+        named = arguments(node)
+        whole = sizes(source(node))[dim]
+        start = as_size(named["start"] or 0)
+        if start < Size(0, 0):
+            start = Size(*map(operator.add, start, whole))
+        if start.per_token or start.fixed < 0 or named["step"] != 1:
+            raise UnreadableError
+        return start.fixed
+
+    def _is_along(self, node: Node, reading: Reading) -> bool:
+        return arguments(node)["dim"] % len(sizes(node)) == reading.dim
+
+    def _slice(self, node: Node, reading: Reading) -> Node:
+        if not self._is_along(node, reading):
+            return self._entry_by_entry(node, reading)
+        x = source(node)
+        return self.at(x, reading.moved(self._start(node, reading.dim), sizes(x)[reading.dim]))
+
+    def _cat(self, node: Node, reading: Reading) -> Node:
+        if not self._is_along(node, reading):
+            return self._entry_by_entry(node, reading)
+        found = None
+        start = 0
+        for x in (x for x in arguments(node)["tensors"] if Size(0, 0) not in sizes(x)):
+            size = sizes(x)[reading.dim]
+            if (inner := reading.moved(-start, size)).first <= inner.last:
+                own = self.emit.cast(self._within(x, inner), dtype(node))
+                found = own if found is None else self._before(start, reading, found, own)
+            if size.per_token:
+                break
+            start += size.fixed
+        if found is None:
+            raise UnreadableError
+        return found
+
+    def _within(self, x: Node, reading: Reading) -> Node:
+        """Whatever follows ``x`` must be out of reach, or the end of the sequence would show."""
+        size = sizes(x)[reading.dim]
+        if size.per_token and (size.per_token != 1 or reading.shift > size.fixed):
+            raise UnreadableError
+        return self.at(x, reading)
+
+    def _padded(self, x: Node, reading: Reading, left: int, value: float) -> Node:
+        if not (size := sizes(x)[reading.dim]).per_token:
+            raise UnreadableError
+        inside = self._within(x, reading.moved(-left, size))
+        if left <= max(reading.first, reading.shift):
+            return inside
+        like = {"dtype": dtype(x), "device": x.meta["val"].device}
+        return self._before(left, reading, self.emit(aten.full.default, [], value, **like), inside)
+
+    def _pad(self, node: Node, reading: Reading) -> Node:
+        named = arguments(node)
+        at = 2 * (len(sizes(node)) - 1 - reading.dim)
+        amounts = list(named["pad"])
+        if not any(amounts[at : at + 2]):
+            return self._entry_by_entry(node, reading)
+        is_plain = named.get("mode", "constant") == "constant" and isinstance(amounts[at], int)
+        if not is_plain or any(amounts[:at] + amounts[at + 2 :]):
+            raise UnreadableError
+        return self._padded(source(node), reading, amounts[at], named["value"] or 0)
+
+    _constant_pad_nd = _pad
+
+    def _roll(self, node: Node, reading: Reading) -> Node:
+        """Only where what comes round from the end is not used."""
+        _, shifts, dims = arguments(node).values()
+        if not mixes_time(node):
+            return self._entry_by_entry(node, reading)
+        if len(dims) != 1 or not isinstance(shifts[0], int) or not 0 < shifts[0] <= reading.first:
+            raise UnreadableError
+        return self.at(source(node), reading.moved(-shifts[0], TOKENS))
+
+    def _slice_scatter(self, node: Node, reading: Reading) -> Node:
+        if not self._is_along(node, reading):
+            return self._entry_by_entry(node, reading)
+        start = self._start(node, reading.dim)
+        part = source(node, 1)
+        size = sizes(part)[reading.dim]
+        found = self._within(part, reading.moved(-start, size))
+        if not size.per_token:
+            rest = reading._replace(
+                first=reading.first if start else max(reading.first, size.fixed)
+            )
+            found = self._before(start + size.fixed, reading, found, self.at(source(node), rest))
+        if start <= reading.first:
+            return found
+        early = self.at(source(node), reading._replace(last=start - 1))
+        return self._before(start, reading, early, found)
+
+    def _conv1d(self, node: Node, reading: Reading) -> Node:
+        x, weight, bias, stride, padding, dilation, groups = arguments(node).values()
+        is_one_sample = reading.dim == 2 and sizes(x)[0] == Size(0, 1)
+        if not is_one_sample or list(stride) != [1] or isinstance(padding, str):
+            raise UnreadableError
+        offsets = range(0, sizes(weight)[2].fixed * dilation[0], dilation[0])
+        taps = [self._padded(x, reading.moved(n, TOKENS), padding[0], 0) for n in offsets]
+        emit = self.emit
+        outputs, inputs, width = (size.fixed for size in sizes(weight))
+        stacked = emit(aten.stack.default, [emit.permute(tap, [2, 0, 1]) for tap in taps], 3)
+        stacked = emit.reshape(stacked, [self.count, groups, 1, inputs * width])
+        weight = emit.reshape(weight, [groups, outputs // groups, inputs * width])
+        if inputs == 1:  # many tiny products would be slow
+            y = emit(aten.sum.dim_IntList, emit(aten.mul.Tensor, stacked, weight), [3])
+        else:
+            y = emit(aten.einsum.default, "tgui,goi->tguo", [stacked, weight])
+        y = emit.reshape(y, [self.count, 1, outputs])
+        return emit.permute(y if bias is None else emit(aten.add.Tensor, y, bias), [1, 2, 0])
+
+    def _reshape(self, node: Node, reading: Reading) -> Node:
+        x = source(node)
+        shape = sizes(node)
+        for dim, size in enumerate(sizes(x)):
+            ahead = (
+                math.prod(s.fixed for s in xs) for xs in (sizes(x)[:dim], shape[: reading.dim])
+            )
+            if size == shape[reading.dim] and operator.eq(*ahead):
+                shape[reading.dim] = self.count
+                return self.emit.reshape(self.at(x, reading._replace(dim=dim)), shape)
+        raise UnreadableError
+
+    def _expand(self, node: Node, reading: Reading) -> Node:
+        x = source(node)
+        shape = sizes(node)
+        dim = reading.dim - len(shape) + len(sizes(x))
+        if dim >= 0 and sizes(x)[dim] == shape[reading.dim]:
+            x = self.at(x, reading._replace(dim=dim))
+        shape[reading.dim] = self.count
+        return self.emit(aten.expand.default, x, list(map(self.emit.size, shape)))
+
+    def _full(self, node: Node, reading: Reading) -> Node:
+        shape = [self.count if d == reading.dim else s for d, s in enumerate(sizes(node))]
+        size = list(map(self.emit.size, shape))
+        return self.emit(aten.full.default, size, *node.args[1:], **node.kwargs)
+
+    def _getitem(self, node: Node, reading: Reading) -> Node:
+        parts = self._entry_by_entry(source(node), reading, node)
+        return self.emit(operator.getitem, parts, node.args[1])
+
+    def _entry_by_entry(self, node: Node, reading: Reading, result: Node | None = None) -> Node:
+        shape = sizes(result or node)
+        if node.op != "call_function" or mixed_dims(node) is None or mixes_time(node):
+            raise UnreadableError
+        if not shape[reading.dim].per_token and not is_pointwise(node):
+            raise UnreadableError
+
+        def operand(x: Node) -> Any:
+            if is_size(x) or len(dims := time_dims(x)) > 1:
+                raise UnreadableError
+            if not shape[reading.dim].per_token:
+                dims = [d for d in [reading.dim - len(shape) + len(sizes(x))] if d >= 0]
+                dims = [d for d in dims if sizes(x)[d] == shape[reading.dim]]
+            return self.at(x, reading._replace(dim=dims[0])) if dims else x
+
+        args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
+        return self.emit(node.target, *args, **kwargs)  # type: ignore[arg-type]

@@ -1,0 +1,138 @@
+"""Bring every attention site to one form, on the KV heads alone.
+
+    k = repeat_kv(k); v = repeat_kv(v)
+    s = q @ k.mT * 0.25 + mask         ->    attention(q, k, v, score="add(mul(score, 0.25), ...)")
+    out = softmax(s) @ v
+
+Queries, keys and values become [tokens, heads, width]. Sites that read the same keys and values are
+given the same nodes. Sinks in the softmax become a factor on the output, and learned keys a term.
+An indexer that makes the mask gives the site its own arguments.
+"""
+
+import math
+import operator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from sh_compile.errors import HOW_TO_CALL, UnsupportedModelError
+from sh_compile.ops.attention import attention, precise
+from sh_compile.ops.formula import select_heads
+from ..analysis.provenance import Provenance
+from ..analysis.sites import Operand, Site, find_sites
+from ..ir import Emitter, before, facts, graphs
+from ..ir.graphs import refusal
+from ..ir.nodes import aten, dtype, op, sizes
+from .learned_keys import Learned, attend_to_learned, set_apart
+
+
+@dataclass(frozen=True)
+class InputEmbeddings:
+    """Where to take [tokens, heads, width] from: some heads of an operand, or a whole tensor."""
+
+    operand: Operand
+    holder: Node | None
+    numbers: Tensor  # [heads, width], see Provenance
+
+
+def match_attention(gm: fx.GraphModule) -> fx.GraphModule:
+    if not (found := find_sites(gm)):
+        reason = "no attention was found, so there is no cache to bound"
+        if any(op(node) in ("softmax", "scaled_dot_product_attention") for node in gm.graph.nodes):
+            reason = f"no attention was found along the tokens. {HOW_TO_CALL}"
+        raise UnsupportedModelError(facts(gm).model, "forward", reason)
+    sites, learned = zip(*(set_apart(gm, site) for site in found), strict=True)
+    provenance = Provenance(gm)
+    plans = [_kv_heads(site, provenance) for site in sites]
+    shared: dict[bytes, Node] = {}
+    replacements: dict[Node, Node] = {}
+    for site, first, (order, keys, values) in zip(sites, learned, plans, strict=True):
+        with before(gm, min([site.output.node, *site.scores.normalizers])) as emit:
+            stored = []
+            for vectors in (keys, values):
+                name = vectors.numbers.numpy().tobytes() + bytes(len(vectors.numbers))
+                stored.append(shared[name] if name in shared else _stored(emit, vectors))
+                shared[name] = stored[-1]
+            replacements |= _emit_site(emit, site, first, order, *stored)
+    for old, new in replacements.items():
+        old.replace_all_uses_with(new)
+    return graphs.finish(gm)
+
+
+def _numbers(operand: Operand, provenance: Provenance) -> Tensor:
+    numbers = provenance.of(operand.node).permute(operand.order)[0]
+    return numbers.reshape(-1, numbers.shape[-1])[list(operand.heads)]
+
+
+def _kv_heads(
+    site: Site, provenance: Provenance
+) -> tuple[list[int], InputEmbeddings, InputEmbeddings]:
+    """The site's heads, ordered so that those with equal keys and values are adjacent."""
+    keys = _numbers(site.scores.key, provenance)
+    values = _numbers(site.value, provenance)
+    groups: dict[bytes, list[int]] = {}
+    for head, pair in enumerate(torch.cat([keys, values], 1)):
+        groups.setdefault(pair.numpy().tobytes(), []).append(head)
+    if len({len(heads) for heads in groups.values()}) != 1:
+        raise refusal(site.output.node, "its KV heads serve unequal numbers of query heads")
+    leaders = [heads[0] for heads in groups.values()]
+
+    def vectors(operand: Operand, numbers: Tensor) -> InputEmbeddings:
+        holder = provenance.holder(operand.node, numbers[leaders])
+        return InputEmbeddings(_reorder(operand, leaders), holder, numbers[leaders])
+
+    order = [head for heads in groups.values() for head in heads]
+    return order, vectors(site.scores.key, keys), vectors(site.value, values)
+
+
+def _reorder(operand: Operand, heads: list[int]) -> Operand:
+    return replace(operand, heads=tuple(operand.heads[h] for h in heads))
+
+
+def _by_head(emit: Emitter, operand: Operand) -> Node:
+    count, *heads, width = (sizes(operand.node)[d] for d in operand.order)
+    node = emit.permute(operand.node, operand.order)
+    node = emit.reshape(node, [count, math.prod(size.fixed for size in heads), width])
+    return emit.select(node, 1, list(operand.heads))
+
+
+def _stored(emit: Emitter, vectors: InputEmbeddings) -> Node:
+    if vectors.holder is None:
+        return _by_head(emit, vectors.operand)
+    return emit.time_first(vectors.holder, tuple(vectors.numbers.shape))
+
+
+def _emit_site(
+    emit: Emitter, site: Site, learned: Learned | None, order: list[int], k: Node, v: Node
+) -> dict[Node, Node]:
+    q = _by_head(emit, _reorder(site.scores.query, order))
+    tables = [emit.constant("table", table) for table in site.tables]
+    like = q.meta["val"].to(precise(dtype(q)))
+    vals = like.new_empty((*like.shape[:2], sizes(v)[2].fixed)), like.new_empty(like.shape[:2])
+    score = repr(select_heads(site.scores.formula, order))
+    index, how = (x.args, x.kwargs) if (x := site.scores.indexer) else ((), {})
+    node = emit.shaped(vals, attention, q, k, v, *index, score=score, tables=tables, **how)
+    back = sorted(range(len(order)), key=order.__getitem__)
+    output, lse = (emit.select(emit(operator.getitem, node, i), 1, back) for i in range(2))
+
+    if learned is not None:
+        query, keys, values = (_by_head(emit, x) for x in (site.scores.query, *learned))
+        form = {"score": repr(site.scores.formula), "tables": tables}
+        output, lse = attend_to_learned(emit, query, keys, values, output, lse, **form)
+    if site.scores.sinks:  # softmax over [scores, sinks] leaves the scores this share
+        sinks = emit(aten.cat.default, [_by_head(emit, sink) for sink in site.scores.sinks], 2)
+        sinks = emit(aten.logsumexp.default, emit.cast(sinks, like.dtype), [2])
+        share = emit(aten.sigmoid.default, emit(aten.sub.Tensor, lse, sinks))
+        output = emit(aten.mul.Tensor, output, emit(aten.unsqueeze.default, share, 2))
+
+    def in_place_of(old: Node, new: Node) -> Node:
+        return emit.reshape(emit.cast(new, dtype(old)), sizes(old))
+
+    old = site.output.node
+    dims = site.output.order
+    output = emit.reshape(output, [sizes(old)[d] for d in dims])
+    output = emit.permute(output, [dims.index(d) for d in range(len(dims))])
+    normalizers = {n: in_place_of(n, emit.permute(lse, [1, 0])) for n in site.scores.normalizers}
+    return {old: in_place_of(old, output), **normalizers}

@@ -1,0 +1,118 @@
+"""Bring each indexer of learned sparse attention to one node, which ``match_attention`` takes in.
+
+    keys = pool(ending_runs(x, 2))                 keys = pool(stack([previous(x), x]))
+    ratings = weights @ relu(q @ keys.mT / 4)  ->  indexer(q, keys, weights, selected=8, run=2)
+    best_keys(ratings, counts, 8, 2)
+
+Only the order of the ratings matters, so positive factors are left out.
+"""
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from sh_compile.ops.selection import BEST_KEYS, ENDING_RUNS, indexer
+from sh_compile.ops.shifts import previous
+from ..analysis.positions import counts_positions, sums_over_time
+from ..ir import Emitter, before, facts, graphs
+from ..ir.graphs import refusal
+from ..ir.nodes import (
+    EXAMPLE_LENGTH,
+    TOKENS,
+    Size,
+    arguments,
+    aten,
+    dtype,
+    is_size,
+    named_dims,
+    op,
+    sizes,
+    source,
+)
+
+ONE = Size(0, 1)
+OTHER_RATINGS = "its indexer does not rate keys by a weighted sum of relu(query . key)"
+
+
+def match_indexers(gm: fx.GraphModule) -> fx.GraphModule:
+    for node in graphs.find(gm, BEST_KEYS):
+        ratings, counts, selected, run = arguments(node).values()
+        _check_unpadded(gm, node, counts)
+        queries, keys, weights = _operands(ratings)
+        _check_pooled(keys, run)
+        with before(gm, node) as emit:
+            heads, width = (size.fixed for size in sizes(queries)[2:])
+            if weights is None:
+                like = {"dtype": dtype(queries), "device": facts(gm).device}
+                weights = emit(aten.full.default, [emit.size(TOKENS), heads], 1, **like)
+            shapes = (queries, (heads, width)), (keys, (1, width)), (weights, (heads, 1))
+            vectors = [emit.time_first(x, shape) for x, shape in shapes]
+            taken = emit.shaped(node.meta["val"][0], indexer, *vectors, selected=selected, run=run)
+            node.replace_all_uses_with(emit(aten.unsqueeze.default, taken, 0))
+    for node in graphs.find(gm, ENDING_RUNS):
+        with before(gm, node) as emit:
+            node.replace_all_uses_with(_ending_runs(emit, *arguments(node).values()))
+    return graphs.finish(gm)
+
+
+def _check_unpadded(gm: fx.GraphModule, node: Node, counts: Node) -> None:
+    tokens = torch.zeros(1, EXAMPLE_LENGTH, dtype=torch.int64, device=facts(gm).device)
+    from_tokens = counts in graphs.descendants(gm, [graphs.placeholder(gm, "tokens")])
+    if from_tokens or graphs.compute(gm, counts, tokens).tolist() != [[*range(EXAMPLE_LENGTH + 1)]]:
+        raise refusal(node, "its indexer is told that some tokens are padding")
+
+
+def _operands(ratings: Node) -> tuple[Node, Node, Node | None]:
+    """Queries [1, T, I, D], keys [1, 1, D, T] and any weights [1, T, 1, I]."""
+    total = _unscaled(ratings)
+    weights = None
+    if op(total) == "matmul" and sizes(source(total))[:3] == [ONE, TOKENS, ONE]:
+        weights = source(total)
+        by_head = source(total, 1)
+    elif op(total) == "sum" and named_dims(total) == [2]:
+        by_head = source(total)
+    else:
+        raise refusal(total, OTHER_RATINGS)
+    if op(relu := _unscaled(by_head)) != "relu":
+        raise refusal(relu, OTHER_RATINGS)
+    if op(product := _unscaled(source(relu))) != "matmul" or sizes(product) != sizes(by_head):
+        raise refusal(product, OTHER_RATINGS)
+    queries = source(product)
+    keys = source(product, 1)
+    heads, width = sizes(queries)[-2:]
+    if (sizes(queries), sizes(keys)) != ([ONE, TOKENS, heads, width], [ONE, ONE, width, TOKENS]):
+        raise refusal(product, OTHER_RATINGS)
+    return queries, keys, weights
+
+
+def _unscaled(node: Node) -> Node:
+    """Before positive factors, casts that do not round, and dimensions of 1 that are dropped."""
+    if op(node) in ("mul", "div"):
+        is_positive = isinstance(factor := node.args[1], int | float) and factor > 0
+        keeps_order = is_positive and not node.kwargs.get("rounding_mode")
+    elif op(node) == "_to_copy":
+        keeps_order = torch.promote_types(dtype(source(node)), dtype(node)) == dtype(node)
+    else:
+        keeps_order = op(node) == "squeeze"
+    return _unscaled(source(node)) if keeps_order else node
+
+
+def _check_pooled(keys: Node, run: int) -> None:
+    """The model has a key for each run, and we one for each token. So none may know its place."""
+
+    def inputs(node: Node) -> list[Node]:
+        return [] if is_size(node) or node.target is ENDING_RUNS else node.all_input_nodes
+
+    for node in graphs.reachable([keys], inputs) if run > 1 else ():
+        if node.op == "placeholder" or counts_positions(node) or sums_over_time(node):
+            raise refusal(keys, "an index key is made of more than its run of tokens")
+    runs = {n.args[1] for n in graphs.reachable([keys], inputs) if n.target is ENDING_RUNS}
+    if (runs or {1}) != {run}:
+        raise refusal(keys, "its indexer pools runs of one length, and selects runs of another")
+
+
+def _ending_runs(emit: Emitter, x: Node, run: int) -> Node:
+    members = [emit.time_first(x, [sizes(x)[2].fixed])]
+    while len(members) < run:
+        members.insert(0, emit.shaped(members[0].meta["val"], previous, members[0]))
+    return emit(aten.unsqueeze.default, emit(aten.stack.default, members, 1), 0)

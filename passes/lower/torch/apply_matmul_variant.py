@@ -1,0 +1,23 @@
+"""Compute a block's projections in the arrangement that suits the machine and the number of rows.
+
+linear(x, W, b)     ->     linear_in_slabs(x, W, b, slabs), for example
+"""
+
+from dataclasses import replace
+
+from torch import fx
+
+from sh_compile.ops.matmul import MatmulVariant
+from ...analysis.blocks import stored_projections
+from ...ir import graphs
+from ...ir.meta import Block
+from ...ir.nodes import arguments
+
+
+def apply_matmul_variant(gm: fx.GraphModule, block: Block, way: MatmulVariant) -> fx.GraphModule:
+    """``gm`` is a copy of the block's graph."""
+    for p, _ in list(stored_projections(replace(block, graph=gm))):
+        operands = arguments(p.node).values()  # anew: the input may have been replaced
+        graphs.substitute(p.node, way.function, *operands, *way.settings)
+    gm.recompile()
+    return gm

@@ -1,0 +1,72 @@
+"""Rules for rounded weights.
+
+ONNX Runtime makes one integer product of a blocked DequantizeLinear and the MatMul that reads it,
+but only if nothing stands between them and nothing else reads the first. So weights are stored as
+[inputs, outputs], and an embedding has a table of its own, of which a run touches few pages.
+"""
+
+import math
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import from_torch_dtype
+from torch import Tensor
+
+from .....ops.quantized_weights import BLOCK, PANEL, bits_of, by_output
+from .layers import by_expert
+from .translator import Translator, rule
+
+BLOCKED_OPSET = 21
+BLOCKED_IR_VERSION = 10
+LEVELS = {8: ir.DataType.INT8, 4: ir.DataType.INT4}
+
+
+@rule("rounded_linear")
+def _(t: Translator, out: Tensor, x: Tensor, packed: Tensor, scales: Tensor, outputs: int) -> Any:
+    rows = t.builder.reshape(t.of(x), [math.prod(x.shape[:-1]), x.shape[-1]])
+    product = t("MatMul", rows, _matrix(t, x, packed, scales, outputs))
+    return product if x.ndim == 2 else t.shaped(product, out)
+
+
+@rule("rounded_expert_linear")
+def _(
+    t: Translator, out: Tensor, x: Tensor, packed: Tensor, scales: Tensor, outputs: int, chosen: Any
+) -> Any:
+    matrices = [_matrix(t, x, *own, outputs) for own in zip(packed, scales, strict=True)]
+    return by_expert(t, x, matrices, chosen)
+
+
+@rule("rounded_embedding")
+def _(t: Translator, out: Tensor, ids: Tensor, packed: Tensor, scales: Tensor, *_: Any) -> Any:
+    rows = PANEL * len(packed)
+    blocks = packed.shape[1]
+    later = t.builder.later_weight
+    levels = later(lambda: by_output(packed, scales)[0], LEVELS[8], [rows, blocks, BLOCK])
+    steps = later(lambda: by_output(packed, scales)[1], ir.DataType.FLOAT, [rows, blocks, 1])
+    vectors = t("Mul", t.of(t("Gather", levels, ids), torch.float32), t("Gather", steps, ids))
+    vectors = t.builder.reshape(vectors, [*ids.shape, blocks * BLOCK])
+    if out.shape[-1] % BLOCK:
+        vectors = t.slice(vectors, -1, 0, out.shape[-1])
+    return t.of(vectors, out.dtype)
+
+
+def _matrix(t: Translator, x: Tensor, packed: Tensor, scales: Tensor, outputs: int) -> ir.Value:
+    t.builder.graph.opset_imports[""] = BLOCKED_OPSET
+    t.builder.model.ir_version = BLOCKED_IR_VERSION
+    inputs = int(x.shape[-1])
+    later = t.builder.later_weight
+
+    def levels() -> Tensor:
+        return by_output(packed, scales)[0].flatten(1)[:outputs, :inputs].T
+
+    def steps() -> Tensor:
+        return by_output(packed, scales)[1][:outputs].T
+
+    return t(
+        "DequantizeLinear",
+        later(levels, LEVELS[bits_of(packed)], [inputs, outputs]),
+        later(steps, from_torch_dtype(x.dtype), [packed.shape[1], outputs]),
+        axis=0,
+        block_size=BLOCK,
+    )

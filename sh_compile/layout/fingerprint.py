@@ -1,0 +1,14 @@
+"""Tells apart models that have the same weights, but another activation, epsilon or order."""
+
+import statistics
+from typing import NamedTuple
+
+
+class LogitFingerprint(NamedTuple):
+    logits: tuple[float, ...]  # a few, of fixed tokens
+    tolerance: float  # for the rounding of other machines and releases
+
+    def is_like(self, other: "LogitFingerprint") -> bool:
+        """By the median, since rounding may send a token to another expert."""
+        gaps = [abs(a - b) for a, b in zip(self.logits, other.logits, strict=False)]
+        return bool(gaps) and statistics.median(gaps) <= max(self.tolerance, other.tolerance)

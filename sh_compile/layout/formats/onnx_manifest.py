@@ -1,0 +1,66 @@
+"""``sh_compile.onnx``: a folder whose ``manifest.json`` has all that a host needs to drive it."""
+
+from pydantic import JsonValue
+
+from . import Schema, added
+from .manifest import Manifest
+
+HELD = "held"  # an optional input of the eviction graphs
+VECTORS, OFFSETS = "vectors", "offsets"  # and those of the step
+HOLDS = "holds"  # the last output of a part: whether its graph is right for inputs of these sizes
+
+
+class TensorSpec(Schema):
+    name: str
+    dtype: str
+    shape: list[int | str]
+
+
+class StepGraph(Schema):
+    file: str
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    in_place: list[str]  # the state whose input and output are proved safe to share a buffer
+    max_tokens: int
+    varies: bool | None = added()  # whether it loops, or has sizes that depend on the data
+
+
+class EvictionGraphs(Schema):
+    group: int
+    first: str
+    later: str
+
+
+class Subgraph(Schema):
+    """A module that runs before the decoder, such as a vision tower."""
+
+    module: str
+    file: str
+    inputs: list[TensorSpec]
+    unused: list[str]  # the tensors that the module takes, and does not read
+    settings: dict[str, JsonValue]  # its other arguments, which the graph has fixed
+    results: str  # how the outputs nest, as torch's pytree writes it
+    absent: list[int]  # the places in that which hold None
+
+
+class OnnxManifest(Manifest):
+    NAME = "sh_compile.onnx"
+    VERSION = 2
+    ADVICE = ". If you have changed the graphs on purpose, give modified=True (--modified)."
+
+    step: StepGraph
+    evictions: list[EvictionGraphs]
+    parts: list[Subgraph] | None = added()
+
+    @property
+    def version(self) -> int:
+        return 1 if self.layout.recall is None and not self.load_optional_io().sources else 2
+
+    @staticmethod
+    def is_graph(name: str) -> bool:
+        """Or a graph's weights."""
+        return ".onnx" in name
+
+    @staticmethod
+    def is_fixed(name: str) -> bool:
+        return OnnxManifest.is_graph(name) or Manifest.is_fixed(name)

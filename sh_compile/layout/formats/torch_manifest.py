@@ -1,0 +1,69 @@
+"""``sh_compile.model``: a folder with a graph of ATen operations, its weights and native code."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from . import Schema
+from .manifest import Manifest
+
+GRAPHS = "graphs.json"
+WEIGHTS = "weights.safetensors"
+NATIVE = "native"  # a folder of libraries
+
+
+class StoredNode(Schema):
+    """In its arguments, an object with one key stands for what JSON lacks, as ``{"node": 3}``."""
+
+    op: str  # "input", "weight", "scan", "output", or the name of a function
+    args: list[Any] = Field(default=[])
+    kwargs: dict[Annotated[str, Field(pattern=r"^\w+$")], Any] = Field(default={})
+    cell: "list[StoredNode] | None" = None  # of a scan
+
+
+class StoredBlock(Schema):
+    nodes: list[StoredNode]
+    shapes: tuple[tuple[int | None, ...], ...]  # of its inputs; None where a size varies
+    stored: tuple[int, ...]  # the inputs that are weights
+
+
+class StoredEviction(Schema):
+    group: int
+    first: bool
+    nodes: list[StoredNode]
+
+
+class StoredStep(Schema):
+    step: list[StoredNode]
+    blocks: list[StoredBlock]
+
+
+class StoredGraphs(StoredStep):
+    evictions: list[StoredEviction]  # one of each kind
+    wide: StoredStep | None = None
+
+
+class NativeStep(Schema):
+    arrangement: str  # of the products with weights
+    libraries: list[str | None]  # for each block
+
+
+class NativeCode(Schema):
+    machine: dict[str, str]  # what it was compiled for
+    steps: dict[str, NativeStep]  # by kind
+    wide: dict[str, NativeStep] = Field(default={})  # the same, if a model decodes in wide steps
+    evictions: dict[int, str]  # by group, for later evictions
+    kernels: str | None = None  # the library that the others call
+
+
+class TorchManifest(Manifest):
+    NAME = "sh_compile.model"
+    VERSION = 1
+
+    backend: str
+    native: NativeCode | None
+
+    @staticmethod
+    def is_fixed(name: str) -> bool:
+        ours = name in (GRAPHS, WEIGHTS) or name.startswith(f"{NATIVE}/")
+        return ours or Manifest.is_fixed(name)

@@ -1,0 +1,135 @@
+"""How a weight is stored in 8 or 4 bits, and the nodes that read it.
+
+Each ``BLOCK`` neighbouring inputs of an output share a scale: weight = (code - offset) * scale.
+Codes lie as a processor's byte products take them, four inputs of each of a panel's outputs:
+
+    codes   uint8 [panels, blocks, bits, PANEL, 4]   at 4 bits, a block's second half lies high
+    scales  int16 [panels, blocks, PANEL]            bfloat16's bits, safe from changes of type
+
+Both sizes are filled up with zeros. Experts have one more dimension in front.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import as_node
+from .experts import by_expert
+
+BLOCK = PANEL = 32
+# Steps from zero to a block's largest weight. With few levels, the best of several is taken.
+REACHES = {8: (127.0,), 4: (7.0, 7.4, 7.8, 8.2, 8.6)}
+AT_A_TIME = 2**19  # weights, which then stay in the processor's cache
+
+
+class QuantizedWeight(NamedTuple):
+    packed: Tensor
+    scales: Tensor
+
+
+def quantize_matrix(weight: Tensor, bits: int) -> QuantizedWeight:
+    """Of [outputs, inputs]."""
+    some_rows = weight.split(PANEL * _panels_at_a_time(weight.shape[1]))
+    parts = (_quantize_panels(rows.float(), bits) for rows in some_rows)
+    return QuantizedWeight(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _panels_at_a_time(inputs: int) -> int:
+    return max(AT_A_TIME // PANEL // inputs, 1)
+
+
+def _quantize_panels(weight: Tensor, bits: int) -> QuantizedWeight:
+    filled = nn.functional.pad(weight, (0, -weight.shape[1] % BLOCK, 0, -len(weight) % PANEL))
+    blocks = filled.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, PANEL))
+    offset = 2 ** (bits - 1)
+    low = blocks.amin(-1, keepdim=True)
+    high = blocks.amax(-1, keepdim=True)
+    # 4 bits have one more level below zero than above, and the largest weight gets that side.
+    largest = torch.where(high > -low, -high if bits == 4 else high, -low)
+
+    def levels_for(scales: Tensor) -> Tensor:
+        levels = (blocks / torch.where(scales == 0, 1, scales)).round_()
+        return levels.clamp_(-8 if bits == 4 else -127, offset - 1)
+
+    scales, *others = tried = [(largest / reach).bfloat16().float() for reach in REACHES[bits]]
+    if others:
+        errors = [(levels_for(s) * s - blocks).square().sum(-1, keepdim=True) for s in tried]
+        scales = torch.cat(tried, -1).gather(-1, torch.cat(errors, -1).argmin(-1, keepdim=True))
+    packed = (levels_for(scales) + offset).to(torch.uint8)
+    if bits == 4:
+        packed = packed[..., : BLOCK // 2] + 16 * packed[..., BLOCK // 2 :]
+    packed = packed.unflatten(-1, (bits, 4)).permute(0, 2, 3, 1, 4)
+    return QuantizedWeight(
+        packed.contiguous(), scales[..., 0].mT.contiguous().bfloat16().view(torch.int16)
+    )
+
+
+def bits_of(packed: Tensor) -> int:
+    return packed.shape[-3]
+
+
+def by_output(packed: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 levels [outputs, blocks, BLOCK] and float32 scales [outputs, blocks], filled up."""
+    fours = (
+        packed.view(torch.int32).permute(0, 3, 1, 2, 4).flatten(0, 1)
+    )  # faster than single bytes
+    return _levels(fours.contiguous().view(torch.uint8)), _scales(scales.mT.flatten(0, 1))
+
+
+def _levels(packed: Tensor) -> Tensor:
+    """[..., bits, 4] -> [..., BLOCK]"""
+    bits = packed.shape[-2]
+    packed = packed.flatten(-2)
+    packed = torch.cat([packed & 15, packed >> 4], -1) if bits == 4 else packed
+    return (packed - 2 ** (bits - 1)).view(torch.int8)
+
+
+def _scales(stored: Tensor) -> Tensor:
+    return stored.view(torch.bfloat16).float()
+
+
+def _widen(levels: Tensor, scales: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:
+    return (levels * scales[..., None]).flatten(-2)[..., :inputs].to(dtype)
+
+
+def quantized_linear(x: Tensor, packed: Tensor, scales: Tensor, outputs: int) -> Tensor:
+    """On a CPU, widening a few panels at a time is ten times as fast as widening all."""
+    panels = _panels_at_a_time(x.shape[-1]) if x.is_cpu else len(packed)
+    parts = zip(packed.split(panels), scales.split(panels), strict=True)
+    weights = (_widen(*by_output(*part), x.shape[-1], x.dtype) for part in parts)
+    return torch.cat([nn.functional.linear(x, w) for w in weights], -1)[..., :outputs].contiguous()
+
+
+def quantized_expert_linear(
+    rows: Tensor, packed: Tensor, scales: Tensor, outputs: int, experts: Tensor
+) -> Tensor:
+    return by_expert(
+        rows, experts, outputs, lambda x, e: quantized_linear(x, packed[e], scales[e], outputs)
+    )
+
+
+def quantized_embedding(
+    ids: Tensor, packed: Tensor, scales: Tensor, width: int, dtype: torch.dtype
+) -> Tensor:
+    """The rows ``ids`` of the matrix."""
+    panel = ids // PANEL
+    output = ids % PANEL
+    return _widen(
+        _levels(packed[panel, :, :, output]), _scales(scales[panel, :, output]), width, dtype
+    )
+
+
+def linear_like(x: Tensor, packed: Tensor, scales: Tensor, outputs: int, *_: Tensor) -> Tensor:
+    return x.new_empty(*x.shape[:-1], outputs)
+
+
+def _rows_like(
+    ids: Tensor, packed: Tensor, scales: Tensor, width: int, dtype: torch.dtype
+) -> Tensor:
+    return ids.new_empty(*ids.shape, width, dtype=dtype)
+
+
+QUANTIZED_LINEAR = as_node("rounded_linear", quantized_linear, linear_like)
+QUANTIZED_EXPERT_LINEAR = as_node("rounded_expert_linear", quantized_expert_linear, linear_like)
+QUANTIZED_EMBEDDING = as_node("rounded_embedding", quantized_embedding, _rows_like)
