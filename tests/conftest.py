@@ -10,6 +10,7 @@ import torch
 
 from . import models
 from .garbage import collect_seldom
+from .gpu import standin
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, max_examples=25, deadline=None, database=None
@@ -35,6 +36,16 @@ def _seeded_and_without_gradients():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def counted():
+    """``with counted() as seen:`` counts copies, waits and captures on the stand-in for a GPU."""
+    if standin.mode is None:
+        pytest.skip("only the stand-in counts: see tests/gpu/standin")
+    from .gpu.standin import events
+
+    return events.counted
 
 
 @pytest.fixture(scope="session")

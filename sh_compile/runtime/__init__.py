@@ -1,6 +1,6 @@
 """Drives a back end: the schedule, caches and their rows, the step loop and recall. No torch."""
 
-from .backend import Array, BindingMemo, Device, Job, State
+from .backend import Array, Device, Job, State
 from .cache import Cache, Weights
 from .embeddings import NO_EMBEDDINGS, InputEmbeddings
 from .encoder_kv import EncoderKV, Stacked

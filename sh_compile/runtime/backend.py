@@ -1,12 +1,10 @@
 """What the runtime asks of a back end: a runner for its graphs, and a device for its state."""
 
 import math
-import threading
-import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import safetensors.numpy
@@ -102,22 +100,3 @@ class Runner(Protocol):
 
     def running(self) -> AbstractContextManager[object]:
         """Entered around a call's steps, and the host's work between them."""
-
-
-Binding = TypeVar("Binding")
-
-
-class BindingMemo(threading.local, Generic[Binding]):
-    """Keeps each thread's last binding. That is what a runner prepares for a shape of step."""
-
-    shapes: object = None
-    state: weakref.ref[State]  # weak, so that a cache that is let go is freed
-
-    def get(self, inputs: Iterable[Array], state: State, bind: Callable[[], Binding]) -> Binding:
-        shapes = [x.shape for x in inputs]
-        if shapes != self.shapes or self.state() is not state:
-            self.shapes = None
-            self.binding = bind()
-            self.shapes = shapes
-            self.state = weakref.ref(state)
-        return self.binding

@@ -24,7 +24,8 @@ from ...passes import (
 )
 from ...policies import Policy
 from ...policies.eviction import Eviction, eviction_kinds
-from ...runtime import Array, BindingMemo, State
+from ...runtime import Array, State
+from ..bindings import BindingMemo
 from .blocks import CompiledBlock
 from .cuda_graphs import CapturedStep
 from .device import TorchDevice

@@ -17,7 +17,8 @@ from ....layout.formats.folders import read_manifest
 from ....layout.formats.onnx_manifest import HELD, OFFSETS, VECTORS, OnnxManifest
 from ....memory import release_freed_memory
 from ....report import Report
-from ....runtime import Array, BindingMemo, Device, Engine, Job, State, open_engine
+from ....runtime import Array, Device, Engine, Job, State, open_engine
+from ...bindings import BindingMemo
 from .sessions import CUDA_GRAPH, Provider, bind, open_session, without_capture
 
 NO_GRAPH, MOST_GRAPHS = -1, 64  # past so many CUDA graphs, steps run uncaptured
