@@ -9,6 +9,8 @@ from ..runtime import hash_tokens
 
 
 class Ranks:
+    """This process's place among the ranks of a one-dimensional mesh, and their collectives."""
+
     def __init__(self, mesh: DeviceMesh) -> None:
         if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
             raise ValueError(f"mesh must be a DeviceMesh with one dimension, not {mesh!r}")
@@ -25,7 +27,7 @@ class Ranks:
         generator.set_rng_state(state.cpu())
 
     def agree(self, tokens: Tensor) -> bool:
-        """Whether all ranks hold the same tokens."""
+        """Return whether all ranks hold the same tokens."""
         mine = hash_tokens(tokens.cpu().numpy())
         extremes = torch.tensor([mine, -mine], device=self.device)
         dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)

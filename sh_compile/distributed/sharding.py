@@ -15,13 +15,15 @@ from .ranks import Ranks
 
 @dataclass(frozen=True)
 class Share:
+    """Which KV heads one rank holds. A site is one attention in the graph, and a store its KV."""
+
     ranks: Ranks
     everyone: CacheSpec  # of the model before it was split
     heads: tuple[tuple[int, ...], ...]  # for each site, the KV heads that this rank has
     notes: tuple[str, ...]
 
     def of(self, whole: Layout, cache_spec: CacheSpec, policy: Policy) -> Layout:
-        """This rank's heads of a layout that was made for the whole model."""
+        """Return the layout of this rank's heads, given that of the whole model."""
         budgets = {
             mine: [whole.slots[store][head] for head in heads]
             for mine, store, heads in zip(cache_spec.sites, whole.sites, self.heads, strict=True)
@@ -33,7 +35,10 @@ class Share:
 def shard(
     whole: fx.GraphModule, cells: list[fx.GraphModule], ranks: Ranks, read: Reader
 ) -> tuple[fx.GraphModule, list[fx.GraphModule], Weights, Share]:
-    """This rank's graph and recurrent cells, and the weights that it has read for them."""
+    """Cut a model down to this rank's part, and read only the weights that this part needs.
+
+    ``cells`` are the recurrent layers' graphs for one token, which every rank keeps whole.
+    """
     everyone = find_cache_spec(whole)
     whole = pipeline.shard(whole, Rank(ranks.number, ranks.size, ranks.group.group_name), read)
     cells = [pipeline.shard_cell(cell, read) for cell in cells]
@@ -54,7 +59,8 @@ def shard(
             "the other sites and their caches are replicated: the ranks do not divide their KV "
             "heads, or their heads do not reach one output projection"
         )
-    if replicated := whole_projections(whole) + [facts(cell).model for cell in cells]:
+    replicated = whole_projections(whole) + [facts(cell).model for cell in cells]
+    if replicated:
         notes.append(f"replicated: embeddings, norms, {', '.join(replicated)}")
     weights = identify([x for x in held if x.is_floating_point() and x.ndim > 1])
     return whole, cells, weights, Share(ranks, everyone, heads, tuple(notes))

@@ -11,23 +11,23 @@ NOBODY = 2**30  # in place of the only expert: the row is not multiplied, and ge
 
 
 def by_expert(
-    rows: Tensor, experts: Tensor, outputs: int, product: Callable[[Tensor, int], Tensor]
+    rows: Tensor, experts: Tensor, outputs: int, matmul: Callable[[Tensor, int], Tensor]
 ) -> Tensor:
-    """One ``product`` for each chosen expert, with all of its rows."""
+    """Call ``matmul(its rows, expert)`` for each chosen expert, and join the results."""
     output = rows.new_empty(len(rows), outputs)
     chosen, counts = experts.unique(return_counts=True)
     for expert, mine in zip(chosen.tolist(), experts.argsort().split(counts.tolist()), strict=True):
-        output[mine] = 0 if expert == NOBODY else product(rows[mine], expert)
+        output[mine] = 0 if expert == NOBODY else matmul(rows[mine], expert)
     return output
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
-    """``rows[i] @ weights[experts[i]]`` for [R, I], [E, I, O] and [R], copying no weight."""
+    """Compute ``rows[i] @ weights[experts[i]]`` for [R, I], [E, I, O] and [R], copying no weight."""
     return by_expert(rows, experts, weights.shape[2], lambda x, expert: x @ weights[expert])
 
 
 def linear_by_expert(rows: Tensor, weights: Sequence[Tensor], experts: Tensor) -> Tensor:
-    """The same, with a matrix for each expert."""
+    """Compute ``rows[i] @ weights[experts[i]]``, where each expert has its own tensor [I, O]."""
     return grouped_linear(rows, torch.stack(list(weights)), experts)
 
 

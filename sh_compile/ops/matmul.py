@@ -1,4 +1,4 @@
-"""Matrix products, in the arrangements that are fast for the shapes of decoding."""
+"""Variants of a matmul that are fast for the shapes of decode."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,19 +12,19 @@ BY_GROUP = "bhgti,bhio->bhgto"
 
 
 class MatmulVariant(NamedTuple):
-    """A way to compute ``linear``: ``function(x, weight, bias, *settings)``."""
+    """One implementation of ``linear``, called as ``function(x, weight, bias, *settings)``."""
 
     function: Callable[..., Tensor]
     settings: tuple[int, ...] = ()
 
 
 def by_group(x: Tensor, matrices: Tensor) -> Tensor:
-    """[B, H, G, T, I] @ [B, H, I, O], without repeating the matrices of a KV head G times."""
+    """Compute [B, H, G, T, I] @ [B, H, I, O], without repeating a KV head's matrices G times."""
     return torch.einsum(BY_GROUP, x, matrices)
 
 
 def linear_by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """``linear``, by the library that on some processors is faster than torch's BLAS."""
+    """Compute ``linear`` by oneDNN, which on some processors is faster than torch's BLAS."""
     y = ONEDNN_LINEAR(x, weight)
     return y if bias is None else y + bias
 
@@ -38,10 +38,10 @@ ONEDNN_LINEAR = as_node("onednn_linear", _onednn_linear, fake=torch.nn.functiona
 
 
 def linear_in_slabs(x: Tensor, weight: Tensor, bias: Tensor | None, slabs: int) -> Tensor:
-    """``linear``, as ``weight @ x.T`` with the weight's rows in equal slabs, one for each thread.
+    """Compute ``linear`` as ``weight @ x.T``, with an equal slab of the weight for each thread.
 
-    BLAS copies the right operand of a product into a layout of its own. For a few rows of ``x``
-    that costs more than the product, and on the left the weight is only streamed through.
+    BLAS copies the right operand of a matmul into a layout of its own. For a few rows of ``x``
+    that costs more than the matmul, and on the left the weight is only streamed through.
     """
     columns = x.reshape(-1, x.shape[-1]).T
     if slabs > 1 and len(weight) % slabs == 0:

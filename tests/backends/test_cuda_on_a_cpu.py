@@ -82,7 +82,7 @@ def test_a_graph_with_a_loop_is_not_captured(tmp_path):
         assert not sh_compile.load_onnx(tmp_path, CAPTURING).engine.runner.captures
 
 
-def test_a_product_that_is_wider_than_its_operands_is_exported():
+def test_a_matmul_that_is_wider_than_its_operands_is_exported():
     recorder = Recorder({})
     x = recorder.add_input("x", [4, 4], "float16")
     value = RULES["mm"](recorder.translator, torch.empty(4, 4), x, x, torch.float32)

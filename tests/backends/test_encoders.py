@@ -98,7 +98,7 @@ def test_wide_steps_are_compiled_ahead_of_time(name, tmp_path):
         model = vision.build(name)
         given = vision.inputs(name)
     folder = written("saved", lm, tmp_path)
-    assert set(folder.engine.runner.widened().variants) == {"single", "batch", "any"}
+    assert set(folder.engine.runner.embeddings_runner().variants) == {"single", "batch", "any"}
     for beams in (1, 2):
         assert torch.equal(
             *(m.generate(**given, **GREEDY, num_beams=beams) for m in (folder, model))

@@ -91,7 +91,7 @@ def check_plans_sampling_and_replicas(mesh, folder):
 
 
 def check_quantized_weights(mesh, folder):
-    """Each rank's inputs are whole blocks, so it rounds as one process does."""
+    """Each rank's inputs are whole blocks, so it quantizes as one process does."""
     sharded, single = both(zoo.build("llama", intermediate_size=128).double(), mesh, weight_bits=4)
     assert_same_logits(sharded, single)
     packed = (sum(x.numel() for x in lm.graph_module.buffers()) for lm in (sharded, single))
@@ -136,8 +136,12 @@ def check_that_a_user_may_pause(mesh, folder):
         assert on_first_rank(typed) == "a line"
 
 
-CHECKS = [check_halves_from_checkpoints, check_plans_sampling_and_replicas]
-CHECKS += [check_that_a_user_may_pause, check_that_a_death_is_an_error]
+CHECKS = [
+    check_halves_from_checkpoints,
+    check_plans_sampling_and_replicas,
+    check_that_a_user_may_pause,
+    check_that_a_death_is_an_error,
+]
 
 
 def rank_main(rank, folder, checks=CHECKS):

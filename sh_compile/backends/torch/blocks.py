@@ -1,4 +1,4 @@
-"""One block of a graph under ``torch.compile``.
+"""Runs one block under ``torch.compile``. A block is a part of the step graph that layers share.
 
 Dynamo checks hundreds of guards at each call. In decode the weights have flushed them from the
 processor's caches, and they are a large part of the step. But a block depends on its tensors alone,
@@ -19,7 +19,7 @@ from .inductor import inductor_options
 
 
 class GuardedCall(NamedTuple):
-    """What Dynamo did once its guards had passed."""
+    """The call of the compiled code that Dynamo made once its guards had passed."""
 
     code: Callable[..., Any]
     arguments: Sequence[Any]
@@ -27,10 +27,25 @@ class GuardedCall(NamedTuple):
 
 
 class CompiledBlock:
+    """A graph from tensors to tensors, which is compiled at its first call.
+
+    Args:
+        shapes: The sizes of each input, with None where a size varies between calls.
+        backend: The name of a torch.compile back end.
+        recurs: Whether the same few sizes come again and again, as they do in decode. Only then
+            are the guards skipped.
+        title: What the progress display calls the block.
+    """
+
     def __init__(
-        self, block: fx.GraphModule, shapes: Sequence[Shape], backend: str, recurs: bool, title: str
+        self,
+        block: fx.GraphModule,
+        shapes: Sequence[Shape],
+        *,
+        backend: str,
+        recurs: bool,
+        title: str,
     ) -> None:
-        """``recurs`` says that the same few sizes come again and again, as not in prefill."""
         self.shapes = shapes
         self.backend = backend
         self.recurs = recurs
@@ -51,8 +66,10 @@ class CompiledBlock:
             outputs = self.guarded(*inputs)
             self.fresh = False
         call = vars(self.latest).pop("call", None)
-        if self.recurs and call and (shortcut := _shortcut(inputs, call, outputs)):
-            self.shortcuts[key] = shortcut
+        if self.recurs and call is not None:
+            shortcut = _shortcut(inputs, call, outputs)
+            if shortcut is not None:
+                self.shortcuts[key] = shortcut
         return outputs
 
     def _compile(self, gm: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
@@ -60,8 +77,9 @@ class CompiledBlock:
         code = torch._dynamo.lookup_backend(self.backend)(gm, examples, **options)
 
         def watched(*arguments: Any) -> Any:
-            self.latest.call = call = GuardedCall(code, arguments, code(*arguments))
-            return call.results
+            results = code(*arguments)
+            self.latest.call = GuardedCall(code, arguments, results)
+            return results
 
         return watched
 
@@ -69,8 +87,9 @@ class CompiledBlock:
 def _shortcut(
     inputs: Sequence[Tensor], call: GuardedCall, outputs: Sequence[Tensor]
 ) -> Callable[[Sequence[Tensor]], Any] | None:
-    """The same call on other inputs, if it is plain which tensor went where."""
-    given, made = ({id(x): i for i, x in enumerate(xs)} for xs in (inputs, call.results))
+    """Return a function that repeats a call on other inputs, if it is plain what went where."""
+    given = {id(x): i for i, x in enumerate(inputs)}
+    made = {id(x): i for i, x in enumerate(call.results)}
     if (
         len(given) < len(inputs)
         or any(type(x) not in (Tensor, nn.Parameter) for x in inputs)  # may hide settings

@@ -60,7 +60,9 @@ class Evictor:
                     lambda *x: evict(*x), tracing_mode="fake", _allow_non_fake_inputs=True
                 )
                 shapes = [tuple(x.shape) for x in inputs]
-                block = CompiledBlock(trace(*inputs), shapes, self.backend, True, "eviction")
+                block = CompiledBlock(
+                    trace(*inputs), shapes, backend=self.backend, recurs=True, title="eviction"
+                )
                 self.compiled[eviction] = block.run_block
             return self.compiled[eviction]
 

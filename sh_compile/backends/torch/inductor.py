@@ -1,4 +1,4 @@
-"""What Inductor needs, and how it is set."""
+"""Inductor's options, its cache folder, and the C++ compiler that it needs on a CPU."""
 
 import functools
 import platform
@@ -12,15 +12,18 @@ from .device import TorchDevice
 
 @functools.cache
 def inductor_options() -> dict[str, Any]:
+    """Return the changes to Inductor's configuration under which our blocks are compiled."""
     options = {
         "size_asserts": False,  # the guards have checked the sizes already
         "emulate_precision_casts": True,  # or a step would use other numbers than it stores
     }
     # Inductor builds a trial program for each of the processor's instruction sets, which takes as
     # long as our blocks do. GCC 12 has all of x86's.
-    if platform.machine() == "x86_64" and (compiler := cpp_compiler()):
+    compiler = cpp_compiler() if platform.machine() == "x86_64" else None
+    if compiler is not None:
         version = subprocess.run([compiler, "-v"], capture_output=True, text=True).stderr
-        if (found := re.search(r"gcc version (\d+)", version)) and int(found[1]) >= 12:
+        gcc = re.search(r"gcc version (\d+)", version)
+        if gcc is not None and int(gcc[1]) >= 12:
             options["cpp.vec_isa_ok"] = True
     return options
 
@@ -41,6 +44,7 @@ def cache_folder() -> Path:
 
 
 def check_compiler(backend: str, device: TorchDevice) -> None:
+    """Raise if this back end needs a C++ compiler, and there is none."""
     if backend == "inductor" and device.type == "cpu" and cpp_compiler() is None:
         raise RuntimeError(
             "torch.compile needs a C++ compiler, and none was found. Install g++ or clang++, or "

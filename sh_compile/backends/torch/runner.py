@@ -1,4 +1,8 @@
-"""Runs the step graph, and compiles it for each kind of step when that first comes."""
+"""The torch back end's runner. It compiles the step graph for each kind of step as that comes.
+
+A *step* is one run of the model on some tokens of each row: many in prefill, and one in decode.
+The graph is cut into *blocks*, so that code which the layers share is compiled once.
+"""
 
 import functools
 import threading
@@ -36,11 +40,12 @@ from .tuning import MANY_ROWS, cached_variant
 
 Step = Callable[..., Any]
 
-# A short first prompt is read sooner than Inductor compiles, so these tokens do not wait for it.
+# A short first prompt is prefilled sooner than Inductor compiles, so these tokens do not wait.
 FIRST_TOKENS = 256
 
 
 def check_backend(backend: object) -> None:
+    """Raise unless this is "eager" or the name of a torch.compile back end."""
     if backend not in ("eager", "inductor") and backend not in torch.compiler.list_backends(()):
         raise ValueError(
             f"unknown backend {backend!r}: give 'inductor', 'eager' or another name from "
@@ -49,9 +54,11 @@ def check_backend(backend: object) -> None:
 
 
 class TorchRunner:
+    """Runs steps and evictions on a cache's tensors, in place. The engine drives it."""
+
     holds_slots = True
     optional_io = OptionalIO()
-    widened: Callable[[], "TorchRunner"]
+    embeddings_runner: Callable[[], "TorchRunner"]
 
     def __init__(
         self,
@@ -60,7 +67,7 @@ class TorchRunner:
         layout: Layout,
         backend: str,
     ) -> None:
-        """The graph is lowered, and may be split already."""
+        """Take a lowered step graph, which may be split into blocks already."""
         self.device = TorchDevice(facts(graph).device)
         self.longest_step = layout.longest_step
         self.graph = graph
@@ -78,16 +85,17 @@ class TorchRunner:
         plain = not (scans or self.is_sharded or any(map(has_experts, parts)))
         self.captures = self.device.type == "cuda" and backend == "inductor" and plain
         self.has_quantized_weights = any(x.dtype == torch.uint8 for x in graph.buffers())
-        self.arrangement = functools.cache(self._matmul_variant)
+        self.matmul_variant = functools.cache(self._matmul_variant)
         self.uncompiled: Step = functools.partial(graph, parts[1:]) if parts[1:] else graph
         self.first_tokens = FIRST_TOKENS if backend == "inductor" else 0
 
     @classmethod
     def of(cls, gm: fx.GraphModule, layout: Layout, policy: Policy, backend: str) -> Self:
-        """For a graph with a cache. The wide step is made when it is first needed."""
+        """Lower a step graph that has a cache. Its embeddings step waits until it is needed."""
         runner = cls._lowered(gm, layout, policy, backend)
-        runner.optional_io = optional_io = facts(gm).optional_io
-        runner.widened = functools.cache(
+        optional_io = facts(gm).optional_io
+        runner.optional_io = optional_io
+        runner.embeddings_runner = functools.cache(
             lambda: cls._lowered(pipeline.widen(gm, optional_io), layout, policy, backend)
         )
         return runner
@@ -103,10 +111,10 @@ class TorchRunner:
         return cls(pipeline.lower_for_torch(gm), evictions, layout, backend)
 
     def eager(self) -> "TorchRunner":
-        """The same graphs, uncompiled."""
+        """Return a runner that runs the same graphs uncompiled."""
         runner = TorchRunner(self.graph, self.evict.functions, self.layout, "eager")
         runner.optional_io = self.optional_io
-        runner.widened = functools.cache(lambda: self.widened().eager())
+        runner.embeddings_runner = functools.cache(lambda: self.embeddings_runner().eager())
         return runner
 
     @functools.cached_property
@@ -130,27 +138,32 @@ class TorchRunner:
             [torch.as_tensor(x, device=self.device.name) for x in xs]
             for xs in (inputs, extras.flat())
         )
-        step = self.widened()._variant(*inputs.tokens.shape)
+        step = self.embeddings_runner()._variant(*inputs.tokens.shape)
         return step(*own, *(state[name] for name in self.names), *more)
 
     def running(self) -> AbstractContextManager[object]:
         return nullcontext()
 
     def _variant(self, rows: int, tokens: int) -> Step:
-        """torch.compile takes a size of 1 for a constant, so there is a graph for each case."""
+        """Return the code for a step of this size.
+
+        torch.compile takes a size of 1 for a constant, so each such case is compiled apart.
+        """
         if self.backend == "eager":
             return self.uncompiled
         with self.lock:
-            self.first_tokens -= rows * tokens * (tokens > 1)
+            if tokens > 1:
+                self.first_tokens -= rows * tokens
             if tokens > 1 and self.first_tokens >= 0:
                 self._prepare(with_kernels=self.has_quantized_weights)
                 return self.uncompiled
             # One choice serves all prompts, or a new length could mean compiling again.
             timed_at = min(1 << (rows - 1).bit_length(), MANY_ROWS) if tokens == 1 else MANY_ROWS
-            way = self.arrangement(timed_at)
-            if (key := (rows == 1, tokens == 1, way)) not in self.variants:
+            variant = self.matmul_variant(timed_at)
+            key = rows == 1, tokens == 1, variant
+            if key not in self.variants:
                 self._prepare(with_kernels=True)
-                compiled = list(self._compile(way, decodes=tokens == 1))
+                compiled = list(self._compile(variant, decodes=tokens == 1))
                 self.variants[key] = functools.partial(self.split.forward, compiled)
             return self.variants[key]
 
@@ -161,18 +174,23 @@ class TorchRunner:
             load_kernels()
 
     def _matmul_variant(self, rows: int) -> MatmulVariant | None:
-        """Ranks that chose differently would round differently, and could sample other tokens."""
+        """Choose how to multiply so many rows by the weights, or None to leave the graph as it is.
+
+        Ranks that chose differently would round differently, and could sample other tokens.
+        """
         self._prepare(with_kernels=True)
         return None if self.is_sharded else cached_variant(projection_weights(self.split), rows)
 
-    def _compile(self, way: MatmulVariant | None, decodes: bool) -> Iterator[Step]:
+    def _compile(self, variant: MatmulVariant | None, decodes: bool) -> Iterator[Step]:
         worth = worth_compiling(self.split)
         for number, block in enumerate(facts(self.split).blocks):
-            graph = pipeline.with_matmul_variant(block, way)
+            graph = pipeline.with_matmul_variant(block, variant)
             if number not in worth:
                 yield graph.forward
                 continue
             title = (
                 f"{'decode' if decodes else 'prefill'}, {worth.index(number) + 1} of {len(worth)}"
             )
-            yield CompiledBlock(graph, block.shapes, self.backend, decodes, title).run_block
+            yield CompiledBlock(
+                graph, block.shapes, backend=self.backend, recurs=decodes, title=title
+            ).run_block

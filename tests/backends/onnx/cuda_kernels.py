@@ -29,8 +29,8 @@ KERNELS = {
 }
 
 
-# The first of an operator's inputs that its CUDA kernel reads on the host.
-READ_ON_HOST = {"Range": 0} | {
+# The first of an operator's inputs that its CUDA kernel reads on the CPU.
+READ_ON_CPU = {"Range": 0} | {
     operator: 1
     for operator in KERNELS
     if operator.startswith("Reduce")
@@ -42,24 +42,24 @@ READ_ON_HOST = {"Range": 0} | {
 def copied_between_devices(model):
     """The operators that would need an input copied to the GPU or from it.
 
-    As in fallback_cpu_capability.cc: shapes are on the host, and a node follows them there if all
+    As in fallback_cpu_capability.cc: shapes are on the CPU, and a node follows them there if all
     its other inputs are the graph's own or constants, unless its CUDA kernel reads them there.
     """
     constants = {weight.name for weight in model.graph.initializer}
     given = constants | {x.name for x in model.graph.input}
-    on_host = set()
+    on_cpu = set()
     copying = set()
     for node in model.graph.node:
-        first = READ_ON_HOST.get(node.op_type, len(node.input))
+        first = READ_ON_CPU.get(node.op_type, len(node.input))
         data, sizes = (set(x) - constants - {""} for x in (node.input[:first], node.input[first:]))
         if not data and node.op_type != "Range" and not sizes:  # folded into a constant
             constants |= set(node.output)
-        elif data & on_host and data <= on_host | given and not sizes:
-            on_host |= set(node.output)
-            copying |= {node.op_type} if data - on_host else set()
+        elif data & on_cpu and data <= on_cpu | given and not sizes:
+            on_cpu |= set(node.output)
+            copying |= {node.op_type} if data - on_cpu else set()
         elif node.op_type == "Shape":
-            on_host |= set(node.output)
-        elif data & on_host or sizes - on_host:
+            on_cpu |= set(node.output)
+        elif data & on_cpu or sizes - on_cpu:
             copying.add(node.op_type)
     return copying
 

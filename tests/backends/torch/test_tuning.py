@@ -1,4 +1,4 @@
-"""The choice of a product, on a clock that only the products move."""
+"""The choice of a matmul variant, on a clock that only the matmuls move."""
 
 from collections import Counter
 from types import SimpleNamespace
@@ -14,7 +14,7 @@ WEIGHTS = [torch.zeros(64, 32)] * 40  # 8 KiB each
 
 @pytest.fixture
 def choose(monkeypatch):
-    """Returns the name and settings of the winner, given how long each way takes."""
+    """Returns the name and settings of the winner, given how long each variant takes."""
     clock = SimpleNamespace(now=0.0)
     calls = Counter()
     clock.perf_counter = lambda: clock.now
@@ -24,20 +24,20 @@ def choose(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
 
     def choose(rows, weights=WEIGHTS, stall=None, **seconds):
-        def way(name):
-            def product(x, weight, bias, *settings):
+        def variant(name):
+            def matmul(x, weight, bias, *settings):
                 assert x.shape == (rows, weight.shape[1])
                 calls[own := name + "".join(map(str, settings))] += 1
                 clock.now += seconds.get(own, 1) + 1000 * (own == stall and calls[own] == 1)
 
-            product.__name__ = name
-            return product
+            matmul.__name__ = name
+            return matmul
 
         calls.clear()
-        monkeypatch.setattr(tuning, "PLAIN", MatmulVariant(way("plain")))
-        monkeypatch.setattr(tuning, "linear_in_slabs", way("slabs"))
-        monkeypatch.setattr(tuning, "linear_by_onednn", way("onednn"))
-        monkeypatch.setattr(tuning, "linear_streamed", way("streamed"))
+        monkeypatch.setattr(tuning, "PLAIN", MatmulVariant(variant("plain")))
+        monkeypatch.setattr(tuning, "linear_in_slabs", variant("slabs"))
+        monkeypatch.setattr(tuning, "linear_by_onednn", variant("onednn"))
+        monkeypatch.setattr(tuning, "linear_streamed", variant("streamed"))
         chosen = tuning.choose_variant(weights, rows)
         return chosen and (chosen.function.__name__, *chosen.settings)
 
@@ -54,7 +54,7 @@ def test_the_fastest_wins(choose):
     assert choose(128, plain=0.5, slabs2=0.1, streamed=0.1) is None  # those are only for a few rows
 
 
-def test_a_close_race_always_goes_the_same_way(choose):
+def test_a_close_race_always_has_the_same_winner(choose):
     assert choose(4, slabs2=0.9) is None
     assert choose(128, plain=0.97) == ("onednn",)
     assert choose(128, plain=0.9) is None
@@ -75,11 +75,11 @@ def test_onednn_is_left_out_if_it_cannot_take_every_weight(choose, odd):
     assert choose(4, [*WEIGHTS, odd], onednn=0.1, streamed=0.1) is None
 
 
-@pytest.mark.parametrize("way", [None, MatmulVariant(tuning.linear_in_slabs, (2,))])
-def test_a_choice_is_kept_for_later_processes(way, monkeypatch, tmp_path):
+@pytest.mark.parametrize("variant", [None, MatmulVariant(tuning.linear_in_slabs, (2,))])
+def test_a_choice_is_kept_for_later_processes(variant, monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     other = MatmulVariant(tuning.linear_by_onednn)
-    for chosen in (way, other):
-        monkeypatch.setattr(tuning, "choose_arrangement", lambda *_, chosen=chosen: chosen)
-        assert tuning.cached_variant(WEIGHTS, 4) == way
+    for chosen in (variant, other):
+        monkeypatch.setattr(tuning, "choose_variant", lambda *_, chosen=chosen: chosen)
+        assert tuning.cached_variant(WEIGHTS, 4) == variant
     assert tuning.cached_variant(WEIGHTS, 8) == other

@@ -16,7 +16,7 @@ ELEMENTWISE = frozenset({"Add", "Sub", "Mul", "Where"})
 
 
 def find_hazard(graph: ir.Graph, old_name: str, new_name: str) -> str | None:
-    """Why input ``old_name`` and output ``new_name`` may not share a buffer, if they may not."""
+    """Return why input ``old_name`` and output ``new_name`` may not share a buffer, or None."""
     old = next(value for value in graph.inputs if value.name == old_name)
     writer = next(value for value in graph.outputs if value.name == new_name).producer()
     # ONNX Runtime may let the node before a view write straight into the view's buffer.
@@ -27,7 +27,8 @@ def find_hazard(graph: ir.Graph, old_name: str, new_name: str) -> str | None:
 
     waited_for = {writer}
     for node in reversed(graph):  # which is in topological order
-        waited_for.update(node.predecessors() if node in waited_for else ())
+        if node in waited_for:
+            waited_for.update(node.predecessors())
     aliases = [old]
     while aliases:
         alias = aliases.pop()

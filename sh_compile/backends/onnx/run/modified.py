@@ -1,4 +1,4 @@
-"""A folder whose graphs another tool has changed, such as ONNX Runtime's optimiser or quantiser."""
+"""A folder whose graphs another tool has changed, such as ONNX Runtime's optimiser or quantizer."""
 
 import zlib
 from pathlib import Path
@@ -13,7 +13,10 @@ from .aliasing import find_hazard
 
 
 def as_modified(folder: Path, manifest: OnnxManifest) -> OnnxManifest:
-    """With aliasing proved anew, and another fingerprint, so that no cache is mistaken for its."""
+    """Return a manifest that describes the folder as it is now.
+
+    Aliasing is proved anew, and the fingerprint changes, so the original's caches are refused.
+    """
     manifest.check_files(folder, skip=OnnxManifest.is_graph)
     step = manifest.step
     path = folder / manifest.step.file
@@ -24,7 +27,8 @@ def as_modified(folder: Path, manifest: OnnxManifest) -> OnnxManifest:
     given = [value for value in graph.inputs if not value.is_initializer()]
     for specs, values in ((step.inputs, given), (step.outputs, graph.outputs)):
         found = {(v.name, v.dtype and v.dtype.numpy().name) for v in values}
-        if changed := found ^ {(spec.name, spec.dtype) for spec in specs}:
+        changed = found ^ {(spec.name, spec.dtype) for spec in specs}
+        if changed:
             name = min(str(name) for name, _ in changed)
             raise ValueError(f"{path} must keep its inputs and outputs, but {name} has changed")
 

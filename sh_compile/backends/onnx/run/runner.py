@@ -81,7 +81,7 @@ class OnnxRunner:
         self.evictions |= {(e.group, False): opened(e.later) for e in manifest.evictions}
         optional = (session.get_overridable_initializers() for session in self.evictions.values())
         self.holds_slots = all(HELD in {spec.name for spec in specs} for specs in optional)
-        self.takes_start = "start" in {port.name for port in self.graph.inputs}
+        self.takes_start = "start" in {spec.name for spec in self.graph.inputs}
         self.optional_io = manifest.load_optional_io()
 
     def step(self, inputs: StepInputs[np.ndarray], state: State) -> Array:
@@ -116,10 +116,10 @@ class OnnxRunner:
         return results
 
     def _in_parts(self, inputs: StepInputs[np.ndarray], state: State, at_once: int) -> Array:
-        """A few rows at a time, so that the scores' memory does not grow with the batch."""
+        """Run a few rows at a time, so that the scores' memory does not grow with the batch."""
         rows, tokens = inputs.tokens.shape
-        port = self.graph.outputs[0]
-        logits = self.device.empty((len(inputs.pick), int(port.shape[1])), port.dtype)
+        spec = self.graph.outputs[0]
+        logits = self.device.empty((len(inputs.pick), int(spec.shape[1])), spec.dtype)
         for first in range(0, rows, at_once):
             some = slice(first, first + at_once)
             pick = inputs.pick - first * tokens
@@ -132,7 +132,7 @@ class OnnxRunner:
         return logits
 
     def running(self) -> AbstractContextManager[object]:
-        """The host's other threads would go on spinning while ONNX Runtime works."""
+        """Keep torch to one thread: its others would go on spinning while ONNX Runtime works."""
         if self.captures and threading.get_ident() != self.thread:
             raise ValueError(f"with {CUDA_GRAPH}, only the thread that loaded a model may run it")
         return self.device.one_thread()
@@ -171,10 +171,10 @@ class _EvictionBinding:
         self.device = runner.device
         self.holds_slots = runner.holds_slots
         device = runner.device
-        self.inputs = [port.name for port in session.get_inputs()]  # the position, then the state
+        self.inputs = [spec.name for spec in session.get_inputs()]  # the position, then the state
         self.results = [device.empty(x.shape, dtype_name(x.dtype)) for x in like.arrays]
-        for port, result in zip(session.get_outputs(), self.results, strict=True):
-            bind(self.binding.bind_output, port.name, result, device)
+        for spec, result in zip(session.get_outputs(), self.results, strict=True):
+            bind(self.binding.bind_output, spec.name, result, device)
 
     def run(self, job: Job) -> None:
         position, held = self.device.array(np.array([[job.position], [job.held]], np.int64))
@@ -204,15 +204,15 @@ class _StepBinding:
         logits = graph.outputs[0]
         self.logits = device.empty((len(inputs.pick), int(logits.shape[1])), logits.dtype)
         self.hidden = device.empty((len(inputs.pick), runner.optional_io.hidden), logits.dtype)
-        written = {port.name for port in graph.outputs}
+        written = {spec.name for spec in graph.outputs}
         apart = (n for n in state if output_name(n) in written and n not in graph.in_place)
         self.apart = {name: device.array(state[name]) for name in apart}
         buffers = self.inputs._asdict() | state | {LOGITS: self.logits, HIDDEN: self.hidden}
         buffers |= {output_name(name): x for name, x in (state | self.apart).items()}
-        for port in (port for port in graph.inputs if port.name in buffers):  # all but a source
-            bind(self.binding.bind_input, port.name, buffers[port.name], device)
-        for port in graph.outputs:
-            bind(self.binding.bind_output, port.name, buffers[port.name], device)
+        for spec in (spec for spec in graph.inputs if spec.name in buffers):  # all but a source
+            bind(self.binding.bind_input, spec.name, buffers[spec.name], device)
+        for spec in graph.outputs:
+            bind(self.binding.bind_output, spec.name, buffers[spec.name], device)
 
         if runner.captures:
             self.options = ort.RunOptions()

@@ -1,4 +1,4 @@
-"""Providers, and sessions with our options."""
+"""Checks ONNX Runtime's execution providers, and opens sessions with our options."""
 
 import os
 import sys
@@ -26,7 +26,9 @@ def check_providers(providers: Sequence[Any] | None) -> list[Provider]:
     pairs = [(p, {}) if isinstance(p, str) else (p[0], dict(p[1])) for p in listed]
     for name, options in pairs:
         if name == CUDA:
-            options.setdefault("use_tf32", 0)  # which would round every product to 10 bits
+            options.setdefault(
+                "use_tf32", 0
+            )  # which would round every matmul's operands to 10 bits
         if name not in (available := ort.get_available_providers()):
             hint = "; the 'onnx-gpu' extra has it" if name == CUDA else ""
             raise ValueError(f"the provider {name} is not available, only {available}{hint}")
@@ -38,14 +40,15 @@ def without_capture(providers: list[Provider]) -> list[Provider]:
 
 
 def device_name(providers: list[Provider]) -> str:
-    """Where the state must be."""
+    """Return the device on which a cache's state must be for these providers."""
     name, options = providers[0]
     return f"cuda:{options.get('device_id', 0)}" if name == CUDA else "cpu"
 
 
 def default_threads() -> int:
-    """As torch chooses: one for each physical core that the process may use."""
-    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
+    """Count threads as torch does: one for each physical core that the process may use."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdecimal() and int(asked):
         return int(asked)
     cores = psutil.cpu_count(logical=False) or 1
     return min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores
@@ -59,7 +62,7 @@ def open_session(path: Path, providers: list[Provider], threads: int) -> ort.Inf
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = False  # a pattern would be kept for every shape of step
     options.add_session_config_entry("session.force_spinning_stop", "1")  # leave eviction the cores
-    left_out = ["QDQPropagationTransformer"]  # it would quantise a cache's widened codes again
+    left_out = ["QDQPropagationTransformer"]  # it would quantize dequantized slots again
     try:
         session = ort.InferenceSession(
             path, options, providers=providers, enable_fallback=False, disabled_optimizers=left_out
@@ -73,7 +76,7 @@ def open_session(path: Path, providers: list[Provider], threads: int) -> ort.Inf
 
 
 def bind(method: Callable[..., None], name: str, array: Array, device: Device) -> None:
-    """``method`` is a binding's ``bind_input`` or ``bind_output``."""
+    """Bind an array's memory by ``method``, an IOBinding's ``bind_input`` or ``bind_output``."""
     kind, _, index = device.name.partition(":")
     dtype = np.dtype(dtype_name(array.dtype))
     method(name, kind, int(index or 0), dtype, list(array.shape), device.address(array))

@@ -47,7 +47,7 @@ class NativeRunner(TorchRunner):
         library = functools.cache(lambda name: _Library(folder / name))
         _use_libraries(self, code.steps, library)
         if code.wide:
-            _use_libraries(self.widened(), code.wide, library)
+            _use_libraries(self.embeddings_runner(), code.wide, library)
         kinds = {self.evict.kinds[group, False]: name for group, name in code.evictions.items()}
         self.evict.compiled = {kind: library(name) for kind, name in kinds.items()}
         self.evict.worth_compiling = set(kinds)
@@ -91,7 +91,11 @@ def compile_natively(runner: TorchRunner, folder: Path, has_encoder: bool) -> Na
     optional_io = runner.optional_io
     done = itertools.count(1)
     plain = None if optional_io.sources else runner
-    wide = runner.widened() if has_encoder and (optional_io.sources or optional_io.axes) else None
+    wide = (
+        runner.embeddings_runner()
+        if has_encoder and (optional_io.sources or optional_io.axes)
+        else None
+    )
     blocks = sum(len(_worth(own, kind)) for own in (plain, wide) if own for kind in KINDS.values())
     groups = {kind: group for (group, _), kind in evictor.kinds.items()}
     with stage("Compiling ahead of time") as advance:
@@ -123,7 +127,7 @@ def _worth(runner: TorchRunner, kind: Kind) -> Sequence[int]:
 
 
 def _compile_step(runner: TorchRunner, kind: Kind, library: Callable[..., str]) -> NativeStep:
-    way = runner.arrangement(kind.rows if kind.tokens == 1 else MANY_ROWS)
+    way = runner.matmul_variant(kind.rows if kind.tokens == 1 else MANY_ROWS)
     examples = tracing.block_inputs(runner.split, runner.layout, *kind)
     worth = _worth(runner, kind)
     libraries = [

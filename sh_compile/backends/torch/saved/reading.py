@@ -79,7 +79,7 @@ def read_runner(
     runner = runner_of(graphs)
     if graphs.wide is not None:
         runner.optional_io = optional_io
-        runner.widened = functools.cache(functools.partial(runner_of, graphs.wide))
+        runner.embeddings_runner = functools.cache(functools.partial(runner_of, graphs.wide))
     return runner
 
 

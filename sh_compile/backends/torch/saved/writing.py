@@ -64,7 +64,7 @@ def _write_graphs(folder: Path, runner: TorchRunner) -> None:
     evictions = []
     writer = GraphWriter(device := facts(runner.graph).device)
     step = _write_step(writer, runner)
-    wide = _write_step(writer, runner.widened()) if any(runner.optional_io) else None
+    wide = _write_step(writer, runner.embeddings_runner()) if any(runner.optional_io) else None
     for kind, (group, first) in {kind: key for key, kind in runner.evict.kinds.items()}.items():
         inputs = tracing.eviction_inputs(layout.groups[group], device)
         graph = tracing.aten_graph(tracing.export(runner.evict.functions[kind], inputs))
