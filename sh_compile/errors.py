@@ -1,4 +1,4 @@
-"""Why something was refused. Every other complaint about bad input is a plain ``ValueError``."""
+"""The errors that refuse a model. All other bad input raises a plain ``ValueError``."""
 
 import importlib
 import re
@@ -18,7 +18,7 @@ class UnsupportedModelError(ValueError):
     """The model cannot be rewritten wholly and correctly, so it is not rewritten at all."""
 
     def __init__(self, module: str, operation: str, reason: str, line: str = "") -> None:
-        """``line`` is FILE:NUMBER in the model's own code."""
+        """``line`` is the place in the model's own code, as FILE:NUMBER."""
         super().__init__(module, operation, reason)
         self.module = module
         self.operation = operation
@@ -49,14 +49,17 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def first_line(error: BaseException) -> str:
-    """A foreign exception in one line, to quote in a message of ours."""
+    """Summarize another library's exception in one line, to quote in a message of ours."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
 @contextmanager
 def refusing(model: str, line: str) -> Iterator[None]:
-    """Whatever stops a rewriting is a refusal. One that knows no line of its own gets this one."""
+    """Turn any failure of a rewrite into an ``UnsupportedModelError``.
+
+    An error that names no line of the model's code gets ``line``.
+    """
     try:
         yield
     except UnsupportedModelError as error:
@@ -71,7 +74,7 @@ def refusing(model: str, line: str) -> Iterator[None]:
 
 @contextmanager
 def honest_about_memory() -> Iterator[None]:
-    """Running out of memory says nothing about the model."""
+    """Raise ``MemoryError`` in place of a refusal whose real cause is a lack of memory."""
     try:
         yield
     except UnsupportedModelError as error:

@@ -16,6 +16,7 @@ from .api import export_made, load_onnx, transform
 from .errors import first_line, import_extra
 from .files import PathLike, atomic_folder, restore_folder
 from .integrations import loading
+from .integrations.model import BudgetedModel
 from .layout.formats.folders import check_replaceable
 from .layout.formats.manifest import MANIFEST
 from .layout.formats.onnx_manifest import OnnxManifest
@@ -31,7 +32,7 @@ HUB_ARGUMENTS = "revision", "cache_dir", "force_download", "local_files_only", "
 
 
 class ShCompileModelForCausalLM(OptimizedModel):
-    """Wraps the result of ``load_onnx``, which is ``self.model``, and answers as it does."""
+    """An optimum model that delegates to ``self.model``, the result of ``load_onnx``."""
 
     _scratch: tempfile.TemporaryDirectory[str] | None = None
 
@@ -63,9 +64,13 @@ class ShCompileModelForCausalLM(OptimizedModel):
             return cls(Path(_fetch_export(model_id, subfolder, hub), subfolder), providers)
         scratch = tempfile.TemporaryDirectory()
         hub = hub | {"subfolder": subfolder}
-        source = str(model_id), dtype, trust_remote_code
+
+        def transformed() -> BudgetedModel:
+            model = loading.load_model(str(model_id), dtype, trust_remote_code, **hub)
+            return transform(model, backend="eager", **settings)
+
         export_made(
-            lambda: transform(loading.load_model(*source, **hub), backend="eager", **settings),
+            transformed,
             scratch.name,
             loading.find_tokenizer(str(model_id), trust_remote_code, **hub),
         )
@@ -90,7 +95,8 @@ class ShCompileModelForCausalLM(OptimizedModel):
     def _save_pretrained(self, save_directory: PathLike) -> None:
         check_replaceable(save_directory)
         with atomic_folder(save_directory) as scratch:
-            for name in (manifest := OnnxManifest.read(self._folder)).files:
+            manifest = OnnxManifest.read(self._folder)
+            for name in manifest.files:
                 (scratch / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(self._folder / name, scratch / name)
             loading.save_settings(scratch, self.model.generation_config)
@@ -98,7 +104,10 @@ class ShCompileModelForCausalLM(OptimizedModel):
 
 
 def _fetch_export(model_id: PathLike, subfolder: str, hub: dict[str, Any]) -> PathLike:
-    """The manifest comes first, so that nothing is fetched of a model that is no export."""
+    """Return the local folder of an export, downloading it if it is on the hub.
+
+    The manifest is fetched first, so that nothing is downloaded of a model that is no export.
+    """
     restore_folder(model_id)
     if Path(model_id).exists():
         return model_id

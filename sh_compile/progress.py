@@ -14,23 +14,28 @@ _DRAWING = threading.Lock()
 
 
 def is_speaker() -> bool:
-    """Of torchrun's processes, only the first one prints."""
+    """Return whether this process prints. Of torchrun's processes, only the first does."""
     return os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str) -> None:
+    """Print a message on standard error."""
     if is_speaker():
         print(message, file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
 def stage(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Show that something takes time. Yields a function of the work done and the work in all."""
+    """Show a progress bar while the block runs.
+
+    Yields ``advance(done, total)``, which moves the bar.
+    """
     if not (sys.stderr and sys.stderr.isatty() and is_speaker()):
-        yield _in_lines(title) if IN_LOGS.get() else lambda done, total: None
+        yield _in_lines(title) if IN_LOGS.get() else _ignore_progress
         return
     with _DRAWING:
-        task = (bars := _bars()).add_task(title, total=None)
+        bars = _bars()
+        task = bars.add_task(title, total=None)
         bars.start()
     try:
         yield lambda done, total: bars.update(task, completed=done, total=total)
@@ -41,10 +46,14 @@ def stage(title: str) -> Iterator[Callable[[int, int], None]]:
                 bars.stop()
 
 
+def _ignore_progress(done: int, total: int) -> None:
+    pass
+
+
 @functools.cache
 def _bars() -> Any:
-    """One display, for stages within stages."""
-    from rich import console, progress  # which takes time
+    """Return the process's one progress display, which nested stages share."""
+    from rich import console, progress  # imported late, because it is slow to import
 
     columns = (
         progress.SpinnerColumn(),
@@ -57,6 +66,7 @@ def _bars() -> Any:
 
 
 def _in_lines(title: str) -> Callable[[int, int], None]:
+    """Report progress as a line for each quarter of the work, for logs."""
     say(f"{title} ...")
     shown = 0
 

@@ -19,7 +19,7 @@ def format_table(rows: list[list[str]]) -> str:
 
 @dataclass(frozen=True)
 class Limit:
-    """The longest sequence for which a graph is the model, and why."""
+    """The longest sequence for which the graph equals the model, and the reason why."""
 
     tokens: int
     reason: str
@@ -27,6 +27,8 @@ class Limit:
 
 @dataclass(frozen=True)
 class SiteReport:
+    """One attention in the graph (a *site*), with its mask and the cache slots that it gets."""
+
     module: str
     heads: int
     kv_heads: int
@@ -38,7 +40,10 @@ class SiteReport:
 
 @dataclass(frozen=True)
 class Report:
-    """Print it, or take ``to_dict()``. Bytes are for one sequence."""
+    """What ``transform`` found and built. Print it, or take ``to_dict()``.
+
+    Sizes in bytes are for one sequence.
+    """
 
     model: str
     policy: str
@@ -80,7 +85,7 @@ class Report:
 
 
 def without_kernels(report: Report) -> Report:
-    """For a back end or device that has none."""
+    """Return the report for a back end or device that has no native kernels."""
     return replace(report, sites=tuple(replace(site, lowering=None) for site in report.sites))
 
 

@@ -68,6 +68,7 @@ def assert_snapshot(graph: BudgetedModel | str, path: PathLike, *, renew: bool =
             scratch.write_text(f"{graph}\n", encoding="utf-8")
     if not Path(path).is_file():
         raise AssertionError(f"there is no snapshot {path}: write it with renew=True")
-    kept, now = (text.strip().splitlines() for text in (Path(path).read_text("utf-8-sig"), graph))
+    kept = Path(path).read_text("utf-8-sig").strip().splitlines()
+    now = graph.strip().splitlines()
     if diff := "\n".join(difflib.unified_diff(kept, now, str(path), "now", n=1, lineterm="")):
         raise AssertionError(f"the graph has changed; if it should have, give renew=True\n{diff}")

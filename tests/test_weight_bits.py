@@ -1,4 +1,4 @@
-"""``weight_bits``, against the original with its weights rounded likewise."""
+"""``weight_bits``, against the original with its weights quantized likewise."""
 
 import copy
 import gc
@@ -36,7 +36,7 @@ SLOW = [pytest.param(name, 4, marks=pytest.mark.slow) for name in ("llama", "lfm
 
 
 @pytest.mark.parametrize(("name", "bits"), [("llama", 8), ("gpt2", 4), ("mixtral", 8), *SLOW])
-def test_every_back_end_is_the_model_rounded_likewise(name, bits, tmp_path, monkeypatch):
+def test_every_back_end_is_the_model_quantized_likewise(name, bits, tmp_path, monkeypatch):
     tokens = random_ids(2, 24)
     expected = quantized_likewise(original(name), bits)(tokens).logits
     assert_close((lm := transformed(name, weight_bits=bits))(tokens).logits, expected)
@@ -68,7 +68,7 @@ def kinds_as_run(folder, monkeypatch):
     return Counter(node.op_type for node in ir.load(folder / "optimised.onnx").graph)
 
 
-def test_a_quantised_cache_is_not_quantised_again(tmp_path, monkeypatch):
+def test_a_quantized_cache_is_not_quantized_again(tmp_path, monkeypatch):
     sh_compile.export_onnx(transformed("rotary", kv_bits=4, weight_bits=8), tmp_path / "export")
     kinds = kinds_as_run(tmp_path, monkeypatch)
     assert kinds["MatMulNBits"] and not kinds["QuantizeLinear"]
@@ -106,7 +106,7 @@ def test_a_change_to_the_original_is_noticed():
 
 
 @pytest.mark.parametrize("bits", [None, 4])
-def test_a_cache_belongs_to_its_own_rounding(bits):
+def test_a_cache_belongs_to_its_own_quantization(bits):
     cache = transformed("rotary", weight_bits=8)(random_ids(1, 5)).cache
     assert transformed("rotary", weight_bits=8)(random_ids(1, 5), cache=cache).cache.seen == [10]
     with pytest.raises(ValueError, match="another model"):

@@ -29,7 +29,8 @@ def convert_type(gm: fx.GraphModule, old: torch.dtype, new: torch.dtype) -> fx.G
             graph.output(graph.graph_copy(cell.graph, {}))
             setattr(gm, node.target, Scan(convert_type(fx.GraphModule(cell, graph), old, new)))
         elif node.op == "get_attr" and node.users and graphs.attribute(gm, node).dtype == old:
-            with gm.graph.inserting_before(first := min(node.users)):
+            first = min(node.users)
+            with gm.graph.inserting_before(first):
                 cast = gm.graph.call_function(aten._to_copy.default, (node,), {"dtype": new})
             set_origin(cast, origin(first))
             for user in [user for user in node.users if user is not cast]:

@@ -14,7 +14,10 @@ from ..ir.nodes import aten, is_tensor, op, sizes, source
 
 
 def join_projections(gm: fx.GraphModule, deferred: bool = False) -> fx.GraphModule:
-    """``deferred`` leaves the ``cat`` in the graph, for an exporter to do as it writes."""
+    """Join the projections of each input into one.
+
+    ``deferred`` leaves the ``cat`` in the graph, for an exporter to compute as it writes.
+    """
     siblings: dict[object, list[Projection]] = {}
     for p in find_projections(gm):
         if p.matrix is not None and p.owns_weight and is_tensor(p.node) and _owns_bias(p):
@@ -43,7 +46,8 @@ def _join(gm: fx.GraphModule, parts: list[Projection], deferred: bool) -> None:
             joined = [emit.shaped(whole_weight, aten.cat.default, pieces)]
         else:
             joined = [emit.constant("joined_weight", torch.cat(weights))]
-        joined += [emit.constant("joined_bias", torch.cat(biases))] if biases else []
+        if biases:
+            joined.append(emit.constant("joined_bias", torch.cat(biases)))
         # An earlier join may have replaced the input, so it is read anew.
         x = source(parts[0].node)
         like = vals[0].new_empty((*vals[0].shape[:-1], sum(widths)))

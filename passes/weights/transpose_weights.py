@@ -1,4 +1,4 @@
-"""Store weights as [outputs, inputs], for which the products are faster. This copies them.
+"""Store weights as [outputs, inputs], for which matmuls are faster. This copies them.
 
 linear(x, t(W), b)     ->     linear(x, contiguous(W.T), b)
 """

@@ -1,4 +1,4 @@
-"""A transformed model, as the back ends that write folders take it."""
+"""The input of the back ends that write folders."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,9 +10,11 @@ from ..runtime import Engine
 
 
 class Bundle(NamedTuple):
+    """A transformed model, with all else that an export or a saved folder holds."""
+
     name: str  # the hub id or folder that it came from, if known
     engine: Engine
     report: Report
-    add_files: Callable[[Path], None]  # its tokenizer and settings
-    encoder: Encoder | None  # its towers or its encoder
-    example: Inputs | None  # for those, if the user has given one
+    add_files: Callable[[Path], None]  # writes its tokenizer and settings into a folder
+    encoder: Encoder | None  # its vision, audio or text encoder
+    example: Inputs | None  # of the encoder's inputs, if the user has given one

@@ -1,4 +1,4 @@
-"""A model's towers or its encoder in a folder of either kind."""
+"""Storing a model's vision, audio or text encoder in an export or a saved folder."""
 
 import shutil
 import tempfile
@@ -26,13 +26,17 @@ Store = Callable[[Path, Encoder, list[Inputs]], dict[str, Any]]  # gives fields 
 NO_EXAMPLE = "its inputs are not known. Give example=, with what its processor returns"
 
 
-def store_encoder(folder: Path, source: Bundle, store: Store) -> dict[str, Any]:
-    """Towers that cannot be stored are left out with a warning, unless an example asks for them."""
-    if (encoder := source.encoder) is None:
+def store_encoder(folder: Path, bundle: Bundle, store: Store) -> dict[str, Any]:
+    """Write the model's encoder with ``store``, and return the manifest's fields for it.
+
+    A vision or audio encoder that cannot be stored is left out with a warning, unless the user gave
+    an example of its inputs. The folder then refuses images and audio.
+    """
+    if (encoder := bundle.encoder) is None:
         return {}
     try:
         with tempfile.TemporaryDirectory(dir=folder) as scratch, quietly():
-            examples = [source.example] if source.example else list(encoder.examples())
+            examples = [bundle.example] if bundle.example else list(encoder.examples())
             if not examples:
                 raise ValueError(NO_EXAMPLE)
             fields = {"front": encoder.class_name} | store(Path(scratch), encoder, examples)
@@ -43,47 +47,42 @@ def store_encoder(folder: Path, source: Bundle, store: Store) -> dict[str, Any]:
         raise
     except Exception as error:
         reason = first_line(error).removeprefix("ValueError: ")
-        if not (source.example or isinstance(encoder, Seq2SeqEncoder)):
+        if not (bundle.example or isinstance(encoder, Seq2SeqEncoder)):
             warnings.warn(f"the folder will take text alone: {reason}", stacklevel=2)
             return {}
         if isinstance(error, ImportError):
             raise
-        raise UnsupportedModelError(source.report.model, encoder.NAME, reason) from error
+        raise UnsupportedModelError(bundle.report.model, encoder.NAME, reason) from error
 
 
 def write_encoder(folder: Path, encoder: Encoder, with_submodules: bool) -> Encoder:
-    """Write its weights, and return it as it is read back."""
+    """Write the encoder's weights, and return the encoder that is rebuilt from that file."""
     untied = {
         (x.data_ptr(), x.shape): (name, x) for name, x in encoder.weights(with_submodules).items()
     }
     save_weights(dict(untied.values()), folder / ENCODER_WEIGHTS)
     model = encoder.model
-    return _read(type(encoder), folder, encoder.class_name, model.config, model.dtype, model.device)
+    weights = safetensors.torch.load_file(folder / ENCODER_WEIGHTS, str(model.device))
+    return encoder.rebuilt(encoder.class_name, model.config, weights, model.dtype, model.device)
 
 
 def read_encoder(
-    folder: Path, contents: Manifest, config: Any, dtype: torch.dtype, device: torch.device
+    folder: Path, manifest: Manifest, config: Any, dtype: torch.dtype, device: torch.device
 ) -> Encoder | None:
-    kind = Seq2SeqEncoder if contents.load_optional_io().sources else MultimodalEncoder
-    return _read(kind, folder, contents.front, config, dtype, device) if contents.front else None
+    """Rebuild the encoder that a folder holds, or return None if it holds none."""
+    if not manifest.front:
+        return None
+    kind = Seq2SeqEncoder if manifest.load_optional_io().sources else MultimodalEncoder
+    weights = safetensors.torch.load_file(folder / ENCODER_WEIGHTS, str(device))
+    return kind.rebuilt(manifest.front, config, weights, dtype, device)
 
 
 def verify_encoder(copy: Encoder, encoder: Encoder, examples: list[Inputs]) -> None:
+    """Raise unless the stored ``copy`` gives the results of ``encoder`` on each example."""
     for example in examples:
         given = tree_map_only(torch.Tensor, lambda x: x.to(encoder.model.device), example)
         for ours, expected in zip(copy.results(given), encoder.results(given), strict=True):
-            rows = ours.flatten(0, -2), expected.flatten(0, -2)
-            if ours.shape != expected.shape or verify_numerics(*rows, encoder.model.dtype):
+            if ours.shape != expected.shape or verify_numerics(
+                ours.flatten(0, -2), expected.flatten(0, -2), encoder.model.dtype
+            ):
                 raise ValueError(f"the stored {encoder.NAME} would give other results")
-
-
-def _read(
-    kind: type[Encoder],
-    folder: Path,
-    class_name: str,
-    config: Any,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Encoder:
-    weights = safetensors.torch.load_file(folder / ENCODER_WEIGHTS, str(device))
-    return kind.rebuilt(class_name, config, weights, dtype, device)

@@ -1,4 +1,8 @@
-"""The ways to state a budget, and how each becomes a number of slots for every head."""
+"""The ways to state a budget, and how each becomes a number of slots for every head.
+
+A *slot* is the place of one token's key and value in a KV head. A *chunk* is the number of slots
+that one eviction frees.
+"""
 
 from __future__ import annotations
 
@@ -51,21 +55,24 @@ class Plan:
 
 @dataclass(frozen=True)
 class Bytes:
-    """As many slots, the same for every head, as fit into this many bytes a sequence."""
+    """A budget of as many slots, the same for every head, as fit in so many bytes a sequence."""
 
     count: int
 
 
 @dataclass(frozen=True)
 class Ramp:
-    """More for later layers, as the paper advises: from half the mean to 1.5 times as much."""
+    """A budget that grows with the layer, as the Scissorhands paper advises.
+
+    It goes from half the mean in the first layer to 1.5 times the mean in the last.
+    """
 
     mean: int
 
 
 @dataclass(frozen=True)
 class Share:
-    """Of the context length."""
+    """A budget that is a fraction of the model's context length."""
 
     fraction: float
 
@@ -88,7 +95,7 @@ def default_budget(context_length: int | None) -> int:
 
 
 def parse_size(text: str) -> int | None:
-    """The bytes of a size such as ``"64MiB"``, if it is one."""
+    """Return the bytes of a size such as ``"64MiB"``, or None if the text is no size."""
     size = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmg]i?b|b)", text.strip().lower())
     return int(float(size[1]) * UNITS[size[2]]) if size else None
 
@@ -125,7 +132,7 @@ def _slots(budget: Any) -> int:
 
 
 def check_fits(budget: int, chunk: int | None, policy: PolicySpec) -> int:
-    """The chunk for a head with this budget, if the policy can work in so few slots."""
+    """Return the chunk for a head with this budget, or raise if the policy needs more slots."""
     chunk = chunk or policy.default_chunk(budget)
     if budget < (least := policy.smallest_budget(chunk)):
         raise ValueError(
@@ -138,7 +145,7 @@ def check_fits(budget: int, chunk: int | None, policy: PolicySpec) -> int:
 def lay_out(
     cache_spec: CacheSpec, budget: Sized, chunk: int | None, policy: PolicySpec, kv_bits: int | None
 ) -> Layout:
-    """The layout of a model's state under a budget."""
+    """Return the layout of a model's state under a budget."""
     heads = [store.heads for store in cache_spec.stores]
     if isinstance(budget, Bytes):
         budget = _slots_in_bytes(cache_spec, budget.count, chunk, policy, kv_bits)
@@ -165,7 +172,7 @@ def lay_out(
 
 
 def smallest_share(mean: int, chunk: int, policy: PolicySpec) -> int:
-    """The least that a plan gives a head. It differs from the mean by whole chunks."""
+    """Return the fewest slots that a plan gives a head: the mean, less whole chunks."""
     least = max(2 * chunk, policy.smallest_budget(chunk))
     return mean - max(mean - least, 0) // chunk * chunk
 

@@ -1,4 +1,7 @@
-"""From what a model and a policy need, and a budget for each head, to a layout."""
+"""Laying out the cache from what the model and the policy need, and a budget for each head.
+
+``state.py`` explains the terms *site*, *store* and *group*.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +10,7 @@ from typing import ClassVar, Protocol
 from .state import SCALES, Group, Layout, Role, StateTensor, Store, item_size
 
 RECENT = 16  # at 4 bits, a head keeps the residuals of so many keys
-SCALE_DTYPE = "float16"  # of a quantised key or value
+SCALE_DTYPE = "float16"  # of a quantized key or value
 
 Field = tuple[str, Role, tuple[int, ...], str]  # name, role, the shape of one slot, type
 
@@ -25,7 +28,7 @@ class PolicySpec(Protocol):
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """The state that a model calls for, whatever the budget."""
+    """What a model needs of a cache, whatever the budget."""
 
     sites: tuple[int, ...]
     stores: tuple[Store, ...]
@@ -44,18 +47,36 @@ class CacheSpec:
                 ring = slots == store.window
                 fields = _keys_and_values(store, kv_bits)
                 if kv_bits and (outliers := store.outliers_of(heads)):
-                    whole = (max(map(len, outliers)),), max("float32", store.dtype, key=item_size)
-                    fields += [(Role.KEY_OUTLIERS, Role.KEY_OUTLIERS, *whole)]
+                    channels = max(map(len, outliers))
+                    precise = max("float32", store.dtype, key=item_size)
+                    fields += [(Role.KEY_OUTLIERS, Role.KEY_OUTLIERS, (channels,), precise)]
                 fields += _for_indexer(store, slots)
-                fields += [] if ring else _for_eviction(store, policy, chunk)
+                if not ring:
+                    fields += _for_eviction(store, policy, chunk)
                 tensors = tuple(
                     StateTensor(owner, str(name), role, (len(heads), slots, *shape), dtype)
                     for name, role, shape, dtype in fields
                 )
                 residuals = _residuals(owner, len(heads), store) if kv_bits == 4 else None
-                groups.append(Group(number, heads, slots, ring, tensors, residuals))
-        settings = chunk, policy.describe(), kv_bits
-        return Layout(self.sites, self.stores, (*groups,), self.recurrent, *settings)
+                groups.append(
+                    Group(
+                        store=number,
+                        heads=heads,
+                        slots=slots,
+                        ring=ring,
+                        tensors=tensors,
+                        residuals=residuals,
+                    )
+                )
+        return Layout(
+            sites=self.sites,
+            stores=self.stores,
+            groups=tuple(groups),
+            recurrent=self.recurrent,
+            chunk=chunk,
+            policy=policy.describe(),
+            kv_bits=kv_bits,
+        )
 
 
 def _keys_and_values(store: Store, kv_bits: int | None) -> list[Field]:
@@ -72,7 +93,7 @@ def _keys_and_values(store: Store, kv_bits: int | None) -> list[Field]:
 
 
 def _for_indexer(store: Store, slots: int) -> list[Field]:
-    """Nothing where it would take all the slots anyway."""
+    """Return the field for a sparse-attention indexer's keys, unless it would select every slot."""
     if not (store.index_width and store.selected and store.selected < slots):
         return []
     return [(Role.INDEX_KEYS, Role.INDEX_KEYS, (store.index_width,), store.dtype)]

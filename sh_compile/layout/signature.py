@@ -5,7 +5,8 @@
 A step takes some tokens of each row of a batch. A row's first ``count`` columns are real; the rest
 are padding, which must change nothing.
 
-A *wide* step takes ``Extras`` after the state, as far as the model has ``Ports`` for them.
+The *embeddings step* also takes ``OptionalInputs`` after the state, as far as the model's
+``OptionalIO`` has them.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ Dims = tuple[int | str, ...]  # a size that differs from step to step has a name
 
 
 class StepInputs(NamedTuple, Generic[T]):
-    """All are int64."""
+    """The inputs of every step, which are all int64."""
 
     tokens: T
     seen: T  # the tokens that each row has taken in, which decides its slots and evictions
@@ -28,7 +29,9 @@ class StepInputs(NamedTuple, Generic[T]):
 
 
 class OptionalInputs(NamedTuple, Generic[T]):
-    vectors: T  # [n, width], float: the token -1 - i has vector i in place of an embedding
+    """The further inputs of the embeddings step: embeddings, position offsets and encoder KV."""
+
+    vectors: T  # [n, width], float: row i is the embedding of the token -1 - i
     offsets: T  # [batch * tokens, axes], int64: added to each token's rotary positions
     source: Sequence[T] = ()  # a bias [batch, S], then each site's keys and values [batch, H, S, D]
 
@@ -37,15 +40,15 @@ class OptionalInputs(NamedTuple, Generic[T]):
 
 
 class OptionalIO(NamedTuple):
-    """What a wide step has beyond ids and logits. A size is 0 if it has no such port."""
+    """The sizes of the embeddings step's optional inputs and outputs; 0 for one that it lacks."""
 
-    width: int = 0  # of a token's vector
-    axes: int = 0  # of a position that has several parts
+    width: int = 0  # of an input embedding
+    axes: int = 0  # of a multidimensional position, as in M-RoPE
     hidden: int = 0  # the last layer's output, which follows the logits in the same rows
     sources: tuple[tuple[int, int], ...] = ()  # (heads, width) of each site's keys, then values
 
     def source_dims(self) -> dict[str, Dims]:
-        """The inputs of ``Extras.source``, by name."""
+        """Return the name and dimensions of each input in ``OptionalInputs.source``."""
         dims: dict[str, Dims] = {"source_bias": ("batch", "source")} if self.sources else {}
         for number, (heads, width) in enumerate(self.sources):
             name = f"source_{('keys', 'values')[number % 2]}_{number // 2}"
@@ -59,7 +62,10 @@ HIDDEN = "hidden"
 
 
 def state_dims(tensor: StateTensor) -> Dims:
-    """While sequences are short, a step is shown fewer slots than the budget."""
+    """Return a state tensor's dimensions as a step takes it.
+
+    The number of slots varies: while sequences are short, a step sees fewer than the budget.
+    """
     if not tensor.has_slots:
         return "batch", *tensor.shape
     heads, slots, *rest = tensor.shape

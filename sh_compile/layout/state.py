@@ -2,7 +2,8 @@
 
 A *site* is one attention in the graph. A *store* is the keys and values that one or more sites
 read. A *group* is those heads of a store that have the same budget; it owns tensors
-[batch, heads, slots, ...], so heads with small budgets really are small.
+[batch, heads, slots, ...], so heads with small budgets really are small. A *slot* holds one token's
+key and value, and a *ring* is a group whose sliding window fits its budget.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from .reserved_slots import Recall, spare
 
 
 def dtype_name(dtype: object) -> str:
-    """Of a torch or numpy type."""
+    """Return the name of a torch or numpy type, such as ``"float32"``."""
     return str(dtype).removeprefix("torch.")
 
 
@@ -38,21 +39,23 @@ class Role(StrEnum):
     KEY_OUTLIERS = "key_outliers"
     VALUES = "values"
     VALUE_SCALES = "value_scales"
-    INDEX_KEYS = "index_keys"  # by which an indexer selects slots; never rounded
+    INDEX_KEYS = "index_keys"  # by which an indexer selects slots; never quantized
     POSITIONS = "positions"
-    TALLY = "tally"
+    TALLY = "tally"  # the attention that a slot has drawn, as the policy counts it
     BIAS = "bias"  # kept by the policy, and added to the slot's scores
     NOTE = "note"  # kept by the policy for itself
     # State without slots:
-    RESIDUALS = "residuals"  # what 4-bit rounding took from a group's newest keys
+    RESIDUALS = "residuals"  # what 4-bit quantization took from a group's newest keys
     RECURRENT = "recurrent"  # of a recurrent layer or a running sum
 
 
-SCALES = {Role.KEYS: Role.KEY_SCALES, Role.VALUES: Role.VALUE_SCALES}  # in a quantised cache
+SCALES = {Role.KEYS: Role.KEY_SCALES, Role.VALUES: Role.VALUE_SCALES}  # in a quantized cache
 
 
 @dataclass(frozen=True)
 class Store:
+    """The keys and values that one or more attention sites read."""
+
     heads: int
     key_width: int
     value_width: int  # 0 if the keys serve as values too, as in latent attention
@@ -60,20 +63,22 @@ class Store:
     window: int | None  # no reader sees a key this far back, or further
     span: int | None  # no reader sees a key outside its own aligned run of this many positions
     token_bytes: int  # what a token costs in a full cache
-    # In a quantised cache, for each head, the channels of its keys that are not rounded.
+    # In a quantized cache, for each head, the channels of its keys that are not quantized.
     outliers: tuple[tuple[int, ...], ...] | None = None
     # In learned sparse attention, how many keys the indexer takes, and the width of its own.
     selected: int | None = None
     index_width: int | None = None
 
     def outliers_of(self, heads: Sequence[int]) -> tuple[tuple[int, ...], ...]:
-        """Empty if none of these heads has any."""
+        """Return each head's unquantized key channels, or () if none of these heads has any."""
         found = tuple(self.outliers[head] for head in heads) if self.outliers else ()
         return found if any(found) else ()
 
 
 @dataclass(frozen=True)
 class StateTensor:
+    """The name, role, shape and type of one tensor of the cache."""
+
     owner: str  # "g3" for group 3, or "c0" for the first recurrent state
     field: str  # tells it from the owner's other tensors
     role: Role
@@ -97,7 +102,7 @@ class StateTensor:
         return math.prod(self.shape) * item_size(self.dtype)
 
     def narrowed(self, slots: int) -> tuple[int, ...]:
-        """The shape of one row, with at most so many slots."""
+        """Return the shape of one row, with at most so many slots."""
         if not self.has_slots:
             return self.shape
         return self.shape[0], min(slots, self.shape[1]), *self.shape[2:]
@@ -105,6 +110,8 @@ class StateTensor:
 
 @dataclass(frozen=True)
 class Group:
+    """The heads of a store that have the same budget, and the tensors that they own."""
+
     store: int
     heads: tuple[int, ...]
     slots: int
@@ -121,6 +128,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Layout:
+    """Every tensor of a model's cache, and the settings that they were sized for."""
+
     sites: tuple[int, ...]  # the store that each site reads
     stores: tuple[Store, ...]
     groups: tuple[Group, ...]
@@ -138,7 +147,7 @@ class Layout:
 
     @property
     def nbytes(self) -> int:
-        """Of one sequence."""
+        """The bytes of one sequence's state."""
         return sum(t.nbytes for t in self.tensors)
 
     @property
@@ -153,7 +162,7 @@ class Layout:
 
     @property
     def mean_budget(self) -> float:
-        """Over the heads that evict, or over the rings if none does."""
+        """The mean slots of the heads that evict, or of the rings if none does."""
         groups = [group for group in self.groups if not group.ring] or self.groups
         return statistics.fmean(group.slots for group in groups for _ in group.heads)
 
@@ -187,7 +196,10 @@ class Layout:
         return attention + sum(t.nbytes for t in self.recurrent)
 
     def without_outliers(self) -> Layout:
-        """Without outliers. Its state is this layout's, with outliers of zero."""
+        """Return the layout that quantizes every channel of the keys.
+
+        Its state is this layout's, with outliers of zero.
+        """
         stores = tuple(replace(store, outliers=None) for store in self.stores)
         groups = tuple(
             replace(g, tensors=tuple(t for t in g.tensors if t.role is not Role.KEY_OUTLIERS))
@@ -196,7 +208,7 @@ class Layout:
         return replace(self, stores=stores, groups=groups)
 
     def converted(self, dtype: str) -> Layout:
-        """For the same model in another type."""
+        """Return the layout for the same model in another floating-point type."""
         old = self.dtype
         in_own_type = (Role.KEYS, Role.VALUES, Role.INDEX_KEYS, Role.RECURRENT)
 
@@ -216,7 +228,7 @@ class Layout:
         return replace(self, stores=stores, groups=groups, recurrent=tensors(self.recurrent))
 
     def mismatch(self, ours: Layout, same_model: bool) -> str | None:
-        """Why state with this layout is of no use to a model with ``ours``, if it is not."""
+        """Return why a model with the layout ``ours`` cannot use this one's state, or None."""
         shapes = {(x.without_outliers().stores, x.recurrent) for x in (self, ours)}
         if not same_model or len(shapes) > 1:
             return "another model"
@@ -230,5 +242,5 @@ class Layout:
             if a != b:
                 return f"another {what}: {a}, not {b}"
         if self.stores != ours.stores:
-            return "other channels of the keys set apart from rounding"
+            return "other channels of the keys set apart from quantization"
         return None if self == ours else "another budget plan"

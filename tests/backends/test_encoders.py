@@ -1,4 +1,4 @@
-"""Folders that take pictures or have an encoder, against the original models."""
+"""Folders that take images or have an encoder, against the original models."""
 
 import json
 import shutil
@@ -29,7 +29,7 @@ WRITERS = {
 
 
 def cases(quick, names):
-    """CI takes a model with towers to one kind of folder, and one with an encoder to the other."""
+    """CI takes a vision-language model to one kind of folder, and a seq2seq model to the other."""
     return [
         pytest.param(kind, name, marks=[] if (kind, name) == quick else pytest.mark.slow)
         for kind in WRITERS
@@ -47,7 +47,7 @@ def written(kind, lm, tmp_path, **settings):
     ("kind", "name"),
     cases(("export", "qwen2_5_vl"), ["llava", "smolvlm", "qwen2_5_vl"]),
 )
-def test_a_folder_takes_pictures(kind, name, tmp_path):
+def test_a_folder_takes_images(kind, name, tmp_path):
     model = vision.build(name)
     lm = seeing(name, 40)
     folder = written(kind, lm, tmp_path)
@@ -59,7 +59,7 @@ def test_a_folder_takes_pictures(kind, name, tmp_path):
     assert torch.equal(*(m.generate(**given, **GREEDY, num_beams=2) for m in (folder, model)))
     long = vision.inputs(name, rows=1, after=100)
     assert mean_kl(folder(**long).logits, lm(**long).logits) <= MAX_KL
-    if name == "qwen2_5_vl":  # two pictures of other shapes, whose windows are uneven
+    if name == "qwen2_5_vl":  # two images of other shapes, whose windows are uneven
         given["image_grid_thw"] = torch.tensor([[1, 2, 32], [1, 16, 4]])
         assert_close(folder(**given).logits[shown], model(**given).logits[shown])
 
@@ -117,7 +117,7 @@ def test_an_encoder_decoder_in_16_bits(dtype, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_example_of_one_picture_serves_for_any_number(tmp_path):
+def test_an_example_of_one_image_serves_for_any_number(tmp_path):
     example = vision.inputs("llava", rows=1)
     given = vision.inputs("llava", rows=3)
     folder = written("export", seeing("llava"), tmp_path, example=example)
@@ -125,7 +125,7 @@ def test_an_example_of_one_picture_serves_for_any_number(tmp_path):
 
 
 @pytest.mark.slow
-def test_towers_that_cannot_be_stored_leave_a_folder_for_text(tmp_path):
+def test_a_vision_encoder_that_cannot_be_stored_leaves_a_folder_for_text(tmp_path):
     lm = seeing("gemma3")
     given = vision.inputs("gemma3")
     with pytest.raises(sh_compile.UnsupportedModelError, match="both directions"):
@@ -136,7 +136,7 @@ def test_towers_that_cannot_be_stored_leave_a_folder_for_text(tmp_path):
     assert_close(*(m(random_ids(1, 9)).logits for m in (folder, vision.build("gemma3"))))
     with pytest.raises(ValueError, match="pixel_values is not supported"):
         folder(given["input_ids"], pixel_values=given["pixel_values"])
-    with pytest.raises(ValueError, match="example is for a model with towers"):
+    with pytest.raises(ValueError, match="example is for a model with"):
         transformed("llama").save_pretrained(tmp_path / "plain", example=given)
 
 

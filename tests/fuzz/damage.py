@@ -14,7 +14,7 @@ import sh_compile
 from .. import models, zoo
 from ..promises import random_ids
 
-AUDIO = RIGHT, REFUSED, WARNED = "right", "refused", "an edited setting, with a warning"
+ALLOWED = RIGHT, REFUSED, WARNED = "right", "refused", "an edited setting, with a warning"
 TOKENS = random_ids(2, 70)
 
 
@@ -99,7 +99,7 @@ def verdict(folder, seed):
 
 
 def attempt(folder, seed):
-    if (found := verdict(folder, seed)) in AUDIO:
+    if (found := verdict(folder, seed)) in ALLOWED:
         return found
     print(f"seed {seed}: {found}", flush=True)
     return "FAILED"

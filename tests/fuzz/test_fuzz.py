@@ -24,4 +24,4 @@ def test_the_fuzzer_finds_a_hole_and_shrinks_it(monkeypatch):
 
 def test_damage_is_noticed_or_harmless(tmp_path):
     folder = damage.write_files(tmp_path)
-    assert {damage.verdict(folder, seed) for seed in range(30)} <= set(damage.AUDIO)
+    assert {damage.verdict(folder, seed) for seed in range(30)} <= set(damage.ALLOWED)

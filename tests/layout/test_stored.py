@@ -52,7 +52,7 @@ def test_this_release_writes_the_headers_that_the_first_wrote(tmp_path):
     def headers(folder):
         manifest = json.loads((folder / "export" / "manifest.json").read_text())
         manifest["files"] = list(manifest["files"])  # their sizes are the exporter's business
-        manifest["step"]["outputs"].sort(key=lambda port: port["name"])
+        manifest["step"]["outputs"].sort(key=lambda spec: spec["name"])
         with safetensors.safe_open(folder / "cache.safetensors", "pt") as cache:
             header = cache.metadata()
         found = manifest, header, json.loads((folder / "plan.json").read_text())
@@ -119,7 +119,7 @@ def test_a_plan_may_be_rewritten_but_not_damaged(tmp_path):
     assert Plan.load(path) == Plan([[24, 20]], 4)
 
 
-def test_the_stored_behaviour_is_still_observed():
+def test_the_stored_logit_fingerprint_still_matches():
     model = plain.rotary(layers=1)
     safetensors.torch.load_model(model, VERSIONS[1] / "weights.safetensors")
     now = sh_compile.transform(model, 24, backend="eager").engine.weights.behaviour()
@@ -134,7 +134,7 @@ def test_a_stored_model_goes_on_as_it_did():
 
 
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
-def test_stored_codes_of_weights_mean_what_they_did(backend):
+def test_stored_quantized_weights_mean_what_they_did(backend):
     """Its graph names the native operators, so their arguments are a part of the format."""
     lm = sh_compile.load(STORED / "model-1-rounded", backend=backend)
     then = safetensors.torch.load_file(STORED / "model-1-rounded.safetensors")

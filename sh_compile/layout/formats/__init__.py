@@ -19,7 +19,7 @@ class Schema(BaseModel):
 
 
 def added() -> Any:
-    """A field that a later version brought. A file that has no use for it leaves it out."""
+    """Declare an optional field that a later release added. It is not written while it is None."""
     return Field(None, exclude_if=lambda value: value is None)
 
 
@@ -32,7 +32,7 @@ class Format(Schema):
 
     @property
     def version(self) -> int:
-        """The earliest that can hold this file, so that earlier releases open what they can."""
+        """The earliest version that can hold this file, so that earlier releases open it."""
         return self.VERSION
 
     def dump(self) -> dict[str, Any]:
@@ -40,7 +40,7 @@ class Format(Schema):
 
     @classmethod
     def parse(cls, content: object, path: PathLike) -> Self:
-        """Takes this version and all earlier ones. ``path`` is for messages."""
+        """Validate a file's content, of this version or an earlier one. ``path`` names it."""
         if not isinstance(content, Mapping) or content.get("format") != cls.NAME:
             raise ValueError(f"{path} is not a file of the format {cls.NAME}")
         version = str(content.get("format_version"))
@@ -67,11 +67,13 @@ class JsonFormat(Format):
     """
 
     def write(self, path: PathLike) -> None:
-        write_json(path, (content := self.dump()) | {"checksum": _checksum(content)})
+        content = self.dump()
+        write_json(path, content | {"checksum": _checksum(content)})
 
     @classmethod
     def read_file(cls, path: PathLike) -> Self:
-        parsed = cls.parse(content := parse_json(path), path)
+        content = parse_json(path)
+        parsed = cls.parse(content, path)
         as_written = (
             Path(path).read_bytes().splitlines() == json_text(content).encode().splitlines()
         )

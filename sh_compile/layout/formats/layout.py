@@ -36,7 +36,7 @@ class StoredTensor(Schema):
 
 
 class StoredStore(Schema):
-    """Matched with ``Store`` by name, so a rename there is an error here, and not a new file."""
+    """A ``Store`` in a file. The fields are matched by name, so a rename there fails here."""
 
     heads: int
     key_width: int
@@ -108,7 +108,24 @@ class StoredLayout(Schema):
         for number, g in enumerate(self.groups):
             tensors = tuple(t.load(SLOT_ROLES, Role.NOTE) for t in g.tensors)
             own = residuals.get(f"g{number}")
-            groups.append(Group(g.store, g.heads, g.slots, g.ring, tensors, own))
+            groups.append(
+                Group(
+                    store=g.store,
+                    heads=g.heads,
+                    slots=g.slots,
+                    ring=g.ring,
+                    tensors=tensors,
+                    residuals=own,
+                )
+            )
         recall = Recall(**dict(self.recall)) if self.recall else None
-        settings = self.chunk, self.policy, self.kv_bits, recall
-        return Layout(self.sites, stores, tuple(groups), recurrent, *settings)
+        return Layout(
+            sites=self.sites,
+            stores=stores,
+            groups=tuple(groups),
+            recurrent=recurrent,
+            chunk=self.chunk,
+            policy=self.policy,
+            kv_bits=self.kv_bits,
+            recall=recall,
+        )

@@ -1,13 +1,14 @@
-"""``sh_compile.onnx``: a folder whose ``manifest.json`` has all that a host needs to drive it."""
+"""``sh_compile.onnx``: an export, whose ``manifest.json`` says all that is needed to run it."""
 
 from pydantic import JsonValue
 
 from . import Schema, added
 from .manifest import Manifest
 
-HELD = "held"  # an optional input of the eviction graphs
-VECTORS, OFFSETS = "vectors", "offsets"  # and those of the step
-HOLDS = "holds"  # the last output of a part: whether its graph is right for inputs of these sizes
+HELD = "held"  # an optional input of the eviction graphs: the number of reserved slots
+VECTORS = "vectors"  # an optional input of the step: embeddings
+OFFSETS = "offsets"  # another: offsets of the rotary positions
+HOLDS = "holds"  # a subgraph's last output: whether it is right for inputs of these sizes
 
 
 class TensorSpec(Schema):
@@ -32,7 +33,7 @@ class EvictionGraphs(Schema):
 
 
 class Subgraph(Schema):
-    """A module that runs before the decoder, such as a vision tower."""
+    """The graph of a module that runs before the decoder, such as a vision encoder."""
 
     module: str
     file: str
@@ -58,7 +59,7 @@ class OnnxManifest(Manifest):
 
     @staticmethod
     def is_graph(name: str) -> bool:
-        """Or a graph's weights."""
+        """Return whether a file is an ONNX graph, or the weights of one."""
         return ".onnx" in name
 
     @staticmethod

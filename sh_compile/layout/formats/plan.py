@@ -1,4 +1,4 @@
-"""``sh_compile.plan``: JSON."""
+"""``sh_compile.plan``: a JSON file with a budget for each KV head of each layer."""
 
 from typing import Annotated
 

@@ -13,7 +13,10 @@ NATIVE = "native"  # a folder of libraries
 
 
 class StoredNode(Schema):
-    """In its arguments, an object with one key stands for what JSON lacks, as ``{"node": 3}``."""
+    """One node of a graph.
+
+    In its arguments, an object with one key stands for what JSON lacks, as ``{"node": 3}``.
+    """
 
     op: str  # "input", "weight", "scan", "output", or the name of a function
     args: list[Any] = Field(default=[])
@@ -40,18 +43,18 @@ class StoredStep(Schema):
 
 class StoredGraphs(StoredStep):
     evictions: list[StoredEviction]  # one of each kind
-    wide: StoredStep | None = None
+    wide: StoredStep | None = None  # the embeddings step
 
 
 class NativeStep(Schema):
-    arrangement: str  # of the products with weights
+    arrangement: str  # the matmul variant
     libraries: list[str | None]  # for each block
 
 
 class NativeCode(Schema):
     machine: dict[str, str]  # what it was compiled for
     steps: dict[str, NativeStep]  # by kind
-    wide: dict[str, NativeStep] = Field(default={})  # the same, if a model decodes in wide steps
+    wide: dict[str, NativeStep] = Field(default={})  # embeddings steps, if the model decodes them
     evictions: dict[int, str]  # by group, for later evictions
     kernels: str | None = None  # the library that the others call
 

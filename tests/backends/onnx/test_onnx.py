@@ -143,7 +143,7 @@ def test_the_models_own_transposes_cancel():
     operators = Counter(
         node.op_type for node in convert_step(lm.graph_module, lm.engine.layout).graph
     )
-    # What is left groups a site's queries, turns its keys for the product, and ungroups its output.
+    # What is left groups a site's queries, turns its keys for the matmul, and ungroups its output.
     assert operators["Transpose"] == 3 * len(lm.report.sites)
 
 

@@ -21,8 +21,10 @@ def expression(size: Size) -> sympy.Expr:
 
 
 class Builder:
+    """Adds nodes to an ONNX graph, and reuses any node that it has already made."""
+
     def __init__(self, model: ir.Model | None = None) -> None:
-        """It adds to ``model``, or to a new one."""
+        """Add to ``model``, or to a new one."""
         empty = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="sh_compile")
         self.model = model or ir.Model(empty, ir_version=IR_VERSION, producer_name="sh_compile")
         self.graph = self.model.graph
@@ -47,7 +49,10 @@ class Builder:
         self.graph.outputs.append(value)
 
     def note_shape(self, value: ir.Value, shape: Sequence[Size]) -> ir.Value:
-        """For the peepholes. Equal sizes get equal names, and an input's keep their own."""
+        """Record a value's shape for the peephole passes.
+
+        Equal symbolic sizes get equal names, and an input's sizes keep their own.
+        """
         if value.shape is None:
             value.shape = ir.Shape(list(map(self._dim, map(expression, shape))))
         return value
@@ -68,8 +73,12 @@ class Builder:
     def body(
         self, inputs: Sequence[Tensor], write: Callable[[list[ir.Value]], Sequence[ir.Value]]
     ) -> ir.Graph:
-        """A loop's graph. ``write`` takes values like the inputs, and returns typed results."""
-        self._made[name := f"body_{len(self._made)}"] = None
+        """Build a loop's graph.
+
+        ``write`` takes values like ``inputs``, and returns typed results.
+        """
+        name = f"body_{len(self._made)}"
+        self._made[name] = None
         given = [ir.val(f"{name}_{n}", from_torch_dtype(x.dtype)) for n, x in enumerate(inputs)]
         for value, x in zip(given, inputs, strict=True):
             self.note_shape(value, x.shape)
@@ -81,7 +90,7 @@ class Builder:
         return graph
 
     def weight(self, tensor: Tensor, name: str | None = None) -> ir.Value:
-        """An initializer. Tied weights share their memory, and so become one."""
+        """Add an initializer. Tied weights share their memory, and so become one."""
         small = tensor.numel() <= 64 and name is None
         contents = repr(tensor.tolist()) if small else (tensor.data_ptr(), tensor.stride())
         if (key := (contents, tensor.shape, tensor.dtype)) not in self._made:
@@ -96,20 +105,22 @@ class Builder:
     def later_weight(
         self, compute: Callable[[], Tensor], dtype: ir.DataType, shape: Sequence[int]
     ) -> ir.Value:
-        """An initializer whose values are computed only as the file is written."""
-        self._made[name := f"weight_{len(self._made)}"] = None
+        """Add an initializer whose values are computed only as the file is written."""
+        name = f"weight_{len(self._made)}"
+        self._made[name] = None
 
         def values() -> ir.Tensor:
             array = compute().numpy(force=True).astype(dtype.numpy(), order="C")
             return ir.Tensor(array.reshape(shape), dtype)
 
         tensor = ir.LazyTensor(values, dtype, ir.Shape(shape), name=name)
-        self.graph.register_initializer(value := ir.val(name, dtype, shape, const_value=tensor))
+        value = ir.val(name, dtype, shape, const_value=tensor)
+        self.graph.register_initializer(value)
         return value
 
     def constant(self, values: Any, dtype: torch.dtype = torch.int64) -> ir.Value:
         if isinstance(values, torch.SymInt):
-            # Sizes are on the host. Only Range takes one to a GPU without a copy, and ONNX Runtime
+            # Sizes are on the CPU. Only Range takes one to a GPU without a copy, and ONNX Runtime
             # makes no CUDA graph of a model that copies.
             alone = self.range(values, values + 1, 1, torch.int64)
             return self.cast(self.op("Gather", alone, self.constant(0)), dtype)
@@ -133,7 +144,7 @@ class Builder:
         return value
 
     def sizes(self, sizes: Sequence[Size]) -> ir.Value:
-        """An int64 vector, read from the inputs' shapes where it has to be."""
+        """Return the sizes as an int64 vector. Symbolic ones are read from the inputs' shapes."""
         exprs = list(map(expression, sizes))
         if all(expr.is_number for expr in exprs):
             return self.constant(list(map(int, exprs)))

@@ -1,4 +1,7 @@
-"""The step graph and the eviction graphs, from torch to standard ONNX."""
+"""Converting the step graph and the eviction graphs from torch to standard ONNX.
+
+A *step* is one run of the decoder on a few tokens of each row of a batch, with its cache.
+"""
 
 import contextlib
 import functools
@@ -30,11 +33,12 @@ from .recorder import Recorder, UntranslatableError
 
 
 def convert_step(gm: fx.GraphModule, layout: Layout, dtype: str | None = None) -> ir.Model:
-    """In the model's own type, or in ``dtype``."""
-    types = getattr(torch, layout.dtype), getattr(torch, dtype or layout.dtype)
+    """Convert a step graph with a cache, in the model's own type or else in ``dtype``."""
+    own_type = getattr(torch, layout.dtype)
+    exported_type = getattr(torch, dtype or layout.dtype)
     optional_io = facts(gm).optional_io
     gm = pipeline.widen(gm, optional_io, hidden_apart=True) if any(optional_io) else gm
-    gm = pipeline.convert(pipeline.lower_for_onnx(gm), *types)
+    gm = pipeline.convert(pipeline.lower_for_onnx(gm), own_type, exported_type)
     layout = layout.converted(dtype or layout.dtype)
     recorder = Recorder(gm.state_dict(keep_vars=True), facts(gm).device)
     dims = INPUT_DIMS if layout.longest_step > 1 else INPUT_DIMS._replace(tokens=("batch", 1))
@@ -46,12 +50,12 @@ def convert_step(gm: fx.GraphModule, layout: Layout, dtype: str | None = None) -
     tensors = [recorder.add_input(n, state_dims(t), t.dtype) for n, t in state.items()]
     inputs = StepInputs(**{"start": given["seen"]} | given)
     with _refusing(facts(gm).model):
-        extras = (
-            _add_extras(recorder, optional_io, inputs.tokens, layout.dtype)
+        optional = (
+            _add_optional_inputs(recorder, optional_io, inputs.tokens, layout.dtype)
             if any(optional_io)
             else []
         )
-        logits, updates = recorder.run(gm.forward, *inputs, *tensors, *extras)
+        logits, updates = recorder.run(gm.forward, *inputs, *tensors, *optional)
     recorder.add_output(LOGITS, logits, [*dims.pick, int(logits.shape[1])])
     for name in (name for name in updates if name != HIDDEN):
         recorder.add_output(output_name(name), updates[name], state_dims(state[name]))
@@ -68,48 +72,54 @@ def convert_step(gm: fx.GraphModule, layout: Layout, dtype: str | None = None) -
     return model
 
 
-def _add_extras(
+def _add_optional_inputs(
     recorder: Recorder, optional_io: OptionalIO, tokens: Tensor, dtype: str
 ) -> list[Tensor | None]:
-    vectors = offsets = None
+    embeddings = offsets = None
     if optional_io.width:
-        vectors = recorder.add_input(VECTORS, [VECTORS, optional_io.width], "float32")
+        embeddings = recorder.add_input(VECTORS, [VECTORS, optional_io.width], "float32")
     if optional_io.axes:
         given = recorder.add_input(OFFSETS, [OFFSETS, optional_io.axes], "int64")
         offsets = recorder.run(_for_every_token, given, tokens)
     types = itertools.chain(["float32"], itertools.repeat(dtype))  # the bias comes first
     named = optional_io.source_dims().items()
-    source = [recorder.add_input(name, dims, next(types)) for name, dims in named]
-    return [vectors, offsets, *source]
+    encoder_kv = [recorder.add_input(name, dims, next(types)) for name, dims in named]
+    return [embeddings, offsets, *encoder_kv]
 
 
 def _for_every_token(offsets: Tensor, tokens: Tensor) -> Tensor:
-    """The last row serves all later tokens, so that a default of one row fits any step."""
+    """Give each token a row of ``offsets``.
+
+    The last row serves all later tokens, so that a default of one row fits any step.
+    """
     numbers = torch.arange(tokens.numel(), device=tokens.device)
     return offsets.index_select(0, numbers.clamp(max=offsets.shape[0] - 1))
 
 
 def convert_eviction(eviction: Eviction, group: Group, policy: Policy) -> ir.Model:
+    """Convert the eviction of one row of a group, which is a set of heads with the same budget."""
     recorder = Recorder({})
     position = recorder.add_input("seen", [1], "int64")  # in the format, the two are the same
-    held = recorder.add_input(HELD, [1], "int64")
+    reserved = recorder.add_input(HELD, [1], "int64")
     tensors = [recorder.add_input(t.field, t.shape, t.dtype) for t in group.tensors]
     with _refusing(policy.describe()):
-        results = recorder.run(functools.partial(eviction, policy), position, held, *tensors)
+        results = recorder.run(functools.partial(eviction, policy), position, reserved, *tensors)
     for t, new in zip(group.tensors, results, strict=True):
         recorder.add_output(output_name(t.field), new, t.shape)
     model = recorder.finish()
-    _make_optional(model, HELD, np.zeros(1, np.int64))  # for hosts that hold nothing
+    _make_optional(model, HELD, np.zeros(1, np.int64))  # for callers that reserve no slots
     return model
 
 
 def spec_of(value: ir.Value) -> TensorSpec:
+    """Describe a graph's input or output for the manifest."""
     assert value.name is not None and value.dtype is not None and value.shape is not None
     shape = [size if isinstance(size, int) else str(size) for size in value.shape]
     return TensorSpec(name=value.name, dtype=value.dtype.numpy().name, shape=shape)
 
 
 def _make_optional(model: ir.Model, name: str, default: np.ndarray) -> None:
+    """Give an input a default, which makes it optional in ONNX."""
     optional = next(value for value in model.graph.inputs if value.name == name)
     optional.const_value = ir.tensor(default, name=name)
     model.graph.register_initializer(optional)

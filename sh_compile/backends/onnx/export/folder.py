@@ -47,14 +47,18 @@ Exportable = tuple[Bundle, fx.GraphModule, Policy]  # the graph has a cache
 
 @honest_about_memory()
 def export_folder(folder: PathLike, model: Callable[[], Exportable], dtype: str | None) -> None:
-    """If nothing else holds the model, it is freed before ONNX Runtime loads its own copy."""
+    """Export the model that ``model()`` returns, and verify the folder in ONNX Runtime.
+
+    If nothing else holds the model, it is freed before ONNX Runtime loads its own copy.
+    """
     check_replaceable(folder)
     with atomic_folder(folder) as scratch:
         expected = _write(scratch, *model(), dtype)
         gc.collect()  # graphs refer to themselves
-        on_cpu = check_providers(None), TorchDevice("cpu"), torch.get_num_threads()
         try:
-            exported, _ = open_folder(scratch, *on_cpu)
+            exported, _ = open_folder(
+                scratch, check_providers(None), TorchDevice("cpu"), torch.get_num_threads()
+            )
         except ValueError as error:
             reason = str(error).replace(str(scratch), str(folder))
             raise UnsupportedModelError(expected.model, "ONNX Runtime", reason) from error
@@ -64,39 +68,42 @@ def export_folder(folder: PathLike, model: Callable[[], Exportable], dtype: str 
 
 
 def _write(
-    folder: Path, source: Bundle, gm: fx.GraphModule, policy: Policy, asked: str | None
+    folder: Path, bundle: Bundle, gm: fx.GraphModule, policy: Policy, asked: str | None
 ) -> Expected:
-    own = source.engine.layout
+    """Write every file of the export, and return the results that it must give."""
+    own = bundle.engine.layout
     layout = own.converted(_choose_type(own, asked))
 
     def uncompiled(wanted: Layout) -> Engine:
-        graph = pipeline.convert(gm, *(getattr(torch, x.dtype) for x in (own, wanted)))
+        graph = pipeline.convert(gm, getattr(torch, own.dtype), getattr(torch, wanted.dtype))
         runner = TorchRunner.of(graph, wanted, policy, "eager")
-        return Engine(runner, wanted, source.engine.weights, source.engine.bounds)
+        return Engine(runner, wanted, bundle.engine.weights, bundle.engine.bounds)
 
     if layout != own:
-        before = expect(uncompiled(own), source.report, evictions=False)
+        before = expect(uncompiled(own), bundle.report, evictions=False)
         before.verify(uncompiled(layout), f"conversion to {layout.dtype}")
     step = _write_step(folder, gm, own, layout.dtype)
     evictions = _write_evictions(folder, layout, policy)
-    source.add_files(folder)
-    report = _as_exported(source.report, layout)
-    common = store_engine(folder, source.engine, layout, report, source.name)
-    common |= store_encoder(folder, source, _export_encoder)
+    bundle.add_files(folder)
+    report = _as_exported(bundle.report, layout)
+    common = store_engine(folder, bundle.engine, layout, report, bundle.name)
+    common |= store_encoder(folder, bundle, _export_encoder)
     OnnxManifest(**common, step=step, evictions=evictions).complete(folder)
-    return expect(uncompiled(layout), source.report)
+    return expect(uncompiled(layout), bundle.report)
 
 
 def _export_encoder(folder: Path, encoder: Encoder, examples: list[Inputs]) -> dict[str, Any]:
     import_extra("onnxscript", "onnx")
-    parts = export_subgraphs(folder, encoder := encoder.in_float32(), examples[0])
+    encoder = encoder.in_float32()
+    subgraphs = export_subgraphs(folder, encoder, examples[0])
     copy = write_encoder(folder, encoder, with_submodules=False)
-    use_subgraphs(copy, folder, parts, check_providers(None), torch.get_num_threads())
+    use_subgraphs(copy, folder, subgraphs, check_providers(None), torch.get_num_threads())
     verify_encoder(copy, encoder, examples)
-    return {"parts": parts}
+    return {"parts": subgraphs}
 
 
 def _choose_type(layout: Layout, asked: str | None) -> str:
+    """Return the floating-point type to export in, or raise if ONNX Runtime cannot run it."""
     if (own := layout.dtype) not in TYPES:
         raise ValueError(f"ONNX Runtime lacks kernels for {own}: load the model in float32")
     if asked not in (None, *TYPES[own]):

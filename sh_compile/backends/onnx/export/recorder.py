@@ -33,6 +33,8 @@ class UntranslatableError(Exception):
 
 
 class Recorder(TorchDispatchMode):
+    """A dispatch mode that translates each ATen operation that runs under it into ONNX nodes."""
+
     def __init__(self, weights: Mapping[str, Tensor], device: torch.device | str = "cpu") -> None:
         super().__init__()
         self.builder = Builder()
@@ -52,6 +54,7 @@ class Recorder(TorchDispatchMode):
         return tensor
 
     def run(self, function: Callable[..., Any], *inputs: Tensor | None) -> Any:
+        """Record a call of the function. Raise if its graph would hold only for some sizes."""
         # In inference mode, operations such as matmul reach us before torch takes them apart.
         with torch.inference_mode(), self.fake_mode, self, _KeepLoops(self):
             results = function(*inputs)
@@ -63,7 +66,7 @@ class Recorder(TorchDispatchMode):
         return results
 
     def scan(self, body: Body, state: Tensors, sequences: Tensors) -> tuple[Tensors, Tensors]:
-        """``ops.loops.scan``, as one Scan."""
+        """Record a call of ``ops.loops.scan`` as one ONNX Scan node."""
         with _disable_current_modes(), self.fake_mode:
             items = [x.new_empty(x.shape[1:]) for x in sequences]
             inputs = [*(x.new_empty(x.shape) for x in state), *items]
@@ -134,6 +137,8 @@ class Recorder(TorchDispatchMode):
 
 
 class _KeepLoops(TorchFunctionMode):
+    """Hands calls of ``scan`` to the recorder, so that they are not unrolled."""
+
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
 

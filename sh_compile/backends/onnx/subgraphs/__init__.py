@@ -1,1 +1,4 @@
-"""A vision tower or an encoder as graphs beside the step's, which the model's own code calls."""
+"""An encoder's modules as ONNX *subgraphs*: files beside the decoder's graph.
+
+The model's own code in transformers still runs the encoder, and calls them in those modules' place.
+"""

@@ -1,4 +1,4 @@
-"""A call of a module, in the form in which its graph takes it."""
+"""The arguments of a module's call, in the form in which its subgraph takes them."""
 
 import inspect
 import json
@@ -10,12 +10,17 @@ from transformers.exporters.utils import precompute_export_inputs
 
 
 class Call(NamedTuple):
+    """The tensors that become a subgraph's inputs, and the other arguments, which it fixes."""
+
     tensors: dict[str, Tensor]
     settings: dict[str, Any]
 
     @classmethod
     def of(cls, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
-        """With the indices that the module would work out in Python, such as of its windows."""
+        """Sort a call's arguments, and add the indices that the module would compute in Python.
+
+        A vision encoder's attention windows are such indices.
+        """
         _, *names = inspect.signature(type(module).forward).parameters
         named = dict(zip(names, args, strict=False)) | kwargs
         precompute_export_inputs(module, named)

@@ -1,5 +1,6 @@
-"""Tracing takes one path for the example's sizes, and torch's exporter forgets on what conditions.
+"""Keeping the guards of a traced subgraph.
 
+Tracing takes one path for the example's sizes, and torch's exporter forgets on what conditions.
 Other sizes would get a wrong result, so the graph gets an output that says whether they hold.
 """
 
@@ -27,8 +28,12 @@ OPERATORS = {name: [name] for name in ("Add", "Mul", "Pow", "Max", "Min", "And",
 
 
 def add_conditions(model: ir.Model, traced: Mapping[ir.Value, Tensor]) -> None:
-    """``traced`` has the fake tensor that stood for each of the graph's inputs."""
-    op = (builder := Builder(model)).op
+    """Add the output ``holds``, which is true for the input sizes that the graph is right for.
+
+    ``traced`` has the fake tensor that stood for each of the graph's inputs.
+    """
+    builder = Builder(model)
+    op = builder.op
     sizes: list[tuple[Any, ir.Value]] = [
         (size, builder.cast(op("Shape", value, start=dim, end=dim + 1), torch.float64))
         for value, x in traced.items()

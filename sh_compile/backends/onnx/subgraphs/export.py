@@ -1,4 +1,4 @@
-"""Exports the modules that a front calls on an example, with torch's own exporter."""
+"""Exporting the modules that an encoder calls on an example, with torch's own exporter."""
 
 import contextlib
 from pathlib import Path
@@ -23,6 +23,7 @@ from .packed import use_packed_attention
 
 
 def export_subgraphs(folder: Path, encoder: Encoder, example: Inputs) -> list[Subgraph]:
+    """Write an ONNX file for each outermost module that the example reaches."""
     modules = encoder.parts()
     return [
         _export(folder, name, modules[name], call)
@@ -79,7 +80,7 @@ def _export(folder: Path, name: str, module: nn.Module, call: Call) -> Subgraph:
 
 @torch.no_grad()
 def _trace(module: nn.Module, call: Call) -> tuple[ExportedProgram, Any]:
-    """A program from tensors to tensors, and the module's results as it nests them."""
+    """Return a program from tensors to tensors, and the module's results as it nests them."""
     results = []
     if "cu_seqlens" in call.tensors:
         use_packed_attention(module)
@@ -87,16 +88,16 @@ def _trace(module: nn.Module, call: Call) -> tuple[ExportedProgram, Any]:
     class Flat(nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.part = module
+            self.module = module
             self.training = False
 
         def forward(self, *tensors: Tensor) -> list[Tensor]:
             given = dict(zip(call.tensors, tensors, strict=True))
-            results.append(self.part(**given, **call.settings))
+            results.append(self.module(**given, **call.settings))
             return [x for x in pytree.tree_leaves(results[-1]) if x is not None]
 
     tensors = tuple(x.clone(memory_format=torch.contiguous_format) for x in call.tensors.values())
     shapes = tuple(dict.fromkeys(range(x.ndim), Dim.AUTO) for x in tensors)
-    # Or an example of one picture would fix their number.
+    # Without this, an example of one image would fix the number of images.
     with tracing_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         return torch.export.export(Flat(), tensors, dynamic_shapes=(shapes,)), results[-1]

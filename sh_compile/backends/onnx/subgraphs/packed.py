@@ -1,4 +1,4 @@
-"""Attention among the patches of several pictures or windows, which lie in one sequence.
+"""Attention among the patches of several images or windows, which lie in one sequence.
 
 transformers either loops over them in Python, which no graph can hold, or leaves them to a flash
 kernel. This one takes that kernel's place, and pads them to the longest.
@@ -14,6 +14,7 @@ NAME = "sh_compile_flash"
 
 
 def use_packed_attention(module: nn.Module) -> None:
+    """Make the module, which must be our own copy, use the attention of this file."""
     AttentionInterface.register(NAME, _attend)
     for config in (getattr(part, "config", None) for part in module.modules()):
         if isinstance(config, PreTrainedConfig):
@@ -30,7 +31,10 @@ def _attend(
     cu_seq_lens_q: Tensor,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """[1, H, N, D] each, to [1, N, H, D]. Segment i is from bound i to bound i + 1."""
+    """Attend within each segment: three tensors [1, H, N, D] give one [1, N, H, D].
+
+    Segment i runs from ``cu_seq_lens_q[i]`` to ``cu_seq_lens_q[i + 1]``.
+    """
     starts = cu_seq_lens_q[:-1].long()
     ends = cu_seq_lens_q[1:].long()
     longest = (ends - starts).max().item()

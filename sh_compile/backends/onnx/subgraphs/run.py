@@ -1,4 +1,4 @@
-"""Puts an export's graphs in the place of a front's modules."""
+"""Running an export's subgraphs in place of the encoder's modules."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,36 +18,41 @@ from .calls import Call
 def use_subgraphs(
     encoder: Encoder,
     folder: Path,
-    parts: Sequence[Subgraph],
+    subgraphs: Sequence[Subgraph],
     providers: list[Provider],
     threads: int,
 ) -> None:
+    """Replace the ``forward`` of each exported module by a session of ONNX Runtime."""
     modules = encoder.parts()
     encoder.disable_submodules()
-    for part in parts:
-        if part.module not in modules:
-            raise ValueError(f"in this version of transformers, the model has no {part.module}")
-        session = open_session(folder / part.file, without_capture(providers), threads)
-        modules[part.module].forward = _Graph(modules[part.module], part, session)
+    for subgraph in subgraphs:
+        if subgraph.module not in modules:
+            raise ValueError(f"in this version of transformers, the model has no {subgraph.module}")
+        session = open_session(folder / subgraph.file, without_capture(providers), threads)
+        modules[subgraph.module].forward = _Graph(modules[subgraph.module], subgraph, session)
 
 
 class _Graph:
-    def __init__(self, module: nn.Module, part: Subgraph, session: Any) -> None:
+    """A module's ``forward`` that runs its subgraph, and refuses inputs that it is wrong for."""
+
+    def __init__(self, module: nn.Module, subgraph: Subgraph, session: Any) -> None:
         self.module = module
-        self.part = part
+        self.subgraph = subgraph
         self.session = session
-        self.nesting = pytree.treespec_loads(part.results)
+        self.nesting = pytree.treespec_loads(subgraph.results)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        part = self.part
+        subgraph = self.subgraph
         tensors, settings = Call.of(self.module, args, kwargs)
-        names = {port.name for port in part.inputs}
-        changed = {n for n in settings | part.settings if settings.get(n) != part.settings.get(n)}
-        if changed := changed | ((tensors.keys() - part.unused) ^ names):
+        names = {spec.name for spec in subgraph.inputs}
+        changed = {
+            n for n in settings | subgraph.settings if settings.get(n) != subgraph.settings.get(n)
+        }
+        if changed := changed | ((tensors.keys() - subgraph.unused) ^ names):
             raise self._refusal(f"with another {min(changed)}")
         given = {
-            port.name: tensors[port.name].to(getattr(torch, port.dtype)).numpy(force=True)
-            for port in part.inputs
+            spec.name: tensors[spec.name].to(getattr(torch, spec.dtype)).numpy(force=True)
+            for spec in subgraph.inputs
         }
         sizes = ", ".join(f"{name} {list(x.shape)}" for name, x in given.items())
         try:
@@ -57,11 +62,11 @@ class _Graph:
         if not holds.all():
             raise self._refusal(f"on a path that it does not take for {sizes}")
         leaves: list[Any] = list(map(torch.from_numpy, outputs))
-        for place in part.absent:
+        for place in subgraph.absent:
             leaves.insert(place, None)
         return pytree.tree_unflatten(leaves, self.nesting)
 
     def _refusal(self, how: str) -> ValueError:
         return ValueError(
-            f"this input is not supported: {self.part.module} was exported {how}. {REDO}"
+            f"this input is not supported: {self.subgraph.module} was exported {how}. {REDO}"
         )

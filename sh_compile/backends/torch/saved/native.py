@@ -1,4 +1,7 @@
-"""Blocks compiled ahead of time by AOTInductor, as libraries that need no compiler to load."""
+"""Blocks compiled ahead of time by AOTInductor, as libraries that need no compiler to load.
+
+A *block* is a part of the step graph that is compiled once, and called for each layer that has it.
+"""
 
 import functools
 import hashlib
@@ -28,7 +31,7 @@ from . import tracing
 
 
 class Kind(NamedTuple):
-    """Of step. Its code is compiled for these sizes, and takes others unless one is 1."""
+    """A kind of step. Its code is compiled for these sizes, and takes others unless one is 1."""
 
     rows: int
     tokens: int
@@ -39,7 +42,7 @@ LARGEST_BATCH = 24  # rows; more are better multiplied as a prompt's tokens are
 
 
 class NativeRunner(TorchRunner):
-    """Runs a saved folder's own code."""
+    """Runs the native libraries of a saved folder, in place of compiling its graph."""
 
     def open(self, folder: Path, code: NativeCode) -> None:
         if code.kernels is not None:
@@ -63,10 +66,10 @@ def _use_libraries(
 ) -> None:
     vars(runner.split).update(runner.split.named_buffers())  # a module is slow to look them up
     for kind, step in steps.items():
-        way = named_variant(step.arrangement)
+        variant = named_variant(step.arrangement)
         blocks = zip(step.libraries, facts(runner.split).blocks, strict=True)
         run = [
-            library(name) if name else pipeline.with_matmul_variant(b, way).forward
+            library(name) if name else pipeline.with_matmul_variant(b, variant).forward
             for name, b in blocks
         ]
         runner.variants[kind] = functools.partial(runner.split.forward, run)
@@ -84,19 +87,22 @@ class _Library:
 
 
 def compile_natively(runner: TorchRunner, folder: Path, has_encoder: bool) -> NativeCode:
-    """An encoder-decoder takes only wide steps, and so does a row after a picture with offsets."""
+    """Compile every kind of step, and the evictions, into libraries in ``folder``.
+
+    The embeddings step is compiled too for models that decode with it: encoder-decoders, and those
+    whose images shift later positions.
+    """
     check_compiler(runner.backend, runner.device)
     (folder / NATIVE).mkdir()
     evictor = runner.evict
     optional_io = runner.optional_io
     done = itertools.count(1)
     plain = None if optional_io.sources else runner
-    wide = (
-        runner.embeddings_runner()
-        if has_encoder and (optional_io.sources or optional_io.axes)
-        else None
+    decodes_embeddings = has_encoder and (optional_io.sources or optional_io.axes)
+    embeddings = runner.embeddings_runner() if decodes_embeddings else None
+    blocks = sum(
+        len(_worth(own, kind)) for own in (plain, embeddings) if own for kind in KINDS.values()
     )
-    blocks = sum(len(_worth(own, kind)) for own in (plain, wide) if own for kind in KINDS.values())
     groups = {kind: group for (group, _), kind in evictor.kinds.items()}
     with stage("Compiling ahead of time") as advance:
 
@@ -107,40 +113,41 @@ def compile_natively(runner: TorchRunner, folder: Path, has_encoder: bool) -> Na
 
         steps, embeddings_steps = (
             {name: _compile_step(own, kind, library) for name, kind in KINDS.items() if own}
-            for own in (plain, wide)
+            for own in (plain, embeddings)
         )
         evictions = {}
         for kind in evictor.worth_compiling:
             group = runner.layout.groups[groups[kind]]
             inputs = tracing.eviction_inputs(group, torch.device("cpu"))
             evictions[groups[kind]] = library(evictor.functions[kind], inputs)
-    kernels = _copy(built, folder) if (built := built_kernels()) else None
+    built = built_kernels()
+    kernels = _copy(built, folder) if built else None
     return NativeCode(
         machine=machine(), steps=steps, wide=embeddings_steps, evictions=evictions, kernels=kernels
     )
 
 
 def _worth(runner: TorchRunner, kind: Kind) -> Sequence[int]:
-    """Beside a decode step, even the blocks that run once take time."""
+    """Return the blocks to compile. In a decode step, even those that run once take time."""
     everything = range(len(facts(runner.split).blocks))
     return everything if kind.tokens == 1 else worth_compiling(runner.split)
 
 
 def _compile_step(runner: TorchRunner, kind: Kind, library: Callable[..., str]) -> NativeStep:
-    way = runner.matmul_variant(kind.rows if kind.tokens == 1 else MANY_ROWS)
+    variant = runner.matmul_variant(kind.rows if kind.tokens == 1 else MANY_ROWS)
     examples = tracing.block_inputs(runner.split, runner.layout, *kind)
     worth = _worth(runner, kind)
     libraries = [
-        library(pipeline.with_matmul_variant(block, way).forward, examples[n], block.shapes)
+        library(pipeline.with_matmul_variant(block, variant).forward, examples[n], block.shapes)
         if n in worth
         else None
         for n, block in enumerate(facts(runner.split).blocks)
     ]
-    return NativeStep(arrangement=variant_name(way), libraries=libraries)
+    return NativeStep(arrangement=variant_name(variant), libraries=libraries)
 
 
 def _copy(library: Path, folder: Path) -> str:
-    """It is named for its contents, since a process loads a path only once."""
+    """Copy a library into the folder, named for its contents: a process loads a path only once."""
     name = f"{NATIVE}/{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
     shutil.copyfile(library, folder / name)
     return name

@@ -88,8 +88,9 @@ def _damage_named(folder: Path) -> Iterator[None]:
     try:
         yield
     except (ValueError, LookupError, AttributeError) as error:
+        path = folder / torch_manifest.GRAPHS
         raise ValueError(
-            f"{folder / torch_manifest.GRAPHS} is damaged, or needs a newer torch: {first_line(error)}"
+            f"{path} is damaged, or needs a newer torch: {first_line(error)}"
         ) from error
 
 

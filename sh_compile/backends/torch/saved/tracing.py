@@ -13,7 +13,7 @@ from ....passes import Shape, example_extras, facts, first_step
 
 
 class _Dense(nn.Module):
-    """Native code checks no strides, so all that passes between blocks is contiguous."""
+    """Makes a function's results contiguous, because native code checks no strides."""
 
     def __init__(self, function: Callable[..., Sequence[Tensor]]) -> None:
         super().__init__()
@@ -26,7 +26,10 @@ class _Dense(nn.Module):
 def export(
     function: Callable[..., Any], inputs: Sequence[Tensor], shapes: Sequence[Shape] | None = None
 ) -> ExportedProgram:
-    """It holds for other sizes where ``shapes`` has None, unless the example's is 1."""
+    """Trace a function with ``torch.export``.
+
+    The program holds for other sizes where ``shapes`` has None, unless the example's size is 1.
+    """
     varying = tuple(
         {d: Dim.DYNAMIC for d, size in enumerate(shape) if size is None and x.shape[d] > 1}
         for x, shape in zip(inputs, shapes or [()] * len(inputs), strict=True)
@@ -36,6 +39,7 @@ def export(
 
 
 def aten_graph(program: ExportedProgram) -> fx.GraphModule:
+    """Return the program's graph without its runtime assertions."""
     gm = program.module(check_guards=False)
     checks = (n for n in gm.graph.nodes if str(n.target).startswith(("aten._assert", "aten.sym_c")))
     for node in list(checks):
@@ -47,7 +51,7 @@ def aten_graph(program: ExportedProgram) -> fx.GraphModule:
 def block_inputs(
     split: fx.GraphModule, layout: Layout, rows: int, tokens: int
 ) -> list[list[Tensor]]:
-    """Examples for each block, from a step of this size on a cache's first thousand slots."""
+    """Return example inputs for each block, from a step of this size on a thousand cache slots."""
     examples: dict[int, list[Tensor]] = {}
 
     def watch(number: int, block: fx.GraphModule) -> Callable[..., Any]:
@@ -68,6 +72,7 @@ def block_inputs(
 
 
 def eviction_inputs(group: Group, device: torch.device) -> list[Tensor]:
+    """Return example inputs for the eviction of one row of a group."""
     numbers = (torch.zeros(1, dtype=torch.int64, device=device) for _ in range(2))
     state = (
         torch.zeros(t.shape, dtype=getattr(torch, t.dtype), device=device) for t in group.tensors

@@ -32,14 +32,17 @@ from .reading import open_saved, read_runner
 
 @honest_about_memory()
 @plain_mode("cpu", "cuda")
-def save_folder(folder: PathLike, source: Bundle, runner: TorchRunner) -> None:
-    """``runner`` has the graph to store, which gives the logits of the source's own."""
-    own = source.engine
+def save_folder(folder: PathLike, bundle: Bundle, runner: TorchRunner) -> None:
+    """Write and verify a saved folder.
+
+    ``runner`` has the graph to store, which gives the same logits as the bundle's own.
+    """
+    own = bundle.engine
     device = facts(runner.graph).device
     check_replaceable(folder)
     with atomic_folder(folder) as scratch:
         with stage("Writing the graph and the weights"):
-            encoder = store_encoder(scratch, source, _save_encoder)
+            encoder = store_encoder(scratch, bundle, _save_encoder)
             _write_graphs(scratch, runner)
         native = None
         if runner.backend == "inductor" and device.type == "cpu":
@@ -47,13 +50,13 @@ def save_folder(folder: PathLike, source: Bundle, runner: TorchRunner) -> None:
                 TorchRunner, scratch, own.layout, runner.optional_io, runner.backend, device
             )
             native = compile_natively(stored, scratch, bool(encoder))
-        source.add_files(scratch)
-        common = store_engine(scratch, own, own.layout, source.report, source.name)
+        bundle.add_files(scratch)
+        common = store_engine(scratch, own, own.layout, bundle.report, bundle.name)
         TorchManifest(**common, **encoder, backend=runner.backend, native=native).complete(scratch)
 
         with stage("Verifying"):
             uncompiled = Engine(runner.eager(), own.layout, own.weights, own.bounds)
-            expected = expect(uncompiled, source.report)
+            expected = expect(uncompiled, bundle.report)
             for backend in ("eager", "inductor") if native else ("eager",):
                 expected.verify(open_saved(scratch, device, backend)[0], "save_pretrained")
         check_replaceable(folder)  # minutes have passed
@@ -62,14 +65,17 @@ def save_folder(folder: PathLike, source: Bundle, runner: TorchRunner) -> None:
 def _write_graphs(folder: Path, runner: TorchRunner) -> None:
     layout = runner.layout
     evictions = []
-    writer = GraphWriter(device := facts(runner.graph).device)
+    device = facts(runner.graph).device
+    writer = GraphWriter(device)
     step = _write_step(writer, runner)
-    wide = _write_step(writer, runner.embeddings_runner()) if any(runner.optional_io) else None
+    embeddings_step = (
+        _write_step(writer, runner.embeddings_runner()) if any(runner.optional_io) else None
+    )
     for kind, (group, first) in {kind: key for key, kind in runner.evict.kinds.items()}.items():
         inputs = tracing.eviction_inputs(layout.groups[group], device)
         graph = tracing.aten_graph(tracing.export(runner.evict.functions[kind], inputs))
         evictions.append(StoredEviction(group=group, first=first, nodes=writer.write(graph)))
-    graphs = StoredGraphs(**dict(step), evictions=evictions, wide=wide)
+    graphs = StoredGraphs(**dict(step), evictions=evictions, wide=embeddings_step)
     (folder / torch_manifest.GRAPHS).write_text(
         graphs.model_dump_json(exclude_defaults=True), "utf-8"
     )

@@ -1,4 +1,4 @@
-"""Rules for products, norms and convolutions."""
+"""ONNX rules for matmuls, norms and convolutions."""
 
 import functools
 import math
@@ -43,8 +43,8 @@ def _(t: Translator, out: Tensor, equation: str, operands: Sequence[Tensor], _: 
 def _(t: Translator, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     # Gemm reads a weight as it is stored. MatMul would need a transposed copy of a tied one.
     rows = t.builder.reshape(t.of(x), [math.prod(x.shape[:-1]), x.shape[-1]])
-    product = t("Gemm", rows, weight, *([] if bias is None else [bias]), transB=1)
-    return product if x.ndim == 2 else t.shaped(product, out)
+    result = t("Gemm", rows, weight, *([] if bias is None else [bias]), transB=1)
+    return result if x.ndim == 2 else t.shaped(result, out)
 
 
 @rule("linear_by_expert")
@@ -53,7 +53,7 @@ def _(t: Translator, out: Tensor, x: Tensor, weights: Sequence[Tensor], experts:
 
 
 def by_expert(t: Translator, x: Tensor, weights: Sequence[ir.Value], experts: Tensor) -> Any:
-    """Sort the rows by expert and cut them apart. A product with no rows reads no weight."""
+    """Sort the rows by expert and cut them apart. A matmul with no rows reads no weight."""
     if len(weights) == 1:
         return _by_one_expert(t, x, weights[0], experts)
     chosen = t("Mod", t.of(experts, torch.int64), t.of(len(weights)))
@@ -61,18 +61,18 @@ def by_expert(t: Translator, x: Tensor, weights: Sequence[ir.Value], experts: Te
     is_its = t("Equal", chosen, t.constant([[number] for number in range(len(weights))]))
     counts = t("ReduceSum", t.of(is_its, torch.int64), t.sizes([1]), keepdims=0)
     parts = tree_leaves(t("Split", t("Gather", x, order), counts, outputs=len(weights)))
-    products = [t("MatMul", *pair) for pair in zip(parts, weights, strict=True)]
+    results = [t("MatMul", *pair) for pair in zip(parts, weights, strict=True)]
     back = t("ScatterElements", order, order, t.builder.range(0, x.shape[0], 1, torch.int64))
-    return t("Gather", t("Concat", *products, axis=0), back)
+    return t("Gather", t("Concat", *results, axis=0), back)
 
 
 def _by_one_expert(t: Translator, x: Tensor, weight: ir.Value, experts: Tensor) -> Any:
-    """Multiply its own rows, and give the others a row of zeros that is put first."""
+    """Multiply the rows that chose the only expert, and give all other rows zeros."""
     is_its = t("Less", t.of(experts, torch.int64), t.of(NOBODY))
     rows = t("Squeeze", t("NonZero", is_its), t.sizes([0]))
-    products = t("Pad", t("MatMul", t("Gather", x, rows), weight), t.sizes([1, 0, 0, 0]))
+    results = t("Pad", t("MatMul", t("Gather", x, rows), weight), t.sizes([1, 0, 0, 0]))
     counted = t.of(is_its, torch.int64)
-    return t("Gather", products, t("Mul", t("CumSum", counted, t.of(0)), counted))
+    return t("Gather", results, t("Mul", t("CumSum", counted, t.of(0)), counted))
 
 
 @rule("addmm")
@@ -94,7 +94,7 @@ def _(
 
 @rule("rms_norm")
 def _(t: Translator, out: Tensor, x: Tensor, shape: Any, weight: Any, eps: float | None) -> Any:
-    """Spelled as ONNX Runtime's fusion expects."""
+    """Emit the pattern of nodes that ONNX Runtime fuses into one RMS norm."""
     n = functools.partial(t.of, dtype=torch.float32)
     mean = t("ReduceMean", t("Pow", n(x), n(2)), t.sizes(range(-len(shape), 0)))
     root = t("Sqrt", t("Add", mean, n(torch.finfo(torch.float32).eps if eps is None else eps)))

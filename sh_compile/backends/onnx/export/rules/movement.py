@@ -101,7 +101,7 @@ def _(t: Translator, out: Tensor, x: Tensor, pads: Sequence[Size], value: float)
 
 @rule("index")
 def _(t: Translator, out: Tensor, x: Tensor, indices: Sequence[Tensor | None]) -> Any:
-    """One Gather, on the indexed dimensions joined."""
+    """Flatten the indexed dimensions into one, and emit a single Gather on that."""
     used = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     first = used[0][0]
     last = used[-1][0] + 1

@@ -101,7 +101,7 @@ RULES["softplus"] = lambda t, out, x, beta, _: t("Softplus", x) if beta == 1 els
 
 @rule("gelu")
 def _(t: Translator, out: Tensor, x: Tensor, approximate: str) -> Any:
-    """Spelled as ONNX Runtime's fusions expect."""
+    """Emit the patterns of nodes that ONNX Runtime fuses into one GELU."""
     n = functools.partial(t.of, dtype=out.dtype)
     if approximate == "tanh":
         cubic = t("Add", x, t("Mul", t("Pow", x, n(3)), n(0.044715)))

@@ -1,6 +1,6 @@
-"""Rules for rounded weights.
+"""ONNX rules for quantized weights. Stored graphs name their operators ``rounded_...``.
 
-ONNX Runtime makes one integer product of a blocked DequantizeLinear and the MatMul that reads it,
+ONNX Runtime makes one integer matmul of a blocked DequantizeLinear and the MatMul that reads it,
 but only if nothing stands between them and nothing else reads the first. So weights are stored as
 [inputs, outputs], and an embedding has a table of its own, of which a run touches few pages.
 """
@@ -25,8 +25,8 @@ LEVELS = {8: ir.DataType.INT8, 4: ir.DataType.INT4}
 @rule("rounded_linear")
 def _(t: Translator, out: Tensor, x: Tensor, packed: Tensor, scales: Tensor, outputs: int) -> Any:
     rows = t.builder.reshape(t.of(x), [math.prod(x.shape[:-1]), x.shape[-1]])
-    product = t("MatMul", rows, _matrix(t, x, packed, scales, outputs))
-    return product if x.ndim == 2 else t.shaped(product, out)
+    result = t("MatMul", rows, _matrix(t, x, packed, scales, outputs))
+    return result if x.ndim == 2 else t.shaped(result, out)
 
 
 @rule("rounded_expert_linear")
@@ -44,11 +44,11 @@ def _(t: Translator, out: Tensor, ids: Tensor, packed: Tensor, scales: Tensor, *
     later = t.builder.later_weight
     levels = later(lambda: by_output(packed, scales)[0], LEVELS[8], [rows, blocks, BLOCK])
     steps = later(lambda: by_output(packed, scales)[1], ir.DataType.FLOAT, [rows, blocks, 1])
-    vectors = t("Mul", t.of(t("Gather", levels, ids), torch.float32), t("Gather", steps, ids))
-    vectors = t.builder.reshape(vectors, [*ids.shape, blocks * BLOCK])
+    embeddings = t("Mul", t.of(t("Gather", levels, ids), torch.float32), t("Gather", steps, ids))
+    embeddings = t.builder.reshape(embeddings, [*ids.shape, blocks * BLOCK])
     if out.shape[-1] % BLOCK:
-        vectors = t.slice(vectors, -1, 0, out.shape[-1])
-    return t.of(vectors, out.dtype)
+        embeddings = t.slice(embeddings, -1, 0, out.shape[-1])
+    return t.of(embeddings, out.dtype)
 
 
 def _matrix(t: Translator, x: Tensor, packed: Tensor, scales: Tensor, outputs: int) -> ir.Value:

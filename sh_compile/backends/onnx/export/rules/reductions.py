@@ -47,12 +47,15 @@ def _(t: Translator, out: Tensor, x: Tensor, dims: Any, keepdim: bool) -> Any:
 def _top(
     t: Translator, x: Tensor | ir.Value, count: Size, dim: int, largest: bool
 ) -> list[ir.Value]:
-    """Unlike ArgMin, TopK runs on CUDA for integers too. There it may take ties in any order."""
+    """Emit TopK, which unlike ArgMin runs on CUDA for integers too.
+
+    There it may take ties in any order.
+    """
     return t("TopK", x, t.sizes([count]), outputs=2, axis=dim, largest=int(largest))
 
 
 def _block_size(x: Tensor, dim: int) -> int | None:
-    """A length that cuts the rows of ``x`` into a few blocks, if they are long enough to gain."""
+    """Return a length that cuts the rows of ``x`` into a few blocks, if that would save time."""
     if dim % x.ndim < x.ndim - 1 or not all(isinstance(size, int) for size in x.shape):
         return None
     if (length := x.shape[-1]) < 256 or not x.is_floating_point():  # CUDA may round integers
@@ -61,7 +64,10 @@ def _block_size(x: Tensor, dim: int) -> int | None:
 
 
 def _best_by_blocks(t: Translator, x: Tensor, block: int, largest: bool) -> list[ir.Value]:
-    """A reduction is ten times as fast as TopK, so let it find the one block to search."""
+    """Find each row's extreme value and its index.
+
+    A reduction is ten times as fast as TopK, so it finds the one block that TopK searches.
+    """
     rows = x.numel() // x.shape[-1]
     blocks = x.shape[-1] // block
     reshape = t.builder.reshape
