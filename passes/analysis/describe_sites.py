@@ -1,4 +1,4 @@
-"""Say, for the report, what was found at each site."""
+"""Say, for the report, what was found at each attention site."""
 
 from collections.abc import Iterator
 
@@ -14,6 +14,7 @@ from .kernels import kernel_obstacle
 
 
 def describe_sites(gm: fx.GraphModule, layout: Layout) -> tuple[SiteReport, ...]:
+    """Describe the heads, mask and slots of each site of a canonical graph."""
     reports = []
     learning = set(map(origin, graphs.find(gm, score_learned_keys)))
     for number, site in enumerate(graphs.find(gm, attention)):
@@ -43,7 +44,7 @@ def describe_sites(gm: fx.GraphModule, layout: Layout) -> tuple[SiteReport, ...]
 
 
 def describe_lowerings(gm: fx.GraphModule, layout: Layout) -> Iterator[str]:
-    """For each site of a graph with a cache, what ``use_kernels`` does with it."""
+    """Say, for each site of a graph with a cache, what ``use_kernels`` does with it."""
     nodes = iter(graphs.find(gm, BUDGETED_ATTENTION))
     for store in layout.sites:
         found = [kernel_obstacle(next(nodes), layout) for _ in layout.groups_of(store)]

@@ -3,9 +3,10 @@
     attention(q, k, v)     ->     keys = write_slots(keys, index, k); values = ...
                                   budgeted_attention(query=q, keys=[keys], values=[values], ...)
 
-A site whose heads have different budgets gets one such node for each group of heads. Sites that
-share their keys and values share their slots, which the first of them writes. An indexer's
-keys get slots too, and what it selects of them narrows the mask.
+A *slot* is the place of one key and value in a head, and a *group* is a site's heads that have one
+budget of slots. Each group gets one such node. Sites that share their keys and values share their
+slots, which the first of them writes. An indexer's keys get slots too, and what it selects of them
+narrows the mask.
 """
 
 import operator
@@ -35,12 +36,17 @@ def insert_cache(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
     written = dict[Group, Written]()
     for site, store in zip(graphs.find(gm, attention), layout.sites, strict=True):
         with before(gm, site) as emit:
-            _replace_site(emit, step, site, layout.groups_of(store), written)
+            _replace_site(emit, step, site, groups=layout.groups_of(store), written=written)
     return graphs.finish(gm)
 
 
 def _replace_site(
-    emit: Emitter, step: StepNodes, site: Node, groups: list[Group], written: dict[Group, Written]
+    emit: Emitter,
+    step: StepNodes,
+    site: Node,
+    *,
+    groups: list[Group],
+    written: dict[Group, Written],
 ) -> None:
     q, k, v = (source(site, i) for i in range(3))
     query = step.rotate(emit, q, like=q)
@@ -60,12 +66,19 @@ def _replace_site(
             own_query = step.select_heads(in_group, query, heads)
             own = {role: step.select_heads(in_group, x, group.heads) for role, x in new.items()}
         if group not in written:
-            written[group] = write_group(in_group, step, group, own, site)
+            written[group] = write_group(in_group, step, group, new=own, site=site)
         form = site_form(site)
         form = form._replace(score=repr(select_heads(parse(form.score), heads)))
-        index = site_index(site)
-        normalizer = LOG_SUM in wanted
-        node = _attend(in_group, step, group, written[group], own_query, index, form, normalizer)
+        node = _attend(
+            in_group,
+            step,
+            group,
+            written=written[group],
+            query=own_query,
+            index=site_index(site),
+            form=form,
+            normalizer=LOG_SUM in wanted,
+        )
         parts.append({i: in_group(operator.getitem, node, RESULTS[i]) for i in wanted})
         order += heads
 
@@ -80,6 +93,7 @@ def _attend(
     emit: Emitter,
     step: StepNodes,
     group: Group,
+    *,
     written: Written,
     query: Node,
     index: list[Node],
@@ -92,11 +106,20 @@ def _attend(
     if runs := written.runs.get(Role.KEY_OUTLIERS):
         joined = emit(aten.cat.default, runs, 2) if runs[1:] else runs[0]
         apart = {"outliers": joined, "basis": step.basis(group)}
-    mask = _mask(emit, step, group, written.positions, form)
+    mask = _mask(emit, step, group, key_positions=written.positions, form=form)
     if written.index_keys is not None:
         queries, _, weights = index
-        rated = queries, written.index_keys, weights, step.positions, written.positions
-        mask = emit(narrow_mask, mask, emit(select_slots, *rated, form.selected, form.run))
+        taken = emit(
+            select_slots,
+            queries=queries,
+            keys=written.index_keys,
+            weights=weights,
+            query_positions=step.positions,
+            key_positions=written.positions,
+            selected=form.selected,
+            run=form.run,
+        )
+        mask = emit(narrow_mask, mask, taken)
     return emit(
         BUDGETED_ATTENTION,
         query=query,
@@ -118,18 +141,27 @@ def _attend(
     )
 
 
-def _mask(emit: Emitter, step: StepNodes, group: Group, held: Node, form: SiteForm) -> Node:
-    """Shared by sites, unless it depends on which tokens a head has kept."""
+def _mask(
+    emit: Emitter, step: StepNodes, group: Group, *, key_positions: Node, form: SiteForm
+) -> Node:
+    """Add a site's mask. Sites share it, unless it depends on which tokens a head has kept."""
     if not group.ring and (form.window or form.span):
-        return emit(slot_mask, step.positions, held, form.window, form.span)
+        return emit(slot_mask, step.positions, key_positions, form.window, form.span)
     if not group.ring:
-        row = step.inputs.seen, step.inputs.start, step.state(group[Role.KEYS]), step.layout.chunk
-        held = step.per_budget(emit, slots.gapless_positions, *row, key=group.slots)
-    return step.per_budget(emit, slot_mask, step.positions, held, form.window, form.span)
+        key_positions = step.per_budget(
+            emit,
+            slots.gapless_positions,
+            step.inputs.seen,
+            step.inputs.start,
+            step.state(group[Role.KEYS]),
+            step.layout.chunk,
+            key=group.slots,
+        )
+    return step.per_budget(emit, slot_mask, step.positions, key_positions, form.window, form.span)
 
 
 def _join(emit: Emitter, step: StepNodes, parts: list[Node], order: list[int]) -> Node:
-    """The groups' results, whose heads are ``order``, with the heads back in their places."""
+    """Join the groups' results, whose heads are ``order``, with the heads back in their places."""
     if len(parts) == 1:
         return parts[0]
     emit = Emitter(step.gm, replace(emit.origin, joins_groups=True))

@@ -1,4 +1,7 @@
-"""The nodes that all sites of a step share: its inputs, and what is worked out from them once."""
+"""The nodes that all sites of a step share: its inputs, and what is worked out from them once.
+
+A *step* is one run of the graph on some tokens of each row, and a *site* is one attention in it.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +18,8 @@ from ..ir.nodes import aten, dtype, sizes
 
 
 class StepNodes:
+    """Finds a step graph's inputs, and adds the nodes that its sites share at its top."""
+
     def __init__(self, gm: fx.GraphModule, layout: Layout) -> None:
         self.gm = gm
         self.layout = layout
@@ -28,7 +33,7 @@ class StepNodes:
         return self._placeholders[tensor.name]
 
     def once(self, target: Callable[..., Any], *args: Any, key: object = None) -> Node:
-        """A call that many sites need, at the top of the graph. Equal keys give the same node."""
+        """Add a call that many sites need at the top of the graph. Equal keys give one node."""
         return self._at_top((target, key or args), lambda emit: emit(target, *args))
 
     def constant(self, name: str, values: Sequence[int]) -> Node:
@@ -37,15 +42,15 @@ class StepNodes:
     def per_budget(
         self, emit: Emitter, target: Callable[..., Any], *args: Any, key: object = None
     ) -> Node:
-        """Made once, unless there are many budgets, for each of which it would be compiled."""
+        """Add a call once at the top, or in place if many budgets would each be compiled there."""
         return emit(target, *args) if self.layout.budgets[1:] else self.once(target, *args, key=key)
 
     def select_heads(self, emit: Emitter, x: Node, heads: Sequence[int]) -> Node:
-        """The heads are named by data, so that groups of equal size run the same code."""
+        """Select heads by a tensor of their numbers, so that groups of one size share code."""
         return emit(aten.index_select.default, x, 1, self.constant("heads", heads))
 
     def rotate(self, emit: Emitter, x: Node, like: Node) -> Node:
-        """Into or out of the basis in which a quantised cache is stored."""
+        """Rotate vectors into or out of the basis in which a quantized cache is stored."""
         if self.layout.kv_bits is None:
             return x
         width = sizes(like)[2].fixed
@@ -56,7 +61,7 @@ class StepNodes:
         return emit(quantize.rotate, x, matrix)
 
     def basis(self, group: Group) -> Node:
-        """The directions of a group's outliers."""
+        """Return the constant with the directions of a group's outlier channels."""
         store = self.layout.stores[group.store]
         kind = group[Role.KEY_OUTLIERS].dtype
         basis = outliers.basis_of(store.outliers_of(group.heads), store.key_width)

@@ -1,4 +1,8 @@
-"""For ``insert_cache``: writing a step's keys and values into the slots of one group."""
+"""Writes a step's keys and values into the cache slots of one group, for ``insert_cache``.
+
+A *group* is the heads of a layer that have one budget. A *ring* is a group whose sliding window
+fits its budget, so that a token overwrites the oldest slot.
+"""
 
 import operator
 from dataclasses import dataclass
@@ -23,9 +27,9 @@ class Written:
 
 
 def write_group(
-    emit: Emitter, step: StepNodes, group: Group, new: dict[Role, Node], site: Node
+    emit: Emitter, step: StepNodes, group: Group, *, new: dict[Role, Node], site: Node
 ) -> Written:
-    """``new`` has the site's keys and values, [tokens, the group's heads, width]."""
+    """Add the writes of ``new``, the site's keys and values [tokens, the group's heads, width]."""
     given = step.inputs
     keys = step.state(group[Role.KEYS])
     chunk = group.slots if group.ring else step.layout.chunk
@@ -34,14 +38,15 @@ def write_group(
     errors = None
     runs = {}
     if Role.KEY_OUTLIERS in group:
-        contents, unrounded = _encode_apart(emit, step, group, new)
+        contents, exact_keys = _encode_apart(emit, step, group, new)
     else:
         contents = _encode(emit, step.layout, group, new)
-        unrounded = new[Role.KEYS]
+        exact_keys = new[Role.KEYS]
     if group.residuals is not None:
         state = step.state(group.residuals)
-        rounded = unrounded, contents[Role.KEYS], contents[Role.KEY_SCALES]
-        errors = emit(residuals.extend_residuals, state, *rounded, step.real)
+        packed = contents[Role.KEYS]
+        scales = contents[Role.KEY_SCALES]
+        errors = emit(residuals.extend_residuals, state, exact_keys, packed, scales, step.real)
         steps.update(step.gm, state, emit(residuals.newest_residuals, errors, given.count))
     for role, x in contents.items():
         state = step.state(group[role])
@@ -54,21 +59,37 @@ def write_group(
             _write_index_keys(emit, step, group, site) if Role.INDEX_KEYS in group else None
         )
         return Written(runs, step.state(group[Role.POSITIONS]), errors, index_keys)
-    ring = step.real, given.seen, given.start, given.count, keys, group.slots
-    return Written(runs, step.once(slots.ring_positions, *ring, key=group.slots), errors)
+    positions = step.once(
+        slots.ring_positions,
+        step.real,
+        given.seen,
+        given.start,
+        given.count,
+        keys,
+        group.slots,
+        key=group.slots,
+    )
+    return Written(runs, positions, errors)
 
 
 def _write_index_keys(emit: Emitter, step: StepNodes, group: Group, site: Node) -> Node:
     state = step.state(group[Role.INDEX_KEYS])
     _, new, _ = site_index(site)
-    place = step.state(group[Role.POSITIONS]), step.inputs.start, step.inputs.count
-    written = emit(selection.write_index_keys, state, new, *place, site_form(site).run)
+    written = emit(
+        selection.write_index_keys,
+        state,
+        new,
+        positions=step.state(group[Role.POSITIONS]),
+        start=step.inputs.start,
+        count=step.inputs.count,
+        run=site_form(site).run,
+    )
     steps.update(step.gm, state, written)
     return written
 
 
 def _encode(emit: Emitter, layout: Layout, group: Group, new: dict[Role, Node]) -> dict[Role, Node]:
-    """What to write into each tensor. Keys and values of one width are encoded in one go."""
+    """Return what to write into each tensor. Keys and values of one width are quantized at once."""
     if layout.kv_bits is None:
         return new
     store = layout.stores[group.store]
@@ -83,12 +104,18 @@ def _encode(emit: Emitter, layout: Layout, group: Group, new: dict[Role, Node]) 
 def _encode_apart(
     emit: Emitter, step: StepNodes, group: Group, new: dict[Role, Node]
 ) -> tuple[dict[Role, Node], Node]:
-    """With outliers. Also returns the keys that the codes alone stand for."""
+    """Quantize keys that have outliers. Also return the keys that the integers alone stand for."""
     keys = new[Role.KEYS]
     basis = step.basis(group)
     rest = emit(outliers.rest_by_token, keys, basis)
     contents = _encode(emit, step.layout, group, new | {Role.KEYS: rest})
-    rounded = contents[Role.KEYS], contents[Role.KEY_SCALES], basis, step.layout.kv_bits
-    apart = emit(outliers.apart_by_token, keys, *rounded)
+    apart = emit(
+        outliers.apart_by_token,
+        keys,
+        packed=contents[Role.KEYS],
+        scales=contents[Role.KEY_SCALES],
+        basis=basis,
+        bits=step.layout.kv_bits,
+    )
     contents[Role.KEY_OUTLIERS] = emit(operator.getitem, apart, 0)
     return contents, emit(operator.getitem, apart, 1)

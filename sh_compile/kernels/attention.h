@@ -69,7 +69,7 @@ class Visitor {
   }
 
  private:
-  static constexpr int64_t kBlock = 48;  // slots that are widened at a time, and stay in L1
+  static constexpr int64_t kBlock = 48;  // slots that are converted at a time, and stay in L1
   static constexpr float kHidden = -1e30f;
 
   int64_t token(int64_t query) const { return (first + query) / a.group; }
@@ -100,7 +100,7 @@ class Visitor {
 
   Matrix read_keys(int64_t slot, int64_t some) {
     const Matrix keys = a.keys.read(base + slot, some, some_keys);
-    for (int64_t n = 0; n < a.apart; n++) {  // only codes have outliers, so `keys` is the buffer
+    for (int64_t n = 0; n < a.apart; n++) {  // only quantized keys have outliers, so `keys` is the buffer
       const float* direction = a.basis + (head % a.heads * a.apart + n) * a.keys.width;
       for (int64_t i = 0; i < some; i++) {
         const float amount = a.outliers[(base + slot + i) * a.apart + n];
@@ -121,7 +121,7 @@ class Visitor {
         store(scores[q] + slot + i, dots(queries[q], keys.from(i), a.keys.width));
   }
 
-  // A query gets back what rounding took from its own newest keys.
+  // A query gets back the quantization errors of its own newest keys.
   void add_residuals() {
     const int64_t oldest = a.query_positions[row * a.tokens] - a.recent;
     const int64_t kept = a.recent + a.tokens;

@@ -16,11 +16,13 @@ FOR_THIS_PROCESSOR = "-march=native" if platform.machine() == "x86_64" else "-mc
 
 @functools.cache
 def source_digest() -> str:
+    """Hash the C++ sources, to tell whether a library was built from them."""
     sources = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")])
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
 
 
 def build(compiler: str, library: Path, flags: Sequence[str] = (FOR_THIS_PROCESSOR,)) -> None:
+    """Compile the kernels into ``library``, or raise a RuntimeError with the first error."""
     result = subprocess.run(
         [
             compiler,
@@ -42,5 +44,5 @@ def build(compiler: str, library: Path, flags: Sequence[str] = (FOR_THIS_PROCESS
         text=True,
     )
     if result.returncode:
-        lines = [line for line in result.stderr.splitlines() if "error" in line]
-        raise RuntimeError([*lines, result.stderr][0])
+        errors = [line for line in result.stderr.splitlines() if "error" in line]
+        raise RuntimeError(errors[0] if errors else result.stderr)

@@ -1,7 +1,7 @@
-"""A quick trial of the loaded kernels, since the tests cannot meet every compiler and processor."""
+"""A quick trial of the loaded C++ kernels, since tests cannot meet every compiler and processor."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,18 +13,33 @@ from ..ops.quantized_weights import quantize_matrix, quantized_linear
 from . import operators
 
 
+class Trial(NamedTuple):
+    kernel: Callable[..., Any]
+    body: Callable[..., Any]  # in plain ATen
+    operands: dict[str, Any]
+
+
 def check_kernels() -> None:
+    """Raise a RuntimeError if a kernel's results differ from those of its ATen body."""
     with torch.device("cpu"):
-        for kernel, body, operands in _trials():
-            pairs = zip(*(tree_leaves(f(*operands)) for f in (kernel, body)), strict=True)
-            if not all(torch.allclose(a.float(), b.float(), 1e-3, 1e-3) for a, b in pairs):
+        for trial in _trials():
+            if not _agrees(trial):
                 raise RuntimeError(
-                    f"{kernel} gives wrong results as this machine's compiler has built it. Name "
-                    'another in CXX and empty Inductor\'s cache, or use backend="eager".'
+                    f"{trial.kernel} gives wrong results as this machine's compiler has built it. "
+                    'Name another in CXX and empty Inductor\'s cache, or use backend="eager".'
                 )
 
 
-def _trials() -> Iterator[tuple[Any, Callable[..., Any], tuple[Any, ...]]]:
+def _agrees(trial: Trial) -> bool:
+    ours = tree_leaves(trial.kernel(*trial.operands.values()))
+    expected = tree_leaves(trial.body(**trial.operands))
+    return all(
+        torch.allclose(a.float(), b.float(), rtol=1e-3, atol=1e-3)
+        for a, b in zip(ours, expected, strict=True)
+    )
+
+
+def _trials() -> Iterator[Trial]:
     seeded = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
@@ -32,19 +47,39 @@ def _trials() -> Iterator[tuple[Any, Callable[..., Any], tuple[Any, ...]]]:
 
     for bits, tokens in ((8, 1), (4, 20)):
         packed, scales = encode(random(1, 1, 50, 32), bits)
-        at = 30 + torch.arange(tokens)[None]
-        slots = torch.arange(50).int()[None, None]
-        cache = packed, packed, scales, scales, None, None, None, slots, random(1, 1, 50)
-        tally = random(1, 1, 50, 1), random(1, 1, tokens), None
-        operands = random(tokens, 2, 32), at, *cache, *tally, 0.2, bits, 0, 0
-        yield operators.NATIVE_ATTENTION, operators.attend_and_tally, operands
+        attention = {
+            "query": random(tokens, 2, 32),
+            "query_positions": 30 + torch.arange(tokens)[None],
+            "keys": packed,
+            "values": packed,
+            "key_scales": scales,
+            "value_scales": scales,
+            "residuals": None,
+            "outliers": None,
+            "basis": None,
+            "key_positions": torch.arange(50).int()[None, None],
+            "bias": random(1, 1, 50),
+            "tally": random(1, 1, 50, 1),
+            "weights": random(1, 1, tokens),
+            "fade": None,
+            "scale": 0.2,
+            "bits": bits,
+            "window": 0,
+            "span": 0,
+        }
+        yield Trial(operators.NATIVE_ATTENTION, operators.attend_and_tally, attention)
+        weight = quantize_matrix(random(40, 70), bits)
         signs = random(tokens, 70).sign()  # which 8 bits hold exactly
-        yield (
-            operators.NATIVE_LINEAR,
-            quantized_linear,
-            (signs, *quantize_matrix(random(40, 70), bits), 40),
-        )
-        yield operators.NATIVE_ENCODE, quantize_vectors, (random(2, 24), bits)
-    yield operators.NATIVE_STREAMED, operators.streamed, (random(5, 70), random(9, 70))
-    gaps = random(1, 9, 8), random(1, 50, 8), random(1, 50), torch.arange(9)[None] * 6
-    yield operators.NATIVE_GAPS, least_gaps, gaps
+        linear = {"x": signs, "packed": weight.packed, "scales": weight.scales, "outputs": 40}
+        yield Trial(operators.NATIVE_LINEAR, quantized_linear, linear)
+        vectors = {"vectors": random(2, 24), "bits": bits}
+        yield Trial(operators.NATIVE_ENCODE, quantize_vectors, vectors)
+    streamed = {"x": random(5, 70), "weight": random(9, 70)}
+    yield Trial(operators.NATIVE_STREAMED, operators.streamed, streamed)
+    gaps = {
+        "some": random(1, 9, 8),
+        "keys": random(1, 50, 8),
+        "norms": random(1, 50),
+        "ends": torch.arange(9)[None] * 6,
+    }
+    yield Trial(operators.NATIVE_GAPS, least_gaps, gaps)

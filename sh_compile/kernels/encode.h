@@ -1,4 +1,4 @@
-// Rounding one key or value to codes, as `encode` in `ops/quantize.py` does.
+// Quantizing one key or value, as `encode` in `ops/quantize.py` does.
 #pragma once
 
 #include <cmath>
@@ -8,7 +8,7 @@
 namespace sh {
 
 // Writes a byte for each of the `width` numbers, and returns the scale.
-inline float encode(const float* x, int64_t width, int bits, uint8_t* codes) {
+inline float encode(const float* x, int64_t width, int bits, uint8_t* bytes) {
   const float top = (1 << bits) - 1;
   Floats reaches{}, squares{}, overlaps{};
   for (int64_t k = 0; k < width; k += kLanes) {
@@ -23,7 +23,7 @@ inline float encode(const float* x, int64_t width, int bits, uint8_t* codes) {
     const Floats some = load_first<Floats>(x + k, width - k);
     const Ints levels = to_ints(-larger(-larger(some / step + top / 2, Floats{}), splat(-top)));
     overlaps += some * (to_floats(levels) - top / 2);
-    store_first(codes + k, __builtin_convertvector(levels, VectorOf<uint8_t>::type), width - k);
+    store_first(bytes + k, __builtin_convertvector(levels, VectorOf<uint8_t>::type), width - k);
   }
   return square / std::max(across(overlaps, add)[0], 1e-20f);
 }

@@ -1,4 +1,7 @@
-"""The kernel for gaps in an eviction, which is a policy's Python and not a graph for a pass."""
+"""Gives the nearest-key search of an eviction to its C++ kernel.
+
+An eviction is a policy's Python and not a graph for a pass, so the calls are replaced as it runs.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +15,7 @@ from .operators import NATIVE_GAPS
 
 
 def evict_by_kernel(evict: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Sequence[Tensor]:
+    """Run an eviction, with the kernel in place of ``nearest_key`` and ``gap_to_earlier``."""
     with _Lowering():
         return evict(*inputs)
 
@@ -34,7 +38,7 @@ class _Lowering(TorchFunctionMode):
 
 @torch.library.register_vmap(NATIVE_GAPS)
 def _(info: Any, dims: Sequence[int | None], *operands: Tensor) -> Any:
-    """The heads of several evictions are just more heads."""
+    """Batch the kernel for ``torch.vmap``: the heads of several evictions are just more heads."""
     stacked = (
         x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
         for x, dim in zip(operands, dims, strict=True)

@@ -1,5 +1,5 @@
-// Products with rounded weights, which `ops/rounding.py` lays out. The inputs are rounded to 8 bits
-// in the same blocks, so that each block's sum is taken in integers.
+// Matmuls with quantized weights, which `ops/quantized_weights.py` lays out. The inputs are
+// quantized to 8 bits in the same blocks, so that each block's sum is taken in integers.
 #pragma once
 
 #include "simd.h"
@@ -9,21 +9,21 @@ namespace sh {
 constexpr int64_t kBlockInputs = 32, kPanelOutputs = 32;
 
 struct InputBlock {
-  int8_t codes[kBlockInputs];
+  int8_t levels[kBlockInputs];
   float scale;
-  int32_t start;  // of its sums, which takes off the offset of the weights' codes
+  int32_t start;  // of its sums, which takes off the offset of the weights' integers
 };
 
 template <int Bits>
 struct Linear {
   int64_t inputs, outputs;
-  const uint8_t* codes;    // [panels, blocks, Bits, kPanelOutputs, 4]
+  const uint8_t* packed;   // [panels, blocks, Bits, kPanelOutputs, 4]
   const uint16_t* scales;  // bfloat16 [panels, blocks, kPanelOutputs]
 
   int64_t blocks() const { return parts(inputs, kBlockInputs); }
   int64_t panels() const { return parts(outputs, kPanelOutputs); }
 
-  void round_row(const float* x, InputBlock* to) const {
+  void quantize_row(const float* x, InputBlock* to) const {
     constexpr int kVectors = kBlockInputs / kLanes;
     for (int64_t first = 0; first < inputs; first += kBlockInputs, to++) {
       Floats some[kVectors], reach{}, flaw{}, sum{};
@@ -37,7 +37,7 @@ struct Linear {
       const Floats inverse = 1 / scale;
       SH_UNROLLED for (int j = 0; j < kVectors; j++) {
         const Ints levels = to_ints(some[j] * inverse);
-        store(to->codes + j * kLanes, __builtin_convertvector(levels, VectorOf<int8_t>::type));
+        store(to->levels + j * kLanes, __builtin_convertvector(levels, VectorOf<int8_t>::type));
         sum += to_floats(levels);
       }
       const float total = across(sum + flaw, add)[0];
@@ -46,7 +46,7 @@ struct Linear {
     }
   }
 
-  // One panel's outputs of `rows` rounded rows, into y [rows, outputs].
+  // One panel's outputs of `rows` quantized rows, into y [rows, outputs].
   void multiply(const InputBlock* x, int64_t rows, int64_t panel, float* y) const {
     const int64_t end = std::min(outputs, (panel + 1) * kPanelOutputs);
     in_pieces<kRegisters == 32 ? 6 : 2>(0, rows, [&](int64_t row, auto some) {
@@ -58,10 +58,10 @@ struct Linear {
  private:
   static constexpr int kWide = 2;  // vectors of outputs in a piece
   static constexpr int64_t kLine = 4 * kPanelOutputs, kAhead = 4096;  // bytes
-  // What is left of the codes' offset when they are multiplied.
+  // What is left of the integers' offset when they are multiplied.
   static constexpr int32_t kOffset = Bits == 4 ? 8 : kUnsignedDot ? 128 : 0;
 
-  // The codes for a block's inputs from `4 * quad` on.
+  // The weights' integers for a block's inputs from `4 * quad` on.
   static SH_INLINE Ints weights(const uint8_t* block, int quad) {
     const Ints stored = load<Ints>(block + quad % Bits * kLine);
     if constexpr (Bits == 4) return stored >> quad / 4 * 4 & 0x0f0f0f0f;
@@ -71,7 +71,7 @@ struct Linear {
   template <int Rows>
   void piece(const InputBlock* x, int64_t column, float* y, bool is_cold) const {
     const int64_t count = blocks(), panel = column / kPanelOutputs, within = column % kPanelOutputs;
-    const uint8_t* block = codes + panel * count * Bits * kLine + 4 * within;
+    const uint8_t* block = packed + panel * count * Bits * kLine + 4 * within;
     const uint16_t* scale = scales + panel * count * kPanelOutputs + within;
     Floats totals[Rows][kWide] = {};
     for (int64_t b = 0; b < count; b++, x++, block += Bits * kLine, scale += kPanelOutputs) {
@@ -85,7 +85,7 @@ struct Linear {
         SH_UNROLLED for (int j = 0; j < kWide; j++) sums[i][j] = Ints{} + x[i * count].start;
       SH_UNROLLED for (int quad = 0; quad < kBlockInputs / 4; quad++)
         SH_UNROLLED for (int i = 0; i < Rows; i++) {
-          const Ints four = Ints{} + load<int32_t>(x[i * count].codes + 4 * quad);
+          const Ints four = Ints{} + load<int32_t>(x[i * count].levels + 4 * quad);
           SH_UNROLLED for (int j = 0; j < kWide; j++)
             sums[i][j] = dot_bytes(sums[i][j], weights(block + 4 * j * kLanes, quad), four);
         }

@@ -1,4 +1,4 @@
-"""Nodes in terms of the native operators, which take matrices of float32. float64 stays ATen's."""
+"""Lowers our nodes to the CPU's operators, which take float32 matrices. float64 is ATen's."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,7 @@ MOST_LANES = 16
 
 
 def linear_by_kernel(x: Tensor, packed: Tensor, scales: Tensor, outputs: int) -> Tensor:
+    """Multiply by a quantized weight in the C++ kernel."""
     if x.dtype == torch.float64:
         return quantized_linear(x, packed, scales, outputs)
     y = NATIVE_LINEAR(x.reshape(-1, x.shape[-1]).float(), packed, scales, outputs)
@@ -21,29 +22,32 @@ def linear_by_kernel(x: Tensor, packed: Tensor, scales: Tensor, outputs: int) ->
 
 
 def linear_streamed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """An arrangement of ``linear``, for a few rows and a dense weight of float32."""
+    """Compute ``linear`` in the matmul variant for a few rows and a dense float32 weight."""
     y = NATIVE_STREAMED(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], len(weight))
     return y if bias is None else y + bias
 
 
-def _experts_by_kernel(
+def experts_by_kernel(
     rows: Tensor, packed: Tensor, scales: Tensor, outputs: int, experts: Tensor
 ) -> Tensor:
+    """Multiply each row by its expert's quantized weight in the C++ kernel."""
     return by_expert(
         rows, experts, outputs, lambda x, e: linear_by_kernel(x, packed[e], scales[e], outputs)
     )
 
 
-EXPERTS_BY_KERNEL = as_node("experts_by_kernel", _experts_by_kernel, linear_like)
+EXPERTS_BY_KERNEL = as_node("experts_by_kernel", experts_by_kernel, linear_like)
 
 
 def rotate_by_kernel(vectors: Tensor, matrix: Tensor) -> Tensor:
+    """Compute ``quantize.rotate`` in the C++ kernel, if the width fills whole SIMD vectors."""
     if matrix.dtype == torch.float64 or len(matrix) % MOST_LANES:
         return quantize.rotate(vectors, matrix)
     return NATIVE_ROTATE(vectors.flatten(0, -2).float(), matrix).reshape(vectors.shape)
 
 
 def encode_by_kernel(parts: Sequence[Tensor], bits: int) -> tuple[Tensor, ...]:
+    """Compute ``quantize.encode_together`` in the C++ kernel."""
     is_float32 = parts[0].dtype == torch.float32
     return quantize.encode_together(parts, bits, _encode if is_float32 else quantize.encode)
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "products.h"
+#include "matmul.h"
 
 namespace sh {
 

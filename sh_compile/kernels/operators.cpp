@@ -55,8 +55,8 @@ void in_parallel(int64_t count, int64_t cost_of_one, const Work& work) {
   torch::stable::parallel_for(0, count, parts(16384, std::max<int64_t>(cost_of_one, 1)), work);
 }
 
-// The same with `work(next)`, where each thread takes a task whenever it is free: `next()` is the
-// number of one, or `count` or more.
+// Calls `work(next)` on torch's threads, each of which takes a task whenever it is free: `next()`
+// is the number of one, or `count` or more.
 template <class Work>
 void in_turns(int64_t count, int64_t cost_of_one, const Work& work) {
   std::atomic<int64_t> taken = 0;
@@ -86,7 +86,7 @@ std::tuple<Tensor, Tensor> native_attention(
     Tensor key_positions, Optional bias, Optional tally, Optional weights, Optional fade,
     double scale, int64_t bits, int64_t window, int64_t span) {
   const int64_t B = keys.size(0), H = keys.size(1), S = keys.size(2), T = query_positions.size(1);
-  STD_TORCH_CHECK(H && S && (bits || !outliers), "a head needs slots, and outliers need codes");
+  STD_TORCH_CHECK(H && S && (bits || !outliers), "a head needs slots, and outliers need bits");
   const int64_t G = query.size(1) / H, C = tally ? tally->size(3) : 0;
   Attention a{B, T, H, G, S};
   a.keys = slots_of(keys, key_scales, bits, B, H, S);
@@ -126,24 +126,24 @@ std::tuple<Tensor, Tensor> native_attention(
 }
 
 template <int Bits>
-Tensor multiply_rounded(Tensor& x, Tensor& codes, Tensor& scales, int64_t outputs) {
+Tensor multiply_quantized(Tensor& x, Tensor& packed, Tensor& scales, int64_t outputs) {
   const int64_t rows = x.size(0);
   Linear<Bits> w{x.size(1), outputs};
   const int64_t panels = w.panels(), blocks = w.blocks();
-  w.codes = numbers<uint8_t>(codes, Type::Byte, {panels, blocks, Bits, kPanelOutputs, 4});
+  w.packed = numbers<uint8_t>(packed, Type::Byte, {panels, blocks, Bits, kPanelOutputs, 4});
   w.scales = numbers<uint16_t>(scales, Type::Short, {panels, blocks, kPanelOutputs});
   const float* given = floats(x, {rows, w.inputs});
 
-  const std::unique_ptr<InputBlock[]> rounded(new InputBlock[rows * blocks]);
+  const std::unique_ptr<InputBlock[]> inputs(new InputBlock[rows * blocks]);
   in_parallel(rows, w.inputs, [&](int64_t row, int64_t end) {
-    for (; row < end; row++) w.round_row(given + row * w.inputs, &rounded[row * blocks]);
+    for (; row < end; row++) w.quantize_row(given + row * w.inputs, &inputs[row * blocks]);
   });
   const auto y = result({rows, outputs});
   const int64_t band = padded(parts(200'000, w.inputs + 1), 6);  // rows that stay in L2
   const int64_t tasks = parts(rows, band) * panels, cost = std::min(rows, band) * w.inputs * 8;
   const auto run = [&](int64_t task) {
     const int64_t row = task / panels * band, some = std::min(band, rows - row);
-    w.multiply(&rounded[row * blocks], some, task % panels, y.second + row * outputs);
+    w.multiply(&inputs[row * blocks], some, task % panels, y.second + row * outputs);
   };
   if (rows <= 16) {  // memory sets the pace, and is fastest in one long run for each thread
     in_parallel(tasks, cost, [&](int64_t task, int64_t end) { while (task < end) run(task++); });
@@ -153,9 +153,9 @@ Tensor multiply_rounded(Tensor& x, Tensor& codes, Tensor& scales, int64_t output
   return y.first;
 }
 
-Tensor native_linear(Tensor x, Tensor codes, Tensor scales, int64_t outputs) {
-  if (codes.size(2) == 4) return multiply_rounded<4>(x, codes, scales, outputs);
-  return multiply_rounded<8>(x, codes, scales, outputs);
+Tensor native_linear(Tensor x, Tensor packed, Tensor scales, int64_t outputs) {
+  if (packed.size(2) == 4) return multiply_quantized<4>(x, packed, scales, outputs);
+  return multiply_quantized<8>(x, packed, scales, outputs);
 }
 
 Tensor native_streamed(Tensor x, Tensor weight) {
@@ -182,18 +182,18 @@ Tensor native_rotate(Tensor vectors, Tensor matrix) {
 
 std::tuple<Tensor, Tensor> native_encode(Tensor vectors, int64_t bits) {
   const int64_t rows = vectors.size(0), width = vectors.size(1), bytes = width * bits / 8;
-  STD_TORCH_CHECK(bits == 8 || (bits == 4 && width % 2 == 0), "unknown kind of codes");
+  STD_TORCH_CHECK(bits == 8 || (bits == 4 && width % 2 == 0), "unknown number of bits");
   const float* x = floats(vectors, {rows, width});
-  const auto codes = result<uint8_t>({rows, bytes});
+  const auto packed = result<uint8_t>({rows, bytes});
   const auto scales = result({rows, 1});
   in_parallel(rows, 4 * width, [&](int64_t row, int64_t end) {
     for (std::vector<uint8_t> each(width); row < end; row++) {
       scales.second[row] = encode(x + row * width, width, bits, each.data());
       for (int64_t k = 0; bits == 4 && k < bytes; k++) each[k] += 16 * each[bytes + k];
-      std::copy_n(each.data(), bytes, codes.second + row * bytes);
+      std::copy_n(each.data(), bytes, packed.second + row * bytes);
     }
   });
-  return {codes.first, scales.first};
+  return {packed.first, scales.first};
 }
 
 std::tuple<Tensor, Tensor> native_gaps(Tensor some, Tensor keys, Tensor norms, Tensor ends) {

@@ -1,10 +1,11 @@
-"""The operators that have a native kernel.
+"""The operators that have a C++ kernel for the CPU.
 
 Each also has a body in plain ATen. That is the kernel's reference, and runs wherever the kernel
 does not: on other devices, and until a library with the kernels has been loaded.
 """
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -37,52 +38,63 @@ def attend_and_tally(
     window: int,
     span: int,
 ) -> tuple[Tensor, Tensor]:
-    """``attend`` on one run of slots, and ``tally_votes`` of its probabilities. 0 stands for None.
+    """Attend to one run of slots, and add the probabilities to their tally.
 
+    The arguments are those of ``attend`` and ``tally_votes``, with 0 for an integer that is None.
     The kernel takes the query in float32.
     """
     mask = slot_mask(query_positions, key_positions, window or None, span or None)
-    scales = ([] if x is None else [x] for x in (key_scales, value_scales))
     output, p, _ = attend(
-        query,
-        query_positions,
-        [keys],
-        [values],
-        next(scales),
-        next(scales),
-        residuals,
-        key_positions,
-        mask,
-        bias,
-        [],
-        "score",
-        scale,
-        bits or None,
-        False,
-        outliers,
-        basis,
+        query=query,
+        query_positions=query_positions,
+        keys=[keys],
+        values=[values],
+        key_scales=[] if key_scales is None else [key_scales],
+        value_scales=[] if value_scales is None else [value_scales],
+        residuals=residuals,
+        key_positions=key_positions,
+        mask=mask,
+        bias=bias,
+        tables=[],
+        score="score",
+        scale=scale,
+        bits=bits or None,
+        normalizer=False,
+        outliers=outliers,
+        basis=basis,
     )
     if tally is None or weights is None:
         return output.contiguous(), p.new_empty(*key_positions.shape, 0)
     return output.contiguous(), tally_votes(tally, p, weights, fade).contiguous()
 
 
-def _attention_like(
-    query: Tensor, positions: Tensor, keys: Tensor, values: Tensor, *rest: Any
-) -> tuple[Tensor, Tensor]:
-    *_, tally, _, _, _, bits, _, _ = rest
-    width = values.shape[3] * (1 + (bits == 4))
-    counters = 0 if tally is None else tally.shape[3]
-    return query.new_empty(*query.shape[:2], width), query.new_empty(*keys.shape[:3], counters)
+def name_attention_operands(args: Sequence[Any]) -> dict[str, Any]:
+    """Name the arguments of ``native_attention``, which torch's dispatcher passes by position."""
+    return dict(zip(_ATTENTION_OPERANDS, args, strict=True))
+
+
+_ATTENTION_OPERANDS = tuple(inspect.signature(attend_and_tally).parameters)
+
+
+def _attention_like(*args: Any) -> tuple[Tensor, Tensor]:
+    given = name_attention_operands(args)
+    query = given["query"]
+    width = given["values"].shape[3] * (2 if given["bits"] == 4 else 1)
+    counters = 0 if given["tally"] is None else given["tally"].shape[3]
+    output = query.new_empty(*query.shape[:2], width)
+    return output, query.new_empty(*given["keys"].shape[:3], counters)
 
 
 def _linear(x: Tensor, packed: Tensor, scales: Tensor, outputs: int) -> Tensor:
-    """Of float32 [rows, inputs]. The kernel rounds ``x`` too, to 8 bits in the weight's blocks."""
+    """Multiply float32 [rows, inputs] by a quantized weight.
+
+    The kernel quantizes ``x`` too, to 8 bits in the weight's blocks.
+    """
     return quantized_linear(x, packed, scales, outputs)
 
 
 def streamed(x: Tensor, weight: Tensor) -> Tensor:
-    """Of float32 [rows, inputs] and [outputs, inputs]. The kernel is for a few rows."""
+    """Multiply float32 [rows, inputs] by [outputs, inputs]. The kernel is for a few rows."""
     return x @ weight.T
 
 
@@ -91,7 +103,7 @@ def _gaps_like(some: Tensor, keys: Tensor, norms: Tensor, ends: Tensor) -> tuple
 
 
 def _declare(name: str, body: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Not by ``custom_op``, which would put Python before the kernel in every call."""
+    """Define an operator. ``custom_op`` would put Python before the C++ kernel in every call."""
     qualified = f"sh_compile::{name}"
     torch.library.define(qualified, torch.library.infer_schema(body, mutates_args=()))
     torch.library.impl(qualified, "CompositeExplicitAutograd", body)

@@ -1,18 +1,18 @@
 // Reading a cache's vectors as floats, a few slots at a time, however they are stored.
 #pragma once
 
-#include "products.h"
+#include "matmul.h"
 
 namespace sh {
 
 enum class Storage { kFloat32, kFloat16, kBfloat16, kEightBits, kFourBits };
 
-// The slots of all rows and heads, one after another. `ops/quantize.py` defines the codes.
+// The slots of all rows and heads, one after another. `ops/quantize.py` defines their packing.
 struct Slots {
   const uint8_t* data;
   Storage storage;
   int64_t width, bytes;    // of one vector
-  const uint16_t* scales;  // float16, one for each slot, if they hold codes
+  const uint16_t* scales;  // float16, one for each slot, if they are quantized
 
   // `count` vectors from `first` on, as rows that are padded to whole lanes in both directions:
   // where they lie if that will do, or else in `buffer`, whose columns past the width stay zero.

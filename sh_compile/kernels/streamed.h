@@ -1,4 +1,4 @@
-// Products of a few rows with float weights, each of which is read once, in the order of memory.
+// Matmuls of a few rows with float weights, each of which is read once, in the order of memory.
 #pragma once
 
 #include "simd.h"

@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_map
 
 
 def as_node(name: str, body: Callable[..., Any], fake: Callable[..., Any] | None = None) -> Any:
-    """The operation ``sh_compile::name``, which tracing keeps whole. It has the body's signature.
+    """Register ``body`` as the custom operator ``sh_compile::name``, which tracing keeps whole.
 
-    Its shapes come from ``fake``, or else from the body itself.
+    The shapes of its results come from ``fake``, or else from the body itself.
     """
 
     def dense(*args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,8 @@
 """Attention over a whole sequence, and the budgeted-attention node that replaces it.
 
+A *site* is one attention in the graph, a *slot* is the place of one key and value in a head, and a
+*step* is one run of the graph on some tokens of each row.
+
 Shapes: N tokens in all, B rows, T tokens a row, H key-value heads, G query heads to each, S slots.
 """
 
@@ -19,12 +22,12 @@ HIDDEN = -1e30  # finite, so that a padding query that sees no key yields no NaN
 
 
 def precise(dtype: torch.dtype) -> torch.dtype:
-    """The type in which scores and importance are computed."""
+    """Return the type in which a model of this type computes scores and importance."""
     return torch.promote_types(dtype, torch.float32)
 
 
 def visible(query: Tensor, key: Tensor, window: int | None, span: int | None) -> Tensor:
-    """Whether a query position may see a key position: causal, within a window, in one span."""
+    """Tell whether a query position may see a key position: causal, in a window, in one span."""
     mask = key <= query
     if window is not None:
         mask = mask & (key > query - window)
@@ -34,17 +37,17 @@ def visible(query: Tensor, key: Tensor, window: int | None, span: int | None) ->
 
 
 def _crossed(queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-    """Positions [B, T] and [B, H, S], shaped to broadcast against scores [B, H, G, T, S]."""
+    """Shape positions [B, T] and [B, H, S] to broadcast against scores [B, H, G, T, S]."""
     return queries[:, None, None, :, None], keys[:, :, None, None, :]
 
 
 def slot_mask(queries: Tensor, keys: Tensor, window: int | None, span: int | None) -> Tensor:
-    """What to add to the scores, [B, H, 1, T, S], for positions [B, T] and [B, H, S]."""
+    """Make the additive mask [B, H, 1, T, S] for query positions [B, T] and slots' [B, H, S]."""
     return torch.where(visible(*_crossed(queries, keys), window, span), 0.0, HIDDEN)
 
 
 def narrow_mask(mask: Tensor, taken: Tensor) -> Tensor:
-    """Hide also the slots that an indexer has not taken."""
+    """Also hide the slots that the indexer of learned sparse attention has not selected."""
     return torch.where(taken, mask, HIDDEN)
 
 
@@ -61,7 +64,7 @@ def whole_scores(
     selected: int | None = None,
     run: int = 1,
 ) -> Tensor:
-    """[N, H * G, D] and [N, H, D] of one whole sequence -> the softmax's input, [H, G, N, N].
+    """Compute the softmax's input [H, G, N, N] from a whole sequence's [N, H * G, D] and [N, H, D].
 
     ``index``, ``selected`` and ``run`` are the arguments of the site's ``indexer``, if it has one.
     """
@@ -80,7 +83,7 @@ def whole_scores(
 def attention(
     query: Tensor, key: Tensor, value: Tensor, *index: Tensor, **form: Any
 ) -> tuple[Tensor, Tensor]:
-    """The one form that every matched site takes, before it has a cache.
+    """Attend within a whole sequence. Every matched site takes this form until it has a cache.
 
     Returns the output [N, H * G, Dv] and the scores' log-sum-exp [N, H * G].
     """
@@ -92,7 +95,7 @@ def attention(
 def score_learned_keys(
     scores: Tensor, positions: Tensor, *, score: str, tables: Sequence[Tensor]
 ) -> Tensor:
-    """A site's formula on the scores [N, heads, n] of keys that stand before position 0."""
+    """Apply a site's formula to the scores [N, heads, n] of keys that stand before position 0."""
     key = torch.arange(-scores.shape[2], 0, device=scores.device)
     variables = {"score": scores, "query": positions[:, None, None], "key": key}
     return evaluate(parse(score), variables, tables, (-1, 1)).clamp_min(HIDDEN)
@@ -120,10 +123,10 @@ def attend(
     """Attend from a step's queries to the slots of a cache: ``budgeted_attention``, in plain ATen.
 
     ``query`` is [N, H * G, D] at ``query_positions`` [B, T]. ``keys`` and ``values`` are runs of
-    slots [B, H, S_i, W], read as if joined; with ``bits`` they are codes and have scales, and
-    perhaps ``residuals``, or ``outliers`` [B, H, S, n] along a ``basis``. ``key_positions`` and
-    ``bias`` are [B, H, S], and ``mask`` comes from ``slot_mask``. Returns the output
-    [N, H * G, Dv], the probabilities [B, H, G, T, S] and, with ``normalizer``, the scores'
+    slots [B, H, S_i, W], read as if joined; with ``bits`` they are packed integers and have
+    scales, and perhaps ``residuals``, or ``outliers`` [B, H, S, n] along a ``basis``.
+    ``key_positions`` and ``bias`` are [B, H, S], and ``mask`` comes from ``slot_mask``. Returns the
+    output [N, H * G, Dv], the probabilities [B, H, G, T, S] and, with ``normalizer``, the scores'
     log-sum-exp [N, H * G].
     """
     rows, tokens = query_positions.shape

@@ -1,16 +1,16 @@
-"""Attention to a *source*: what an encoder has made of a row's input. Nothing of it is evicted."""
+"""Cross-attention to the encoder KV of an encoder-decoder, of which nothing is evicted."""
 
 from torch import Tensor
 
 from .attention import precise
 
-EXAMPLE_SOURCE = "example_source"  # the buffer that stands for one while a decoder is captured
+EXAMPLE_SOURCE = "example_source"  # the buffer that stands for the encoder's output in capture
 
 
 def cross_attention(
     query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float
 ) -> Tensor:
-    """[N, H * G, D] for the tokens of B rows, to [B, H, S, D]. ``bias`` [B, S] hides padding."""
+    """Attend from B rows' queries [N, H * G, D] to [B, H, S, D]. ``bias`` [B, S] hides padding."""
     rows, heads, _, width = keys.shape
     group = query.shape[1] // heads
     q = query.reshape(rows, -1, heads, group, width).permute(0, 2, 3, 1, 4).flatten(2, 3)

@@ -55,7 +55,7 @@ SCORE, QUERY, KEY, LENGTH = map(Variable, ("score", "query", "key", "length"))
 
 @torch.compiler.assume_constant_result
 def parse(text: str) -> Formula:
-    """The inverse of ``repr``."""
+    """Read a formula from the text that its ``repr`` gives."""
 
     def convert(node: ast.expr) -> Formula:
         if isinstance(node, ast.Call):
@@ -74,6 +74,7 @@ def parse(text: str) -> Formula:
 
 
 def walk(formula: Formula) -> Iterator[Formula]:
+    """Yield a formula and all its parts, from the root down."""
     yield formula
     if isinstance(formula, Apply):
         for arg in formula.args:
@@ -88,7 +89,7 @@ def rewrite(formula: Formula, rule: Callable[[Formula], Formula]) -> Formula:
 
 
 def select_heads(formula: Formula, heads: Sequence[int]) -> Formula:
-    """The formula of the given heads only, in the given order."""
+    """Return the formula of the given heads only, in the given order."""
     return rewrite(
         formula,
         lambda f: PerHead(tuple(f.values[h] for h in heads)) if isinstance(f, PerHead) else f,

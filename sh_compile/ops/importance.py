@@ -1,4 +1,8 @@
-"""The importance-tracking node."""
+"""The importance-tracking node, by which queries vote for the cache slots that they attend to.
+
+A slot's *tally* is the decayed sum of its votes, in one or more counters. ``real`` [B, T] is false
+for padding, and ``attention.py`` explains the other letters.
+"""
 
 import torch
 from torch import Tensor
@@ -7,13 +11,16 @@ from . import as_node
 
 
 def weigh_queries(real: Tensor, decay: float, readers: int, dtype: torch.dtype) -> Tensor:
-    """[B, 1, T]: what is left of each query's vote at the end of the step."""
+    """Compute what decay leaves of each query's vote at the end of the step: [B, 1, T].
+
+    ``readers`` is the number of attention sites that share the slots, and so share a vote.
+    """
     ones = real.to(dtype)
     return (ones * decay ** (ones.sum(1, keepdim=True) - ones.cumsum(1)) / readers)[:, None, :]
 
 
 def fading(real: Tensor, decay: float, dtype: torch.dtype) -> Tensor:
-    """[B, 1, 1, 1]: and of the votes from before the step."""
+    """Compute what decay leaves of the votes from before the step: [B, 1, 1, 1]."""
     return (decay ** real.to(dtype).sum(1, keepdim=True))[:, :, None, None]
 
 

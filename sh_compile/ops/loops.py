@@ -12,7 +12,7 @@ Body = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]  # state, items -> 
 
 @wrap_torch_function(lambda body, state, sequences: (*state, *sequences))
 def scan(body: Body, state: Tensors, sequences: Tensors) -> tuple[Tensors, Tensors]:
-    """Run the body along the sequences' first dimension: the last state, and stacked results."""
+    """Run the body along the sequences' first dimension. Return the last state and all results."""
     results = []
     for items in zip(*sequences, strict=True):
         state, new = body(state, [x.contiguous() for x in items])
@@ -21,8 +21,9 @@ def scan(body: Body, state: Tensors, sequences: Tensors) -> tuple[Tensors, Tenso
 
 
 def in_blocks(function: Callable[[Tensor], Tensor], numbers: Tensor, size: int) -> Tensor:
-    """``function(numbers)``, [n] -> [H, n], for at most ``size`` of them at a time."""
-    if (count := len(numbers)) <= size:
+    """Compute ``function(numbers)``, [n] -> [H, n], for at most ``size`` numbers at a time."""
+    count = len(numbers)
+    if count <= size:
         return function(numbers)
     blocks = torch.cat([numbers, numbers[: -count % size]]).reshape(-1, size)
     _, (results,) = scan(lambda _, items: ([], [function(items[0])]), [], [blocks])

@@ -13,13 +13,13 @@ FAR = 1e30  # the gap to a slot that is out of the question
 
 @wrap_torch_function(lambda *operands: operands)
 def nearest_key(some: Tensor, keys: Tensor, norms: Tensor) -> tuple[Tensor, Tensor]:
-    """For each of ``some`` [H, n, D], the least gap and the first slot that has it."""
+    """Find, for each of ``some`` [H, n, D], the least gap and the first slot that has it."""
     return _gaps(some, keys, norms).min(-1)
 
 
 @wrap_torch_function(lambda *operands: operands)
 def gap_to_earlier(keys: Tensor, norms: Tensor, start: int, end: int, numbers: Tensor) -> Tensor:
-    """[H, n]: the least gap to an earlier key, for some slots from ``start`` to ``end``."""
+    """Find the least gap [H, n] to an earlier key, for slots ``numbers`` in ``start:end``."""
     some = keys.index_select(1, numbers)
     before = torch.arange(start, end, device=keys.device) < numbers[:, None]
     within = _gaps(some, keys[:, start:end], norms[:, start:end]) + torch.where(before, 0.0, FAR)
@@ -28,7 +28,7 @@ def gap_to_earlier(keys: Tensor, norms: Tensor, start: int, end: int, numbers: T
 
 
 def least_gaps(some: Tensor, keys: Tensor, norms: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
-    """Both in one: ``nearest_key``, where each of ``some`` sees the slots before its end [H, n]."""
+    """Find the least gap and its slot for each of ``some``, among those before ``ends`` [H, n]."""
     sees = torch.arange(keys.shape[1], device=keys.device) < ends[..., None]
     return torch.where(sees, _gaps(some, keys, norms), FAR).min(-1)
 

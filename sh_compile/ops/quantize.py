@@ -1,7 +1,7 @@
 """How a key or value is stored in 8 or 4 bits.
 
 A vector is rotated by a Hadamard matrix, which spreads outlying channels over all of them, and
-then rounded to evenly spaced levels around zero with one float16 scale. The rotation is
+then quantized to evenly spaced levels around zero with one float16 scale. The rotation is
 orthogonal, so dot products, distances and means can all be taken on the rotated vectors.
 """
 
@@ -16,7 +16,7 @@ from .matmul import by_group
 
 
 def rotation(width: int) -> Tensor:
-    """An orthogonal, symmetric [width, width] matrix, which is therefore its own inverse."""
+    """Make an orthogonal, symmetric [width, width] matrix, which is therefore its own inverse."""
     matrix = torch.ones(1, 1, dtype=torch.float64)
     while width % (2 * len(matrix)) == 0:
         matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
@@ -28,18 +28,19 @@ def rotate(vectors: Tensor, matrix: Tensor) -> Tensor:
 
 
 def encode(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """[..., width] -> uint8 codes [..., packed width] and scales [..., 1]."""
+    """Quantize [..., width] to packed integers [..., packed width] and scales [..., 1]."""
     packed, scale = quantize_vectors(vectors, bits)
     return packed, as_stored(scale)
 
 
 def as_stored(scale: Tensor) -> Tensor:
+    """Convert scales to the type that a cache holds them in, without overflowing it."""
     stored = getattr(torch, SCALE_DTYPE)
     return scale.clamp_max(torch.finfo(stored).max).to(stored)
 
 
 def quantize_vectors(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """``encode``, with scales that are not yet rounded."""
+    """Quantize vectors to packed integers, and scales that are still in full precision."""
     vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
     top = 2**bits - 1
     reach = vectors.abs().amax(-1, keepdim=True)
@@ -60,13 +61,13 @@ def quantize_vectors(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
 def encode_together(
     parts: Sequence[Tensor], bits: int, encode: Callable[..., tuple[Tensor, Tensor]] = encode
 ) -> tuple[Tensor, ...]:
-    """``encode`` for several [N, H, width], with the kernels of one: their codes, then scales."""
+    """Quantize several [N, H, width] in one go. Return all packed integers, then all scales."""
     packed, scales = encode(torch.cat(list(parts), 1), bits)
     return *packed.chunk(len(parts), 1), *scales.chunk(len(parts), 1)
 
 
 def decode(packed: Tensor, scale: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
-    """The inverse of ``encode``, up to rounding."""
+    """Dequantize packed integers to the vectors that they stand for."""
     levels = packed.to(dtype)
     if bits == 4:
         sixteenths, high = _nibbles(levels)
@@ -75,10 +76,10 @@ def decode(packed: Tensor, scale: Tensor, bits: int, dtype: torch.dtype) -> Tens
 
 
 def dot(queries: Tensor, packed: Tensor, scale: Tensor, bits: int) -> Tensor:
-    """``by_group(queries, decode(codes, scale).mT)``, with less work on the large operand."""
+    """Compute ``by_group(queries, decode(packed, scale).mT)`` with less work on the keys."""
     if bits == 4:
         sixteenths, high = _nibbles(_levels(packed, queries.dtype))
-        # Scaled before they are cut, or ONNX Runtime would move the factor into a slower product.
+        # Scaled before they are cut, or ONNX Runtime would move the factor into a slower matmul.
         first, second = (16 * queries).chunk(2, -1)
         raw = by_group(first, sixteenths.mT) + by_group(second / 16 - first, high.mT)
     else:
@@ -88,7 +89,7 @@ def dot(queries: Tensor, packed: Tensor, scale: Tensor, bits: int) -> Tensor:
 
 
 def mix(weights: Tensor, packed: Tensor, scale: Tensor, bits: int) -> Tensor:
-    """``by_group(weights, decode(codes, scale))``, in the same way."""
+    """Compute ``by_group(weights, decode(packed, scale))`` with less work on the values."""
     weights = weights * scale.to(weights.dtype).mT[:, :, None]
     levels = _levels(packed, weights.dtype)
     if bits == 4:
@@ -100,7 +101,7 @@ def mix(weights: Tensor, packed: Tensor, scale: Tensor, bits: int) -> Tensor:
 
 
 def _levels(packed: Tensor, dtype: torch.dtype) -> Tensor:
-    """Inductor's code for this cast on a CPU takes several times as long as ATen's."""
+    """Cast packed integers. On a CPU, Inductor's code takes several times as long as ATen's."""
     by_aten = packed.is_cpu and torch.compiler.is_compiling()
     return CAST_BY_ATEN(packed, dtype) if by_aten else packed.to(dtype)
 
@@ -113,6 +114,6 @@ CAST_BY_ATEN = as_node("cast_by_aten", _cast)
 
 
 def _nibbles(levels: Tensor) -> tuple[Tensor, Tensor]:
-    """``high + low / 16`` and ``high``. Products are linear, so ``low`` need not be extracted."""
+    """Return ``high + low / 16`` and ``high``. A matmul is linear, so it needs no ``low``."""
     sixteenths = levels * (1 / 16)
     return sixteenths, sixteenths.floor()

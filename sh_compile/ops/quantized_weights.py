@@ -1,9 +1,10 @@
 """How a weight is stored in 8 or 4 bits, and the nodes that read it.
 
-Each ``BLOCK`` neighbouring inputs of an output share a scale: weight = (code - offset) * scale.
-Codes lie as a processor's byte products take them, four inputs of each of a panel's outputs:
+Each ``BLOCK`` neighbouring inputs of an output share a scale: weight = (integer - offset) * scale.
+A *panel* is ``PANEL`` neighbouring outputs. The integers are packed as a CPU's dot products of
+bytes take them, four inputs of each of a panel's outputs in turn:
 
-    codes   uint8 [panels, blocks, bits, PANEL, 4]   at 4 bits, a block's second half lies high
+    packed  uint8 [panels, blocks, bits, PANEL, 4]   at 4 bits, a block's second half lies high
     scales  int16 [panels, blocks, PANEL]            bfloat16's bits, safe from changes of type
 
 Both sizes are filled up with zeros. Experts have one more dimension in front.
@@ -29,10 +30,13 @@ class QuantizedWeight(NamedTuple):
 
 
 def quantize_matrix(weight: Tensor, bits: int) -> QuantizedWeight:
-    """Of [outputs, inputs]."""
+    """Quantize a weight [outputs, inputs], a few panels at a time."""
     some_rows = weight.split(PANEL * _panels_at_a_time(weight.shape[1]))
-    parts = (_quantize_panels(rows.float(), bits) for rows in some_rows)
-    return QuantizedWeight(*map(torch.cat, zip(*parts, strict=True)))
+    parts = [_quantize_panels(rows.float(), bits) for rows in some_rows]
+    return QuantizedWeight(
+        packed=torch.cat([part.packed for part in parts]),
+        scales=torch.cat([part.scales for part in parts]),
+    )
 
 
 def _panels_at_a_time(inputs: int) -> int:
@@ -52,8 +56,9 @@ def _quantize_panels(weight: Tensor, bits: int) -> QuantizedWeight:
         levels = (blocks / torch.where(scales == 0, 1, scales)).round_()
         return levels.clamp_(-8 if bits == 4 else -127, offset - 1)
 
-    scales, *others = tried = [(largest / reach).bfloat16().float() for reach in REACHES[bits]]
-    if others:
+    tried = [(largest / reach).bfloat16().float() for reach in REACHES[bits]]
+    scales = tried[0]
+    if len(tried) > 1:
         errors = [(levels_for(s) * s - blocks).square().sum(-1, keepdim=True) for s in tried]
         scales = torch.cat(tried, -1).gather(-1, torch.cat(errors, -1).argmin(-1, keepdim=True))
     packed = (levels_for(scales) + offset).to(torch.uint8)
@@ -70,15 +75,17 @@ def bits_of(packed: Tensor) -> int:
 
 
 def by_output(packed: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 levels [outputs, blocks, BLOCK] and float32 scales [outputs, blocks], filled up."""
-    fours = (
-        packed.view(torch.int32).permute(0, 3, 1, 2, 4).flatten(0, 1)
-    )  # faster than single bytes
+    """Unpack to int8 levels [outputs, blocks, BLOCK] and float32 scales [outputs, blocks].
+
+    Both sizes are still filled up.
+    """
+    # Moving four bytes at a time is faster than moving single ones.
+    fours = packed.view(torch.int32).permute(0, 3, 1, 2, 4).flatten(0, 1)
     return _levels(fours.contiguous().view(torch.uint8)), _scales(scales.mT.flatten(0, 1))
 
 
 def _levels(packed: Tensor) -> Tensor:
-    """[..., bits, 4] -> [..., BLOCK]"""
+    """Unpack a block [..., bits, 4] to its signed levels [..., BLOCK]."""
     bits = packed.shape[-2]
     packed = packed.flatten(-2)
     packed = torch.cat([packed & 15, packed >> 4], -1) if bits == 4 else packed
@@ -89,21 +96,25 @@ def _scales(stored: Tensor) -> Tensor:
     return stored.view(torch.bfloat16).float()
 
 
-def _widen(levels: Tensor, scales: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:
+def _dequantize(levels: Tensor, scales: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:
     return (levels * scales[..., None]).flatten(-2)[..., :inputs].to(dtype)
 
 
 def quantized_linear(x: Tensor, packed: Tensor, scales: Tensor, outputs: int) -> Tensor:
-    """On a CPU, widening a few panels at a time is ten times as fast as widening all."""
+    """Multiply by a quantized weight in plain ATen, which dequantizes it as it goes.
+
+    On a CPU, a few panels at a time are ten times as fast as all at once.
+    """
     panels = _panels_at_a_time(x.shape[-1]) if x.is_cpu else len(packed)
     parts = zip(packed.split(panels), scales.split(panels), strict=True)
-    weights = (_widen(*by_output(*part), x.shape[-1], x.dtype) for part in parts)
+    weights = (_dequantize(*by_output(*part), x.shape[-1], x.dtype) for part in parts)
     return torch.cat([nn.functional.linear(x, w) for w in weights], -1)[..., :outputs].contiguous()
 
 
 def quantized_expert_linear(
     rows: Tensor, packed: Tensor, scales: Tensor, outputs: int, experts: Tensor
 ) -> Tensor:
+    """Multiply each of ``rows`` [R, I] by the quantized weight of its one of ``experts`` [R]."""
     return by_expert(
         rows, experts, outputs, lambda x, e: quantized_linear(x, packed[e], scales[e], outputs)
     )
@@ -112,15 +123,16 @@ def quantized_expert_linear(
 def quantized_embedding(
     ids: Tensor, packed: Tensor, scales: Tensor, width: int, dtype: torch.dtype
 ) -> Tensor:
-    """The rows ``ids`` of the matrix."""
+    """Look up the rows ``ids`` of a quantized matrix, and dequantize only them."""
     panel = ids // PANEL
     output = ids % PANEL
-    return _widen(
+    return _dequantize(
         _levels(packed[panel, :, :, output]), _scales(scales[panel, :, output]), width, dtype
     )
 
 
 def linear_like(x: Tensor, packed: Tensor, scales: Tensor, outputs: int, *_: Tensor) -> Tensor:
+    """Give the shape of a matmul with a quantized weight, for tracing."""
     return x.new_empty(*x.shape[:-1], outputs)
 
 
@@ -130,6 +142,7 @@ def _rows_like(
     return ids.new_empty(*ids.shape, width, dtype=dtype)
 
 
+# Saved folders call these operators by their names.
 QUANTIZED_LINEAR = as_node("rounded_linear", quantized_linear, linear_like)
 QUANTIZED_EXPERT_LINEAR = as_node("rounded_expert_linear", quantized_expert_linear, linear_like)
 QUANTIZED_EMBEDDING = as_node("rounded_embedding", quantized_embedding, _rows_like)

@@ -1,4 +1,7 @@
-"""Layers that carry a state of their own from token to token: convolution, Mamba, DeltaNet."""
+"""Layers that carry a state of their own from token to token: convolution, Mamba, DeltaNet.
+
+A *cell* is such a layer's graph for one token of each row.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +11,7 @@ from .loops import Tensors, scan
 
 
 def _recurrence(x: Tensor, cell: int, width: int, dtype: torch.dtype) -> Tensor:
-    """Stands for a layer [1, T, W] -> [1, T, width] that was captured apart, for one token."""
+    """Stand for a layer [1, T, W] -> [1, T, width] that was captured apart, for one token."""
     raise RuntimeError("a recurrent layer cannot run until a pass has given it state")
 
 
@@ -33,8 +36,8 @@ class Scan(nn.Module):
     def _take_token(self, state: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
         real, *inputs = items
         results = self.cell(*inputs, *state)
-        kept = [
-            torch.where(real.reshape(-1, *[1] * (old.ndim - 1)), new.to(old.dtype), old)
-            for old, new in zip(state, results[-len(state) :], strict=True)
-        ]
+        kept = []
+        for old, new in zip(state, results[-len(state) :], strict=True):
+            by_row = (-1,) + (1,) * (old.ndim - 1)
+            kept.append(torch.where(real.reshape(by_row), new.to(old.dtype), old))
         return kept, results[: -len(state)]

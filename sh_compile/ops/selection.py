@@ -18,15 +18,15 @@ from . import as_node
 
 
 def _rate(queries: Tensor, keys: Tensor, weights: Tensor) -> Tensor:
-    """[..., T, I, D], [..., S, D] and [..., T, I, 1] -> [..., T, S]."""
+    """Rate keys [..., S, D] for queries [..., T, I, D] with weights [..., T, I, 1]: [..., T, S]."""
     dtype = torch.promote_types(queries.dtype, torch.float32)
-    products = queries.to(dtype).flatten(-3, -2) @ keys.to(dtype).mT
-    by_head = products.relu().unflatten(-2, queries.shape[-3:-1])
+    dots = queries.to(dtype).flatten(-3, -2) @ keys.to(dtype).mT
+    by_head = dots.relu().unflatten(-2, queries.shape[-3:-1])
     return (weights.to(dtype).mT @ by_head).squeeze(-2)
 
 
 def _choose(ratings: Tensor, query: Tensor, key: Tensor, selected: int, run: int) -> Tensor:
-    """Which keys [..., S] each query takes, by their positions. It says yes to later keys too.
+    """Tell which keys [..., S] each query takes. Later keys are left to the causal mask.
 
     Only the values of a top-k are used, since each library has its own way with ties, and the ReLU
     makes many.
@@ -46,7 +46,7 @@ def _last_of_run(positions: Tensor, run: int) -> Tensor:
 
 
 def _best_keys(ratings: Tensor, counts: Tensor, selected: int, run: int) -> Tensor:
-    """Which keys each query takes, from ratings [..., N, N] of the run that ends at each token.
+    """Tell which keys each query takes, from ratings [..., N, N] of the run ending at each token.
 
     ``counts`` [B, N + 1] has the model's numbers of real tokens before each place, for the passes
     to check: the result holds if there is no padding.
@@ -57,7 +57,7 @@ def _best_keys(ratings: Tensor, counts: Tensor, selected: int, run: int) -> Tens
 
 
 def _ending_runs(x: Tensor, run: int) -> Tensor:
-    """[B, N, W] -> [B, N, run, W]: for each token the run that ends there, with zeros before 0."""
+    """Give each token of [B, N, W] the run that ends there, [B, N, run, W], with zeros before 0."""
     return torch.nn.functional.pad(x, (0, 0, run - 1, 0)).unfold(1, run, 1).mT
 
 
@@ -69,7 +69,7 @@ ENDING_RUNS = as_node(
 
 
 def indexer(queries: Tensor, keys: Tensor, weights: Tensor, *, selected: int, run: int) -> Tensor:
-    """[N, I, D], [N, 1, D] and [N, I, 1] of one whole sequence -> the keys taken, [N, N]."""
+    """Select keys [N, N] from a whole sequence's [N, I, D], [N, 1, D] and weights [N, I, 1]."""
     counts = torch.arange(len(keys) + 1)[None]
     return _best_keys(_rate(queries, keys[:, 0], weights), counts, selected, run)
 
@@ -102,7 +102,7 @@ def select_slots(
     selected: int,
     run: int,
 ) -> Tensor:
-    """``indexer`` for a step, in which each head chooses among its own slots: [B, H, 1, T, S]."""
+    """Select the cache slots [B, H, 1, T, S] that a step's queries take, in each head apart."""
     rows, tokens = query_positions.shape
     queries, weights = (x.reshape(rows, 1, tokens, *x.shape[1:]) for x in (queries, weights))
     query = query_positions[:, None, :, None]
@@ -114,7 +114,7 @@ def select_slots(
 
 
 def _first_slots(ends: Tensor, run: int) -> Tensor:
-    """For each slot [..., S], the first one whose run has the same end. They are adjacent."""
+    """Find, for each slot [..., S], the first one whose run has the same end. They are adjacent."""
     first = slot = torch.arange(ends.shape[-1], device=ends.device)
     for back in range(1, run):
         earlier = (slot - back).clamp_min(0)

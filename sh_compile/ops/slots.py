@@ -1,5 +1,7 @@
 """Where a step's tokens stand, and how they are written into a cache's slots.
 
+A *step* is one run of the graph on some tokens of each row, and a *slot* is the place of one key
+and value in a head. A *ring* is a sliding window that fits the budget, and overwrites its oldest.
 ``layout/signature.py`` explains ``tokens`` [B, T], and ``seen``, ``start`` and ``count`` [B].
 """
 
@@ -11,22 +13,22 @@ from . import as_node
 
 
 def real_tokens(tokens: Tensor, count: Tensor) -> Tensor:
-    """[B, T], false for padding."""
+    """Tell real tokens from padding: [B, T]."""
     return torch.arange(tokens.shape[1], device=tokens.device) < count[:, None]
 
 
 def token_positions(real: Tensor, start: Tensor) -> Tensor:
-    """[B, T]. Padding stands at 0, which every position table has."""
+    """Give each token [B, T] its position. Padding stands at 0, which every position table has."""
     return torch.where(real, start[:, None] + torch.arange(real.shape[1], device=real.device), 0)
 
 
 def _next_slot(seen: Tensor, slots: int, chunk: int) -> Tensor:
-    """A step is shown fewer slots than the budget only while all its tokens fit into them."""
+    """Find a row's next slot. A step gets fewer slots than the budget only if its tokens fit."""
     return schedule.next_slot(seen, slots, chunk).clamp_min(0)
 
 
 def gapless_positions(seen: Tensor, start: Tensor, state: Tensor, chunk: int) -> Tensor:
-    """[B, 1, S]: the slots' positions if only the oldest tokens had been evicted.
+    """Compute the slots' positions [B, 1, S] as if only the oldest tokens had been evicted.
 
     Slots are in order of age, so a causal mask comes out as it would from the true positions. But
     it is the same for all heads and layers, and is computed once.
@@ -36,7 +38,7 @@ def gapless_positions(seen: Tensor, start: Tensor, state: Tensor, chunk: int) ->
 
 
 def slot_index(real: Tensor, seen: Tensor, state: Tensor, chunk: int) -> Tensor:
-    """The (row, head, slot) that each token is written to: [N, H, 3].
+    """Find the (row, head, slot) that each token is written to: [N, H, 3].
 
     Tokens fill the slots in order, and then reuse the last ``chunk``, which eviction frees. A ring
     reuses all of them. Padding wraps around, so no two columns of a row name the same slot.
@@ -52,17 +54,17 @@ def slot_index(real: Tensor, seen: Tensor, state: Tensor, chunk: int) -> Tensor:
 
 
 def read_slots(state: Tensor, index: Tensor) -> Tensor:
-    """[B, H, S, W] -> [N, H, W]."""
+    """Read the slots [N, H, W] that ``index`` names from a state tensor [B, H, S, W]."""
     return state[index.unbind(-1)]
 
 
 def entries(new: Tensor, old: Tensor, real: Tensor) -> Tensor:
-    """What to write, [N, H, W]: ``new`` for real tokens, and for padding what is there."""
+    """Choose what to write, [N, H, W]: ``new`` for real tokens, and for padding what is there."""
     return torch.where(real.reshape(-1, 1, 1), new.to(old.dtype), old)
 
 
 def as_slots(x: Tensor, real: Tensor) -> Tensor:
-    """[N, H, W] -> [B, H, T, W]."""
+    """View a step's tokens [N, H, W] as a run of slots [B, H, T, W]."""
     return x.reshape(*real.shape, *x.shape[1:]).transpose(1, 2)
 
 
@@ -77,20 +79,20 @@ def write_slots_(state: Tensor, index: Tensor, new: Tensor) -> None:
 def ring_positions(
     real: Tensor, seen: Tensor, start: Tensor, count: Tensor, state: Tensor, size: int
 ) -> Tensor:
-    """The positions in a ring after a step, then those of the entries it displaced: [B, 1, S + T].
+    """Compute a ring's positions after a step, then those that it displaced: [B, 1, S + T].
 
     The step's earlier queries may still see what its later tokens overwrote.
     """
     end = (seen + count)[:, None]
     slot = torch.arange(state.shape[2], device=real.device)
-    held = torch.where(slot < end, end - 1 - (end - 1 - slot).abs() % size, end)
+    in_ring = torch.where(slot < end, end - 1 - (end - 1 - slot).abs() % size, end)
     displaced = token_positions(real, seen) - size
-    numbers = torch.cat([held, torch.where(displaced >= 0, displaced, end)], 1)
+    numbers = torch.cat([in_ring, torch.where(displaced >= 0, displaced, end)], 1)
     return (numbers + (start - seen)[:, None])[:, None].int()
 
 
 def running_sum(x: Tensor, total: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-    """A cumulative sum along time of ``x`` [N, W] that starts from each row's ``total`` [B, W]."""
+    """Sum ``x`` [N, W] cumulatively along time from ``total`` [B, W]. Also return the new total."""
     rows, tokens = real.shape
     each = x.reshape(rows, tokens, x.shape[1]).to(total.dtype)
     terms = torch.where(real[..., None], each, 0)

@@ -10,6 +10,7 @@ BUILT_IN = {"merge": Merge(), "scissorhands": Scissorhands(), "h2o": H2O(), "win
 
 
 def resolve_policy(policy: str | Policy) -> Policy:
+    """Return the built-in policy of this name, or the user's own as it is."""
     if isinstance(policy, Policy):
         return policy
     if isinstance(policy, str) and policy in BUILT_IN:

@@ -1,4 +1,8 @@
-"""What a policy is given, and what it must answer."""
+"""What an eviction policy is given, and what it must answer.
+
+A *slot* is the place of one key and value in a KV head. Queries *vote* for the slots that they
+attend to, and a slot's *tally* is the sum of its votes. An eviction frees a *chunk* of slots.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -14,7 +18,7 @@ BIAS = Role.BIAS  # equal to "bias"
 
 @dataclass(frozen=True)
 class Queries:
-    """The queries of one step: B rows of T tokens."""
+    """The queries of one prefill or decode step: B rows of T tokens."""
 
     positions: Tensor  # [B, T]
     next_eviction: Tensor  # [B, 1], the position before which each row next frees slots
@@ -34,7 +38,7 @@ class Slots:
     seen: Tensor  # [1], the position of the next token
     chunk: int
     fresh: int  # the last `fresh` slots were written since the previous eviction
-    held: Tensor | int = 0  # [1], so many first slots are pinned or recalled, and stay as they are
+    held: Tensor | int = 0  # [1], so many first slots are reserved for pins and recalled spans
 
     @property
     def budget(self) -> int:
@@ -68,28 +72,36 @@ class Policy(ABC):
 
     @abstractmethod
     def importance(self, slots: Slots) -> Tensor:
-        """[H, S]. The ``chunk`` lowest go, the oldest first among equals; ``inf`` spares a slot."""
+        """Score each slot: [H, S]. The ``chunk`` lowest are freed, the oldest first among equals.
+
+        A slot with ``inf`` is freed only if too few others can be.
+        """
 
     def default_chunk(self, budget: int) -> int:
+        """Return the number of slots that an eviction frees, unless the user gives ``chunk``."""
         return max(1, min(budget // 6, 128))
 
     def smallest_budget(self, chunk: int) -> int:
+        """Return the fewest slots with which a head can work."""
         return chunk + 1
 
     def counters(self, chunk: int) -> int:
-        """C, the number of counters in each slot's tally; 0 if the policy ignores attention."""
+        """Return C, the number of counters in a slot's tally; 0 if the policy ignores attention."""
         return 1
 
     def votes(self, probabilities: Tensor, queries: Queries) -> Tensor:
-        """[B, H, G, T, S] -> each query's vote for each slot; averaged over G, which may be 1."""
+        """Turn probabilities [B, H, G, T, S] into each query's vote for each slot.
+
+        The votes are averaged over the G query heads of a KV head, and may have 1 in place of G.
+        """
         return probabilities
 
     def weights(self, queries: Queries) -> Tensor | None:
-        """[B, C, T], how much each query's votes count for each counter; None for all ones."""
+        """Say how much each query's votes count for each counter: [B, C, T], or None for ones."""
         return None
 
     def survey(self, slots: Slots) -> dict[str, Tensor]:
-        """Notes to bring up to date just before an eviction."""
+        """Return new values [H, S] for some of the notes, just before an eviction."""
         return {}
 
     def absorb(self, slots: Slots, dropped: Tensor) -> Update | None:
@@ -97,27 +109,27 @@ class Policy(ABC):
         return None
 
     def next_tally(self, tally: Tensor) -> Tensor:
-        """The tally [H, S, C] with which to go on after an eviction."""
+        """Return the tally [H, S, C] with which to go on after an eviction."""
         return tally
 
     def describe(self) -> str:
-        """Names the policy and its settings in reports, and tells saved caches apart."""
+        """Name the policy and its settings, for reports and to tell saved caches apart."""
         settings = ", ".join(f"{name}={value!r}" for name, value in sorted(vars(self).items()))
         return f"{type(self).__name__}({settings})"
 
 
 def newest(slots: Slots, count: int) -> Tensor:
-    """[S], true for the ``count`` newest slots."""
+    """Mark the ``count`` newest slots: [S]."""
     return torch.arange(slots.budget, device=slots.positions.device) >= slots.budget - count
 
 
-def held(slots: Slots) -> Tensor:
-    """[S], true for the slots that no policy can free or change."""
+def reserved(slots: Slots) -> Tensor:
+    """Mark the slots of pins and recalled spans, which no policy can free or change: [S]."""
     return torch.arange(slots.budget, device=slots.positions.device) < slots.held
 
 
 def take(x: Tensor, slots: Tensor) -> Tensor:
-    """[H, S] or [H, S, W] at ``slots`` [H, n] -> [H, n] or [H, n, W], whole rows at a time."""
+    """Gather ``slots`` [H, n] from ``x`` [H, S] or [H, S, W], whole vectors at a time."""
     if x.ndim == 2:
         return x.gather(1, slots)
     heads, size, _ = x.shape

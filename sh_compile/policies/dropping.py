@@ -31,7 +31,7 @@ class Window(Policy):
 
 @dataclass(frozen=True)
 class H2O(Policy):
-    """Half the budget for recent tokens, half for those that drew most attention in sum.
+    """Keep recent tokens in half the budget, and those that drew most attention in the other.
 
     Zhang et al., arXiv 2306.14048. The incoming chunk counts towards the recent half.
     """

@@ -1,4 +1,8 @@
-"""Freeing slots: the second graph, which has no weights and runs only on rows that are due."""
+"""The eviction graph, which frees cache slots. It has no weights, and runs on rows that are due.
+
+A *store* is the keys and values that one or more attention sites read, and a *group* is those heads
+of a store that have the same budget.
+"""
 
 import functools
 import math
@@ -10,7 +14,7 @@ from torch import Tensor
 from ..layout import SCALES, Layout, Role, Store
 from ..ops import outliers, quantize
 from ..ops.attention import precise, visible
-from .base import Policy, Slots, Update, held, take
+from .base import Policy, Slots, Update, reserved, take
 
 
 @dataclass(frozen=True)
@@ -28,15 +32,15 @@ class Eviction:
     basis: Tensor | None = field(default=None, compare=False)  # their directions
 
     def __call__(
-        self, policy: Policy, position: Tensor, holding: Tensor, *tensors: Tensor
+        self, policy: Policy, position: Tensor, reserved_count: Tensor, *tensors: Tensor
     ) -> list[Tensor]:
-        """One row's tensors, [heads, slots, ...] -> new ones.
+        """Take one row's state tensors [heads, slots, ...], and return them after the eviction.
 
-        ``position`` [1] is that of the next token. The first ``holding`` [1] slots stay put.
+        ``position`` [1] is that of the next token. The first ``reserved_count`` [1] slots stay.
         """
         state = dict(zip(self.fields, tensors, strict=True))
-        slots = replace(self._decode(policy, position, state), held=holding)
-        stays = held(slots)
+        slots = replace(self._decode(policy, position, state), held=reserved_count)
+        stays = reserved(slots)
         notes = policy.survey(slots)
         if Role.BIAS in notes:
             notes[Role.BIAS] = torch.where(stays, state[Role.BIAS], notes[Role.BIAS])
@@ -57,11 +61,12 @@ class Eviction:
         dropped = _lowest(torch.where(stays, math.inf, importance), self.chunk)
 
         # Each slot of the result is looked up among the old slots, a cleared one, and the updated
-        # ones. So codes that no merge touches are copied, and never rounded a second time.
+        # ones. So a slot that no merge touches is copied, and never quantized a second time.
         parts = {name: [x, x.new_zeros(x.shape[0], 1, *x.shape[2:])] for name, x in state.items()}
         numbers = functools.partial(torch.arange, device=dropped.device)
         sources = numbers(self.slots).expand(self.heads, -1)
-        if (update := policy.absorb(slots, dropped)) is not None:
+        update = policy.absorb(slots, dropped)
+        if update is not None:
             for name, new in self._encode(update, state).items():
                 parts[name].append(new)
             updated = (self.slots + 1 + numbers(self.chunk)).expand(self.heads, -1)
@@ -107,9 +112,12 @@ class Eviction:
                 new[role] = vectors
             elif role is Role.KEYS and self.basis is not None:
                 basis = self.basis.to(vectors)
-                rounded = quantize.encode(outliers.without(vectors, basis), self.kv_bits)
-                new[role], new[SCALES[role]] = rounded
-                new[Role.KEY_OUTLIERS] = outliers.missing(vectors, *rounded, basis, self.kv_bits)
+                packed, scales = quantize.encode(outliers.without(vectors, basis), self.kv_bits)
+                new[role] = packed
+                new[SCALES[role]] = scales
+                new[Role.KEY_OUTLIERS] = outliers.missing(
+                    vectors, packed=packed, scales=scales, basis=basis, bits=self.kv_bits
+                )
             else:
                 new[role], new[SCALES[role]] = quantize.encode(vectors, self.kv_bits)
         unchanged = {n: take(x, update.slots) for n, x in state.items() if n not in new}
@@ -117,20 +125,31 @@ class Eviction:
 
 
 def eviction_kinds(layout: Layout) -> dict[tuple[int, bool], Eviction]:
-    """For the number of each group that evicts, and whether it is a row's first time."""
+    """Map a group's number, and whether a row evicts for the first time, to the eviction."""
     kinds = {}
-    for number, g in enumerate(layout.groups):
-        store = layout.stores[g.store]
-        kind = store, tuple(t.key for t in g.tensors), len(g.heads), g.slots, layout.chunk
-        channels = store.outliers_of(g.heads) if Role.KEY_OUTLIERS in g else ()
+    for number, group in enumerate(layout.groups):
+        if group.ring:
+            continue
+        store = layout.stores[group.store]
+        channels = store.outliers_of(group.heads) if Role.KEY_OUTLIERS in group else ()
         basis = outliers.basis_of(channels, store.key_width) if channels else None
-        for first in () if g.ring else (True, False):
-            kinds[number, first] = Eviction(*kind, layout.kv_bits, first, channels, basis)
+        for first in (True, False):
+            kinds[number, first] = Eviction(
+                store=store,
+                fields=tuple(tensor.key for tensor in group.tensors),
+                heads=len(group.heads),
+                slots=group.slots,
+                chunk=layout.chunk,
+                kv_bits=layout.kv_bits,
+                first=first,
+                channels=channels,
+                basis=basis,
+            )
     return kinds
 
 
 def _lowest(x: Tensor, count: int) -> Tensor:
-    """[H, count]: where the lowest of ``x`` [H, S] are, in order. Among equals, the first.
+    """Find where the ``count`` lowest of ``x`` [H, S] are, in order. Among equals, take the first.
 
     Only the values of a top-k are used, since ONNX Runtime's on CUDA takes ties in any order.
     """
@@ -144,7 +163,7 @@ def _lowest(x: Tensor, count: int) -> Tensor:
 
 
 def _without(x: Tensor, dropped: Tensor, filler: int) -> Tensor:
-    """``x`` [H, S] without the entries at ``dropped`` [H, n], and with n fillers at its end."""
+    """Remove the entries at ``dropped`` [H, n] from ``x`` [H, S], and append n fillers."""
     places = torch.ones_like(x).scatter(1, dropped, 0).cumsum(1) - 1
     places = places.scatter(1, dropped, x.shape[1] - 1)
     x = x.scatter(1, dropped, filler)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..layout import SINKS
 from ..ops.loops import in_blocks
 from ..ops.nearest import FAR, gap_to_earlier, nearest_key
-from .base import BIAS, Policy, Slots, Update, held, newest, take
+from .base import BIAS, Policy, Slots, Update, newest, reserved, take
 
 BLOCK = 256  # keys compared with all others at a time, which keeps memory linear in the budget
 STAGES = 8  # the most runs of such blocks, each compared only with the keys up to its own end
@@ -37,7 +37,9 @@ class Merge(Policy):
         order = torch.arange(slots.budget, device=keys.device)
         old = slots.budget - slots.fresh
         stage = BLOCK * math.ceil(slots.fresh / BLOCK / STAGES)
-        novelty = [slots.notes["novelty"][:, :old]] if old else []
+        novelty = []
+        if old:
+            novelty.append(slots.notes["novelty"][:, :old])
         for start in range(old, slots.budget, stage):
             end = min(start + stage, slots.budget)
             nearest = functools.partial(gap_to_earlier, keys, norms, start, end)
@@ -61,7 +63,7 @@ class Merge(Policy):
         together = (into[:, :, None] == into[:, None, :]).type_as(weight)  # [H, n, n]
 
         def pooled(x: Tensor, by: Tensor | None = None) -> Tensor:
-            """Each target's ``x`` plus that of all the slots folded into it: [H, n, W]."""
+            """Add to each target's ``x`` that of all the slots folded into it: [H, n, W]."""
             target = take(x, into)
             source = take(x, dropped)
             if by is not None:
@@ -81,9 +83,9 @@ class Merge(Policy):
         )
 
     def _neighbours(self, slots: Slots, dropped: Tensor) -> Tensor:
-        """The slot that each dropped one is folded into; itself if it is simply forgotten."""
+        """Find the slot that each dropped one is folded into: itself if it is simply forgotten."""
         keys, norms = _centred(slots.keys)
-        closed = self._spared(slots) | held(slots)
+        closed = self._spared(slots) | reserved(slots)
         if slots.expired is not None:
             closed = closed | slots.expired
         # The slight tilt decides between equal keys, for the newer one.
@@ -97,7 +99,7 @@ class Merge(Policy):
         return torch.where(found, nearest, dropped)
 
     def _voters(self, slots: Slots) -> Tensor:
-        """The decayed number of queries that have seen each slot."""
+        """Compute the decayed number of queries that have seen each slot."""
         age = (slots.seen - slots.positions).type_as(slots.tally)
         return (1 - (age * math.log(self.decay)).exp()) / (1 - self.decay)
 
@@ -107,6 +109,6 @@ class Merge(Policy):
 
 
 def _centred(keys: Tensor) -> tuple[Tensor, Tensor]:
-    """Keys less their mean, and their squared norms. Some models' keys share a huge offset."""
+    """Return keys less their mean, and their squared norms. Some models' keys share an offset."""
     keys = keys - keys.mean(1, keepdim=True)
     return keys, (keys * keys).sum(-1)

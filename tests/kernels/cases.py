@@ -117,7 +117,7 @@ def check_streamed(seed):
 
 
 def check_gaps(seed):
-    """Small whole numbers, whose products are exact, and many of whose gaps are equal."""
+    """Small whole numbers, whose dot products are exact, and many of whose gaps are equal."""
     chance = random.Random(seed)
     torch.manual_seed(seed)
     count, slots, width = (chance.choice([1, 7, 48, 65, 130]) for _ in range(3))

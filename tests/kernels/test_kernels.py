@@ -31,12 +31,11 @@ def test_random_shapes(check):
         check(seed)
 
 
-def run_build(folder, flags, cache_spec=None, **environment):
-    if cache_spec and not (
-        platform.machine() == "x86_64" and torch.cpu.get_capabilities().get(cache_spec)
-    ):
-        pytest.skip(f"needs {cache_spec}")
-    kernels.build(cpp_compiler(), library := folder / "kernels.so", flags)
+def run_build(folder, flags, needs=None, **environment):
+    if needs and not (platform.machine() == "x86_64" and torch.cpu.get_capabilities().get(needs)):
+        pytest.skip(f"needs {needs}")
+    library = folder / "kernels.so"
+    kernels.build(cpp_compiler(), library, flags)
     command = [sys.executable, "-m", cases.__name__, library, "100"]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert not result.returncode, result.stderr[-3000:]
@@ -51,14 +50,15 @@ def run_build(folder, flags, cache_spec=None, **environment):
         pytest.param([*AVX2, "-mavxvnni"], "avx_vnni", id="8 with VNNI", marks=pytest.mark.slow),
     ],
 )
-def test_other_instruction_sets(tmp_path, flags, cache_spec):
-    run_build(tmp_path, flags, cache_spec)
+def test_other_instruction_sets(tmp_path, flags, needs):
+    run_build(tmp_path, flags, needs)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizer's library")
 def test_under_address_sanitizer(tmp_path):
     ask = [cpp_compiler(), "-print-file-name=libasan.so"]
-    if not os.path.isabs(runtime := subprocess.check_output(ask, text=True).strip()):
+    runtime = subprocess.check_output(ask, text=True).strip()
+    if not os.path.isabs(runtime):
         pytest.skip("the compiler has no AddressSanitizer")
     flags = ["-O1", "-march=native", "-fsanitize=address"]
     run_build(tmp_path, flags, LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0")

@@ -1,4 +1,4 @@
-"""Quantised caches on keys with huge channels, as Qwen2's biases make them."""
+"""Quantized caches on keys with huge channels, as Qwen2's biases make them."""
 
 import functools
 
@@ -29,8 +29,8 @@ def built(program, budget, **settings):
 
 def cost_of_quantization(model, program, bits, budget):
     tokens = random_ids(8, 120)
-    rounded, whole = (built(program, budget, kv_bits=b)(tokens).logits for b in (bits, None))
-    return mean_kl(rounded, whole if budget < 120 else model(tokens).logits)
+    quantized, whole = (built(program, budget, kv_bits=b)(tokens).logits for b in (bits, None))
+    return mean_kl(quantized, whole if budget < 120 else model(tokens).logits)
 
 
 @pytest.mark.parametrize("budget", [120, 48], ids=["whole", "evicting"])
@@ -40,7 +40,7 @@ def test_a_huge_bias_costs_no_more_than_twice_the_kl(bits, budget):
     assert 0 < biased <= 2 * usual
 
 
-def test_it_would_cost_far_more_if_all_were_rounded(monkeypatch):
+def test_it_would_cost_far_more_if_all_were_quantized(monkeypatch):
     usual = cost_of_quantization(*qwen(400), 4, 120)
     monkeypatch.setattr(compiler, "find_outliers", lambda gm, cache_spec, longest: cache_spec)
     assert cost_of_quantization(*qwen(400), 4, 120) > 10 * usual
@@ -61,7 +61,7 @@ def test_in_rings_groups_and_onnx(tmp_path):
     assert mean_kl(*(assert_rows_independent(m, 80) for m in (exported, lm))) <= MAX_KL
 
 
-def test_a_cache_in_which_all_was_rounded_goes_on_as_it_did(tmp_path, monkeypatch):
+def test_a_cache_in_which_all_was_quantized_goes_on_as_it_did(tmp_path, monkeypatch):
     _, program = qwen(400)
     tokens = random_ids(2, 31)
     lm = built(program, 40, kv_bits=8)

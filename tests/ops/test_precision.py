@@ -1,4 +1,4 @@
-"""16-bit models, quantised caches, and models that other libraries have changed."""
+"""16-bit models, quantized caches, and models that other libraries have changed."""
 
 import math
 
@@ -49,7 +49,7 @@ def test_importance_neither_overflows_nor_stalls_in_20000_tokens(dtype):
 @given(
     st.sampled_from([8, 4]), st.sampled_from([16, 24, 64, 80]), st.floats(-2, 3), st.integers(0, 99)
 )
-def test_codes_stand_for_their_vectors(bits, width, magnitude, seed):
+def test_packed_integers_stand_for_their_vectors(bits, width, magnitude, seed):
     generator = torch.Generator().manual_seed(seed)
     vectors = torch.randn(1, 2, 30, width, generator=generator) * 10**magnitude
     packed, scales = quantize.encode(vectors, bits)
@@ -73,7 +73,7 @@ def test_the_rotation_is_its_own_inverse(width):
 
 @pytest.mark.parametrize("policy", ["merge", "scissorhands", "h2o", "window"])
 @pytest.mark.parametrize(("bits", "most"), [(8, 1e-3), (4, 0.15)])
-def test_a_quantised_cache_is_packed_and_close(policy, bits, most):
+def test_a_quantized_cache_is_packed_and_close(policy, bits, most):
     lm = transformed("rotary", 24, torch.float64, policy=policy, kv_bits=bits)
     tokens = random_ids(2, 24)
     out = lm(tokens)
@@ -121,7 +121,7 @@ def test_lora():
         other(tokens, cache=cache)
 
 
-def test_weights_quantised_with_torchao(tmp_path):
+def test_weights_quantized_with_torchao(tmp_path):
     ao = pytest.importorskip("torchao.quantization")
     model = zoo.build("llama")
     ao.quantize_(model, ao.Int8WeightOnlyConfig())

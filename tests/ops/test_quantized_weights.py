@@ -1,4 +1,4 @@
-"""How weights are rounded and laid out."""
+"""How weights are quantized and laid out."""
 
 import torch
 from hypothesis import given
@@ -28,14 +28,14 @@ def test_each_weight_is_near_by_the_measure_of_its_own_block(outputs, inputs, bi
     )
 
 
-def test_four_bits_are_nearer_than_plain_rounding():
+def test_four_bits_are_nearer_than_plain_quantization():
     weight = torch.randn(256, 32)
     step = weight.abs().amax(1, True) / 7
     plain = ((weight / step).round() * step - weight).square().mean()
     assert (widened(weight, 4)[1] - weight).square().mean() < 0.75 * plain
 
 
-def test_a_large_matrix_is_rounded_in_parts_as_it_would_be_whole(monkeypatch):
+def test_a_large_matrix_is_quantized_in_parts_as_it_would_be_whole(monkeypatch):
     weight = torch.randn(100, 40)
     whole = quantized_weights.quantize_matrix(weight, 4)
     monkeypatch.setattr(quantized_weights, "AT_A_TIME", 1)

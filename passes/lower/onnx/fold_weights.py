@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 def convert_weight(node: ir.Node) -> ir.Value | None:
     """Cast(weight) -> weight, between floating types."""
-    if node.op_type != "Cast" or not (stored := _own_weights(node)):
+    stored = _own_weights(node) if node.op_type == "Cast" else []
+    if not stored:
         return None
     (weight,) = stored
     dtype = ir.DataType(node.attributes["to"].as_int())
@@ -24,11 +25,10 @@ def convert_weight(node: ir.Node) -> ir.Value | None:
 
 def join_weights(node: ir.Node) -> ir.Value | None:
     """Concat(weights) -> weight"""
-    if (
-        node.op_type != "Concat"
-        or node.attributes["axis"].value
-        or not (parts := _own_weights(node))
-    ):
+    if node.op_type != "Concat" or node.attributes["axis"].value != 0:
+        return None
+    parts = _own_weights(node)
+    if not parts:
         return None
     shapes = [part.shape.numpy() for part in parts]
     shape = sum(shape[0] for shape in shapes), *shapes[0][1:]
@@ -38,7 +38,7 @@ def join_weights(node: ir.Node) -> ir.Value | None:
 
 
 def _own_weights(node: ir.Node) -> list[ir.TensorProtocol]:
-    """Its inputs, if all are weights that nothing else reads."""
+    """Return a node's inputs if all are weights that nothing else reads, or else none."""
     own = [x.const_value for x in node.inputs if x is not None and x.consumers() == (node,)]
     weights = [x for x in own if x is not None]
     return weights if len(weights) == len(node.inputs) else []
@@ -51,5 +51,6 @@ def _deferred(
     name = f"{node.outputs[0].name}_weight"
     own_shape = ir.Shape(shape)
     tensor = ir.LazyTensor(lambda: ir.Tensor(compute(), dtype), dtype, own_shape, name=name)
-    node.graph.register_initializer(value := ir.val(name, dtype, own_shape, const_value=tensor))
+    value = ir.val(name, dtype, own_shape, const_value=tensor)
+    node.graph.register_initializer(value)
     return value

@@ -17,13 +17,15 @@ def fuse_norms(gm: fx.GraphModule) -> fx.GraphModule:
             if is_tensor(x) and isinstance(x, Node) and (eps := _epsilon(factor, x)) is not None:
                 last, weight = _with_weight(node)
                 with before(gm, last) as emit:
-                    norm = (aten.rms_norm.default, x, [sizes(x)[-1].fixed], weight, eps)
-                    last.replace_all_uses_with(emit.shaped(last.meta["val"], *norm))
+                    width = [sizes(x)[-1].fixed]
+                    val = last.meta["val"]
+                    norm = emit.shaped(val, aten.rms_norm.default, x, width, weight, eps)
+                    last.replace_all_uses_with(norm)
     return graphs.finish(gm)
 
 
 def _epsilon(factor: object, x: Node) -> float | None:
-    """``eps``, if ``factor`` is ``rsqrt(mean(x ** 2, -1) + eps)`` in float32."""
+    """Return ``eps`` if ``factor`` is ``rsqrt(mean(x ** 2, -1) + eps)`` in float32."""
     if not isinstance(factor, Node) or dtype(x) != torch.float32:
         return None
     if op(factor) != "rsqrt" and (op(factor), factor.args[1:]) != ("pow", (-0.5,)):
@@ -41,8 +43,9 @@ def _epsilon(factor: object, x: Node) -> float | None:
 
 
 def _with_weight(norm: Node) -> tuple[Node, Node | None]:
-    """The product of the norm with a weight for each channel, and that weight, if there is one."""
-    if len(norm.users) == 1 and op(user := next(iter(norm.users))) == "mul":
+    """Find the node that scales the norm by a weight for each channel, and that weight, if any."""
+    user = next(iter(norm.users), None)
+    if len(norm.users) == 1 and user is not None and op(user) == "mul":
         for weight in user.all_input_nodes:
             per_channel = is_tensor(weight) and sizes(weight) == sizes(norm)[-1:]
             if per_channel and dtype(weight) == dtype(norm):

@@ -3,7 +3,7 @@
     cat([-x[..., d:], x[..., :d]], -1)              ->     x @ P
     stack([-x[..., 1::2], x[..., ::2]], -1)                (x @ P).unflatten(-1, [d, 2])
 
-Each column of P has one entry, 1 or -1, so the product rounds nothing.
+Each column of P has one entry, 1 or -1, so the matmul rounds nothing.
 """
 
 import torch
@@ -38,14 +38,15 @@ def fuse_rotations(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def _selection(node: Node) -> tuple[Node, Tensor] | None:
-    """``x`` and ``P``, if the node is ``x @ P`` because it is a slice of ``x`` or its negative."""
+    """Return ``x`` and ``P`` if the node is ``x @ P``, being a slice of ``x`` or its negative."""
     if op(node) == "neg":
         found = _selection(source(node))
         return found and (found[0], -found[1])
     cut = source(node) if op(node) == "getitem" else node
     if op(cut) not in ("slice", "split", "split_with_sizes") or len(cut.all_input_nodes) > 1:
         return None
-    if not is_tensor(x := source(cut)) or not _is_along_width(cut, x):
+    x = source(cut)
+    if not is_tensor(x) or not _is_along_width(cut, x):
         return None
     width = sizes(x)[-1]
     if width.per_token or width.fixed > WIDEST or not dtype(x).is_floating_point:
@@ -56,4 +57,5 @@ def _selection(node: Node) -> tuple[Node, Tensor] | None:
 
 
 def _is_along_width(node: Node, like: Node | None = None) -> bool:
-    return is_tensor(like := like or node) and arguments(node)["dim"] in (-1, len(sizes(like)) - 1)
+    like = like or node
+    return is_tensor(like) and arguments(node)["dim"] in (-1, len(sizes(like)) - 1)

@@ -48,6 +48,5 @@ def restore_rows(node: ir.Node) -> ir.Value | None:
     index = add_before(
         node, "Unsqueeze", [*rows, *add_before(node, "Constant", [], value_ints=[1])]
     )
-    return add_before(node, "ScatterND", [new, *index, *add_before(node, "Gather", [old, *rows])])[
-        0
-    ]
+    restored = add_before(node, "Gather", [old, *rows])
+    return add_before(node, "ScatterND", [new, *index, *restored])[0]

@@ -32,9 +32,8 @@ def merge_transposes(node: ir.Node) -> ir.Value | None:
     """Transpose(Transpose(x)) -> Transpose(x)"""
     if (first := fed_by(node, "Transpose", "Transpose")) is None:
         return None
-    return add_before(node, "Transpose", first.inputs, perm=[_perm(first)[d] for d in _perm(node)])[
-        0
-    ]
+    order = [_perm(first)[dim] for dim in _perm(node)]
+    return add_before(node, "Transpose", first.inputs, perm=order)[0]
 
 
 def transpose_as_reshape(node: ir.Node) -> ir.Value | None:
@@ -85,7 +84,8 @@ def shorten_sort(node: ir.Node) -> ir.Value | None:
     start, _, axes, step = map(constant, node.inputs[1:])
     how = {name: attribute.value for name, attribute in top.attributes.items()}
     axis = how["axis"] % len(shape)
-    if (start, axes, step) != ([0], [axis], [1]) or not isinstance(count := shape[axis], int):
+    count = shape[axis]
+    if (start, axes, step) != ([0], [axis], [1]) or not isinstance(count, int):
         return None
     fewer = add_before(node, "TopK", [top.inputs[0], _integers(node, [count])], outputs=2, **how)
     return fewer[list(top.outputs).index(operand(node))]
@@ -120,7 +120,7 @@ def operand(node: ir.Node, number: int = 0) -> ir.Value:
 
 
 def fed_by(node: ir.Node, kind: str, earlier_kind: str) -> ir.Node | None:
-    """The node that makes this one's first input, if both are of the given kinds."""
+    """Return the node that makes this one's first input, if both are of the given kinds."""
     earlier = operand(node).producer() if node.op_type == kind else None
     return earlier if earlier is not None and earlier.op_type == earlier_kind else None
 
@@ -151,7 +151,7 @@ def _integers(node: ir.Node, values: list[int]) -> ir.Value:
 def add_before(
     node: ir.Node, kind: str, inputs: Sequence[ir.Value | None], outputs: int = 1, **attributes: Any
 ) -> Sequence[ir.Value]:
-    """A new node after ``node``'s inputs. A loop's graph would give it a name that is taken."""
+    """Add a node before ``node``. It is named here: a loop's graph would reuse a taken name."""
     assert node.graph is not None
     name = f"{node.name}_{len(node.graph)}"
     results = [ir.val(f"{name}_{number}") for number in range(outputs)]

@@ -64,7 +64,8 @@ def put_tokens_first(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def _form(node: Node) -> Form | None:
-    if len(times := time_dims(node)) != 1 or times == [0]:
+    times = time_dims(node)
+    if len(times) != 1 or times == [0]:
         return None
     units = itertools.takewhile(Size(0, 1).__eq__, sizes(node))
     return Form(len(sizes(node)), times[0], len(list(units)))
@@ -81,12 +82,12 @@ def _acts_behind_time(node: Node, form: Form) -> bool:
 
 
 def _is_matmul(node: Node) -> bool:
-    """A projection, or the product that ``fuse_rotations`` makes."""
+    """Tell whether a node is a projection, or the matmul that ``fuse_rotations`` makes."""
     turns = op(node) == "matmul" and weighs_tokens(source(node), source(node, 1))
     return turns or op(node) == "rounded_linear" or as_projection(node) is not None
 
 
 def _operands(node: Node, form: Form) -> list[Node]:
-    """The inputs that reach as far as the time dimension."""
+    """Return the inputs that reach as far as the time dimension."""
     inputs = [source(node)] if _is_matmul(node) else node.all_input_nodes
     return [x for x in inputs if is_tensor(x) and len(sizes(x)) > form.behind]

@@ -1,4 +1,4 @@
-"""Compute a block's projections in the arrangement that suits the machine and the number of rows.
+"""Compute a block's projections in the matmul variant that suits the machine and the batch.
 
 linear(x, W, b)     ->     linear_in_slabs(x, W, b, slabs), for example
 """
@@ -14,10 +14,12 @@ from ...ir.meta import Block
 from ...ir.nodes import arguments
 
 
-def apply_matmul_variant(gm: fx.GraphModule, block: Block, way: MatmulVariant) -> fx.GraphModule:
-    """``gm`` is a copy of the block's graph."""
+def apply_matmul_variant(
+    gm: fx.GraphModule, block: Block, variant: MatmulVariant
+) -> fx.GraphModule:
+    """Rewrite ``gm``, a copy of the block's graph, to multiply by its weights in this variant."""
     for p, _ in list(stored_projections(replace(block, graph=gm))):
         operands = arguments(p.node).values()  # anew: the input may have been replaced
-        graphs.substitute(p.node, way.function, *operands, *way.settings)
+        graphs.substitute(p.node, variant.function, *operands, *variant.settings)
     gm.recompile()
     return gm

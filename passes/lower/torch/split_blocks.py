@@ -3,10 +3,11 @@
     embed; qkv; attend; mlp; qkv; attend; mlp; head
     ->  blocks[0](...); blocks[1](...); blocks[2](...); blocks[1](...); blocks[3](...)
 
-The cuts fall around the work on each group of heads. Weights become arguments, so two blocks are
-the same if their code and their fixed sizes are. Scans stay outside the blocks, and so does the
-joining of groups' heads, which under a plan differs from layer to layer. The blocks are noted in
-the facts, and the graph takes a function for each as its first input, compiled or not.
+The cuts fall around the work on each group: the heads of a layer that have one budget. Weights
+become arguments, so two blocks are the same if their code and their fixed sizes are. Scans stay
+outside the blocks, and so does the joining of groups' heads, which under a plan differs from layer
+to layer. The blocks are noted in the facts, and the graph takes a function for each as its first
+input, compiled or not.
 """
 
 import itertools
@@ -51,6 +52,7 @@ def trace_shapes(gm: fx.GraphModule, examples: Sequence[Sequence[Tensor]]) -> Tr
 
 
 def split_blocks(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
+    """Return a graph that calls the distinct blocks of this one, which its facts list."""
     examples = [steps.example_step(layout, facts(gm).device, n, n, n + 2) for n in (2, 3)]
     traced = trace_shapes(gm, [[*x, *steps.example_extras(gm, layout, x[0])] for x in examples])
     graph = fx.Graph()
@@ -82,7 +84,8 @@ def split_blocks(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
         for i, node in enumerate(outputs):
             outer[node] = graph.call_function(operator.getitem, (results, i))
     outside(gm.graph.output_node())
-    set_facts(split := fx.GraphModule(gm, graph), replace(facts(gm), blocks=(*blocks.values(),)))
+    split = fx.GraphModule(gm, graph)
+    set_facts(split, replace(facts(gm), blocks=tuple(blocks.values())))
     return split
 
 

@@ -1,4 +1,4 @@
-"""Getting the native kernels into the process: built once for a machine, and loaded once."""
+"""Getting the C++ kernels into the process: built once for a machine, and loaded once."""
 
 import functools
 import hashlib
@@ -19,14 +19,16 @@ _loaded: list[Path] = []
 
 
 def uses_kernels(backend: str, device: torch.device) -> bool:
+    """Tell whether graphs for this back end and device are lowered to our own kernels."""
     return backend == "inductor" and device.type == "cpu"
 
 
 @functools.cache
 def built_kernels() -> Path | None:
-    """The library, kept beside Inductor's cache. Without one, the operators' ATen bodies run."""
+    """Build the library, unless Inductor's cache folder has it. Without one, ATen runs."""
     key = hashlib.sha256(repr(machine()).encode()).hexdigest()[:32]
-    if not (library := cache_folder() / f"sh_compile-{key}.so").exists():
+    library = cache_folder() / f"sh_compile-{key}.so"
+    if not library.exists():
         try:
             with stage("Compiling the kernels"), atomic_file(library) as scratch:
                 kernels.build(cpp_compiler() or "c++", scratch)
@@ -40,9 +42,15 @@ def built_kernels() -> Path | None:
 
 
 def load_kernels(library: Path | None = None) -> None:
-    """By default those built here. All that ``machine`` allows are the same, so one is enough."""
+    """Load and check a library of the kernels, by default the one that is built here.
+
+    All libraries that ``machine`` allows are the same, so a process loads only its first.
+    """
     with _LOCK:
-        if not _loaded and (library := library or built_kernels()):
+        if _loaded:
+            return
+        library = library or built_kernels()
+        if library is not None:
             torch.ops.load_library(library)
             kernels.check_kernels()
             _loaded.append(library)

@@ -1,4 +1,4 @@
-// The two products of floats that attention is made of. Vectors are padded to whole lanes.
+// The two float matmuls that attention is made of. Vectors are padded to whole lanes.
 #pragma once
 
 #include "simd.h"
