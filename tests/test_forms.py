@@ -74,8 +74,8 @@ def test_an_expert_multiplies_only_its_own_tokens_and_may_be_rounded(monkeypatch
     )
     assert 0 < mean_kl(rounded(tokens).logits, exact(tokens).logits) <= MAX_KL
 
-    def counting(rows, chosen, outputs, product, by_expert=experts.by_expert):
-        return by_expert(rows, chosen, outputs, lambda x, e: multiplied.extend(x) or product(x, e))
+    def counting(rows, chosen, matmul, by_expert=experts.by_expert, **sizes):
+        return by_expert(rows, chosen, lambda x, e: multiplied.extend(x) or matmul(x, e), **sizes)
 
     monkeypatch.setattr(experts, "by_expert", counting)
     exact(tokens)

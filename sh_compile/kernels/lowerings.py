@@ -31,9 +31,11 @@ def experts_by_kernel(
     rows: Tensor, packed: Tensor, scales: Tensor, outputs: int, experts: Tensor
 ) -> Tensor:
     """Multiply each row by its expert's quantized weight in the C++ kernel."""
-    return by_expert(
-        rows, experts, outputs, lambda x, e: linear_by_kernel(x, packed[e], scales[e], outputs)
-    )
+
+    def matmul(x: Tensor, expert: int) -> Tensor:
+        return linear_by_kernel(x, packed[expert], scales[expert], outputs)
+
+    return by_expert(rows, experts, matmul, count=len(packed), outputs=outputs)
 
 
 EXPERTS_BY_KERNEL = as_node("experts_by_kernel", experts_by_kernel, linear_like)

@@ -11,19 +11,37 @@ NOBODY = 2**30  # in place of the only expert: the row is not multiplied, and ge
 
 
 def by_expert(
-    rows: Tensor, experts: Tensor, outputs: int, matmul: Callable[[Tensor, int], Tensor]
+    rows: Tensor,
+    experts: Tensor,
+    matmul: Callable[[Tensor, int], Tensor],
+    *,
+    count: int,
+    outputs: int,
 ) -> Tensor:
-    """Call ``matmul(its rows, expert)`` for each chosen expert, and join the results."""
+    """Give each of the rows [R, I] to its expert, and join the results [R, outputs].
+
+    ``matmul(rows, expert)`` multiplies by the weight of one of the ``count`` experts.
+    """
+    if rows.is_cuda and torch.cuda.is_current_stream_capturing():
+        # A CUDA graph cannot ask which experts were chosen, so each one multiplies all rows.
+        output = rows.new_zeros(len(rows), outputs)
+        for expert in range(count):
+            output = torch.where(experts[:, None] == expert, matmul(rows, expert), output)
+        return output
     output = rows.new_empty(len(rows), outputs)
-    chosen, counts = experts.unique(return_counts=True)
-    for expert, mine in zip(chosen.tolist(), experts.argsort().split(counts.tolist()), strict=True):
+    chosen, sizes = torch.stack(experts.long().unique(return_counts=True)).tolist()
+    for expert, mine in zip(chosen, experts.argsort().split(sizes), strict=True):
         output[mine] = 0 if expert == NOBODY else matmul(rows[mine], expert)
     return output
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
-    """Compute ``rows[i] @ weights[experts[i]]`` for [R, I], [E, I, O] and [R], copying no weight."""
-    return by_expert(rows, experts, weights.shape[2], lambda x, expert: x @ weights[expert])
+    """Compute ``rows[i] @ weights[experts[i]]`` from [R, I], [E, I, O] and [R]."""
+
+    def matmul(x: Tensor, expert: int) -> Tensor:
+        return x @ weights[expert]
+
+    return by_expert(rows, experts, matmul, count=len(weights), outputs=weights.shape[2])
 
 
 def linear_by_expert(rows: Tensor, weights: Sequence[Tensor], experts: Tensor) -> Tensor:

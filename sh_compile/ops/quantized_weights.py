@@ -115,9 +115,11 @@ def quantized_expert_linear(
     rows: Tensor, packed: Tensor, scales: Tensor, outputs: int, experts: Tensor
 ) -> Tensor:
     """Multiply each of ``rows`` [R, I] by the quantized weight of its one of ``experts`` [R]."""
-    return by_expert(
-        rows, experts, outputs, lambda x, e: quantized_linear(x, packed[e], scales[e], outputs)
-    )
+
+    def matmul(x: Tensor, expert: int) -> Tensor:
+        return quantized_linear(x, packed[expert], scales[expert], outputs)
+
+    return by_expert(rows, experts, matmul, count=len(packed), outputs=outputs)
 
 
 def quantized_embedding(

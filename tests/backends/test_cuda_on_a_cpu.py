@@ -1,10 +1,7 @@
 """What CUDA does differently, as far as a CPU can be made to show it."""
 
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from unittest import mock
 
 import onnx_ir as ir
 import pytest
@@ -15,7 +12,6 @@ from sh_compile import verify
 from sh_compile.backends.onnx.export.recorder import Recorder
 from sh_compile.backends.onnx.export.rules import RULES
 from sh_compile.backends.onnx.run import runner, sessions
-from sh_compile.backends.torch.cuda_graphs import CapturedStep
 from ..models import transformed
 from ..promises import assert_close, random_ids
 
@@ -43,23 +39,6 @@ def test_tf32_is_off_in_onnx_runtime_and_allowed_for_in_torch(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
     found = [verify.arithmetic(torch.float32, device) for device in ("cuda", "cpu")]
     assert found == [torch.float16, torch.float32]
-
-
-def test_one_thread_captures_at_a_time(monkeypatch):
-    inside = set()
-    together = []
-
-    def step(*_):
-        inside.add(threading.get_ident())
-        time.sleep(0.01)
-        together.append(len(inside))
-        inside.remove(threading.get_ident())
-
-    for name in ("CUDAGraph", "Stream", "current_stream", "device", "stream", "graph"):
-        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: CapturedStep(step, [], [torch.zeros(1)]), range(8)))
-    assert set(together) == {1}
 
 
 @pytest.mark.filterwarnings("ignore:.*provider")

@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 
 from ...passes import Shape
 from ...progress import stage
+from .cuda_graphs import CAPTURE_LOCK
 from .inductor import inductor_options
 
 
@@ -62,7 +63,11 @@ class CompiledBlock:
             return shortcut(inputs)
         if self.fresh:
             inputs = tuple(map(_mark_dynamic, inputs, self.shapes))
-        with stage(f"Compiling {self.title}") if self.fresh else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if any(x.is_cuda for x in inputs):  # any guarded call may compile and autotune
+                stack.enter_context(CAPTURE_LOCK)
+            if self.fresh:
+                stack.enter_context(stage(f"Compiling {self.title}"))
             outputs = self.guarded(*inputs)
             self.fresh = False
         call = vars(self.latest).pop("call", None)

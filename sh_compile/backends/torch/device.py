@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ...kernels import source_digest
 from ...runtime import Array, Device
+from .default_device import without_default_device
 
 
 class TorchDevice(Device):
@@ -79,6 +80,7 @@ class TorchDevice(Device):
 def plain_mode(*device_types: str) -> Iterator[None]:
     """Without autograd or autocast, and out of inference mode, whose tensors work only there."""
     with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as modes:
+        modes.enter_context(without_default_device())
         for kind in filter(torch.is_autocast_enabled, device_types):
             modes.enter_context(torch.autocast(kind, enabled=False))
         yield

@@ -1,7 +1,14 @@
-"""Runs the eviction graphs of the torch back end."""
+"""Runs the evictions of the torch back end.
 
+A *job* frees slots in one row of one group, which is the heads of a layer that have the same
+budget. Groups of the same shape have the same *kind* of eviction, and share its compiled code.
+"""
+
+import functools
+import itertools
+import math
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -17,45 +24,100 @@ from .device import TorchDevice
 # On a CPU, compiling an eviction halves its time, but takes as long as thousands of them. That pays
 # for a kind that has this many slots in a sequence, which the many kinds of a plan seldom have.
 SLOTS_TO_COMPILE = 50_000
+# On a GPU, even a small eviction takes hundreds of launches unless it is compiled. Of a plan's
+# many kinds, those that most groups have are compiled.
+MOST_KINDS_ON_GPU = 4
+# The slots in one batch of jobs, which bound its scratch memory.
+SLOTS_IN_CPU_BATCH = 16_000
+SLOTS_IN_GPU_BATCH = 2**18
 
 Evict = Callable[..., Sequence[Tensor]]  # an `Eviction` with its policy
 
 
 class Evictor:
+    """Runs jobs in place. A row's first eviction happens only once, and is never compiled."""
+
     def __init__(
         self, layout: Layout, functions: Mapping[Eviction, Evict], backend: str, device: TorchDevice
     ) -> None:
         self.functions = functions
         self.backend = backend
-        self.device = device.name
+        self.device = device
         self.kinds = eviction_kinds(layout)
-        self.slots_at_once = 16_000 if device.type == "cpu" else 200_000
         self.lock = threading.Lock()
         self.compiled: dict[Eviction, Evict] = {}
-        slots = Counter[Eviction]()
-        if backend != "eager" and device.type == "cpu":
-            for kind in (kind for kind in self.kinds.values() if not kind.first):
-                slots[kind] += kind.heads * kind.slots
-        self.worth_compiling = {kind for kind, total in slots.items() if total >= SLOTS_TO_COMPILE}
+        self.groups = Counter(kind for kind in self.kinds.values() if not kind.first)
+        self.worth_compiling = self._choose_kinds_to_compile()
 
     def __call__(self, jobs: Sequence[Job]) -> None:
-        kinds: dict[Eviction, list[Job]] = {}
+        by_kind = defaultdict[Eviction, list[Job]](list)
         for job in jobs:
-            kinds.setdefault(self.kinds[job.group, job.first], []).append(job)
-        for eviction, alike in kinds.items():
-            run = self._one_by_one if eviction in self.worth_compiling else self._in_batches
-            run(eviction, alike)
+            by_kind[self.kinds[job.group, job.first]].append(job)
+        for kind, alike in by_kind.items():
+            if kind in self.worth_compiling and self.device.type == "cpu":
+                self._run_one_by_one(kind, alike)
+            else:
+                self._run_in_batches(kind, alike)
 
-    def _one_by_one(self, eviction: Eviction, jobs: Sequence[Job]) -> None:
-        inputs = [(torch.tensor([j.position]), torch.tensor([j.held]), *j.arrays) for j in jobs]
-        evict = self._compile(eviction, inputs[0])
-        for position, held, *tensors in inputs:
-            torch._foreach_copy_(tensors, list(evict(position, held, *tensors)))
+    def _choose_kinds_to_compile(self) -> set[Eviction]:
+        if self.backend == "eager" or self.device.type not in ("cpu", "cuda"):
+            return set()
+        if self.device.type == "cuda":
+            return {kind for kind, _ in self.groups.most_common(MOST_KINDS_ON_GPU)}
+        return {
+            kind
+            for kind, groups in self.groups.items()
+            if groups * kind.heads * kind.slots >= SLOTS_TO_COMPILE
+        }
 
-    def _compile(self, eviction: Eviction, inputs: Sequence[Tensor]) -> Evict:
+    def _run_one_by_one(self, kind: Eviction, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            inputs = torch.tensor([job.position]), torch.tensor([job.held]), *job.arrays
+            evict = self._compile(kind, self.functions[kind], inputs)
+            torch._foreach_copy_(list(job.arrays), list(evict(*inputs)))
+
+    def _run_in_batches(self, kind: Eviction, jobs: Sequence[Job]) -> None:
+        """One job is too small to keep a GPU busy, or to pay for uncompiled calls on a CPU."""
+        is_compiled = kind in self.worth_compiling
+        size = self._batch_size(kind)
+        evict: Evict = torch.vmap(self.functions[kind])
+        for start in range(0, len(jobs), size):
+            batch = list(jobs[start : start + size])
+            if is_compiled:  # for one size, so the last job fills up the batch
+                padded = batch + batch[-1:] * (size - len(batch))
+                inputs = self._stack(padded)
+                results = self._compile(kind, evict, inputs)(*inputs)
+            else:
+                results = evict(*self._stack(batch))
+            for field, new in enumerate(results):
+                old = [job.arrays[field] for job in batch]
+                torch._foreach_copy_(old, new.unbind()[: len(batch)])
+
+    def _batch_size(self, kind: Eviction) -> int:
+        slots = SLOTS_IN_CPU_BATCH if self.device.type == "cpu" else SLOTS_IN_GPU_BATCH
+        most = max(slots // (kind.heads * kind.slots), 1)
+        if kind not in self.worth_compiling:
+            return most
+        # A row's groups are due together, so they are cut into equal batches.
+        batches = math.ceil(self.groups[kind] / most)
+        return math.ceil(self.groups[kind] / batches)
+
+    def _stack(self, jobs: Sequence[Job]) -> list[Tensor]:
+        """Return an eviction's inputs, each with a first dimension for the jobs."""
+        positions = self._column([job.position for job in jobs])
+        reserved = self._column([job.held for job in jobs])
+        fields = zip(*(job.arrays for job in jobs), strict=True)
+        return [positions, reserved, *map(torch.stack, fields)]
+
+    def _column(self, numbers: Sequence[int]) -> Tensor:
+        """Return [n, 1]. Neighbours are mostly equal, and filling needs no copy to a GPU."""
+        full = functools.partial(torch.full, dtype=torch.int64, device=self.device.name)
+        runs = [full((len(list(run)), 1), number) for number, run in itertools.groupby(numbers)]
+        return runs[0] if len(runs) == 1 else torch.cat(runs)
+
+    def _compile(self, kind: Eviction, evict: Evict, inputs: Sequence[Tensor]) -> Evict:
         with self.lock:
-            if eviction not in self.compiled:
-                evict = self.functions[eviction]
+            if kind not in self.compiled:
                 trace = make_fx(
                     lambda *x: evict(*x), tracing_mode="fake", _allow_non_fake_inputs=True
                 )
@@ -63,18 +125,5 @@ class Evictor:
                 block = CompiledBlock(
                     trace(*inputs), shapes, backend=self.backend, recurs=True, title="eviction"
                 )
-                self.compiled[eviction] = block.run_block
-            return self.compiled[eviction]
-
-    def _in_batches(self, eviction: Eviction, jobs: Sequence[Job]) -> None:
-        """Uncompiled, one eviction is too small to keep a device busy."""
-        most = max(self.slots_at_once // (eviction.heads * eviction.slots), 1)
-        for batch in (jobs[start : start + most] for start in range(0, len(jobs), most)):
-            numbers = torch.tensor([[[job.position], [job.held]] for job in batch])
-            position, held = numbers.to(self.device, non_blocking=True).unbind(1)
-            fields = list(zip(*(job.arrays for job in batch), strict=True))
-            evict = torch.vmap(self.functions[eviction])
-            for tensors, new in zip(
-                fields, evict(position, held, *map(torch.stack, fields)), strict=True
-            ):
-                torch._foreach_copy_(tensors, new.unbind())
+                self.compiled[kind] = block.run_block
+            return self.compiled[kind]

@@ -6,8 +6,9 @@ The graph is cut into *blocks*, so that code which the layers share is compiled 
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -21,7 +22,6 @@ from ...passes import (
     ALL_REDUCE,
     facts,
     find,
-    has_experts,
     pipeline,
     projection_weights,
     worth_compiling,
@@ -29,14 +29,14 @@ from ...passes import (
 from ...policies import Policy
 from ...policies.eviction import Eviction, eviction_kinds
 from ...runtime import Array, State
-from ..bindings import BindingMemo
 from .blocks import CompiledBlock
-from .cuda_graphs import CapturedStep
+from .cuda_graphs import DecodeGraphs, StepFunction
 from .device import TorchDevice
 from .evictor import Evict, Evictor
 from .inductor import check_compiler
 from .kernels import load_kernels, uses_kernels
 from .tuning import MANY_ROWS, cached_variant
+from .uploads import upload
 
 Step = Callable[..., Any]
 
@@ -77,16 +77,16 @@ class TorchRunner:
         self.variants: dict[object, Step] = {}
         self.evict = Evictor(layout, evictions, backend, self.device)
         self.lock = threading.Lock()
-        self.captured = BindingMemo[CapturedStep]()
-        # Experts are grouped on the host, and a scan's cell is not compiled.
-        parts = graph, *(block.graph for block in facts(graph).blocks)
-        scans = graph.graph.find_nodes(op="call_module")
-        self.is_sharded = find(graph, ALL_REDUCE)
-        plain = not (scans or self.is_sharded or any(map(has_experts, parts)))
-        self.captures = self.device.type == "cuda" and backend == "inductor" and plain
+        self.is_sharded = bool(find(graph, ALL_REDUCE))
+        self.cuda_graphs: DecodeGraphs | None = None
+        # A captured collective would not notice that another rank has died.
+        if self.device.type == "cuda" and backend == "inductor" and not self.is_sharded:
+            weights = [*graph.parameters(), *graph.buffers()]
+            self.cuda_graphs = DecodeGraphs(facts(graph).device, weights)
         self.has_quantized_weights = any(x.dtype == torch.uint8 for x in graph.buffers())
         self.matmul_variant = functools.cache(self._matmul_variant)
-        self.uncompiled: Step = functools.partial(graph, parts[1:]) if parts[1:] else graph
+        blocks = [block.graph for block in facts(graph).blocks]
+        self.uncompiled: Step = functools.partial(graph, blocks) if blocks else graph
         self.first_tokens = FIRST_TOKENS if backend == "inductor" else 0
 
     @classmethod
@@ -103,8 +103,10 @@ class TorchRunner:
     @classmethod
     def _lowered(cls, gm: fx.GraphModule, layout: Layout, policy: Policy, backend: str) -> Self:
         kinds = eviction_kinds(layout).values()
-        evictions: dict[Eviction, Evict]
-        evictions = {kind: functools.partial(kind, policy) for kind in kinds}
+        evictions: dict[Eviction, Evict] = {
+            kind: functools.partial(_with_constants_on(kind, facts(gm).device), policy)
+            for kind in kinds
+        }
         if uses_kernels(backend, facts(gm).device):
             gm = pipeline.use_kernels(gm, layout)
             evictions = {k: functools.partial(evict_by_kernel, f) for k, f in evictions.items()}
@@ -122,27 +124,47 @@ class TorchRunner:
         return pipeline.split(self.graph, self.layout)
 
     def step(self, inputs: StepInputs[np.ndarray], state: State) -> Tensor:
-        given = list(map(torch.as_tensor, inputs))
+        """Run a step on token ids, and return the logits that ``inputs.pick`` asks for."""
+        variant = self._variant(*inputs.tokens.shape)
+
+        def step(uploaded: Sequence[Tensor], resident: Sequence[Tensor]) -> Tensor:
+            return variant(*uploaded, *resident)
+
         tensors = [state[name] for name in self.names]
-        rows, tokens = inputs.tokens.shape
-        step = self._variant(rows, tokens)
-        if self.captures and tokens == 1:
-            capture = functools.partial(CapturedStep, step, given, tensors)
-            return self.captured.get(inputs, state, capture)(given)
-        return step(*(x.to(self.device.name, non_blocking=True) for x in given), *tensors)
+        return self._run(step, inputs, tensors, decodes=inputs.tokens.shape[1] == 1)
 
     def embeddings_step(
         self, inputs: StepInputs[np.ndarray], state: State, extras: OptionalInputs[Array]
     ) -> Tensor:
-        own, more = (
-            [torch.as_tensor(x, device=self.device.name) for x in xs]
-            for xs in (inputs, extras.flat())
-        )
-        step = self.embeddings_runner()._variant(*inputs.tokens.shape)
-        return step(*own, *(state[name] for name in self.names), *more)
+        """Run a step that also takes input embeddings, position offsets or an encoder's KV."""
+        runner = self.embeddings_runner()
+        variant = runner._variant(*inputs.tokens.shape)
+        tensors = [state[name] for name in self.names]
+
+        def step(uploaded: Sequence[Tensor], resident: Sequence[Tensor]) -> Tensor:
+            *own, embeddings, offsets = uploaded
+            encoder_kv = resident[len(tensors) :]
+            return variant(*own, *tensors, embeddings, offsets, *encoder_kv)
+
+        arrays = [*inputs, extras.vectors, extras.offsets]
+        decodes = inputs.tokens.shape[1] == 1
+        return runner._run(step, arrays, [*tensors, *extras.source], decodes=decodes)
 
     def running(self) -> AbstractContextManager[object]:
         return nullcontext()
+
+    def _run(
+        self,
+        step: StepFunction,
+        arrays: Sequence[np.ndarray],
+        resident: Sequence[Tensor],
+        *,
+        decodes: bool,
+    ) -> Tensor:
+        """Upload the arrays, and run the step on them and on tensors that are on the device."""
+        if decodes and self.cuda_graphs is not None:
+            return self.cuda_graphs.run(step, arrays, resident)
+        return step(upload(arrays, facts(self.graph).device), resident)
 
     def _variant(self, rows: int, tokens: int) -> Step:
         """Return the code for a step of this size.
@@ -194,3 +216,8 @@ class TorchRunner:
             yield CompiledBlock(
                 graph, block.shapes, backend=self.backend, recurs=decodes, title=title
             ).run_block
+
+
+def _with_constants_on(kind: Eviction, device: torch.device) -> Eviction:
+    """Move an eviction's constants to the device once, or each call would wait for their copy."""
+    return kind if kind.basis is None else replace(kind, basis=kind.basis.to(device))

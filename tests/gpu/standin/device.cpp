@@ -39,9 +39,9 @@ static void note_transfer(const char* kind, const std::string& op, long bytes = 
 }
 
 static Tensor with_storage(const Tensor& like, Storage storage, DispatchKey key) {
-  auto tensor = at::detail::make_tensor<TensorImpl>(std::move(storage), DispatchKeySet(key), like.dtype());
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
-  return tensor;
+  auto impl = make_intrusive<TensorImpl>(std::move(storage), DispatchKeySet(key), like.dtype());
+  impl->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
+  return Tensor(std::move(impl));
 }
 
 // A CPU tensor in the same memory, which it does not keep alive.
@@ -63,7 +63,7 @@ static Tensor device_copy(const Tensor& tensor, bool with_contents = true) {
 // Apply a function to each tensor in an argument or a result.
 template <class Function>
 static IValue each_tensor(const IValue& value, Function function) {
-  if (value.isTensor()) return value.toTensor().defined() ? IValue(function(value.toTensor())) : value;
+  if (value.isTensor() && value.toTensor().defined()) return function(value.toTensor());
   if (!value.isList()) return value;
   impl::GenericList mapped(value.toList().elementType());
   for (const IValue& item : value.toListRef()) mapped.push_back(each_tensor(item, function));
@@ -85,8 +85,9 @@ static void check_argument(const std::string& op, const Argument& formal, size_t
   } else if (is_index) {
     note_transfer("upload", op + " with indices on the CPU", tensor.nbytes());
   } else {
-    TORCH_CHECK(tensor.dim() == 0 && !is_written, "Expected all tensors to be on the same device, but ",
-                op, " got ", formal.name(), " on cpu, with sizes ", tensor.sizes());
+    TORCH_CHECK(tensor.dim() == 0 && !is_written,
+                "Expected all tensors to be on the same device, but ", op, " got ", formal.name(),
+                " on cpu, with sizes ", tensor.sizes());
   }
 }
 
@@ -121,7 +122,8 @@ static void run_kernel(const OperatorHandle& op, Stack* stack) {
   stack->resize(stack->size() - formals.size());
 
   for (size_t i = 0; i < given.size(); i++) {
-    TORCH_CHECK(!given[i].isGenerator(), "Expected a 'cuda' device type for generator but found 'cpu'");
+    TORCH_CHECK(!given[i].isGenerator(),
+                "Expected a 'cuda' device type for generator but found 'cpu'");
     each_tensor(given[i], [&](const Tensor& tensor) {
       check_argument(name, formals[i], i, tensor, given);
       return tensor;
@@ -138,7 +140,8 @@ static void run_kernel(const OperatorHandle& op, Stack* stack) {
   for (IValue& result : results)
     result = each_tensor(result, [&](const Tensor& tensor) {
       for (size_t i = 0; i < given.size(); i++)
-        if (aliases[i].isTensor() && aliases[i].toTensor().is_same(tensor)) return given[i].toTensor();
+        if (aliases[i].isTensor() && aliases[i].toTensor().is_same(tensor))
+          return given[i].toTensor();
       return device_copy(tensor, !only_allocates);
     });
   if (capture && !only_allocates) record(op, given, results);
@@ -150,7 +153,7 @@ static void run_view(const OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
 }
 
-struct DeviceGuard_ : impl::NoOpDeviceGuardImpl<kCUDA> {
+struct OneDevice : impl::NoOpDeviceGuardImpl<kCUDA> {
   Device exchangeDevice(Device) const override { return GPU; }
   Device getDevice() const override { return GPU; }
   Stream getStream(Device) const noexcept override { return Stream(Stream::DEFAULT, GPU); }
@@ -173,15 +176,18 @@ extern "C" {
 
 void start(Listener python) {
   listener = python;
-  impl::DeviceGuardImplRegistrar(kCUDA, new DeviceGuard_);
+  impl::DeviceGuardImplRegistrar(kCUDA, new OneDevice);
   SetAllocator(kCUDA, &Memory::get());
 }
 
 void add_operator(const char* name, bool is_view) {
-  static auto* library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::CUDA, __FILE__, __LINE__);
+  static auto* library =
+      new torch::Library(torch::Library::IMPL, "aten", DispatchKey::CUDA, __FILE__, __LINE__);
   library->impl(name, is_view ? torch::CppFunction::makeFromBoxedFunction<&run_view>()
                               : torch::CppFunction::makeFromBoxedFunction<&run_kernel>());
 }
+
+long bytes_in_pools() { return Memory::get().in_pools; }
 
 void set_counting(bool on) { counting = on; }
 

@@ -12,10 +12,11 @@
 
 // Run an operator's CPU kernel, with none of the layers that have already seen the call.
 inline void call_on_cpu(const c10::OperatorHandle& op, c10::Stack& stack) {
-  c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                           c10::autocast_dispatch_keyset | c10::python_ks |
-                                           c10::DispatchKeySet(c10::DispatchKey::FuncTorchDynamicLayerFrontMode) |
-                                           c10::DispatchKeySet(c10::DispatchKey::FuncTorchDynamicLayerBackMode));
+  using namespace c10;
+  constexpr DispatchKeySet vmap(
+      {DispatchKey::FuncTorchDynamicLayerFrontMode, DispatchKey::FuncTorchDynamicLayerBackMode});
+  impl::ExcludeDispatchKeyGuard below(autograd_dispatch_keyset_with_ADInplaceOrView |
+                                      autocast_dispatch_keyset | python_ks | vmap);
   op.callBoxed(&stack);
 }
 

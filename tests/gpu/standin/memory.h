@@ -53,6 +53,8 @@ class Memory : public c10::Allocator {
     return (char*)address < block.start + block.size ? block : Block{};
   }
 
+  size_t in_pools = 0;  // bytes
+
  private:
   static constexpr size_t GRAIN = 512, MOST_CACHED = 256 << 20;
 
@@ -62,6 +64,7 @@ class Memory : public c10::Allocator {
     char* start;
     if (spare.empty()) {
       start = (char*)aligned_alloc(GRAIN, size);
+      if (pool != NO_POOL) in_pools += size;
     } else {
       start = spare.back();
       spare.pop_back();

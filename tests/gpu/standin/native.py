@@ -19,6 +19,7 @@ _POINTER, _LONG, _TEXT = ctypes.c_void_p, ctypes.c_long, ctypes.c_char_p
 SIGNATURES = {  # the result, and then the arguments
     "start": (None, Listener),
     "add_operator": (None, _TEXT, ctypes.c_bool),
+    "bytes_in_pools": (_LONG,),
     "set_counting": (None, ctypes.c_bool),
     "begin_capture": (_POINTER, _LONG),
     "end_capture": (None,),

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 import torch._dynamo  # it must list torch.cuda's functions before they are replaced
 
-from . import events, graphs
+from . import events, graphs, native
 
 H100 = SimpleNamespace(
     name="stand-in",
@@ -81,6 +81,7 @@ def install():
         "get_device_properties": _returning(H100),
         "get_device_capability": _returning((H100.major, H100.minor)),
         "mem_get_info": _returning((H100.total_memory, H100.total_memory)),
+        "memory_reserved": lambda *_: native.library().bytes_in_pools(),
         "get_rng_state": lambda *_: torch.get_rng_state(),  # the CPU's generator serves both
         "Event": Event,
         "Stream": Stream,
@@ -98,6 +99,7 @@ def install():
     for name, replacement in replacements.items():
         setattr(torch.cuda, name, replacement)
 
+    torch._C._cuda_endAllocateToPool = _returning(None)
     torch.Tensor.pin_memory = lambda tensor: tensor.clone()
     _allow_cloning_storage()
     _allow_integer_histograms()
