@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .backends.encoders import read_encoder
+from .backends.torch.default_device import without_default_device
 from .backends.torch.device import TorchDevice
 from .backends.torch.runner import check_backend
 from .backends.torch.saved.reading import open_saved
@@ -109,6 +110,7 @@ def export_made(
     export_folder(folder, exportable, dtype)
 
 
+@without_default_device()
 def load(
     folder: PathLike, device: str | torch.device = "cpu", backend: str | None = None
 ) -> BudgetedModel:
@@ -129,6 +131,7 @@ def load(
     return load_onnx(folder, providers_for(device))
 
 
+@without_default_device()
 def load_onnx(
     folder: PathLike, providers: Sequence[Any] | None = None, modified: bool = False
 ) -> BudgetedModel:

@@ -25,6 +25,7 @@ from ....runtime import Engine, store_engine
 from ....verify import Expected, expect
 from ...bundle import Bundle
 from ...encoders import store_encoder, verify_encoder, write_encoder
+from ...torch.default_device import without_default_device
 from ...torch.device import TorchDevice
 from ...torch.runner import TorchRunner
 from ..run.aliasing import find_hazard
@@ -45,6 +46,7 @@ TYPES = {
 Exportable = tuple[Bundle, fx.GraphModule, Policy]  # the graph has a cache
 
 
+@without_default_device()
 @honest_about_memory()
 def export_folder(folder: PathLike, model: Callable[[], Exportable], dtype: str | None) -> None:
     """Export the model that ``model()`` returns, and verify the folder in ONNX Runtime.
