@@ -11,6 +11,7 @@ from .analysis.lengths import holds_up_to
 from .analysis.outliers import find_outliers
 from .analysis.projections import has_experts, whole_projections
 from .canonicalize.verify_rows import overwritten, verify_rows
+from .canonicalize.views import VIEW_RULES
 from .ir.graphs import attribute, descendants, find, refusal
 from .ir.meta import (
     LONGEST,

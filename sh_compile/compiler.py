@@ -21,7 +21,7 @@ from .backends.torch.runner import TorchRunner, check_backend
 from .distributed.ranks import Ranks
 from .distributed.sharding import Share, shard
 from .errors import UnsupportedModelError, check_count, honest_about_memory, refusing
-from .frontend import lines
+from .frontend import lines, patches
 from .frontend.branches import past_branches
 from .frontend.decoder import CallModel, Decoder
 from .frontend.hf.adapt import boundaries_of, encoder_of, is_encoder_decoder
@@ -140,6 +140,7 @@ class Program:
 
     @plain_mode(*AUTOCASTING)
     @honest_about_memory()
+    @patches.exclusive()
     def build(self, settings: CompileOptions, repack: bool = False) -> Compiled:
         """Rounded weights are repacked anyway."""
         if settings.recall and facts(self.step).optional_io.sources:
@@ -242,6 +243,7 @@ class Program:
 
 @plain_mode(*AUTOCASTING)
 @honest_about_memory()
+@patches.exclusive()
 def analyse(
     model: nn.Module, mesh: DeviceMesh | None = None, call: CallModel | None = None
 ) -> Program:
@@ -250,7 +252,7 @@ def analyse(
     if not (call is None or callable(call)):
         raise ValueError(f"call must be a function of the model and the ids, not {call!r}")
     ranks = None if mesh is None else Ranks(mesh)
-    with refusing(type(model).__name__, lines.of_model(model)):
+    with refusing(type(model).__name__, lines.of_model(model)), patches.tuned_for(model):
         program = _analyse(model, ranks, call)
     for doubt in program.doubts:
         warnings.warn(f"{program.model.description.name}: {doubt}", stacklevel=2)

@@ -9,6 +9,7 @@ import torch
 
 import sh_compile
 from sh_compile import compiler
+from sh_compile.frontend import patches
 from sh_compile.ops.attention import attention
 from sh_compile.passes import pipeline
 from sh_compile.passes.ir.graphs import find
@@ -47,7 +48,7 @@ def test_it_sees_far_positions_and_other_rows(dim, reason, dtype, monkeypatch):
     model = plain.Decoder(layers=1, after=lambda x: torch.where(late(x, 400), x.flip(dim), x))
     if dim == 1:  # a whole sequence in one step would reverse as the original does
         model.after = lambda x: torch.where(late(x, 400) & torch.compiler.is_exporting(), -x, x)
-        monkeypatch.setattr("sh_compile.frontend.compiling.Answer.given", contextlib.nullcontext)
+        monkeypatch.setattr(patches, "calling_model", contextlib.nullcontext)
     with pytest.raises(sh_compile.UnsupportedModelError, match=reason):
         sh_compile.transform(model.to(dtype), 24, backend="eager")
 

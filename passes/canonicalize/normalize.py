@@ -35,6 +35,7 @@ from ..ir.nodes import (
     source,
     time_dims,
 )
+from .views import VIEW_RULES
 
 COPIES = ("clone", "alias", "detach", "detach_", "contiguous", "lift_fresh_copy")
 FILLS = {"ones": 1, "zeros": 0, "empty": 0, "full": None}
@@ -258,6 +259,7 @@ def _exp(emit: Emitter, node: Node) -> Node | None:
 
 
 RULES: dict[str, Callable[[Emitter, Node], Node | None]] = {
+    **VIEW_RULES,
     **dict.fromkeys(COPIES, lambda emit, node: source(node)),
     **dict.fromkeys(("_to_copy", "to", "type_as"), _cast),
     **dict.fromkeys(("view", "_unsafe_view"), _view),

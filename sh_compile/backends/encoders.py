@@ -12,10 +12,10 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ..errors import UnsupportedModelError, first_line
-from ..frontend.decoder import quietly
 from ..frontend.hf.encoder import Encoder, Inputs
 from ..frontend.hf.multimodal import MultimodalEncoder
 from ..frontend.hf.seq2seq import Seq2SeqEncoder
+from ..frontend.patches import quietly
 from ..layout.formats.manifest import ENCODER_WEIGHTS, Manifest
 from ..verify import verify_numerics
 from .bundle import Bundle

@@ -11,10 +11,10 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_map
 
 from ..errors import UnsupportedModelError, first_line
-from ..passes import EXAMPLE_LENGTH, Facts, Origin, facts, set_facts, set_origin
+from ..passes import EXAMPLE_LENGTH, VIEW_RULES, Facts, Origin, facts, set_facts, set_origin
 from ..report import Limit
-from . import lines
-from .decoder import Decoder, device_of, module_name, quietly
+from . import lines, patches
+from .decoder import Decoder, device_of, module_name
 from .lengths import traced_lengths
 from .tracing import ASKS_FOR_VALUES
 from .values import refuse_questions
@@ -62,9 +62,9 @@ def capture_cell(cell: nn.Module, example: tuple[Any, ...], name: str) -> fx.Gra
 def _export(module: nn.Module, args: tuple[Any, ...], shapes: Any, name: str) -> ExportedProgram:
     try:
         with (
-            lines.fixing_sizes() as fixing,
-            lines.kept_in_nodes(),
-            quietly(),
+            patches.tracing(),
+            patches.noting_fixed_sizes() as fixing,
+            patches.keeping_lines(),
             torch.inference_mode(False),
             torch.no_grad(),
         ):
@@ -108,7 +108,7 @@ def _is_functional(program: ExportedProgram) -> bool:
     def is_plain(target: Any) -> bool:
         if not isinstance(target, torch._ops.OpOverload):
             return not isinstance(target, torch._ops.HigherOrderOperator)
-        if target.overloadpacket.__name__ in VIEW_OR_COPY:
+        if target.overloadpacket.__name__ in (*VIEW_OR_COPY, *VIEW_RULES):
             return True
         aliases = any(a.alias_info for a in target._schema.arguments)
         aliases |= torch.Tag.maybe_aliasing_or_mutating in target.tags

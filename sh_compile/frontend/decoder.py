@@ -3,10 +3,7 @@
 import contextlib
 import copy
 import inspect
-import io
-import logging
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -85,16 +82,3 @@ def module_name(path: str) -> str:
 
 def device_of(model: nn.Module) -> torch.device:
     return next((x.device for x in (*model.parameters(), *model.buffers())), torch.device("cpu"))
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Silence what tracing says about its own internals. A failure is raised, not logged."""
-    previous = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        # A failed export prints the whole graph that it had traced so far.
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(previous)

@@ -4,9 +4,8 @@ Its score and mask functions are written for single numbers. Given indices that 
 compute all entries at once.
 """
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +21,7 @@ class _Mask:
     mask_mod: Callable[..., Tensor]
 
 
-def _attend(
+def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -35,6 +34,7 @@ def _attend(
     *,
     return_aux: Any = None,
 ) -> Any:
+    """Stand in for ``flex_attention``."""
     if not isinstance(block_mask, _Mask | None):
         raise ValueError("a stored block mask fits one length: call create_block_mask in forward")
     if return_aux is not None and return_aux.max_scores:
@@ -56,26 +56,6 @@ def _attend(
     return (output, scores.logsumexp(-1)) if return_lse else output
 
 
-@contextlib.contextmanager
-def spelled_out() -> Iterator[None]:
-    with (
-        _instead(flex.flex_attention, _attend),
-        _instead(flex.create_block_mask, lambda mask_mod, *_, **__: _Mask(mask_mod)),
-    ):
-        yield
-
-
-@contextlib.contextmanager
-def _instead(function: Any, other: Callable[..., Any]) -> Iterator[None]:
-    """Models import the function by name, so it is its code that must change."""
-
-    def relay(*args: Any, relay_to: Any = other, **kwargs: Any) -> Any:
-        return relay_to(*args, **kwargs)
-
-    own = function.__code__, function.__kwdefaults__
-    function.__code__ = relay.__code__
-    function.__kwdefaults__ = relay.__kwdefaults__
-    try:
-        yield
-    finally:
-        function.__code__, function.__kwdefaults__ = own
+def create_mask(mask_mod: Callable[..., Tensor], *args: Any, **kwargs: Any) -> _Mask:
+    """Stand in for ``create_block_mask``."""
+    return _Mask(mask_mod)

@@ -4,10 +4,8 @@ import inspect
 import re
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable
 from pathlib import Path
-from unittest import mock
 
 import torch
 from torch import fx, nn
@@ -15,13 +13,14 @@ from torch import fx, nn
 PACKAGE = Path(__file__).parents[1]
 LIBRARY = Path(torch.__file__).parent
 NOT_ITS_OWN = tuple(f"{folder}/" for folder in (PACKAGE, LIBRARY, LIBRARY.with_name("einops")))
+OUR_CALL = str(PACKAGE / "frontend" / "decoder.py")
 STANDARD = str(Path(inspect.__file__).parent)
 
 
 def _innermost(frames: Iterable[tuple[str, object]]) -> str:
     """The frames come innermost first. Those past the nearest call of ours are the caller's."""
     for file, number in frames:
-        if file == str(PACKAGE / "frontend" / "decoder.py"):
+        if file == OUR_CALL:
             break
         is_standard = file.startswith(STANDARD) and "-packages" not in file
         if not (is_standard or file.startswith((*NOT_ITS_OWN, "<eval_with_key", "<frozen"))):
@@ -50,29 +49,8 @@ def of_model(model: object) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
 
 
-@contextmanager
-def fixing_sizes() -> Iterator[list[str]]:
-    """Yields a list of the lines that make a plain number of a symbolic size."""
-    found = list[str]()
-    plain = torch.SymInt.__int__
-
-    def noting(size: torch.SymInt) -> int:
-        if not size.node.expr.is_number:
-            found.append(of_caller())
-        return plain(size)
-
-    with mock.patch.multiple(torch.SymInt, __int__=noting, __index__=noting):
-        yield found
-
-
-def kept_in_nodes() -> AbstractContextManager[object]:
-    """An export keeps only the frames of methods that are named ``forward``."""
-
-    def own_frame(tracer: object, stack: traceback.StackSummary) -> traceback.StackSummary:
-        line = _innermost((frame.filename, frame.lineno) for frame in reversed(stack))
-        own = [frame for frame in stack if f"{frame.filename}:{frame.lineno}" == line]
-        return traceback.StackSummary.from_list(own[-1:])
-
-    return mock.patch.object(
-        fx.proxy.TracerBase, "_filter_traceback_frames", own_frame, create=True
-    )
+def own_frame(stack: traceback.StackSummary) -> traceback.StackSummary:
+    """Return only the innermost frame of the model's own code, if the stack has one."""
+    line = _innermost((frame.filename, frame.lineno) for frame in reversed(stack))
+    own = [frame for frame in stack if f"{frame.filename}:{frame.lineno}" == line]
+    return traceback.StackSummary.from_list(own[-1:])

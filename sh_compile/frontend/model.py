@@ -12,9 +12,10 @@ from ..passes import EXAMPLE_LENGTH, Reader, attribute, read_from_memory
 from ..runtime import Weights
 from . import lines
 from .capture import capture, capture_cell
-from .decoder import CallModel, Decoder, device_of, quietly
+from .decoder import CallModel, Decoder, device_of
 from .hf.adapt import Adapted, Description, adapt, as_decoder, describe, own_generation
 from .hf.checkpoint import Checkpoint
+from .patches import quietly
 from .rows import UntracedError, trace_rows
 from .tracing import Tracing
 from .weights import identify

@@ -6,10 +6,9 @@ time.
 
 import contextlib
 import operator
-import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -23,9 +22,9 @@ from torch.utils._pytree import tree_map_only
 
 from ..errors import UnsupportedModelError, first_line
 from ..passes import EXAMPLE_LENGTH, Facts, Origin, holds_up_to, overwritten, set_facts, set_origin
-from . import lines
+from . import lines, patches
 from .compiling import is_library
-from .decoder import Decoder, device_of, module_name, quietly
+from .decoder import Decoder, device_of, module_name
 from .values import upper_bound
 
 EXAMPLE_ROWS = 7, 11
@@ -59,14 +58,12 @@ def trace_rows(decoder: Decoder, name: str, length: int = EXAMPLE_LENGTH) -> fx.
 def _conditions() -> Iterator[set[Any]]:
     """Those that the model's own code tests. Tracing takes a size not to be 1, without a guard."""
     tested = set()
-    plain = torch.SymBool.__bool__
 
-    def noting(condition: torch.SymBool) -> bool:
-        if not is_library(sys._getframe(1)):
+    def note(condition: torch.SymBool, frame: FrameType) -> None:
+        if not is_library(frame):
             tested.add(condition.node.expr)
-        return plain(condition)
 
-    with mock.patch.object(torch.SymBool, "__bool__", noting):
+    with patches.answering_conditions(note):
         yield tested
 
 
@@ -85,10 +82,10 @@ def _trace(
     tracer = _Tracer(tokens, env)
     # In inference mode operations arrive whole, as they do in an export.
     with (
-        quietly(),
+        patches.tracing(),
         torch.inference_mode(),
         enable_python_dispatcher(),
-        torch.compiler.set_stance("force_eager"),
+        patches.without_torch_compile(),
         tracer.watching(decoder),
         fake,
         tracer,

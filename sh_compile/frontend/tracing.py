@@ -1,31 +1,25 @@
 """How a model is called while it is traced, and what to concede when that fails."""
 
-import builtins
 import contextlib
-import threading
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
-import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
 
 from ..errors import UnsupportedModelError
-from . import flex
-from .compiling import Answer
+from . import patches
+from .compiling import IsCompiling
 from .decoder import Decoder
 from .questions import Questions
 
 ASKS_FOR_VALUES = "its Python code branches or loops on the values in a tensor"
-_PATCHING = threading.RLock()  # or threads could restore each other's patches out of order
 
 
 class Tracing:
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = Decoder(decoder.model, self._call)
         self._own_call = decoder.call
-        self.answer = Answer()
+        self.answer = IsCompiling()
         self.questions: Questions | None = None
 
     def fall_back(self, error: UnsupportedModelError) -> bool:
@@ -55,33 +49,5 @@ class Tracing:
 
     def _call(self, model: nn.Module, tokens: Tensor) -> Any:
         answered = self.questions.answered() if self.questions else contextlib.nullcontext()
-        with (
-            _PATCHING,
-            self.answer.given(),
-            _no_fast_path(),
-            _symbolic_len(),
-            flex.spelled_out(),
-            answered,
-        ):
+        with patches.calling_model(self.answer), answered:
             return self._own_call(model, tokens)
-
-
-@contextlib.contextmanager
-def _no_fast_path() -> Iterator[None]:
-    """torch's fused transformer layers would hide their attention in one opaque operation."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)
-
-
-def _symbolic_len() -> contextlib.AbstractContextManager[object]:
-    """Python's ``len`` gives only plain numbers, and would fix the number of rows or tokens."""
-    plain = len
-
-    def symbolic(x: Any, /) -> Any:
-        return x.shape[0] if type(x) is FakeTensor and x.ndim else plain(x)
-
-    return mock.patch.object(builtins, "len", symbolic)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, fx
 
 from ..errors import UnsupportedModelError
-from ..frontend.decoder import Decoder, quietly
+from ..frontend.decoder import Decoder
 from ..frontend.hf.seq2seq import Seq2SeqEncoder, call_decoder, example_source
+from ..frontend.patches import quietly
 from ..layout import OptionalIO
 from ..ops.cross_attention import cross_attention
 from ..passes import facts, find, find_cuts, pipeline, whole_sequence

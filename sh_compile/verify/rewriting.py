@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..errors import UnsupportedModelError, first_line
-from ..frontend.decoder import Decoder, device_of, quietly
+from ..frontend.decoder import Decoder, device_of
+from ..frontend.patches import quietly
 from ..passes import Facts
 from ..runtime import Cache, Engine
 from .numerics import arithmetic, verify_numerics

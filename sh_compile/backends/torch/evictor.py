@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from ...frontend.patches import tracing
 from ...layout import Layout
 from ...policies.eviction import Eviction, eviction_kinds
 from ...runtime import Job
@@ -122,8 +123,10 @@ class Evictor:
                     lambda *x: evict(*x), tracing_mode="fake", _allow_non_fake_inputs=True
                 )
                 shapes = [tuple(x.shape) for x in inputs]
+                with tracing():
+                    graph = trace(*inputs)
                 block = CompiledBlock(
-                    trace(*inputs), shapes, backend=self.backend, recurs=True, title="eviction"
+                    graph, shapes, backend=self.backend, recurs=True, title="eviction"
                 )
                 self.compiled[kind] = block.run_block
             return self.compiled[kind]

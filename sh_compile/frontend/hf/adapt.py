@@ -14,7 +14,8 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from ...errors import UnsupportedModelError
 from ...passes import ModuleBoundaries
 from ...report import Limit
-from ..decoder import CallModel, Decoder, call_plain, device_of, quietly, weight_sharing_copy
+from ..decoder import CallModel, Decoder, call_plain, device_of, weight_sharing_copy
+from ..patches import quietly
 from .encoder import Encoder
 from .indexers import replace_indexers, settle_ties
 from .multimodal import MultimodalEncoder, find_boundaries

@@ -9,7 +9,6 @@ from typing import Any
 import safetensors
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
@@ -18,16 +17,13 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from ...errors import first_line
 from ...files import parse_json
 from ...passes import Cut, read_from_memory
+from .. import patches
 from ..decoder import weight_sharing_copy
 
 
 def without_weights(build: Callable[[], PreTrainedModel]) -> PreTrainedModel:
     """Build a model with its parameters on the meta device, and its buffers computed as usual."""
-
-    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
-        return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
-
-    with register_module_parameter_registration_hook(to_meta), torch.device("cpu"):
+    with patches.parameters_on_meta(), torch.device("cpu"):
         return build()
 
 

@@ -18,7 +18,8 @@ from transformers import Cache
 
 from ...ops.recurrence import RECURRENCE
 from ...passes import EXAMPLE_LENGTH
-from ..decoder import device_of, quietly
+from ..decoder import device_of
+from ..patches import quietly
 
 STATES = ("conv_states", "recurrent_states")
 WRITERS = ("update_conv_state", "update_recurrent_state")

@@ -14,6 +14,7 @@ from torch import fx
 from ....errors import UnsupportedModelError, honest_about_memory, import_extra
 from ....files import PathLike, atomic_folder
 from ....frontend.hf.encoder import Encoder, Inputs
+from ....frontend.patches import exclusive
 from ....layout import Layout, output_name
 from ....layout.formats.folders import check_replaceable
 from ....layout.formats.onnx_manifest import EvictionGraphs, OnnxManifest, StepGraph
@@ -69,6 +70,7 @@ def export_folder(folder: PathLike, model: Callable[[], Exportable], dtype: str 
         check_replaceable(folder)  # minutes have passed
 
 
+@exclusive()
 def _write(
     folder: Path, bundle: Bundle, gm: fx.GraphModule, policy: Policy, asked: str | None
 ) -> Expected:

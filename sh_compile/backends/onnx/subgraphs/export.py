@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from ....frontend.decoder import weight_sharing_copy
 from ....frontend.hf.encoder import Encoder, Inputs
+from ....frontend.patches import tracing
 from ....layout.formats.onnx_manifest import Subgraph
 from ..export.builder import OPSET
 from ..export.convert import spec_of
@@ -99,5 +100,5 @@ def _trace(module: nn.Module, call: Call) -> tuple[ExportedProgram, Any]:
     tensors = tuple(x.clone(memory_format=torch.contiguous_format) for x in call.tensors.values())
     shapes = tuple(dict.fromkeys(range(x.ndim), Dim.AUTO) for x in tensors)
     # Without this, an example of one image would fix the number of images.
-    with tracing_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+    with tracing(), tracing_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         return torch.export.export(Flat(), tensors, dynamic_shapes=(shapes,)), results[-1]

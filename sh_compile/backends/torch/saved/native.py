@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from ....frontend.decoder import quietly
+from ....frontend.patches import quietly
 from ....layout.formats.torch_manifest import NATIVE, NativeCode, NativeStep
 from ....passes import facts, pipeline, worth_compiling
 from ....progress import stage

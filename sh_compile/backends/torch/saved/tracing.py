@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
-from ....frontend.decoder import quietly
+from ....frontend.patches import tracing
 from ....layout import Group, Layout
 from ....passes import Shape, example_extras, facts, first_step
 
@@ -34,7 +34,7 @@ def export(
         {d: Dim.DYNAMIC for d, size in enumerate(shape) if size is None and x.shape[d] > 1}
         for x, shape in zip(inputs, shapes or [()] * len(inputs), strict=True)
     )
-    with quietly():
+    with tracing():
         return torch.export.export(_Dense(function), (*inputs,), dynamic_shapes=(varying,))
 
 
