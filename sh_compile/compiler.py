@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -23,12 +23,11 @@ from .distributed.sharding import Share, shard
 from .errors import UnsupportedModelError, check_count, honest_about_memory, refusing
 from .frontend import lines, patches
 from .frontend.branches import past_branches
+from .frontend.changes import ModelWatch
 from .frontend.decoder import CallModel, Decoder
 from .frontend.hf.adapt import boundaries_of, encoder_of, is_encoder_decoder
 from .frontend.hf.encoder import Encoder
-from .frontend.hf.rope import scratch_buffers
 from .frontend.model import Captured, capture_model
-from .frontend.weights import watch_missed
 from .layout import CacheSpec, Layout, LogitFingerprint, Recall
 from .layout import budget as budgets
 from .passes import (
@@ -47,6 +46,7 @@ from .policies import Policy, resolve_policy
 from .report import Report, format_bytes
 from .runtime import Bounds, Engine, RecallEngine, SimHashTable, Weights
 from .verify import (
+    ReferenceLogits,
     arithmetic,
     logit_fingerprint,
     verified_optional_io,
@@ -106,6 +106,7 @@ class Compiled:
     policy: Policy
     ranks: Ranks | None
     encoder: Encoder | None
+    watch: ModelWatch
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,8 @@ class Program:
     source: nn.Module  # the user's model
     share: Share | None
     doubts: tuple[str, ...]  # what could be tried, but not proved
-    is_repacked: bool = False
+    call: CallModel | None  # as given to `transform`
+    watch: ModelWatch  # notices changes to the user's model
 
     @property
     def bounds(self) -> Bounds:
@@ -136,7 +138,9 @@ class Program:
 
     def _with_copies(self, step: fx.GraphModule, fingerprint: str) -> Program:
         weights = _observed(Weights.known_as(fingerprint), step, self.cache_spec, self.share)
-        return replace(self, step=step, weights=weights, is_repacked=True)
+        agrees = _agreement(self.step, self.cache_spec, frozen=True)
+        watch = ModelWatch(self.source, self.call, agrees)
+        return replace(self, step=step, weights=weights, watch=watch)
 
     @plain_mode(*AUTOCASTING)
     @honest_about_memory()
@@ -175,7 +179,7 @@ class Program:
             encoder_of(self.original.model) if optional_io.width or optional_io.sources else None
         )
         report = self._report(graph, engine.layout, settings)
-        return Compiled(engine, report, graph, policy, ranks, encoder)
+        return Compiled(engine, report, graph, policy, ranks, encoder, final.watch)
 
     def _recall(self, layout: Layout) -> Recall:
         if layout.budgets:
@@ -192,13 +196,8 @@ class Program:
     ) -> tuple[fx.GraphModule, Engine]:
         layout = unsharded if self.share is None else self.share.of(unsharded, own, policy)
         graph = pipeline.add_cache(self.step, layout, policy)
-        shared = set() if self.is_repacked else {x.data_ptr() for x in graph.state_dict().values()}
-        shared |= {x.data_ptr() for x in scratch_buffers(self.source)}
-        shared -= {x.data_ptr() for x in self.model.asked}
-        theirs = (*self.source.parameters(), *self.source.buffers(), *self.model.asked)
-        missed = watch_missed(self.source, (x for x in theirs if x.data_ptr() not in shared))
         runner = TorchRunner.of(graph, layout, policy, backend)
-        parts = runner, layout, self.weights, bounds, unsharded, missed
+        parts = runner, layout, self.weights, bounds, unsharded, self.watch.check_step
         if layout.recall is None:
             return graph, Engine(*parts)
         simhash = SimHashTable(simhash_embeddings(self.whole), self.model.description.message_ends)
@@ -276,8 +275,26 @@ def _analyse(model: nn.Module, ranks: Ranks | None, call: CallModel | None) -> P
     # If no rank has the original, the sharded graph without a cache stands for it.
     original = captured.original or (Decoder(step, _in_one_step) if cells else Decoder(whole))
     cache_spec = replace(find_cache_spec(whole), recurrent=facts(step).recurrent)
-    weights = _observed(weights, step, cache_spec, share)
-    program = Program(captured, whole, step, cache_spec, weights, original, model, share, doubts)
+    watch = ModelWatch(
+        model,
+        call,
+        _agreement(step, cache_spec, frozen=share is not None),
+        shared=_shared_tensors(step, captured.asked),
+        keep_model=share is None,
+    )
+    program = Program(
+        model=captured,
+        whole=whole,
+        step=step,
+        cache_spec=cache_spec,
+        weights=_observed(watch.following(weights), step, cache_spec, share),
+        original=original,
+        source=model,
+        share=share,
+        doubts=doubts,
+        call=call,
+        watch=watch,
+    )
     if captured.original is not None:
         verify_far(step, original, _arithmetic(step, cache_spec), program.bounds.longest or LONGEST)
         if is_encoder_decoder(original.model):
@@ -314,6 +331,22 @@ def _doubts(trace: fx.GraphModule | str) -> Iterator[str]:
 def _arithmetic(step: fx.GraphModule, cache_spec: CacheSpec) -> torch.dtype:
     types = (getattr(torch, store.dtype) for store in cache_spec.stores)
     return arithmetic(min(types, key=lambda dtype: dtype.itemsize), facts(step).device)
+
+
+def _shared_tensors(step: fx.GraphModule, asked: frozenset[Tensor]) -> list[Tensor]:
+    """Return the tensors whose edits the graph follows: those that only the graph has read."""
+    read = facts(step).evaluated | {x.data_ptr() for x in asked}
+    return [x for x in (*step.parameters(), *step.buffers()) if x.data_ptr() not in read]
+
+
+def _agreement(
+    step: fx.GraphModule, cache_spec: CacheSpec, frozen: bool
+) -> Callable[[Decoder], bool]:
+    """Return a test of whether a model gives the graph's logits. A frozen one drops the graph."""
+    reference = ReferenceLogits(step, _arithmetic(step, cache_spec))
+    if frozen:
+        reference.freeze()
+    return plain_mode(*AUTOCASTING)(reference.agree_with)
 
 
 def _observed(

@@ -79,6 +79,8 @@ def compute(gm: fx.GraphModule, node: Node, tokens: Tensor | None = None) -> Any
             values[n] = n.target(*args, **kwargs)  # type: ignore[operator]
         else:
             values[n] = attribute(gm, n) if n.op == "get_attr" else tokens
+    if tokens is None:  # a pass may fold the result, or rest a proof on it
+        facts(gm).evaluated |= {values[n].data_ptr() for n in values if n.op == "get_attr"}
     return values[node]
 
 

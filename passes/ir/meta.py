@@ -53,6 +53,8 @@ class Facts:
     limit: Limit | None = None  # the passes that find a table's end lower it
     unproved_lengths: tuple[int, ...] = ()  # short ones, for which the trace may not hold
     branch: Limit | None = None  # where the model's code takes another path
+    # From graphs.compute:
+    evaluated: frozenset[int] = frozenset()  # the addresses of the weights that a pass has read
     # From bound_positions:
     vocab_size: int = 0
     # From shard_blocks:

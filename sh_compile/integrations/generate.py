@@ -60,6 +60,7 @@ class BudgetedGenerationMixin(GenerationMixin):
         )
         refuse_keywords({name: value for name, value in given.items() if name in refused})
         cache = one_cache(kwargs.pop("cache", None), kwargs.pop("past_key_values", None))
+        self.check_original()
         tokens = self._take_in(inputs, kwargs)
         if cache is not None:
             kwargs[CACHE] = self.engine.check_cache(cache)
@@ -76,6 +77,7 @@ class BudgetedGenerationMixin(GenerationMixin):
                 output = super().generate(inputs, *args, **kwargs)
         finally:
             logger.removeFilter(is_true_of_us)
+        self.check_original(quickly=True)  # a callback or another thread may have changed it
         if self.ranks is not None and not self.ranks.agree(getattr(output, "sequences", output)):
             raise RuntimeError("the ranks chose different tokens: give all the same settings")
         return output

@@ -136,6 +136,7 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
     def new_cache(self, batch_size: int = 1, pin: Pin = 0) -> Cache:
         """An empty cache for so many sequences. Each one's first ``pin`` tokens will stay."""
         check_count("batch_size", batch_size)
+        self.check_original()
         cache = self.engine.new_cache(batch_size)
         self.engine.pin(cache, check_pin(pin, batch_size))
         return cache
@@ -144,13 +145,24 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         """Bring back the evicted text that each row's query calls for. Then feed the question."""
         if not isinstance(self.engine, RecallEngine):
             raise ValueError("this model keeps no token ids: transform it with recall=True")
+        self.check_original()
         tokens, mask = check_tokens(query_ids, attention_mask, self.engine.bounds.vocab_size)
         cache = self.engine.check_cache(cache, len(tokens))
         self.engine.recall(cache, real_rows(tokens, mask[:, -tokens.shape[1] :]))
 
     def load_cache(self, path: PathLike) -> Cache:
         """Read what ``cache.save`` wrote for the same model and settings."""
+        self.check_original()
         return self.engine.load_cache(path)
+
+    def check_original(self, quickly: bool = False) -> None:
+        """Raise if the model given to ``transform`` has changed in a way that the graph misses."""
+        if self.compiled is None:
+            return
+        if quickly:
+            self.compiled.watch.check_quickly()
+        else:
+            self.compiled.watch.check_fully()
 
     @torch.compiler.disable  # the steps are compiled already, and the rest is the host's work
     def forward(
@@ -179,6 +191,10 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         check_count("logits_to_keep", logits_to_keep, least=0)
         engine = self.engine
         cache = one_cache(cache, past_key_values)
+        if not generating:
+            given = inputs_embeds if input_ids is None else input_ids
+            is_one_token = isinstance(given, Tensor) and given.shape[1:2] == (1,)
+            self.check_original(quickly=cache is not None and is_one_token)
         offsets = (
             []
             if cache is None or generating
@@ -266,7 +282,7 @@ class BudgetedModel(PreTrainedModel, BudgetedGenerationMixin):
         """For a folder to be written from."""
         if self.ranks is not None:
             raise ValueError("a sharded model cannot be exported or saved: transform it whole")
-        self.engine.check_model()
+        self.check_original()
         encoder = self.encoder if self.engine.layout.recall is None else None
         if example is not None and encoder is None:
             raise ValueError("example is for a model with towers or an encoder, and without recall")

@@ -1,5 +1,6 @@
 """The numerical verifier: what the passes have made, against the original, on the same tokens."""
 
+from .changes import ReferenceLogits
 from .copies import Expected, expect
 from .far import verify_batches, verify_far
 from .fingerprint import logit_fingerprint

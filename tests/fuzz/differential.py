@@ -12,6 +12,7 @@ import torch
 
 import sh_compile
 from ..garbage import collect_seldom
+from .changes import fault_after_changes
 from .grammar import PARTS, VOCAB, Decoder, kind_of
 
 LENGTH = 640
@@ -56,6 +57,8 @@ def verdict(described):
                 return REFUSED
             if fault := _difference(model, sh_compile.load_onnx(folder)):
                 return f"ONNX: {fault}"
+            if fault := fault_after_changes(model, lm, _difference, seed=str(described)):
+                return fault
     except Exception:
         return traceback.format_exc()
     return ACCEPTED

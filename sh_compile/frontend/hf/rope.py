@@ -6,7 +6,7 @@ Keys in a cache cannot follow that. So the short frequencies are kept, up to whe
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from ...report import Limit
 
@@ -23,15 +23,30 @@ class _Switch(NamedTuple):
 
 def _switches(model: nn.Module) -> Iterator[_Switch]:
     for path, module in model.named_modules():
-        kinds = getattr(module, "rope_type", None)
-        for layer, kind in list(kinds.items()) if isinstance(kinds, dict) else [(None, kinds)]:
-            if isinstance(kind, str) and ("dynamic" in kind or kind == "longrope"):
-                yield _Switch(path, module, layer, kind)
+        yield from _own_switches(path, module)
 
 
-def scratch_buffers(model: nn.Module) -> list[Tensor]:
-    """Those that the model's own forward pass overwrites, which is no change to the model."""
-    return [getattr(s.rope, s.name("inv_freq")) for s in _switches(model)]
+def _own_switches(path: str, module: nn.Module) -> Iterator[_Switch]:
+    kinds = vars(module).get("rope_type")
+    for layer, kind in list(kinds.items()) if isinstance(kinds, dict) else [(None, kinds)]:
+        if isinstance(kind, str) and ("dynamic" in kind or kind == "longrope"):
+            yield _Switch(path, module, layer, kind)
+
+
+def short_rope_attributes(module: nn.Module) -> dict[str, object]:
+    """Return the attributes that a long sequence overwrites in this module, as they were before."""
+    attributes = dict[str, object]()
+    for s in _own_switches("", module):
+        original = getattr(s.rope, s.name("original_inv_freq"))
+        if s.kind == "longrope":
+            attributes[s.name("inv_freq")] = original
+            attributes[s.name("long_inv_freq")] = None
+            continue
+        shortest = s.rope.original_max_seq_len
+        attributes[s.name("max_seq_len_cached")] = shortest
+        if getattr(s.rope, s.name("max_seq_len_cached"), shortest) > shortest:
+            attributes[s.name("inv_freq")] = original
+    return attributes
 
 
 def reset_rope(model: nn.Module) -> None:
