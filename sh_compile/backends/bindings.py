@@ -1,4 +1,4 @@
-"""Remembers what a runner has prepared for a shape of step and a cache's state."""
+"""Remembers what a runner has prepared for a cache's state and a shape of step: its *binding*."""
 
 import threading
 import weakref
@@ -9,18 +9,28 @@ from ..runtime import Array, State
 
 Binding = TypeVar("Binding")
 
+MOST_STATES = 4  # a binding holds buffers, such as those of the logits
+
 
 class BindingMemo(threading.local, Generic[Binding]):
-    """Keeps each thread's last binding. That is what a runner prepares for a shape of step."""
+    """Keeps, for each thread, the last binding of each of the few states that it used last."""
 
-    shapes: object = None
-    state: weakref.ref[State]  # weak, so that a cache that is let go is freed
+    def __init__(self) -> None:
+        # The newest is last. References are weak, so that a cache that is let go is freed.
+        self.entries: list[tuple[weakref.ref[State], object, Binding]] = []
 
     def get(self, inputs: Iterable[Array], state: State, bind: Callable[[], Binding]) -> Binding:
+        """Return the binding for this state and these inputs' shapes, or make it with ``bind``."""
         shapes = [x.shape for x in inputs]
-        if shapes != self.shapes or self.state() is not state:
-            self.shapes = None
-            self.binding = bind()
-            self.shapes = shapes
-            self.state = weakref.ref(state)
-        return self.binding
+        found = None
+        others = []
+        for reference, bound_shapes, binding in self.entries:
+            if reference() is state and bound_shapes == shapes:
+                found = binding
+            elif reference() is not state and reference() is not None:
+                others.append((reference, bound_shapes, binding))
+        self.entries = others[-(MOST_STATES - 1) :]
+        if found is None:
+            found = bind()
+        self.entries.append((weakref.ref(state), shapes, found))
+        return found

@@ -3,15 +3,18 @@
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
 
 import sh_compile
 from sh_compile import verify
+from sh_compile.backends.bindings import BindingMemo
 from sh_compile.backends.onnx.export.recorder import Recorder
 from sh_compile.backends.onnx.export.rules import RULES
-from sh_compile.backends.onnx.run import runner, sessions
+from sh_compile.backends.onnx.run import cuda_libraries, placement, runner, sessions
+from sh_compile.runtime import State
 from ..models import transformed
 from ..promises import assert_close, random_ids
 
@@ -29,6 +32,43 @@ def test_eviction_does_not_depend_on_how_topk_takes_ties(monkeypatch, tmp_path):
     sh_compile.export_onnx(lm := transformed("rotary", 320, policy="window"), tmp_path)
     ours, theirs = (m(tokens).cache.positions(0) for m in (sh_compile.load(tmp_path), lm))
     assert torch.equal(ours, theirs)
+
+
+def test_a_cuda_provider_that_cannot_load_names_the_missing_libraries(monkeypatch, capsys):
+    def preload():
+        print("Failed to load something")
+        present.update(["libcurand.so.10", "libcudnn.so.9"])
+
+    present = {"libcublasLt.so.13", "libcudart.so.13"}
+    monkeypatch.setattr(sessions.ort, "get_available_providers", lambda: [sessions.CUDA])
+    monkeypatch.setattr(sessions.ort, "cuda_version", "13.0", raising=False)
+    monkeypatch.setattr(sessions.ort, "preload_dlls", preload)
+    monkeypatch.setattr(cuda_libraries, "_loads", present.__contains__)
+    with pytest.raises(ValueError, match=r"start: libcublas.so.13 cannot .* libcuda.so.1 .*driver"):
+        sessions.check_providers([sessions.CUDA])
+    assert not capsys.readouterr().out  # where a reply is printed
+    present.update(["libcublas.so.13", "libcuda.so.1"])
+    assert sessions.check_providers([sessions.CUDA])
+
+
+def test_only_nodes_that_read_no_data_may_be_on_the_cpu_without_a_warning():
+    x = ir.val("x")
+    shape = ir.node("Shape", [x], name="shape")
+    size = ir.node("ReduceProd", shape.outputs, name="size")
+    mean = ir.node("Div", [x, *size.outputs], name="mean")
+    graph = ir.Graph([x], mean.outputs, nodes=[shape, size, mean])
+    assert placement.nodes_on_shapes(graph) == {"shape", "size"}
+
+
+def test_caches_that_take_turns_keep_their_bindings_and_are_not_kept_alive():
+    memo = BindingMemo()
+    token = [np.zeros((1, 1))]
+    states = [State(), State()]
+    first = [memo.get(token, state, object) for state in states]
+    assert [memo.get(token, state, object) for state in states] == first
+    assert memo.get([np.zeros((1, 2))], states[0], object) not in first
+    del states[0]
+    assert memo.get(token, State(), object) not in first and len(memo.entries) == 2
 
 
 def test_tf32_is_off_in_onnx_runtime_and_allowed_for_in_torch(monkeypatch):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,26 +14,36 @@ import psutil
 from ....errors import first_line
 from ....layout import dtype_name
 from ....runtime import Array, Device
+from .cuda_libraries import load_cuda_libraries
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 CUDA_GRAPH = "enable_cuda_graph"  # an option of that provider
+CUDA_HINT = "; the 'onnx-gpu' extra has it, once the package onnxruntime is uninstalled"
+WARNINGS, ERRORS = 2, 3  # levels of ONNX Runtime's log
 
 Provider = tuple[str, dict[str, Any]]
 
 
 def check_providers(providers: Sequence[Any] | None) -> list[Provider]:
+    """Return each provider with its options, or raise if one is missing or cannot be loaded."""
     listed = [providers] if isinstance(providers, str) else providers or [CPU]
     pairs = [(p, {}) if isinstance(p, str) else (p[0], dict(p[1])) for p in listed]
+    available = ort.get_available_providers()
     for name, options in pairs:
-        if name == CUDA:
-            options.setdefault(
-                "use_tf32", 0
-            )  # which would round every matmul's operands to 10 bits
-        if name not in (available := ort.get_available_providers()):
-            hint = "; the 'onnx-gpu' extra has it" if name == CUDA else ""
+        if name not in available:
+            hint = CUDA_HINT if name == CUDA else ""
             raise ValueError(f"the provider {name} is not available, only {available}{hint}")
+        if name == CUDA:
+            load_cuda_libraries()
+            options.setdefault("use_tf32", 0)  # which would round a matmul's operands to 10 bits
     return pairs
+
+
+def captures(provider: Provider) -> bool:
+    """Return whether the provider is asked to replay steps as CUDA graphs."""
+    _, options = provider
+    return str(options.get(CUDA_GRAPH, 0)).lower() in ("1", "true")
 
 
 def without_capture(providers: list[Provider]) -> list[Provider]:
@@ -55,8 +66,15 @@ def default_threads() -> int:
 
 
 def open_session(path: Path, providers: list[Provider], threads: int) -> ort.InferenceSession:
+    """Load a graph. Raise if a provider does not start, and warn if one leaves work to the CPU."""
     options = ort.SessionOptions()
-    options.log_severity_level = 3
+    options.log_severity_level = ERRORS
+    first, _ = providers[0]
+    can_place = hasattr(ort.InferenceSession, "get_provider_graph_assignment_info")
+    if first != CPU and can_place:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    elif first != CPU:
+        options.log_severity_level = WARNINGS  # in which an older ONNX Runtime says so itself
     options.intra_op_num_threads = threads
     # In the order of the file. The default puts off all tallies, and holds every layer's scores.
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
@@ -72,7 +90,22 @@ def open_session(path: Path, providers: list[Provider], threads: int) -> ort.Inf
     for name, _ in providers:
         if name not in session.get_providers():
             raise ValueError(f"the provider {name} could not start; ONNX Runtime's log says why")
+    if first != CPU and can_place:
+        _check_placement(session, path, providers[0])
     return session
+
+
+def _check_placement(session: ort.InferenceSession, path: Path, provider: Provider) -> None:
+    from .placement import operators_on_cpu  # onnx_ir takes time to import
+
+    operators = operators_on_cpu(session, path)
+    if not operators:
+        return
+    listed = ", ".join(f"{count} {operator}" for operator, count in operators.most_common())
+    finding = f"{provider[0]} leaves these nodes of {path.name} to the CPU: {listed}"
+    if captures(provider):  # whose replays would use those nodes' first results for ever
+        raise ValueError(f"{finding}. No CUDA graph can hold them, so leave {CUDA_GRAPH} off.")
+    warnings.warn(f"{finding}. That costs copies and time.", stacklevel=2)
 
 
 def bind(method: Callable[..., None], name: str, array: Array, device: Device) -> None:
