@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY = 1
 INSTALL = $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow gpu lint layers snapshots sweep outside fuzz oldest newest
+.PHONY: demo test test-slow gpu gpu-simulated webgpu lint layers snapshots sweep outside fuzz oldest newest
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -34,10 +34,35 @@ test-slow: $(VENV)/.dev
 	$(BIN)/pytest --quiet -m slow
 
 # In the environment at hand, which must have a CUDA build of torch. Nothing is downloaded.
+RESULTS ?= build/gpu
 gpu:
-	$(PYTHON) -c "import torch; torch.cuda.init()"
-	$(PYTHON) -m pytest --quiet --numprocesses auto tests/backends/test_gpu.py
-	$(PYTHON) benchmarks/speed.py --device cuda --systems stock ours_torch
+	$(PYTHON) -m tests.gpu.hardware --output $(RESULTS)
+
+# Triton lies apart, so that no other test finds it. So does a CPU build of torch, if ours has CUDA.
+build/standin/.done: $(VENV)/.dev
+	$(INSTALL) --no-deps --upgrade --target $(@D) triton
+	$(BIN)/python -c "import torch; exit(torch.backends.cuda.is_built())" || $(INSTALL) --no-deps \
+		--upgrade --target $(@D) --index-url https://download.pytorch.org/whl/cpu $(TORCH)
+	touch $@
+
+# Every GPU test on the stand-in, and then some again in Triton's interpreter.
+STANDIN = PYTHONPATH=build/standin $(BIN)/python -m tests.gpu.standin
+gpu-simulated: build/standin/.done
+	$(STANDIN) -m pytest --quiet -m gpu tests/gpu
+	$(STANDIN) --triton -m pytest --quiet -m interpreted tests/gpu
+
+# Exports on ONNX Runtime's WebGPU provider, with Mesa's software adapter. It needs micromamba.
+build/webgpu/.done: $(VENV)/.dev
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge \
+		'mesa-lavapipe>=26' libvulkan-loader
+	$(INSTALL) --no-deps --upgrade --target $(@D)/python onnxruntime-ep-webgpu
+	touch $@
+
+webgpu: build/webgpu/.done
+	PYTHONPATH=build/webgpu/python LD_LIBRARY_PATH=build/webgpu/lib \
+		VK_ICD_FILENAMES=$$(ls $(abspath build/webgpu)/share/vulkan/icd.d/lvp_icd.*.json) \
+		ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 \
+		$(BIN)/pytest --quiet -m slow tests/backends/onnx/test_webgpu.py
 
 lint: layers
 	$(BIN)/ruff check .

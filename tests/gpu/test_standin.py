@@ -55,6 +55,7 @@ def test_a_graph_does_not_keep_its_inputs_alive():
         graph.replay()
 
 
+@pytest.mark.interpreted
 @pytest.mark.skipif(standin.mode != "triton", reason="needs the stand-in's --triton")
 def test_inductors_kernels_run_and_are_captured(counted):
     function = torch.compile(lambda x: x.exp().softmax(-1) + 1)

@@ -39,6 +39,7 @@ def assert_one_copy_one_replay_and_no_wait(lm, counted):
     assert min(launches) <= 3  # the upload, and two copies of the logits
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("name", KINDS)
 def test_a_step_is_one_copy_and_one_replay_with_no_wait(name, counted):
     assert_one_copy_one_replay_and_no_wait(shared_on_gpu(name), counted)
@@ -115,6 +116,7 @@ def test_eviction_is_compiled_and_keeps_the_same_tokens():
     assert torch.equal(cache.positions(1).cpu(), on_cpu(tokens, mask).cache.positions(1))
 
 
+@pytest.mark.interpreted
 @pytest.mark.skipif(standin.mode != "triton", reason="needs the stand-in's --triton")
 @pytest.mark.parametrize("kv_bits", [None, 4])
 @pytest.mark.parametrize("name", KINDS)

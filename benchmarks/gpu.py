@@ -1,0 +1,193 @@
+"""The largest batch and its decode speed on one GPU, beside stock transformers.
+
+    python benchmarks/gpu.py [--tokens 32768] [--budget 4096] [--kv-bits 8] [--output FILE]
+
+The model is a random one of Llama-3-8B's shape, in bfloat16, so nothing is downloaded. Each system
+prefills one prompt, copies its cache to as many rows as memory allows, and decodes greedily. Each
+token is read on the CPU, as a server would read it.
+"""
+
+import argparse
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, PreTrainedModel
+
+import sh_compile
+from sh_compile.files import write_json
+
+LLAMA_3_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+TINY = {
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+STOCK_STEPS = 16
+
+Decode = Callable[[Tensor], Tensor]  # ids [rows, 1] -> logits [rows, 1, vocabulary]
+
+
+@dataclass(frozen=True)
+class System:
+    """A system that has prefilled the prompt."""
+
+    start_batch: Callable[[int], Decode]  # copies the prompt's cache to so many rows
+    row_bytes: int
+    steps: int  # to be timed
+
+
+@dataclass(frozen=True)
+class Result:
+    largest_batch: int
+    step_seconds: float
+    limit_seconds: float  # to read the weights and the batch's cache once
+
+    @property
+    def tokens_a_second(self) -> float:
+        return self.largest_batch / self.step_seconds
+
+    def __str__(self) -> str:
+        return (
+            f"largest batch {self.largest_batch}, {1000 * self.step_seconds:.1f} ms a step, "
+            f"{self.tokens_a_second:.0f} tokens/s, "
+            f"{self.limit_seconds / self.step_seconds:.0%} of the bandwidth limit"
+        )
+
+
+def stock(model: PreTrainedModel, prompt: Tensor) -> System:
+    """The prompt's cache waits on the CPU, where it takes no row's place."""
+    prefilled = model(prompt, logits_to_keep=1).past_key_values
+    layers = [(layer.keys.cpu(), layer.values.cpu()) for layer in prefilled.layers]
+
+    def start_batch(rows: int) -> Decode:
+        cache = DynamicCache()
+        for number, (keys, values) in enumerate(layers):
+            shape = (rows, -1, -1, -1)
+            cache.update(keys.cuda().expand(shape), values.cuda().expand(shape), number)
+        return lambda ids: model(ids, past_key_values=cache).logits
+
+    row_bytes = sum(keys.nbytes + values.nbytes for keys, values in layers)
+    return System(start_batch, row_bytes, STOCK_STEPS)
+
+
+def ours(model: PreTrainedModel, prompt: Tensor, budget: int, kv_bits: int | None) -> System:
+    """The timed steps are two chunks, so they include their share of evictions."""
+    lm = sh_compile.transform(model, budget, kv_bits=kv_bits)
+    print(lm.report, flush=True)
+    prefilled = lm(prompt, logits_to_keep=1).cache
+
+    def start_batch(rows: int) -> Decode:
+        cache = prefilled.select_rows([0] * rows)
+        return lambda ids: lm(ids, cache=cache).logits
+
+    return System(start_batch, lm.report.cache_bytes, 2 * lm.report.chunk)
+
+
+def seconds_a_step(system: System, rows: int) -> float:
+    decode = system.start_batch(rows)
+    ids = torch.arange(rows, device="cuda")[:, None]
+
+    def take(steps: int) -> None:
+        nonlocal ids
+        for _ in range(steps):
+            logits = decode(ids)
+            ids = logits.argmax(-1)
+            ids.tolist()
+        if not logits.isfinite().all():
+            raise RuntimeError("the logits are not finite")
+
+    take(3)  # which compile and capture
+    start = time.perf_counter()
+    take(system.steps)
+    return (time.perf_counter() - start) / system.steps
+
+
+def measure(system: System, weight_bytes: int, most_rows: int) -> Result:
+    """Start from the rows that the free memory could hold, and go down until all steps run."""
+    release_memory()
+    free, _ = torch.cuda.mem_get_info()
+    rows = min(free // system.row_bytes, most_rows)
+    while rows:
+        try:
+            seconds = seconds_a_step(system, rows)
+        except torch.OutOfMemoryError:
+            print(f"  {rows} rows do not fit", flush=True)
+        else:
+            return Result(rows, seconds, (weight_bytes + rows * system.row_bytes) / bandwidth())
+        rows -= max(rows // 50, 1)
+        release_memory()
+    raise MemoryError("not even one row fits")
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def bandwidth() -> float:
+    """Return the memory's nominal bytes a second: two transfers a clock, across the whole bus."""
+    device = torch.cuda.get_device_properties()
+    return 2 * 1000 * device.memory_clock_rate * device.memory_bus_width / 8
+
+
+def compare(ours: Result, stock: Result) -> None:
+    batch = ours.largest_batch / stock.largest_batch
+    speed = ours.tokens_a_second / stock.tokens_a_second
+    slowness = ours.step_seconds / ours.limit_seconds
+    print(f"largest batch: {batch:.2f} times stock's (target: at least 5)")
+    print(f"tokens a second: {speed:.2f} times stock's (target: at least 4)")
+    print(f"a step: {slowness:.2f} times the bandwidth limit (target: at most 1.5)")
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=32768, help="of the prompt")
+    parser.add_argument("--budget", type=int, default=4096)
+    parser.add_argument("--kv-bits", type=int, choices=(8, 4))
+    parser.add_argument("--most-rows", type=int, default=4096)
+    parser.add_argument("--tiny", action="store_true", help="a tiny model, to test this script")
+    parser.add_argument("--output", type=Path, help="a JSON file, written after each system")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this needs a GPU that torch can use")
+
+    print(f"{torch.cuda.get_device_name()}, nominally {bandwidth() / 1e12:.2f} TB/s", flush=True)
+    torch.manual_seed(0)
+    config = LlamaConfig(**(TINY if args.tiny else LLAMA_3_8B), max_position_embeddings=131072)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    prompt = torch.randint(config.vocab_size, (1, args.tokens), device="cuda")
+    table = model.get_input_embeddings().weight  # of which a step reads only a few rows
+    weight_bytes = sum(weight.nbytes for weight in model.parameters() if weight is not table)
+
+    systems = {
+        "stock": lambda: stock(model, prompt),
+        "ours": lambda: ours(model, prompt, args.budget, args.kv_bits),
+    }
+    results = {}
+    for name, prefill in systems.items():
+        results[name] = measure(prefill(), weight_bytes, args.most_rows)
+        print(f"{name}: {results[name]}", flush=True)
+        if args.output:
+            write_json(args.output, {name: asdict(result) for name, result in results.items()})
+    compare(results["ours"], results["stock"])
+
+
+if __name__ == "__main__":
+    main()
