@@ -36,7 +36,7 @@ def main():
     token = torch.tensor([[100]])
     lm(token, cache=cache)
 
-    watch = lm.compiled.watch
+    watch = lm.engine.watch
     checks = {
         "each step of the engine": (watch.check_step, args.steps),
         "a call with one token": (watch.check_quickly, args.steps),

@@ -18,6 +18,7 @@ from torch import Tensor
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from sh_compile.compiler import CompileOptions, analyse
+from sh_compile.integrations.factory import build_model
 from sh_compile.integrations.model import BudgetedModel
 from sh_compile.report import format_table
 
@@ -63,7 +64,7 @@ def main() -> None:
 
     @functools.cache
     def budgeted(budget: int, policy: str) -> BudgetedModel:
-        return BudgetedModel.build(program, CompileOptions.checked(budget, policy, backend="eager"))
+        return build_model(program, CompileOptions.checked(budget, policy, backend="eager"))
 
     blind = processor.tokenizer(chat(), return_tensors="pt").input_ids
     for path in images:

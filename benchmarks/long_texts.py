@@ -17,11 +17,12 @@ from quality import GPT2, SMOL, paragraphs
 from systems import peak_bytes
 
 import sh_compile
+from sh_compile import runtime
 from sh_compile.cli.text import read_text
 from sh_compile.integrations.generate import CACHE
-from sh_compile.integrations.loading import load_model, load_tokenizer
+from sh_compile.integrations.hub import load_model, load_tokenizer
 from sh_compile.runtime.recall import QUESTION
-from sh_compile.runtime.row import Row
+from sh_compile.runtime.tokens import TokenIds
 
 PIECE = 500  # tokens in a call
 AFTER = 64  # tokens that count as just after a restart
@@ -63,8 +64,11 @@ def perplexity(name: str, budget: int, texts: list[str], device: str) -> None:
         before = tokens[:, : 10 * limit]
         passage = tokens[:, 10 * limit : 11 * limit]
         far = losses(lm, cache := lm(before, logits_to_keep=1).cache, passage)
-        row, scored = cache.rows[0], slice(limit // 8, None)  # alone, the first have no context
-        restart = limit - 1 - row.position + row.lead + lm.engine.restarts.kept
+        row, scored = (
+            cache.sequences[0],
+            slice(limit // 8, None),
+        )  # alone, the first have no context
+        restart = limit - 1 - row.position + row.num_leading + lm.engine.recaller.restarts.kept
         alone = losses(lm, None, passage), losses(model, None, passage)
         parts = scored, slice(restart, restart + AFTER)
         gaps.append([float((far - other)[part].mean()) for part in parts for other in alone])
@@ -94,9 +98,11 @@ def memory_and_search(texts: list[str], device: str) -> None:
         return 1000 * float(np.median(np.diff(ticks)))
 
     ids = tokens[0].numpy().astype(np.int32)
-    row = Row(10**6, ids=np.resize(ids[:-5000], 10**6))
+    sequence = runtime.Sequence(TokenIds.of(np.resize(ids[:-5000], 10**6)))
+    retriever = lm.engine.recaller.retriever
+    places = lm.engine.layout.recall.spans
     search = median_ms(
-        lambda n: lm.engine.chooser.for_question(row, ids[-5000 + 100 * n :][:QUESTION])
+        lambda n: retriever.for_question(sequence, ids[-5000 + 100 * n :][:QUESTION], places)
     )
     step = median_ms(lambda n: lm(tokens[:, n : n + 1], cache=cache))
     print(f"a search of a million tokens: {search:.1f} ms; a decode step of one row: {step:.1f} ms")

@@ -27,7 +27,8 @@ from sh_compile.evaluation.calibration import calibrate_program
 from sh_compile.evaluation.facts import plant
 from sh_compile.evaluation.quality import Candidate, Estimate, Result, compare, evaluate
 from sh_compile.files import write_json
-from sh_compile.integrations.loading import load_model, load_tokenizer
+from sh_compile.integrations.factory import build_model
+from sh_compile.integrations.hub import load_model, load_tokenizer
 from sh_compile.integrations.model import BudgetedModel
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,9 +62,7 @@ class Study:
     def build(
         self, budget: int | str, policy: str = "merge", bits: int | None = None
     ) -> BudgetedModel:
-        return BudgetedModel.build(
-            self.program, CompileOptions.checked(budget, policy, bits, "eager")
-        )
+        return build_model(self.program, CompileOptions.checked(budget, policy, bits, "eager"))
 
     def plan(self, mean: int, length: int, places: Sequence[float] = CALIBRATION) -> str:
         path = RESULTS / f"plan-{mean}.json"
@@ -154,9 +153,7 @@ def weights(study: Callable[[str], Study], length: int = 384) -> None:
         passages = model.passages(REFERENCE, length)
         expected = model.program.original(passages)
         for bits in (8, 4):
-            lm = BudgetedModel.build(
-                model.program, CompileOptions.checked(length, weight_bits=bits)
-            )
+            lm = build_model(model.program, CompileOptions.checked(length, weight_bits=bits))
             lm.engine.runner.first_tokens = passages.numel() + 1000  # so that nothing is compiled
             rows = zip(lm(passages).logits[:, :-1], expected[:, :-1], passages[:, 1:], strict=True)
             loss, kl, _ = map(Estimate.of, zip(*(compare(*row) for row in rows), strict=True))

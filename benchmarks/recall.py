@@ -20,6 +20,7 @@ import torch
 from peers import python_for, run
 from quality import GPT2, SMOL, paragraphs
 
+from sh_compile import runtime
 from sh_compile.cli.tasks import table
 from sh_compile.cli.text import read_text
 from sh_compile.compiler import CompileOptions, Program, analyse
@@ -29,10 +30,11 @@ from sh_compile.evaluation.documents import Document, documents
 from sh_compile.evaluation.readers import Done, Ids, Reader, Wording, reader_of
 from sh_compile.evaluation.squad import read_squad, squad_documents
 from sh_compile.files import parse_json, write_json
-from sh_compile.integrations.loading import load_model, load_tokenizer
+from sh_compile.integrations.factory import build_model
+from sh_compile.integrations.hub import load_model, load_tokenizer
 from sh_compile.integrations.model import BudgetedModel
 from sh_compile.runtime.recall import QUESTION
-from sh_compile.runtime.row import Row
+from sh_compile.runtime.tokens import TokenIds
 
 HERE = Path(__file__).resolve().parent
 RESULTS = HERE / "results" / "recall"
@@ -94,7 +96,7 @@ class Bench:
 
     def _build(self, system: str) -> BudgetedModel:
         settings = {"backend": "eager"} | (OURS | QUANTIZED)[system]
-        return BudgetedModel.build(self.program, CompileOptions.checked(**settings))
+        return build_model(self.program, CompileOptions.checked(**settings))
 
     def reader(self, system: str) -> Callable[[Ids], Reader]:
         if system == RETRIEVED:
@@ -142,7 +144,11 @@ class Retriever(Reader):
         head = self.bench.wording.head
         prompt = np.array(self.document + ending)
         text = prompt[len(head) : -QUESTION]
-        starts = engine.chooser.for_question(Row(len(text), ids=text), prompt[-QUESTION:]).values()
+        sequence = runtime.Sequence(TokenIds.of(text))
+        places = engine.layout.recall.spans
+        starts = engine.recaller.retriever.for_question(
+            sequence, prompt[-QUESTION:], places
+        ).values()
         spans = [text[start : start + engine.layout.recall.span] for start in sorted(starts)]
         return Reader(self.bench.model, head + np.concatenate(spans).tolist())
 

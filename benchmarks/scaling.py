@@ -22,8 +22,8 @@ from systems import load, peak_bytes, through_generate, timed
 
 import sh_compile
 from sh_compile.compiler import CompileOptions, Program, analyse
+from sh_compile.integrations.factory import build_model
 from sh_compile.integrations.generate import CACHE
-from sh_compile.integrations.model import BudgetedModel
 
 STANDARD = WORKLOADS["standard"]
 BACK_ENDS = ("torch", "onnx")
@@ -38,7 +38,7 @@ def program() -> Program:
 def build(
     back_end: str, budget: int | str, bits: int | None = None
 ) -> transformers.PreTrainedModel:
-    lm = BudgetedModel.build(program(), CompileOptions.checked(budget, kv_bits=bits))
+    lm = build_model(program(), CompileOptions.checked(budget, kv_bits=bits))
     if back_end == "onnx":
         with tempfile.TemporaryDirectory() as folder:
             sh_compile.export_onnx(lm, folder)

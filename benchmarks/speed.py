@@ -28,7 +28,7 @@ from turns import Timed, take_turns
 
 from sh_compile.cli.text import read_text
 from sh_compile.files import write_json
-from sh_compile.integrations.loading import load_tokenizer
+from sh_compile.integrations.hub import load_tokenizer
 
 HERE = Path(__file__).resolve().parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

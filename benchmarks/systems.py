@@ -258,10 +258,13 @@ def ours_session(work: Workload, folder: str) -> Loaded:
     session = sh_compile.Session(folder, threads=work.threads)
 
     def generate(prompts: np.ndarray, steps: int, tick: Tick) -> None:
-        cache = session.new_cache(len(prompts))
-        greedy = {"temperature": 0, "eos_token_id": None}
-        with cache.after_each_step(lambda: min(cache.seen) >= prompts.shape[1] and tick()):
-            session.generate(prompts.tolist(), steps + 1, cache=cache, **greedy)
+        def decode(*arguments: object) -> np.ndarray:
+            tick()  # for the token that this step takes in
+            return type(session.engine).decode(session.engine, *arguments)
+
+        session.engine.decode = decode
+        session.generate(prompts.tolist(), steps + 1, temperature=0, eos_token_id=None)
+        tick()
 
     def logits(ids: np.ndarray) -> np.ndarray:
         return session.engine.feed(session.new_cache(), ids[None], ids[None] >= 0, keep=0)[0]

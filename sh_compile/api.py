@@ -17,7 +17,8 @@ from .compiler import CompileOptions, analyse
 from .errors import import_extra
 from .files import PathLike
 from .frontend.decoder import CallModel
-from .integrations.loading import load_settings
+from .integrations.factory import build_model, wrap_engine
+from .integrations.hub import load_settings
 from .integrations.model import BudgetedModel
 from .layout import dtype_name
 from .layout.budget import Budget
@@ -66,7 +67,7 @@ def transform(
         UnsupportedModelError: The model cannot be rewritten wholly and correctly.
     """
     settings = CompileOptions.checked(budget, policy, kv_bits, backend, chunk, recall, weight_bits)
-    return BudgetedModel.build(analyse(model, mesh, call), settings, repack)
+    return build_model(analyse(model, mesh, call), settings, repack)
 
 
 def export_onnx(
@@ -123,9 +124,9 @@ def load(
     device = torch.device(device)
     if isinstance(manifest := read_manifest(folder), TorchManifest):
         check_backend(backend or "eager")
-        opened = open_saved(folder, device, backend)
+        engine, report = open_saved(folder, device, backend)
         dtype = getattr(torch, manifest.dtype)
-        return _dressed(folder, *opened, dtype, device)
+        return _as_model(folder, engine, report, dtype, device)
     if backend is not None:
         raise ValueError(f"backend does not apply to {folder}: an export runs in ONNX Runtime")
     return load_onnx(folder, providers_for(device))
@@ -146,13 +147,13 @@ def load_onnx(
     checked = check_providers(providers)
     device = TorchDevice(device_name(checked))
     threads = torch.get_num_threads()
-    opened = open_folder(folder, checked, device, threads, modified)
-    lm = _dressed(folder, *opened, torch.float32, torch.device("cpu"))
-    if lm.encoder is not None:
+    engine, report = open_folder(folder, checked, device, threads, modified)
+    lm = _as_model(folder, engine, report, torch.float32, torch.device("cpu"))
+    if lm.input_encoder is not None:
         from .backends.onnx.subgraphs.run import use_subgraphs
 
         use_subgraphs(
-            lm.encoder, Path(folder), OnnxManifest.read(folder).parts or (), checked, threads
+            lm.input_encoder, Path(folder), OnnxManifest.read(folder).parts or (), checked, threads
         )
     return lm
 
@@ -164,10 +165,12 @@ def providers_for(device: torch.device) -> list[Any] | None:
     return on_cuda if device.type == "cuda" else None
 
 
-def _dressed(
+def _as_model(
     folder: PathLike, engine: Engine, report: Report, dtype: torch.dtype, device: torch.device
 ) -> BudgetedModel:
-    """The type and the device are those of the front."""
+    """Wrap a folder's engine. ``dtype`` and ``device`` are for its encoder, if it has one."""
     config, generation_config = load_settings(folder)
     encoder = read_encoder(Path(folder), read_manifest(folder), config, dtype, device)
-    return BudgetedModel.kind(config, encoder)(engine, report, config, generation_config, encoder)
+    return wrap_engine(
+        engine, report, config=config, generation_config=generation_config, encoder=encoder
+    )

@@ -44,7 +44,7 @@ from .passes import (
 )
 from .policies import Policy, resolve_policy
 from .report import Report, format_bytes
-from .runtime import Bounds, Engine, RecallEngine, SimHashTable, Weights
+from .runtime import Bounds, Engine, LexicalRetriever, SimHashTable, Weights
 from .verify import (
     ReferenceLogits,
     arithmetic,
@@ -106,7 +106,6 @@ class Compiled:
     policy: Policy
     ranks: Ranks | None
     encoder: Encoder | None
-    watch: ModelWatch
 
 
 @dataclass(frozen=True)
@@ -179,7 +178,7 @@ class Program:
             encoder_of(self.original.model) if optional_io.width or optional_io.sources else None
         )
         report = self._report(graph, engine.layout, settings)
-        return Compiled(engine, report, graph, policy, ranks, encoder, final.watch)
+        return Compiled(engine, report, graph, policy, ranks, encoder)
 
     def _recall(self, layout: Layout) -> Recall:
         if layout.budgets:
@@ -197,11 +196,22 @@ class Program:
         layout = unsharded if self.share is None else self.share.of(unsharded, own, policy)
         graph = pipeline.add_cache(self.step, layout, policy)
         runner = TorchRunner.of(graph, layout, policy, backend)
-        parts = runner, layout, self.weights, bounds, unsharded, self.watch.check_step
+        engine = Engine(
+            runner,
+            layout,
+            self.weights,
+            bounds,
+            retriever=self._retriever(unsharded),
+            unsharded=unsharded,
+            watch=self.watch,
+        )
+        return graph, engine
+
+    def _retriever(self, layout: Layout) -> LexicalRetriever | None:
         if layout.recall is None:
-            return graph, Engine(*parts)
-        simhash = SimHashTable(simhash_embeddings(self.whole), self.model.description.message_ends)
-        return graph, RecallEngine(simhash, *parts)
+            return None
+        simhash = SimHashTable(simhash_embeddings(self.whole))
+        return LexicalRetriever(simhash, self.model.description.message_ends, layout)
 
     def _report(self, graph: fx.GraphModule, layout: Layout, settings: CompileOptions) -> Report:
         compared_at = self.bounds.longest or round(5 * layout.mean_budget)

@@ -15,7 +15,7 @@ from huggingface_hub.errors import HFValidationError
 from .api import export_made, load_onnx, transform
 from .errors import first_line, import_extra
 from .files import PathLike, atomic_folder, restore_folder
-from .integrations import loading
+from .integrations.hub import find_tokenizer, load_model, save_settings
 from .integrations.model import BudgetedModel
 from .layout.formats.folders import check_replaceable
 from .layout.formats.manifest import MANIFEST
@@ -66,13 +66,13 @@ class ShCompileModelForCausalLM(OptimizedModel):
         hub = hub | {"subfolder": subfolder}
 
         def transformed() -> BudgetedModel:
-            model = loading.load_model(str(model_id), dtype, trust_remote_code, **hub)
+            model = load_model(str(model_id), dtype, trust_remote_code, **hub)
             return transform(model, backend="eager", **settings)
 
         export_made(
             transformed,
             scratch.name,
-            loading.find_tokenizer(str(model_id), trust_remote_code, **hub),
+            find_tokenizer(str(model_id), trust_remote_code, **hub),
         )
         exported = cls(scratch.name, providers)
         exported._scratch = scratch  # the folder lives as long as the model
@@ -99,7 +99,7 @@ class ShCompileModelForCausalLM(OptimizedModel):
             for name in manifest.files:
                 (scratch / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(self._folder / name, scratch / name)
-            loading.save_settings(scratch, self.model.generation_config)
+            save_settings(scratch, self.model.generation_config)
             manifest.complete(scratch)
 
 

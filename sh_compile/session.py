@@ -1,121 +1,137 @@
-"""Text in and text out, from an exported folder, with neither torch nor transformers."""
+"""Text in and text out. An exported folder runs with neither torch nor transformers."""
 
 import itertools
-import weakref
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from . import generation
-from .errors import check_count, import_extra
-from .files import PathLike, parse_json
-from .generation import Prompt, Reply, SamplingParams, Stream, Tokenizer
-from .memory import release_freed_memory
-from .runtime import Cache, Device, Pin, RecallEngine, check_pin
+from .errors import check_count
+from .files import PathLike
+from .generation import (
+    GENERATION_CONFIG,
+    FixedBatch,
+    Prompt,
+    Request,
+    SamplingParams,
+    Scheduler,
+    Stream,
+    as_batch,
+    to_ids,
+)
+from .loading import COMPILE_OPTIONS, LoadOptions, open_model
+from .runtime import Cache, Pin, pin_per_row
 
 Prompts = Prompt | Sequence[Prompt]
 
 
 class Session:
-    """An exported folder in ONNX Runtime. Threads may share it, each with its own caches."""
+    """Generates replies to texts and chats. Threads may share it, each with its own caches."""
 
     def __init__(
-        self, folder: PathLike, *, threads: int | None = None, modified: bool = False
+        self,
+        folder: PathLike,
+        *,
+        device: str = "cpu",
+        threads: int | None = None,
+        modified: bool = False,
+        dtype: str | None = None,
+        trust_remote_code: bool = False,
+        **compile_options: Any,
     ) -> None:
-        """``modified`` accepts graphs that have been changed since the export."""
-        import_extra("onnxruntime", "onnx")
-        from .backends.onnx.run.runner import open_folder
-        from .backends.onnx.run.sessions import check_providers, default_threads
+        """Open an exported or saved folder, or compile a model from the hub or from its folder.
 
-        check_count("threads", threads := default_threads() if threads is None else threads)
-        on_cpu = check_providers(None), Device(), threads
-        self.engine, self.report = open_folder(folder, *on_cpu, modified)
-        self.engine.check_is_decoder()
-        config = parse_json(path := Path(folder, generation.GENERATION_CONFIG))
-        if unknown := generation.unknown_defaults(config):
+        Args:
+            device: ``"cpu"``, or a GPU such as ``"cuda"``, which needs torch.
+            threads: ONNX Runtime's, for an export on a CPU; by default one for each physical core.
+            modified: Accept an export whose graphs have been changed.
+            dtype: In which an original model is loaded; ``"float32"`` by default.
+            trust_remote_code: Run a hub model's own Python code.
+            **compile_options: For an original model, ``budget`` and the like, as in ``transform``.
+        """
+        unknown = sorted(set(compile_options) - set(COMPILE_OPTIONS))
+        if unknown:
+            raise ValueError(f"unknown option {unknown[0]!r} of a Session")
+        options = LoadOptions(
+            device=str(device),
+            dtype=dtype,
+            threads=threads,
+            modified=modified,
+            trust_remote_code=trust_remote_code,
+            compile_options={name: x for name, x in compile_options.items() if x is not None},
+        )
+        model = open_model(folder, options)
+        if model.unapplied_settings:
             raise ValueError(
-                f"{path} sets {', '.join(unknown)}, which a Session cannot honour: take that out "
-                "of the file, or use load_onnx"
+                f"the {GENERATION_CONFIG} of {folder} sets {', '.join(model.unapplied_settings)}, "
+                "which a Session cannot honour: use sh_compile.load or transform, and its generate"
             )
-        self._defaults = SamplingParams.from_config(config)
-        has_tokenizer = Path(folder, generation.TOKENIZER).exists()
-        self.tokenizer = Tokenizer.read(folder) if has_tokenizer else None
-        self._written = weakref.WeakKeyDictionary[Cache, list[Reply]]()  # the last, in each cache
-        release_freed_memory()
+        self.engine = model.engine
+        self.report = model.report
+        self.tokenizer = model.tokenizer
+        self._replies = model.reply_factory
+        self._defaults = SamplingParams.from_config(model.generation_config)
 
     def new_cache(self, batch_size: int = 1, pin: Pin = 0) -> Cache:
-        """An empty cache for so many sequences. Each one's first ``pin`` tokens will stay."""
+        """Return an empty cache for so many sequences. Each one's first ``pin`` tokens stay."""
         check_count("batch_size", batch_size)
-        cache = self.engine.new_cache(batch_size)
-        self.engine.pin(cache, check_pin(pin, batch_size))
-        return cache
+        return self.engine.new_cache(batch_size, pin_per_row(pin, batch_size))
 
     def load_cache(self, path: PathLike) -> Cache:
         """Read what ``cache.save`` wrote for the same model and settings."""
         return self.engine.load_cache(path)
 
     def generate(self, prompts: Prompts, max_new_tokens: int | None = None, **options: Any) -> Any:
-        """The reply to a text, to token ids or to chat messages; for a batch, a list of replies.
+        """Return the reply to a text, to token ids or to chat messages; for a batch, a list.
 
-        A reply is a ``str`` that also has ``ids`` and ``ended_by``. If the folder has no
-        tokenizer, it is the list of ids.
+        A reply is a ``str`` that also has ``ids`` and ``ended_by``. If the model has no tokenizer,
+        it is the list of ids.
 
         Args:
             cache: To go on from. A prompt is still the whole history.
-            pin: How many first tokens stay as they are, or a number for each row.
+            pin: How many first tokens are never evicted, or a number for each row.
             per_row: For each prompt, a dictionary of its own settings.
             **options: Also any of the settings of sampling and stopping.
         """
-        stream = self._stream(prompts, max_new_tokens=max_new_tokens, **options)
+        stream = self._start(prompts, max_new_tokens=max_new_tokens, **options)
         for _ in stream:
             pass
         return stream.result
 
     def stream(self, prompts: Prompts, max_new_tokens: int | None = None, **options: Any) -> Stream:
-        """As ``generate``, in pieces of text; for a batch, in pairs of a row and a piece."""
+        """Like ``generate``, but yield pieces of text; for a batch, pairs of a row and a piece."""
         if self.tokenizer is None:
             raise ValueError("this folder has no tokenizer.json to make text with: use generate")
-        return self._stream(prompts, max_new_tokens=max_new_tokens, **options)
+        return self._start(prompts, max_new_tokens=max_new_tokens, **options)
 
-    def _stream(self, prompts: Prompts, **options: Any) -> Stream:
-        batch, is_batch = generation.as_batch(prompts)
-        return Stream(self.engine, *self._begin(batch, **options), is_batch)
-
-    def _begin(
+    def _start(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Prompts,
+        *,
         cache: Cache | None = None,
         pin: Pin | None = None,
         per_row: Sequence[Mapping[str, Any]] | None = None,
-        **shared: Any,
-    ) -> tuple[Cache, list[Reply]]:
-        """Make all checks before any work is done."""
-        engine = self.engine
-        rows = len(prompts)
-        if per_row is not None and len(per_row) != rows:
-            raise ValueError(f"per_row has {len(per_row)} entries, but there are {rows} prompts")
-        pins = None if pin is None else check_pin(pin, rows)
-        histories = itertools.cycle(self._histories(cache))
-        replies = []
-        for prompt, own in zip(prompts, per_row or [{}] * rows, strict=True):
-            ids = generation.to_ids(prompt, next(histories), self.tokenizer, engine)
-            settings = self._defaults.but({**shared, **own})
-            replies.append(Reply(ids, settings, self.tokenizer, engine.bounds.vocab_size))
-
-        cache = engine.cache_for(cache, [reply.prompt for reply in replies])
-        if pins is not None:
-            engine.pin(cache, pins)
-        for number, (row, reply) in enumerate(zip(cache.rows, replies, strict=True)):
-            if not isinstance(engine, RecallEngine) and not row.begins(reply.prompt):
-                cache.set_rows([number], [row.emptied()])  # it cannot go back, so it starts again
-        self._written[cache] = replies
-        return cache, replies
-
-    def _histories(self, cache: Cache | None) -> list[list[int]]:
-        """What each row has seen, as far as that is known."""
+        **settings: Any,
+    ) -> Stream:
+        """Make all checks, and return a stream that has done no work yet."""
+        batch, is_batch = as_batch(prompts)
+        if per_row is None:
+            per_row = [{}] * len(batch)
+        if len(per_row) != len(batch):
+            raise ValueError(
+                f"per_row has {len(per_row)} entries, but there are {len(batch)} prompts"
+            )
         if cache is None:
-            return [[]]
-        if self.engine.check_cache(cache).layout.recall:
-            return [row.text.tolist() for row in cache.rows]
-        last = zip(self._written.get(cache, ()), cache.seen, strict=False)
-        return [(reply.prompt.tolist() + reply.ids)[:seen] for reply, seen in last] or [[]]
+            cache = self.engine.new_cache(len(batch))
+        self.engine.check_cache_for_prompts(cache, len(batch))
+        sequences = list(itertools.islice(itertools.cycle(cache.sequences), len(batch)))
+        pins = [sequence.pinned for sequence in sequences]
+        if pin is not None:
+            pins = pin_per_row(pin, len(batch))
+            self.engine.check_pins(pins)
+
+        scheduler = Scheduler(self.engine, FixedBatch(self.engine, cache), self._replies)
+        for row, (prompt, sequence) in enumerate(zip(batch, sequences, strict=True)):
+            ids = to_ids(prompt, self.tokenizer, self.engine, sequence)
+            params = self._defaults.updated({**settings, **per_row[row]})
+            self._replies.check(params)
+            scheduler.add(Request(id=0, prompt=ids, choices={row: params}, pin=pins[row]))
+        return Stream(scheduler, is_batch=is_batch, has_text=self.tokenizer is not None)

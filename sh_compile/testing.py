@@ -31,7 +31,7 @@ def assert_parity(
     of the logit scale, and raises ``AssertionError`` above ``tolerance`` (1e-4 for float32).
     ``call`` is as in ``transform``.
     """
-    lm.check_original()
+    lm.engine.watch.check_fully()
     engine = lm.engine
     if input_ids is None:
         input_ids = verify.random_tokens(engine, verify.exact_length(engine, 256))

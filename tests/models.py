@@ -2,18 +2,16 @@
 
 import functools
 
-import tokenizers
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from sh_compile.compiler import CompileOptions, analyse
-from sh_compile.integrations.model import BudgetedModel
-from . import plain, zoo
+from sh_compile.integrations.factory import build_model
+from . import fake, plain, zoo
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 CHECKPOINTS = [SMOL, GPT2, "EleutherAI/pythia-160m"]
-TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}<assistant>"
 
 
 @functools.cache
@@ -31,7 +29,7 @@ def program(name, dtype=torch.float32):
 
 def transformed(name, budget=24, dtype=torch.float32, backend="eager", **settings):
     """What ``transform(original(name), ...)`` returns."""
-    return BudgetedModel.build(
+    return build_model(
         program(name, dtype), CompileOptions.checked(budget, backend=backend, **settings)
     )
 
@@ -43,12 +41,11 @@ def pretrained(name, attention=None):
 
 
 def byte_tokenizer():
-    alphabet = ["<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = tokenizers.decoders.ByteLevel()
     return PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="<end>", pad_token="<end>", chat_template=TEMPLATE
+        tokenizer_object=fake.byte_level_core(),
+        eos_token="<end>",
+        pad_token="<end>",
+        chat_template=fake.TEMPLATE,
     )
 
 

@@ -18,7 +18,7 @@ import transformers
 
 import sh_compile
 from sh_compile.compiler import CompileOptions, analyse
-from sh_compile.integrations.model import BudgetedModel
+from sh_compile.integrations.factory import build_model
 from .promises import MAX_KL, assert_recalls, assert_works, mean_kl
 from .sweeping import BUDGET, attempt, parser_for, sweep
 from .zoo import ZOO, build
@@ -31,7 +31,7 @@ def try_type(name, backend):
     found = {}
 
     def with_torch():
-        built = functools.partial(BudgetedModel.build, program := analyse(model))
+        built = functools.partial(build_model, program := analyse(model))
         lm = found["lm"] = built(CompileOptions.checked(BUDGET, backend=backend))
         found["logits"] = assert_works(model, lm, BUDGET)
         assert_recalls(built(CompileOptions.checked(40, backend=backend, recall=True)))

@@ -17,7 +17,7 @@ import transformers
 
 import sh_compile
 from sh_compile.compiler import CompileOptions, analyse
-from sh_compile.integrations.model import BudgetedModel
+from sh_compile.integrations.factory import build_model
 from . import media, tiny
 from .promises import MAX_KL, assert_close, assert_works, mean_kl, random_ids
 from .sweeping import BUDGET, attempt, parser_for, sweep
@@ -33,7 +33,7 @@ GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "num_bea
 
 
 def budgeted(program, budget):
-    return BudgetedModel.build(program, CompileOptions.checked(budget, backend="eager"))
+    return build_model(program, CompileOptions.checked(budget, backend="eager"))
 
 
 def with_encoder(model):

@@ -12,7 +12,7 @@ from torch import nn
 import sh_compile
 from sh_compile import UnsupportedModelError
 from sh_compile.compiler import CompileOptions, analyse
-from sh_compile.integrations.model import BudgetedModel
+from sh_compile.integrations.factory import build_model
 from sh_compile.ops import experts
 from sh_compile.testing import assert_parity
 from . import forms, zoo
@@ -41,9 +41,7 @@ def on(back_end, name):
 def test_is_right_to_300_tokens_and_runs_past_its_budget(back_end, name, tmp_path):
     model = FORMS[name]()
     tokens = random_ids(3, 300)
-    lm = BudgetedModel.build(
-        analyse(model), CompileOptions.checked(300, "window", None, "eager", 100)
-    )
+    lm = build_model(analyse(model), CompileOptions.checked(300, "window", None, "eager", 100))
     if back_end == "onnx":
         sh_compile.export_onnx(lm, tmp_path)
         lm = sh_compile.load_onnx(tmp_path)
@@ -69,7 +67,7 @@ def test_an_expert_multiplies_only_its_own_tokens_and_may_be_rounded(monkeypatch
     tokens = random_ids(1, 20)
     multiplied = []
     exact, rounded = (
-        BudgetedModel.build(program, CompileOptions.checked(24, backend="eager", weight_bits=bits))
+        build_model(program, CompileOptions.checked(24, backend="eager", weight_bits=bits))
         for bits in (None, 8)
     )
     assert 0 < mean_kl(rounded(tokens).logits, exact(tokens).logits) <= MAX_KL

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -82,12 +83,14 @@ def test_what_ends_a_reply(session):
 
 def test_a_cache_reads_only_what_is_new_and_may_be_edited_or_saved(session, tmp_path):
     cache = session.new_cache(pin=3)
-    fed = []
     first = STORY[:130] + session.generate(STORY[:130], 9, cache=cache, **LETTERS)
     cache.save(tmp_path / "cache")
-    with cache.after_each_step(lambda: fed.append(cache.seen[0])):
+    runner = session.engine.runner
+    with mock.patch.object(runner, "step", wraps=runner.step) as step:
         second = session.generate(f"{first} And?", 9, cache=cache, **LETTERS)
-    assert min(fed) > 138 and cache.seen == [len(first) + 5 + 8]
+    on_its_cache = (call.args[0] for call in step.call_args_list if call.args[0].seen[0] > 90)
+    assert min(inputs.seen[0] for inputs in on_its_cache) == 138
+    assert cache.seen == [len(first) + 5 + 8]
     loaded = session.load_cache(tmp_path / "cache")
     assert session.generate(f"{first} And?", 9, cache=loaded, **LETTERS) == second
     edited = STORY[:100] + "Why?"
@@ -134,10 +137,14 @@ def test_bad_input_is_named_and_leaves_the_cache(session, prompt, options, cause
 
 
 @pytest.mark.filterwarnings("ignore:.*not as it was written")
-def test_a_setting_that_it_lacks_is_refused_and_the_command_falls_back(folder, tmp_path, capsys):
+def test_transformers_applies_a_setting_that_the_sampler_lacks_but_beams_are_refused(
+    folder, tmp_path, capsys
+):
     path = shutil.copytree(folder, tmp_path / "edited") / "generation_config.json"
     path.write_text(json.dumps({"no_repeat_ngram_size": 1, **LETTERS}))
-    with pytest.raises(ValueError, match="no_repeat_ngram_size"):
+    assert sorted(sh_compile.Session(path.parent).generate("z", 8)) == list("abcdefgh")
+    path.write_text(json.dumps({"no_repeat_ngram_size": 1, "num_beams": 2, **LETTERS}))
+    with pytest.raises(ValueError, match="sets num_beams, which"):
         sh_compile.Session(path.parent)
     assert main(["generate", str(path.parent), "--prompt", "z", "--max-new-tokens", "8"]) == 0
     assert sorted(capsys.readouterr().out.strip()) == list("abcdefgh")

@@ -14,7 +14,7 @@ from sh_compile.compiler import CompileOptions, analyse
 from sh_compile.evaluation.calibration import calibrate_program
 from sh_compile.evaluation.recording import record
 from sh_compile.evaluation.retention import persistence
-from sh_compile.integrations.model import BudgetedModel
+from sh_compile.integrations.factory import build_model
 from sh_compile.ops.selection import select_slots
 from sh_compile.passes import describe_lowerings, pipeline, whole_sequence
 from sh_compile.testing import assert_parity
@@ -34,7 +34,7 @@ def analysed(run, dtype=torch.float64):
 
 
 def built(program, budget=24, backend="eager", **settings):
-    return BudgetedModel.build(program, CompileOptions.checked(budget, backend=backend, **settings))
+    return build_model(program, CompileOptions.checked(budget, backend=backend, **settings))
 
 
 def expected_logits(program, tokens, policy, budgets=((24, 24),)):

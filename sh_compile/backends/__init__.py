@@ -1,1 +1,1 @@
-"""The ways to run a rewritten graph. Each has a ``runtime.engine.Runner``."""
+"""The ways to run a rewritten graph. Each has a ``runtime.Runner``."""

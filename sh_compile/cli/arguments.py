@@ -1,7 +1,7 @@
 """The command line's arguments."""
 
 import re
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Callable
 from typing import Any
 
@@ -75,7 +75,9 @@ def add_policy(parser: ArgumentParser) -> None:
 
 def add_recall(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--recall", action="store_true", help="read evicted text again when it is needed"
+        "--recall",
+        action=BooleanOptionalAction,
+        help="bring evicted text back when it is needed (default: wherever the model can)",
     )
 
 
@@ -83,15 +85,11 @@ def add_weight_bits(parser: ArgumentParser) -> None:
     parser.add_argument("--weight-bits", type=bits, help="store the weights in 8 or 4 bits")
 
 
-def add_slots(parser: ArgumentParser) -> None:
+def add_cache(parser: ArgumentParser) -> None:
     parser.add_argument("--budget", type=budget, help=BUDGET)
     add_policy(parser)
     parser.add_argument("--kv-bits", type=bits, help="store keys and values in 8 or 4 bits")
     add_weight_bits(parser)
-
-
-def add_cache(parser: ArgumentParser) -> None:
-    add_slots(parser)
     add_recall(parser)
 
 
@@ -110,11 +108,10 @@ def add_running(parser: ArgumentParser) -> None:
 
 def add_serve(parser: ArgumentParser) -> None:
     add_model(parser, exported=True)
-    add_slots(parser)
+    add_cache(parser)
     add_running(parser)
     add = parser.add_argument
     fits = parser.add_mutually_exclusive_group().add_argument
-    add("--no-recall", action="store_true", help="evict for good")
     add("--no-pin", action="store_true", help="let system messages be evicted")
     fits("--memory", type=size, metavar="SIZE", help="for the caches, such as 2GiB")
     fits("--max-batch", type=at_least(1), default=8, help="replies at a time (default: 8)")
@@ -125,7 +122,6 @@ def add_serve(parser: ArgumentParser) -> None:
     add("--port", type=port, default=8000, help="0 for any free one (default: 8000)")
     add("--api-key", help="that clients must give (default: $SH_COMPILE_API_KEY, if it is set)")
     add("--name", help="of the model in requests (default: MODEL)")
-    parser.set_defaults(seed=None)
 
 
 def add_passages(parser: ArgumentParser, budget: str) -> None:
@@ -196,7 +192,6 @@ def build_parser() -> ArgumentParser:
     add_cache(p)
     p.add_argument("--backend", help="inductor (default), or eager to compile nothing")
     p.add_argument("-o", "--output", required=True, metavar="FOLDER")
-    p.set_defaults(modified=False)
 
     p = command("eval", "measure what eviction costs on your text")
     add_model(p, exported=True)
@@ -238,7 +233,9 @@ def build_parser() -> ArgumentParser:
         metavar="FILE",
         help="draw recall by depth and length (default: recall.png)",
     )
-    p.add_argument("--reference", metavar="MODEL", help="the original of an exported folder")
+    p.add_argument(
+        "--reference", metavar="MODEL", help="the original of a saved or exported folder"
+    )
     p.add_argument(
         "--json", nargs="?", const="-", metavar="FILE", help="write JSON (default: print it)"
     )

@@ -1,68 +1,63 @@
-"""``--chat``: a line of input is a turn, or a command to take the last one again."""
+"""``--chat``: each line of input is a user's turn, ``/retry`` or ``/edit TEXT``."""
 
 import sys
 from collections.abc import Callable, Iterator
 
-from ..generation import Message, Tokenizer, opening_length
+from ..generation import Message
 from ..progress import is_speaker, say
 from .conversation import Conversation
 
 
-def opening(tokenizer: Tokenizer, system: str | None) -> tuple[list[Message], int]:
-    """The messages before the first turn, and the number of their tokens."""
-    if tokenizer.template is None:
-        raise ValueError("--chat needs a chat template, and this model's tokenizer has none")
-    if not system:
-        return [], 0
-    messages: list[Message] = [{"role": "system", "content": system}]
-    return messages, opening_length(messages, tokenizer)
+class Chat:
+    """The messages of a conversation, whose last turn can be taken again."""
+
+    def __init__(self, conversation: Conversation, system: list[Message]) -> None:
+        self.conversation = conversation
+        self.messages = list(system)
+        self._last_turn: tuple[str, str] | None = None  # the file's text in it, and the user's own
+        self._tokens_before_last_turn = 0
+
+    def add_turn(self, text: str, attachment: str = "") -> None:
+        """Answer a new turn. ``attachment`` is a file's text, which comes first."""
+        self._tokens_before_last_turn = self.conversation.cache.seen[0]
+        self._answer(text, attachment)
+
+    def run(self, read_line: Callable[[], str]) -> None:
+        """Answer lines of input until there are no more."""
+        for line in _lines(read_line):
+            command, _, edited = line.partition(" ")
+            if line != "/retry" and command != "/edit":
+                self.add_turn(line)
+            elif self._last_turn is None or (command == "/edit" and not edited.strip()):
+                say("/retry and /edit TEXT take the last turn again, so there must be one")
+            else:  # an edit keeps the file's text
+                attachment, text = self._last_turn
+                del self.messages[-2:]
+                self._answer(edited.strip() or text, attachment)
+
+    def _answer(self, text: str, attachment: str) -> None:
+        conversation = self.conversation
+        tokenizer = conversation.tokenizer
+        self._last_turn = attachment, text
+        self.messages.append({"role": "user", "content": paragraphs(attachment, text)})
+        rendered = tokenizer.render(self.messages)
+        ids = tokenizer.encode(rendered, special=False, check=conversation.engine.check_length)
+        earlier = conversation.ids[: self._tokens_before_last_turn]
+        reply = conversation.reply(tokenizer.retokenize(ids, earlier))
+        self.messages.append({"role": "assistant", "content": reply})
 
 
-def chat(
-    conversation: Conversation,
-    messages: list[Message],
-    text: str,
-    prompt: str,
-    read_line: Callable[[], str],
-) -> None:
-    """A file's ``text`` and the ``prompt`` are the first turn. An edit of it keeps the text."""
-    tokenizer = conversation.tokenizer
-    check = conversation.engine.check_length
-    before: list[int] | None = None  # the tokens before the last turn
-    for is_typed, line in _lines(joined(text, prompt) or None, read_line):
-        command, _, edited = line.partition(" ")
-        if not is_typed or (line != "/retry" and command != "/edit"):
-            before = conversation.history
-            turn = line
-            text = "" if is_typed else text
-        elif before is None or (command == "/edit" and not edited.strip()):
-            say("/retry and /edit TEXT take the last turn again, so there must be one")
-            continue
-        else:
-            turn = joined(text, edited.strip()) if edited else messages[-2]["content"]
-            messages = messages[:-2]
-        messages = [*messages, _user(turn)]
-        reply = conversation.reply(
-            tokenizer.extend(before, tokenizer.render(messages), False, check)
-        )
-        messages.append({"role": "assistant", "content": reply})
+def paragraphs(*texts: str) -> str:
+    """Join the texts that are not empty, with a blank line between them."""
+    return "\n\n".join(text for text in texts if text)
 
 
-def joined(*paragraphs: str) -> str:
-    return "\n\n".join(filter(None, paragraphs))
-
-
-def _user(turn: str) -> Message:
-    return {"role": "user", "content": turn}
-
-
-def _lines(first: str | None, read_line: Callable[[], str]) -> Iterator[tuple[bool, str]]:
-    if first is not None:
-        yield False, first
+def _lines(read_line: Callable[[], str]) -> Iterator[str]:
     while True:
         if sys.stdin.isatty() and is_speaker():
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := read_line()):
+        line = read_line()
+        if not line:
             return
         if line.strip():
-            yield True, line.strip()
+            yield line.strip()

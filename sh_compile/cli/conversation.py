@@ -1,90 +1,85 @@
-"""One text that grows by prompts and streamed replies, and what is said about it meanwhile."""
+"""Streams replies to the terminal, from one cache, and says what was prefilled and recalled."""
 
 import contextlib
+import random
 import re
 import sys
 import textwrap
-from argparse import Namespace
-from collections.abc import Callable
-from typing import Any
 
-from ..generation import Tokenizer
+import numpy as np
+
+from ..generation import FixedBatch, Request, SamplingParams, Scheduler, TokenOutput
+from ..loading import LoadedModel
 from ..progress import is_speaker, say, stage
-from ..runtime import Cache, Engine, shared_length
+from ..runtime import shared_length
 
-CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-Show = Callable[[str], None]
-Write = Callable[[list[int], Cache, Show], list[int]]  # from a whole history to the reply's ids
-
-
-def sampling(args: Namespace) -> dict[str, Any]:
-    """The arguments, as settings of ``generate``."""
-    given = {n: x for n in ("temperature", "top_p") if (x := getattr(args, n)) is not None}
-    chosen = (
-        {"do_sample": False} if args.temperature == 0 else given and {"do_sample": True, **given}
-    )
-    return {"max_new_tokens": args.max_new_tokens, **chosen}
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Conversation:
-    """A cache, and the tokens that have gone through it."""
+    """One text, which grows by prompts and replies."""
 
-    def __init__(self, engine: Engine, write: Write, tokenizer: Tokenizer, pin: int) -> None:
-        self.engine = engine
-        self.write = write
-        self.tokenizer = tokenizer
-        self.cache = engine.new_cache(1)
-        self.history = list[int]()
-        self.recalls = engine.layout.recall is not None
-        self.warned = False
-        engine.pin(self.cache, [pin])
+    def __init__(self, model: LoadedModel, params: SamplingParams, *, pin: int, seed: int) -> None:
+        """Each reply draws its own seed from ``seed``, so that a retry samples anew."""
+        assert model.tokenizer is not None
+        self.engine = model.engine
+        self.tokenizer = model.tokenizer
+        self.cache = self.engine.new_cache(1, [pin])
+        self._replies = model.reply_factory
+        self._params = params
+        self._seeds = random.Random(seed)
+        self._has_warned = False
 
-    def reply(self, history: list[int]) -> str:
-        """Stream and return what follows a whole history, which may depart from the last one."""
-        start = min(shared_length(self.history, history), self.cache.seen[0])
-        if start < self.cache.seen[0] and not self.recalls:
-            self.cache.set_rows([0], [self.cache.rows[0].emptied()])
-            start = 0
-        new = max(len(history) - start, 1)
-        recalled = set[tuple[int, int]]()
-        with contextlib.ExitStack() as waiting:
-            advance = waiting.enter_context(stage(f"Reading {new} tokens"))
+    @property
+    def ids(self) -> list[int]:
+        """The tokens so far, without the last reply's last one, which is never fed."""
+        return self.cache.sequences[0].ids.array.tolist()
 
-            def on_step() -> None:
-                if self.cache.seen[0] < len(history):
-                    advance(max(self.cache.seen[0] - start, 0), new)
-                else:
-                    recalled.update(self.cache.recalled[0])
+    def reply(self, prompt: list[int]) -> str:
+        """Print and return the reply to a whole history, which may depart from the last one."""
+        params = self._params.updated({"seed": self._seeds.getrandbits(64)})
+        pin = self.cache.sequences[0].pinned
+        scheduler = Scheduler(self.engine, FixedBatch(self.engine, self.cache), self._replies)
+        scheduler.add(Request(id=0, prompt=np.array(prompt), choices={0: params}, pin=pin))
 
-            def show(text: str) -> None:
-                waiting.close()
-                _print(text)
+        known = shared_length(self.ids, prompt)
+        new = max(len(prompt) - known, 1)
+        pieces = []
+        recalled: set[tuple[int, int]] = set()
+        with contextlib.ExitStack() as prefilling:
+            show_progress = prefilling.enter_context(stage(f"Prefilling {new} tokens"))
+            while scheduler.has_work:
+                outputs = [event for event in scheduler.step() if isinstance(event, TokenOutput)]
+                if not outputs:
+                    show_progress(max(self.cache.seen[0] - known, 0), new)
+                    continue
+                prefilling.close()
+                recalled.update(self.cache.recalled[0])
+                pieces.append(outputs[0].text)
+                _print(outputs[0].text)
+        _print("\n")
+        self._describe_recall(sorted(recalled))
+        return "".join(pieces)
 
-            with self.cache.after_each_step(on_step):
-                ids = self.write(history, self.cache, show)
-            show("\n")
-        self.history = history + ids
-        self._tell(sorted(recalled))
-        return self.tokenizer.decode(ids)
-
-    def _tell(self, recalled: list[tuple[int, int]]) -> None:
-        for start, stop in recalled:
-            text = CONTROLS.sub("\ufffd", self.tokenizer.decode(self.history[start:stop], True))
+    def _describe_recall(self, spans: list[tuple[int, int]]) -> None:
+        ids = self.ids
+        for start, stop in spans:
+            text = self.tokenizer.decode(ids[start:stop], special=True)
+            text = CONTROL_CHARACTERS.sub("\ufffd", text)
             beginning = textwrap.shorten(text, 72, placeholder=" ...")
             say(f"recalled tokens {start} to {stop}: {beginning}")
-        evicts = any(self.cache.seen[0] > budget for budget in self.engine.budgets)
-        if evicts and not (self.recalls or self.warned):
-            self.warned = True
+        has_evicted = any(len(ids) > budget for budget in self.engine.budgets)
+        if has_evicted and self.engine.recaller is None and not self._has_warned:
+            self._has_warned = True
             say(
-                "The text is past the budget, so facts in it may be lost and answers made up. "
-                "--recall brings them back."
+                "The text is past the budget and recall is off, so facts in it may be lost and "
+                "answers made up."
             )
 
 
 def _print(text: str) -> None:
     if sys.stdout.isatty():  # a model must not be able to drive the terminal
-        text = CONTROLS.sub("\ufffd", text)
+        text = CONTROL_CHARACTERS.sub("\ufffd", text)
     encoding = sys.stdout.encoding or "utf-8"
     if is_speaker():
         print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)

@@ -9,17 +9,22 @@ from dataclasses import asdict
 
 from torch import nn
 
+from ..compiler import CompileOptions
 from ..evaluation import plots
 from ..evaluation.facts import plant
 from ..evaluation.quality import Candidate, Result, cut_passages, evaluate
 from ..files import check_writable, write_json
 from ..frontend.hf.adapt import as_decoder
-from ..integrations.model import BudgetedModel
-from ..layout.formats.onnx_manifest import OnnxManifest
+from ..integrations.factory import build_model
+from ..integrations.hub import load_tokenizer
+from ..layout.formats.folders import read_manifest
+from ..loading import is_compiled_folder
+from ..loading.with_torch import analyse_original, load_original, open_budgeted
 from ..progress import say, stage
 from ..report import format_bytes, format_table
 from ..testing import assert_parity
-from . import folders, models, tasks
+from . import tasks
+from .options import compile_options, load_options, passage_length
 from .text import read_text
 
 
@@ -30,16 +35,17 @@ def run(args: Namespace) -> None:
         plots.check_can_plot(path)
     for path in {args.plot, args.plot_recall, args.json} - {None, "-"}:
         check_writable(path)
-    model, candidates = _exported(args) if folders.is_ours(args.model) else _transformed(args)
+    is_folder = is_compiled_folder(args.model)
+    model, candidates = _from_folder(args) if is_folder else _from_original(args)
 
     first = candidates[0].lm.engine
-    tokenizer = models.load_tokenizer(args)
-    length = models.passage_length(args, first.layout.mean_budget, first.bounds.longest)
+    tokenizer = load_tokenizer(args.model, args.trust_remote_code)
+    length = passage_length(args, first.layout.mean_budget, first.bounds.longest)
     passages = cut_passages(tokenizer, text, length, args.passages, shorten=not args.length)
     length = passages.shape[1]
     wanted = math.ceil(args.facts / 2)
-    hosts = cut_passages(tokenizer, text, length, wanted or 1)
-    quizzes = [plant(hosts[seed % len(hosts)], tokenizer, seed) for seed in range(wanted)]
+    carriers = cut_passages(tokenizer, text, length, wanted or 1)
+    quizzes = [plant(carriers[seed % len(carriers)], tokenizer, seed) for seed in range(wanted)]
     exams = questions.prepare(model, candidates, tokenizer, text, length)
     with stage(f"Measuring {len(candidates)} settings") as advance:
         results = evaluate(as_decoder(model), candidates, passages, quizzes, advance)
@@ -63,20 +69,24 @@ def run(args: Namespace) -> None:
         say(f"Wrote {args.plot_recall}")
 
 
-def _transformed(args: Namespace) -> tuple[nn.Module, list[Candidate]]:
+def _from_original(args: Namespace) -> tuple[nn.Module, list[Candidate]]:
+    """Load the original model, and compile it for each combination of the settings."""
     budgets, policies, bits = (
         [value for values in given for value in values] if given else [None]
         for given in (args.budget, args.policy, args.kv_bits)
     )
     grid = list(itertools.product(budgets, policies, bits))
     settings = [
-        models.settings_of(args, budget=b, policy=p, kv_bits=k, backend="eager") for b, p, k in grid
+        CompileOptions.checked(
+            **compile_options(args, budget=budget, policy=policy, kv_bits=kv_bits, backend="eager")
+        )
+        for budget, policy, kv_bits in grid
     ]
-    program = models.load_program(args)
+    program = analyse_original(args.model, load_options(args))
     candidates = []
     with stage("Inserting the caches and verifying") as advance:
         for (budget, policy, _), setting in zip(grid, settings, strict=True):
-            lm = BudgetedModel.build(program, setting)
+            lm = build_model(program, setting)
             name = budget or round(lm.engine.layout.mean_budget)
             name = ":".join(map(str, name)) if isinstance(name, list) else str(name)
             candidates.append(Candidate(name, policy or "merge", lm))
@@ -84,11 +94,16 @@ def _transformed(args: Namespace) -> tuple[nn.Module, list[Candidate]]:
     return program.source, candidates
 
 
-def _exported(args: Namespace) -> tuple[nn.Module, list[Candidate]]:
-    lm = models.load_folder(args)
-    if not (source := args.reference or OnnxManifest.read(args.model).source):
+def _from_folder(args: Namespace) -> tuple[nn.Module, list[Candidate]]:
+    """Open a saved or exported folder, and load the original model that it was made from."""
+    options = load_options(args)
+    lm = open_budgeted(args.model, options)
+    if lm.engine.runner.optional_io.sources:
+        raise ValueError(f"{args.model} is an encoder-decoder, but eval needs a decoder")
+    source = args.reference or read_manifest(args.model).source
+    if not source:
         raise ValueError(f"{args.model} does not name its original model: give --reference")
-    model = models.load_model(args, source)
+    model = load_original(source, options)
     try:
         assert_parity(
             model, lm, tolerance=0.5 if lm.report.kv_bits or lm.report.weight_bits else None

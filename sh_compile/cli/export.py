@@ -4,18 +4,25 @@ import contextlib
 from argparse import Namespace
 
 from ..api import export_made
-from ..integrations.loading import find_tokenizer
+from ..integrations.hub import find_tokenizer
 from ..integrations.model import BudgetedModel
+from ..loading import is_compiled_folder
+from ..loading.with_torch import open_budgeted
 from ..progress import stage
-from . import models, save
+from . import save
+from .options import load_options
 
 
 def run(args: Namespace) -> None:
-    settings = models.settings_of(args, backend="eager")
+    if is_compiled_folder(args.model):
+        raise ValueError(
+            f"{args.model} is a saved or exported folder, but export needs the original"
+        )
+    options = load_options(args, backend="eager")
     with contextlib.ExitStack() as converting:
 
         def make() -> BudgetedModel:
-            lm = models.load_transformed(args, settings, repack=False)
+            lm = open_budgeted(args.model, options, repack=False, with_encoder=True)
             converting.enter_context(stage("Converting to ONNX and verifying"))
             return lm
 

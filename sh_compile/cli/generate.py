@@ -1,16 +1,20 @@
 """``sh-compile generate``: stream a continuation, or hold a conversation."""
 
+import secrets
 import sys
 from argparse import Namespace
 
 import numpy as np
 
+from ..generation import Message, SamplingParams, opening_length
+from ..loading import LoadedModel, TokenizerNeed, open_model
 from ..progress import say
 from ..report import describe_saving, format_bytes
 from ..runtime import Cache
-from .chat import chat, joined, opening
+from .chat import Chat, paragraphs
 from .conversation import Conversation
-from .hosts import open_host
+from .options import load_options
+from .processes import join_processes
 from .text import read_text
 
 
@@ -19,30 +23,55 @@ def run(args: Namespace) -> None:
         raise ValueError("give --prompt, --prompt-file or --chat")
     if args.prompt == "":
         raise ValueError("the prompt is empty")
-    with open_host(args) as host:
-        text = args.prompt_file and host.share(lambda: read_text(args.prompt_file))
-        text = text or ""
-        prompt = args.prompt or ""
-        tokenizer = host.tokenizer()
+    prompt = args.prompt or ""
+    with join_processes(args) as processes:
+        file_text = ""
+        if args.prompt_file:
+            file_text = processes.read_input(lambda: read_text(args.prompt_file))
+        need = TokenizerNeed.CHAT if args.chat else TokenizerNeed.TEXT
+        model = open_model(args.model, load_options(args), need)
+        tokenizer = model.tokenizer
+        assert tokenizer is not None
+        params = _sampling_params(args, model)
+        seed = processes.broadcast(secrets.randbits(64) if args.seed is None else args.seed)
+
         if args.chat:
-            messages, pin = opening(tokenizer, args.system)
-            conversation = Conversation(host.engine(), host.writer(), tokenizer, pin)
-            chat(conversation, messages, text, prompt, lambda: host.share(sys.stdin.readline))
+            system: list[Message] = []
+            pin = 0
+            if args.system:
+                system = [{"role": "system", "content": args.system}]
+                pin = opening_length(system, tokenizer)
+            conversation = Conversation(model, params, pin=pin, seed=seed)
+            chat = Chat(conversation, system)
+            if file_text or prompt:
+                chat.add_turn(prompt, attachment=file_text)
+            chat.run(lambda: processes.read_input(sys.stdin.readline))
         else:
-            system = f"{args.system}\n\n" if args.system else ""
-            pin = len(tokenizer.encode(system)) if system else 0
-            conversation = Conversation(host.engine(), host.writer(), tokenizer, pin)
-            check = conversation.engine.check_length
-            conversation.reply(tokenizer.encode(system + joined(text, prompt), check=check))
+            opening = f"{args.system}\n\n" if args.system else ""
+            pin = len(tokenizer.encode(opening)) if opening else 0
+            conversation = Conversation(model, params, pin=pin, seed=seed)
+            text = opening + paragraphs(file_text, prompt)
+            conversation.reply(tokenizer.encode(text, check=model.engine.check_length))
         say(summary(conversation.cache))
 
 
+def _sampling_params(args: Namespace, model: LoadedModel) -> SamplingParams:
+    """Return the model's own settings, with those that the arguments change."""
+    given = {name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_p")}
+    params = SamplingParams.from_config(model.generation_config).updated(given)
+    model.reply_factory.check(params)
+    return params
+
+
 def summary(cache: Cache) -> str:
+    """Describe how many tokens the cache's only row has seen and kept, and the memory saved."""
     seen = cache.seen[0]
-    layout = cache.layout
-    sites = (cache.device.to_numpy(cache.positions(site)) for site in range(len(layout.sites)))
-    kept = round(float(np.concatenate([(held[0] >= 0).sum(1) for held in sites]).mean()))
-    full = layout.full_cache_bytes(seen)
+    kept_by_head = []
+    for site in range(len(cache.layout.sites)):
+        positions = cache.device.to_numpy(cache.positions(site))[0]
+        kept_by_head.extend((positions >= 0).sum(1))
+    kept = round(float(np.mean(kept_by_head)))
+    full = cache.layout.full_cache_bytes(seen)
     return (
         f"tokens: {seen} seen, {kept} kept, {seen - kept} evicted (mean over heads)\n"
         f"cache: {format_bytes(cache.nbytes)}; the full cache would take {format_bytes(full)} "

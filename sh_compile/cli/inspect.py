@@ -5,36 +5,39 @@ import math
 from argparse import Namespace
 from dataclasses import asdict
 
+from ..compiler import CompileOptions
 from ..evaluation import plots, retention
 from ..evaluation.quality import cut_passages
 from ..files import check_writable
-from ..integrations.model import BudgetedModel
+from ..integrations.factory import build_model
+from ..integrations.hub import load_tokenizer
+from ..loading.with_torch import analyse_original
 from ..passes import show_graph
 from ..progress import say, stage
 from ..report import format_table
-from . import models
+from .options import compile_options, load_options, passage_length
 from .text import read_text
 
 
 def run(args: Namespace) -> None:
-    settings = models.settings_of(args, backend="eager")
+    settings = CompileOptions.checked(**compile_options(args, backend="eager"))
     if args.plot and not args.text:
         raise ValueError("--plot needs --text")
     if args.plot:
         plots.check_can_plot(args.plot)
         check_writable(args.plot)
     text = args.text and read_text(args.text)
-    program = models.load_program(args)
-    lm = BudgetedModel.build(program, settings)
+    program = analyse_original(args.model, load_options(args))
+    lm = build_model(program, settings)
     content = lm.report.to_dict()
     sections = [str(lm.report)]
 
     if text:
-        length = models.passage_length(args, lm.engine.layout.mean_budget, program.bounds.longest)
-        tokenizer = models.load_tokenizer(args)
+        length = passage_length(args, lm.engine.layout.mean_budget, program.bounds.longest)
+        tokenizer = load_tokenizer(args.model, args.trust_remote_code)
         (tokens,) = cut_passages(tokenizer, text, length, 1, shorten=not args.length)
         lm.engine.bounds.check(len(tokens))
-        with stage(f"Reading {len(tokens)} tokens"):
+        with stage(f"Prefilling {len(tokens)} tokens"):
             layers = retention.persistence(program, tokens)
             if args.plot:
                 title = f"{args.model}, {lm.report.policy}"

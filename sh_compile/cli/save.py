@@ -2,20 +2,19 @@
 
 from argparse import Namespace
 
-from ..integrations import loading
+from ..integrations.hub import find_tokenizer
 from ..layout.formats.folders import check_replaceable, read_manifest
+from ..loading.with_torch import open_budgeted
 from ..progress import say
 from ..report import format_bytes
-from . import folders, models
+from .options import load_options
 
 
 def run(args: Namespace) -> None:
     check_replaceable(args.output)
-    if folders.is_ours(args.model):  # to compile it for this machine
-        lm = models.load_folder(args)
-    else:
-        lm = models.load_transformed(args, models.settings_of(args))
-    lm.save_pretrained(args.output, loading.find_tokenizer(args.model, args.trust_remote_code))
+    # MODEL may be a saved folder, which is then compiled again for this machine.
+    lm = open_budgeted(args.model, load_options(args), with_encoder=True)
+    lm.save_pretrained(args.output, find_tokenizer(args.model, args.trust_remote_code))
     announce(args.output)
 
 

@@ -5,12 +5,13 @@ import socket
 from argparse import Namespace
 
 from ..errors import import_extra
-from ..generation import unknown_defaults
+from ..generation import CachePool
+from ..loading import TokenizerNeed, is_compiled_folder, open_model
 from ..progress import is_speaker, say, stage
 from ..report import format_bytes
 from ..runtime import Engine
-from . import folders
-from .hosts import open_host
+from .options import load_options
+from .processes import join_processes
 
 
 def run(args: Namespace) -> None:
@@ -21,36 +22,26 @@ def run(args: Namespace) -> None:
     key = os.environ.get("SH_COMPILE_API_KEY") if args.api_key is None else args.api_key
     if key == "":
         raise ValueError("the API key is empty")
-    args.recall = _wants_recall(args)
+    recall = args.recall if args.recall is not None or is_compiled_folder(args.model) else True
     listener = _listen(args.host, args.port) if is_speaker() else None  # before time is spent
-    with open_host(args) as host:
-        tokenizer = host.tokenizer()
-        engine = host.engine()
-        config = host.generation_config()
-        rows = _rows(args, engine)
-        exchange = server.Exchange()
-        scheduler = server.Scheduler(
-            engine, tokenizer, rows, exchange.tell, not args.tensor_parallel
-        )
+    with join_processes(args) as processes:
+        model = open_model(args.model, load_options(args, recall=recall), TokenizerNeed.TEXT)
+        pool = CachePool(model.engine, _max_batch(args, model.engine))
         with stage("Warming up"):
-            scheduler.warm_up()
+            scheduler = server.new_scheduler(model, pool, is_sharded=args.tensor_parallel)
         if listener is None:
-            return server.follow(scheduler, host.broadcast)
-        intake = server.Intake(engine, tokenizer, config, args.max_new_tokens, not args.no_pin)
-        limits = server.Limits(key, args.max_body, rows + args.max_queue)
-        app = server.build_app(args.name or args.model, intake, scheduler, exchange, limits)
-        if unknown := unknown_defaults(config):
-            say(f"The model's own {', '.join(unknown)} will not be applied.")
-        _announce(engine, rows, listener)
-        server.serve(app, listener, scheduler, exchange, host.broadcast)
-
-
-def _wants_recall(args: Namespace) -> bool:
-    if not folders.is_ours(args.model):
-        return not args.no_recall
-    if args.no_recall and folders.checked_manifest(args).layout.recall:
-        raise ValueError(f"--no-recall does not apply to {args.model}: its settings are fixed")
-    return False
+            server.follow(scheduler, processes.broadcast)
+            return
+        queue = server.RequestQueue()
+        inputs = server.InputProcessor(
+            model, pool, max_new_tokens=args.max_new_tokens, pins_system_messages=not args.no_pin
+        )
+        limits = server.Limits(key, args.max_body, pool.max_batch + args.max_queue)
+        app = server.build_app(args.name or args.model, inputs, scheduler, queue, limits)
+        if model.unapplied_settings:
+            say(f"The model's own {', '.join(model.unapplied_settings)} will not be applied.")
+        _announce(model.engine, pool.max_batch, listener)
+        server.serve(app, listener, scheduler, queue, processes.broadcast)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -63,8 +54,8 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _rows(args: Namespace, engine: Engine) -> int:
-    """Beside these, one more reads prompts."""
+def _max_batch(args: Namespace, engine: Engine) -> int:
+    """Return how many replies run at a time. The memory also has a row for prefilling prompts."""
     if args.memory is None:
         return args.max_batch
     if args.memory < (least := 2 * engine.unsharded.nbytes):
@@ -80,7 +71,7 @@ def _announce(engine: Engine, rows: int, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     say(
         f"Conversations that fit: {rows}, at {format_bytes(each)} each whatever their length "
-        f"({format_bytes(each * (rows + 1))} with the prompt that is being read)."
+        f"({format_bytes(each * (rows + 1))} with the prompt that is being prefilled)."
     )
     if not engine.layout.recall:
         say("Recall is off, so facts past the budget may be lost and answers made up.")

@@ -25,11 +25,14 @@ class Tasks:
         self.args = args
         self.articles = read_squad(args.squad) if args.squad else []
         implied = args.recall or args.plot_recall or args.task_lengths
-        self.names = (
-            list(TASKS) if args.tasks == ["all"] else args.tasks or ["facts"] * bool(implied)
-        )
-        for name in sorted(set(self.names) - set(TASKS)):
-            raise ValueError(f"unknown task {name!r}: give all, or some of {', '.join(TASKS)}")
+        self.names = args.tasks or (["facts"] if implied else [])
+        if self.names == ["all"]:
+            self.names = list(TASKS)
+        unknown = sorted(set(self.names) - set(TASKS))
+        if unknown:
+            raise ValueError(
+                f"unknown task {unknown[0]!r}: give all, or some of {', '.join(TASKS)}"
+            )
         if args.plot_recall and not set(self.names) - {"count", "summary"}:
             raise ValueError("--plot-recall needs a task whose answer stands at some depth")
 

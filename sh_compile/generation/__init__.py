@@ -1,9 +1,19 @@
-"""From prompts to replies on any engine: tokenizing, sampling and stopping. No torch."""
+"""From prompts to replies on any engine: tokenizing, scheduling, sampling and stopping.
 
+``scheduler.py`` has the one loop that a Session, the command line and the server all run. Nothing
+here imports torch.
+"""
+
+from .batch import Batch, FixedBatch
+from .logits_processors import LogitsProcessor
 from .params import GENERATION_CONFIG, SamplingParams, unknown_defaults
+from .pool import CachePool
 from .prompts import Prompt, as_batch, opening_length, to_ids
-from .reply import Ending, Reply, Text
+from .reply import ExtraProcessor, Reply, ReplyFactory
+from .request import Event, Failure, Request, TokenOutput
 from .sampler import Sampler
+from .scheduler import PREFILL_CHUNK, Scheduler
+from .stopping import FinishReason
+from .stream import Stream
 from .template import Message
 from .tokenizer import PIECE, TOKENIZER, Tokenizer
-from .writing import Stream

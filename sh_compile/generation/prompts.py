@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import runtime
 from ..runtime import Engine, shared_length
 from .template import Message
 from .tokenizer import Tokenizer
@@ -15,31 +16,43 @@ FORMS = "a prompt is a text, a list of token ids or a list of messages"
 
 
 def as_batch(given: Any) -> tuple[list[Prompt], bool]:
-    """The prompts, and whether they were given as a batch."""
+    """Return a list of prompts, and whether the user gave them as a batch."""
     given = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(given, str) or not isinstance(given, Sequence) or not given:
         return [given], False
-    is_batch = not isinstance(given[0], Integral | Mapping)
-    return list(given) if is_batch else [given], is_batch
+    if isinstance(given[0], Integral | Mapping):
+        return [given], False
+    return list(given), True
 
 
 def to_ids(
-    prompt: Any, history: list[int], tokenizer: Tokenizer | None, engine: Engine
+    prompt: Any,
+    tokenizer: Tokenizer | None,
+    engine: Engine,
+    cached: runtime.Sequence | None = None,
 ) -> np.ndarray:
-    """Checked ids. If a text begins with what ``history`` spells, they begin with that."""
+    """Check a prompt in any of its forms, and return its token ids.
+
+    If the prompt is a text or a chat that goes on from the ``cached`` sequence, the ids begin with
+    that sequence's, even where the tokenizer would have cut its text differently.
+    """
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if not isinstance(prompt, str | list | tuple):
         raise ValueError(f"{FORMS}, not a {type(prompt).__name__}")
     if not prompt:
         raise ValueError("the prompt is empty")
-    if (is_text := isinstance(prompt, str)) or isinstance(prompt[0], Mapping):
+    if isinstance(prompt, str) or isinstance(prompt[0], Mapping):
         if tokenizer is None:
             raise ValueError("this folder has no tokenizer.json: give the prompt as token ids")
+        is_text = isinstance(prompt, str)
         text = prompt if isinstance(prompt, str) else tokenizer.render(_checked(prompt))
-        prompt = tokenizer.extend(history, text, is_text, engine.check_length)
-    if not all(isinstance(token, Integral) for token in prompt) or not prompt:
+        prompt = tokenizer.encode(text, special=is_text, check=engine.check_length)
+        if cached is not None and not cached.ids.missing:
+            prompt = tokenizer.retokenize(prompt, cached.ids.array.tolist())
+    if not prompt or not all(isinstance(token, Integral) for token in prompt):
         raise ValueError(f"{FORMS}, and gives at least one token")
-    engine.bounds.check_ids(ids := np.array(prompt))
+    ids = np.array(prompt)
+    engine.bounds.check_ids(ids)
     engine.check_length(len(ids))
     return ids.astype(np.int64)
 

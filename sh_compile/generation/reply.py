@@ -1,75 +1,91 @@
-"""One row's reply, as it grows token by token."""
+"""One reply while it is generated: its sampling state, its text, and whether it has ended."""
 
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
+from ..runtime import Device
+from .detokenizer import Detokenizer
+from .logits_processors import LogitsProcessor, processors_for
 from .params import SamplingParams
-from .sampler import Sampler
+from .request import Request, TokenOutput
+from .sampler import Sample, SamplingState
+from .stopping import StopChecker
 from .tokenizer import Tokenizer
 
-Ending = Literal["eos", "stop_string", "length"]
-
-
-class Text(str):
-    """A reply's text, with its token ``ids`` and what it was ``ended_by``."""
-
-    ids: list[int]
-    ended_by: Ending | None
+# Given a reply's settings and its prompt, this returns a processor that applies some of them in its
+# own way, and the settings that are left for our sampler.
+ExtraProcessor = Callable[[SamplingParams, np.ndarray], tuple[LogitsProcessor, SamplingParams]]
 
 
 class Reply:
+    """One of a request's choices."""
+
     def __init__(
         self,
-        prompt: np.ndarray,
-        settings: SamplingParams,
-        tokenizer: Tokenizer | None,
-        vocab_size: int,
+        request: Request,
+        choice: int,
+        sampling: SamplingState,
+        detokenizer: Detokenizer | None,
+        num_cached_tokens: int,
     ) -> None:
-        if settings.stop_strings and tokenizer is None:
-            raise ValueError("stop_strings need a tokenizer, and this folder has none")
-        self.prompt = prompt
-        self.settings = settings
-        self.tokenizer = tokenizer
-        self.sampler = Sampler(settings, prompt, vocab_size)
-        self.ids = list[int]()
-        self.ended_by: Ending | None = None
-        self._shown = self._held = ""  # what is held may be the beginning of a stop string
-        self._context = self._decoded = 0  # numbers of ids
+        self.request = request
+        self.choice = choice
+        self.sampling = sampling
+        self.last_token: int | None = None
+        self._detokenizer = detokenizer
+        self._stop_checker = StopChecker(request.choices[choice])
+        self._num_cached_tokens = num_cached_tokens
 
     @property
-    def text(self) -> Text:
-        text = Text(self._shown)
-        text.ids = self.ids
-        text.ended_by = self.ended_by
-        return text
+    def is_finished(self) -> bool:
+        return self._stop_checker.finish_reason is not None
 
-    def advance(self, logits: np.ndarray) -> str:
-        """Choose the next token, and return the text that has become certain."""
-        self.ids.append(token := self.sampler.choose(logits))
-        if token in self.settings.eos_token_id:
-            self.ended_by = "eos"
-        elif len(self.ids) == self.settings.max_new_tokens:
-            self.ended_by = "length"
-        text = self._held + self._decode()
-        stops = self.settings.stop_strings
-        if found := [text.index(stop) for stop in stops if stop in text]:
-            text = text[: min(found)]
-            self.ended_by = "stop_string"
-        doubtful = (n for n in range(len(text)) if any(s.startswith(text[n:]) for s in stops))
-        certain = len(text) if self.ended_by else next(doubtful, len(text))
-        self._shown = self._shown + text[:certain]
-        self._held = text[certain:]
-        return text[:certain]
+    def append(self, sample: Sample) -> TokenOutput:
+        """Add the token that the sampler has chosen, and return what to tell the caller."""
+        if sample.token is None:
+            raise ValueError("no token can be chosen: all are barred, or the logits are not finite")
+        self.last_token = sample.token
+        self._stop_checker.add_token(sample.token)
+        text = ""
+        if self._detokenizer is not None:
+            text = self._detokenizer.add(sample.token, is_last=self.is_finished)
+            text = self._stop_checker.add_text(text)
+        return TokenOutput(
+            request_id=self.request.id,
+            choice=self.choice,
+            token=sample.token,
+            text=text,
+            finish_reason=self._stop_checker.finish_reason,
+            logprobs=sample.logprobs,
+            num_cached_tokens=self._num_cached_tokens,
+        )
 
-    def _decode(self) -> str:
-        """A token's text may depend on the one before it, and may be only part of a character."""
-        if self.tokenizer is None:
-            return ""
-        known = self.tokenizer.decode(self.ids[self._context : self._decoded])
-        new = self.tokenizer.decode(self.ids[self._context :])[len(known) :]
-        if not new or (new.endswith("\ufffd") and not self.ended_by):
-            return ""
-        self._context = self._decoded
-        self._decoded = len(self.ids)
-        return new
+
+@dataclass(frozen=True)
+class ReplyFactory:
+    """Starts replies for one model."""
+
+    vocab_size: int
+    device: Device  # on which the sampler works
+    tokenizer: Tokenizer | None  # without one, replies have ids but no text
+    extra_processor: ExtraProcessor | None = None
+
+    def check(self, params: SamplingParams) -> None:
+        """Raise if this model cannot honour a reply's settings."""
+        params.check_token_ids(self.vocab_size)
+        if params.stop_strings and self.tokenizer is None:
+            raise ValueError("stop_strings need a tokenizer, and this folder has none")
+
+    def start(self, request: Request, choice: int, num_cached_tokens: int) -> Reply:
+        params = request.choices[choice]
+        extra = []
+        if self.extra_processor is not None:
+            processor, params = self.extra_processor(params, request.prompt)
+            extra.append(processor)
+        with self.device.plain_mode():
+            processors = processors_for(params, request.prompt, self.vocab_size, self.device)
+        sampling = SamplingState(params, processors + extra, request.num_logprobs)
+        detokenizer = None if self.tokenizer is None else Detokenizer(self.tokenizer)
+        return Reply(request, choice, sampling, detokenizer, num_cached_tokens)

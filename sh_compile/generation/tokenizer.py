@@ -43,19 +43,17 @@ class Tokenizer:
             raise ValueError("messages need a chat template, and this model's tokenizer has none")
         return self.template(messages)
 
-    def encode(self, text: str, special: bool = True, check: Check = int) -> list[int]:
+    def encode(self, text: str, special: bool = True, check: Check | None = None) -> list[int]:
         """``special`` adds the tokens that go around any text, as a chat template does itself."""
         ids: list[int] = []
         for piece in self._pieces(text, special):
             ids += piece
-            check(len(ids))
+            if check is not None:
+                check(len(ids))
         return ids
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return self.core.decode(ids, skip_special_tokens=not special)
-
-    def extend(self, history: list[int], text: str, special: bool, check: Check = int) -> list[int]:
-        return self.retokenize(self.encode(text, special, check), history)
 
     def retokenize(self, ids: list[int], history: list[int]) -> list[int]:
         """The same text, with the ids of ``history`` if it begins with what those spell.

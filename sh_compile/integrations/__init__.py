@@ -1,1 +1,1 @@
-"""A rewritten model as transformers sees it: ``forward``, ``generate`` and loading by name."""
+"""An engine as a transformers model: its forward pass, ``generate``, and loading from the hub."""

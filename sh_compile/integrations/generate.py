@@ -1,7 +1,7 @@
 """Lets transformers' ``generate`` drive an engine, and stops it where it would go wrong silently.
 
-transformers passes the whole history at every step. The cache knows how many real tokens of each
-row it has seen, and their hash or ids, so the rest can be checked and fed however it is padded.
+The loop, its logits processors and its stopping criteria stay transformers' own. Before the loop
+begins, ``_begin`` has the engine prepare a cache and prefill the prompts, as our scheduler does.
 """
 
 import inspect
@@ -12,218 +12,137 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, MaxLengthCriteria, StoppingCriteriaList
+from transformers import GenerationConfig, GenerationMixin, MaxLengthCriteria
 
 from ..distributed.ranks import Ranks
-from ..frontend.hf.multimodal import MultimodalEncoder
-from ..runtime import NO_EMBEDDINGS, Cache, Engine, RecallEngine, check_pin
-from .embeddings import Named, name_embeddings, name_images
-from .inputs import check_tokens, mask_as_seen, real_rows
+from ..runtime import NO_EMBEDDINGS, Engine, pin_per_row
+from .decoding import Decoding
+from .input_processor import InputProcessor, ProcessedInputs
+from .inputs import check_tokens, one_cache, unmask_generated_pads, unpadded_rows
 from .refusals import REFUSED, refuse_keywords, refuse_settings
 
-_parameters = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
-CACHE = "cache" if "cache" in _parameters else "past_key_values"
-_POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[2:]
+# The keyword under which this version of transformers passes a cache around.
+_PARAMETERS = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+CACHE = "cache" if "cache" in _PARAMETERS else "past_key_values"
+_POSITIONAL_ARGUMENTS = list(inspect.signature(GenerationMixin.generate).parameters)[2:]
 
-
-def one_cache(cache: Cache | None, past_key_values: Cache | None) -> Cache | None:
-    if cache is not None and past_key_values is not None:
-        raise ValueError("give the cache once: as cache or as past_key_values")
-    return past_key_values if cache is None else cache
-
-
-class _WatchedCriteria(StoppingCriteriaList):
-    """Remembers which rows have finished, because transformers goes on feeding them padding."""
-
-    finished: Tensor | None = None
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        done = super().__call__(*args, **kwargs)
-        self.finished = done.cpu() if self.finished is None else self.finished | done.cpu()
-        return done
+# What `generate` adds to the keywords, for `_begin`.
+_OUR_KEYWORDS = "pins", "processed_inputs"
+# All that `_begin` expects. Any other keyword would be ignored, so it is refused.
+_KNOWN_KEYWORDS = (
+    "logits_processor", "stopping_criteria", "generation_config", "synced_gpus", "streamer",
+    "attention_mask", "logits_to_keep", "use_cache", "tokenizer", "inputs_embeds", CACHE,
+    *_OUR_KEYWORDS,
+)  # fmt: skip
 
 
 class BudgetedGenerationMixin(GenerationMixin):
+    """``generate`` for a model that has an engine in place of layers."""
+
     engine: Engine
     ranks: Ranks | None
-    multimodal: MultimodalEncoder | None
+    input_processor: InputProcessor
 
     @torch.compiler.disable
     def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
-        """As in transformers. A ``cache`` is continued; give the whole history with it.
+        """Generate as in transformers. A ``cache`` is continued; give the whole history with it.
 
-        ``pin`` is the number of first tokens that stay as they are, or one number for each row.
+        ``pin`` is the number of first tokens that are never evicted, or one number for each row.
         """
-        given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-        refused = set(REFUSED) - (
-            self.multimodal.inputs if self.multimodal else {self.main_input_name}
-        )
+        multimodal = self.input_processor.multimodal
+        refused = set(REFUSED) - (multimodal.inputs if multimodal else {self.main_input_name})
+        given = dict(zip(_POSITIONAL_ARGUMENTS, args, strict=False)) | kwargs
         refuse_keywords({name: value for name, value in given.items() if name in refused})
         cache = one_cache(kwargs.pop("cache", None), kwargs.pop("past_key_values", None))
-        self.check_original()
-        tokens = self._take_in(inputs, kwargs)
+        self.engine.watch.check_fully()
+        tokens = self._process_prompts(inputs, kwargs)
         if cache is not None:
             kwargs[CACHE] = self.engine.check_cache(cache)
-        if (pin := kwargs.pop("pin", None)) is not None:
-            kwargs["pins"] = check_pin(pin, 1 if tokens is None else len(tokens))
+        pin = kwargs.pop("pin", None)
+        if pin is not None:
+            kwargs["pins"] = pin_per_row(pin, 1 if tokens is None else len(tokens))
 
-        def is_true_of_us(record: logging.LogRecord) -> bool:
+        def applies_to_us(record: logging.LogRecord) -> bool:
             return "right-padding was detected" not in record.getMessage()
 
         logger = logging.getLogger(GenerationMixin.__module__)
-        logger.addFilter(is_true_of_us)
+        logger.addFilter(applies_to_us)
         try:
             with self.engine.runner.running():
                 output = super().generate(inputs, *args, **kwargs)
         finally:
-            logger.removeFilter(is_true_of_us)
-        self.check_original(quickly=True)  # a callback or another thread may have changed it
+            logger.removeFilter(applies_to_us)
+        self.engine.watch.check_quickly()  # a callback or another thread may have changed the model
         if self.ranks is not None and not self.ranks.agree(getattr(output, "sequences", output)):
             raise RuntimeError("the ranks chose different tokens: give all the same settings")
         return output
 
-    def _take_in(self, inputs: Tensor | None, kwargs: dict[str, Any]) -> Tensor | None:
-        """Check the prompts, and name their vectors in ``kwargs``. Returns their tokens."""
-        images = self._take_images(kwargs)
+    def _process_prompts(self, inputs: Tensor | None, kwargs: dict[str, Any]) -> Tensor | None:
+        """Check the prompts, and return their tokens.
+
+        Images, audio and embeddings are processed now, and go on in ``kwargs``.
+        """
+        media = self.input_processor.pop_media(kwargs)
         tokens = kwargs.get("input_ids", inputs)
+        mask = kwargs.get("attention_mask")
         embeddings = kwargs.get("inputs_embeds")
-        if images and tokens is not None and kwargs.get("attention_mask") is None:
-            settings = kwargs.get("generation_config") or self.generation_config
-            pad = kwargs.get("pad_token_id", settings.pad_token_id)
-            if pad is not None and pad in tokens:
-                raise ValueError("input_ids holds the pad id: with pictures, give attention_mask")
-        if images or embeddings is not None:
-            named = self._name(tokens, kwargs.get("attention_mask"), embeddings, images, [])
-            tokens = named.tokens
-            kwargs["named"] = named
-            kwargs["attention_mask"] = named.mask.long().to(self.engine.device.name)
-        elif tokens is not None:
-            check_tokens(tokens, kwargs.get("attention_mask"), self.engine.bounds.vocab_size)
-        return tokens
+        if not media and embeddings is None:
+            if tokens is not None:
+                check_tokens(tokens, mask, self.engine.bounds.vocab_size)
+            return tokens
+        if media and tokens is not None and mask is None:
+            config = kwargs.get("generation_config") or self.generation_config
+            pad_id = kwargs.get("pad_token_id", config.pad_token_id)
+            if pad_id is not None and pad_id in tokens:
+                raise ValueError("input_ids holds the pad id: with images, give attention_mask")
+        processed = self.input_processor.process(
+            tokens, mask, inputs_embeds=embeddings, keywords=media
+        )
+        kwargs["processed_inputs"] = processed
+        kwargs["attention_mask"] = processed.mask.long().to(self.engine.device.name)
+        return processed.tokens
 
-    def _take_images(self, keywords: dict[str, Any]) -> dict[str, Any]:
-        """Remove the keywords that are for the towers, and return those that are set."""
-        names = [name for name in keywords if self.multimodal and name in self.multimodal.inputs]
-        return {name: x for name in names if (x := keywords.pop(name)) is not None}
-
-    def _name(
-        self,
-        ids: Tensor | None,
-        mask: Tensor | None,
-        embeddings: Tensor | None,
-        keywords: dict[str, Any],
-        offsets: list[int],
-    ) -> Named:
-        """Check a call's tokens, in whichever form they come, after rows with these offsets."""
-        images = self._take_images(keywords := dict(keywords))
-        refuse_keywords(keywords)
-        if embeddings is not None:
-            for name in [*images, *["input_ids"] * (ids is not None)]:
-                raise ValueError(f"{name} would be ignored beside inputs_embeds: give only one")
-            return name_embeddings(self.engine, embeddings, mask, offsets)
-        checked = check_tokens(ids, mask, self.engine.bounds.vocab_size)
-        if self.multimodal and images:
-            return name_images(self.engine, self.multimodal, *checked, images, offsets)
-        return Named(*checked, NO_EMBEDDINGS)
+    # The methods of GenerationMixin, in the order in which it calls them.
 
     def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
         config, model_kwargs = super()._prepare_generation_config(*args, **kwargs)
         refuse_settings(config)
         return config, model_kwargs
 
+    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
+        theirs = {name: x for name, x in model_kwargs.items() if name not in _OUR_KEYWORDS}
+        super()._validate_model_kwargs(theirs)
+
     def _prepare_attention_mask_for_generation(
         self, tokens: Tensor, config: GenerationConfig, model_kwargs: dict[str, Any]
     ) -> Tensor:
-        """transformers takes every pad id for padding, but the model may have written some."""
+        """transformers takes every pad id for padding, but the model may have generated some."""
         mask = super()._prepare_attention_mask_for_generation(tokens, config, model_kwargs)
-        if (cache := model_kwargs.get(CACHE)) is None or cache.batch_size not in (1, len(tokens)):
+        cache = model_kwargs.get(CACHE)
+        if cache is None or cache.batch_size not in (1, len(tokens)):
             return mask
-        rows = zip(tokens.cpu().numpy(), mask.cpu().numpy(), itertools.cycle(cache.rows))
-        return torch.tensor(np.stack([mask_as_seen(*row) for row in rows])).to(mask)
-
-    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
-        theirs = {k: v for k, v in model_kwargs.items() if k not in ("pins", "named")}
-        super()._validate_model_kwargs(theirs)
+        rows = zip(tokens.cpu().numpy(), mask.cpu().numpy(), itertools.cycle(cache.sequences))
+        return torch.from_numpy(np.stack([unmask_generated_pads(*row) for row in rows])).to(mask)
 
     def _prepare_generated_length(self, *args: Any, **kwargs: Any) -> GenerationConfig:
         """transformers cuts a default length to the model's positions, which recall outlasts."""
         config = kwargs.get("generation_config") or args[0]
-        if isinstance(self.engine, RecallEngine) and config.max_new_tokens is None:
+        if self.engine.recaller is not None and config.max_new_tokens is None:
             if kwargs.get("has_default_max_length"):
                 config.max_new_tokens = config.max_length
         return super()._prepare_generated_length(*args, **kwargs)
 
     def _prepare_cache_for_generation(self, *args: Any, **kwargs: Any) -> None:
-        """Left to ``_begin``."""
+        """Keep transformers from making a cache of its own. ``_begin`` makes ours."""
 
     def _sample(self, input_ids: Tensor, **kwargs: Any) -> Any:
-        self._begin(input_ids, kwargs)
-        if any(hasattr(criterion, "eos_token_id") for criterion in kwargs["stopping_criteria"]):
-            watched = _WatchedCriteria(kwargs["stopping_criteria"])
-            kwargs |= {"stopping_criteria": watched, "watched": watched}
+        decoding = self._begin(input_ids, kwargs)
+        kwargs["stopping_criteria"] = decoding.watch(kwargs["stopping_criteria"])
         return super()._sample(input_ids, **kwargs)
 
     def _beam_search(self, input_ids: Tensor, **kwargs: Any) -> Any:
         self._begin(input_ids, kwargs)
         return super()._beam_search(input_ids, **kwargs)
-
-    def _begin(self, input_ids: Tensor, kwargs: dict[str, Any]) -> None:
-        """Make all checks before any work is done, and put a cache for every row in ``kwargs``."""
-        engine = self.engine
-        config = kwargs["generation_config"]
-        config.prefill_chunk_size = None  # the engine chunks by itself
-        ours = (
-            "logits_processor",
-            "stopping_criteria",
-            "generation_config",
-            "synced_gpus",
-            "streamer",
-            "attention_mask",
-            "logits_to_keep",
-            "use_cache",
-            "tokenizer",
-            "pins",
-            "named",
-            "inputs_embeds",
-            CACHE,
-        )
-        refuse_keywords({k: v for k, v in kwargs.items() if k not in ours and v is not None})
-        copies = max(config.num_beams or 1, config.num_return_sequences or 1)
-        if (named := kwargs.get("named")) is None:
-            checked = check_tokens(
-                input_ids, kwargs.get("attention_mask"), engine.bounds.vocab_size
-            )
-            named = Named(checked[0][::copies], checked[1][::copies], NO_EMBEDDINGS)
-        tokens, mask, vectors = named
-        if mask.shape != tokens.shape:
-            raise ValueError(
-                "generate needs the whole history, with an attention_mask of its shape"
-            )
-        prompts = real_rows(tokens, mask)
-        for row in (number for number, prompt in enumerate(prompts) if not len(prompt)):
-            raise ValueError(f"the prompt is empty: attention_mask hides every token of row {row}")
-        if self.ranks is not None:
-            if not self.ranks.agree(tokens.masked_fill(~mask, -1)):
-                raise ValueError("the ranks were given different prompts")
-            self.ranks.share_random_state()
-        cache = engine.cache_for(kwargs.get(CACHE), prompts, apart=copies > 1)
-        engine.check_prompts(cache, prompts)
-        may_end_early = any(type(c) is not MaxLengthCriteria for c in kwargs["stopping_criteria"])
-        certain = 0 if may_end_early else config.max_length - input_ids.shape[1] - 1
-        engine.check_length(int(mask.sum(1).max()) + certain)
-        if (pins := kwargs.pop("pins", None)) is not None:
-            engine.pin(cache, pins)
-        for criterion in kwargs["stopping_criteria"] if isinstance(engine, RecallEngine) else ():
-            if hasattr(criterion, "max_position_embeddings"):  # it would warn of the limit
-                criterion.max_position_embeddings = None
-
-        engine.begin(cache, prompts)
-        if copies > 1:  # read each prompt once, up to its last token
-            unseen = [p[seen:-1] for p, seen in zip(prompts, cache.seen, strict=True)]
-            engine.read(cache, unseen, vectors)
-            cache = cache.select_rows([row for row in range(len(tokens)) for _ in range(copies)])
-        named = named._replace(tokens=tokens.repeat_interleave(copies, 0))
-        kwargs |= {CACHE: cache, "named": named, "prompt_width": input_ids.shape[1]}
 
     def prepare_inputs_for_generation(
         self,
@@ -232,21 +151,69 @@ class BudgetedGenerationMixin(GenerationMixin):
         inputs_embeds: Tensor | None = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
-        """transformers looks for ``inputs_embeds`` here. They have been named already."""
-        prompt = kwargs["named"]
-        written = input_ids[:, kwargs["prompt_width"] :].cpu()
-        tokens = torch.cat([prompt.tokens, written], 1)
-        mask = torch.ones_like(tokens) if attention_mask is None else attention_mask
-        new = _unseen(kwargs[CACHE], mask.cpu().bool())
-        if (watched := kwargs.get("watched")) is not None and watched.finished is not None:
-            new &= ~watched.finished[:, None]
-        if written.numel():
-            self.engine.bounds.check_ids(written[:, -1:][new[:, -1:]].numpy())
-            self.engine.follow(kwargs[CACHE], real_rows(written[:, -1:], new[:, -1:]))
-        start = int(new.any(0).int().argmax()) if new.any() else -1
-        step = Named(tokens[:, start:], new[:, start:], prompt.vectors)
-        return {"generating": step, "cache": kwargs[CACHE], "logits_to_keep": 1}
+        """Return the arguments of ``forward`` for one step.
 
+        transformers inspects this signature to see which inputs the model takes.
+        """
+        return {"input_ids": input_ids, "decoding": kwargs["decoding"]}
 
-def _unseen(cache: Cache, mask: Tensor) -> Tensor:
-    return mask & (mask.cumsum(1) > torch.tensor(cache.seen)[:, None])
+    def _begin(self, input_ids: Tensor, kwargs: dict[str, Any]) -> Decoding:
+        """Make all checks, then prefill the prompts, and put the cache into the loop's ``kwargs``.
+
+        For beams or several samples, transformers has repeated each row of ``input_ids``.
+        """
+        unknown = {name: x for name, x in kwargs.items() if name not in _KNOWN_KEYWORDS}
+        refuse_keywords({name: value for name, value in unknown.items() if value is not None})
+        engine = self.engine
+        config = kwargs["generation_config"]
+        config.prefill_chunk_size = None  # the engine chunks by itself
+        copies = max(config.num_beams or 1, config.num_return_sequences or 1)
+        processed = self._distinct_prompts(input_ids, kwargs, copies)
+        prompts = unpadded_rows(processed.tokens, processed.mask)
+        for row, prompt in enumerate(prompts):
+            if not len(prompt):
+                raise ValueError(
+                    f"the prompt is empty: attention_mask hides every token of row {row}"
+                )
+        if self.ranks is not None:
+            if not self.ranks.agree(processed.tokens.masked_fill(~processed.mask, -1)):
+                raise ValueError("the ranks were given different prompts")
+            self.ranks.share_random_state()
+
+        criteria = kwargs["stopping_criteria"]
+        may_end_early = any(type(criterion) is not MaxLengthCriteria for criterion in criteria)
+        cache = engine.prepare(
+            kwargs.get(CACHE),
+            prompts,
+            pins=kwargs.pop("pins", None),
+            copy=copies > 1,
+            min_new_tokens=1 if may_end_early else config.max_length - input_ids.shape[1],
+        )
+        if engine.recaller is not None:
+            for criterion in criteria:
+                if hasattr(criterion, "max_position_embeddings"):  # it would warn of the limit
+                    criterion.max_position_embeddings = None
+
+        logits = engine.prefill(cache, prompts, processed.embeddings)
+        if copies > 1:
+            cache = cache.select_rows([row for row in range(len(prompts)) for _ in range(copies)])
+            logits = logits.repeat_interleave(copies, 0)
+        decoding = Decoding(engine, cache, logits)
+        kwargs.pop("attention_mask", None)  # which transformers would copy at every token
+        kwargs.update({CACHE: cache, "decoding": decoding})
+        return decoding
+
+    def _distinct_prompts(
+        self, input_ids: Tensor, kwargs: dict[str, Any], copies: int
+    ) -> ProcessedInputs:
+        """Return the prompts as the user gave them, before each was repeated ``copies`` times."""
+        processed = kwargs.pop("processed_inputs", None)
+        if processed is None:
+            vocab_size = self.engine.bounds.vocab_size
+            tokens, mask = check_tokens(input_ids, kwargs.get("attention_mask"), vocab_size)
+            processed = ProcessedInputs(tokens[::copies], mask[::copies], NO_EMBEDDINGS)
+        if processed.mask.shape != processed.tokens.shape:
+            raise ValueError(
+                "generate needs the whole history, with an attention_mask of its shape"
+            )
+        return processed

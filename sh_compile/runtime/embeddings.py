@@ -1,59 +1,75 @@
-"""Tokens that come as vectors, as those of a picture do.
+"""Tokens that come as embeddings and have no id: ``inputs_embeds``, and an image's patches.
 
-Each gets a *name*, a number past every id that follows from its content. So the rest of the runtime
-sees only integers, and a row's hash tells one picture from another.
+Each is replaced by a *content hash*, an integer above every id. So the rest of the runtime handles
+only integers, and a sequence's own hash tells one image from another.
 """
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from ..layout import OptionalInputs, OptionalIO, StepInputs
-from .row import Row
+from .tokens import FIRST_CONTENT_HASH
 
-FIRST_NAME = 2**62
+
+class EmbeddedToken(NamedTuple):
+    embedding: np.ndarray  # [width]
+    rope_offsets: np.ndarray  # [axes], added to each axis of its rotary position
+
+
+class EmbeddingsStep(NamedTuple):
+    """The arguments of ``Runner.embeddings_step``, and each row's rotary offset after it."""
+
+    inputs: StepInputs[np.ndarray]
+    optional_inputs: OptionalInputs[np.ndarray]
+    rope_offsets: list[int]
 
 
 @dataclass
 class InputEmbeddings:
-    """Those of one call, by name. Each has its offsets, one for each axis of its position."""
+    """The embeddings that one call was given, by their content hashes."""
 
-    named: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
-    wants_hidden: bool = False
+    by_hash: dict[int, EmbeddedToken] = field(default_factory=dict)
 
-    def add(self, vector: np.ndarray, offsets: np.ndarray) -> int:
-        digest = hashlib.blake2b(vector.tobytes() + offsets.tobytes(), digest_size=7).digest()
-        self.named[name := FIRST_NAME + int.from_bytes(digest)] = vector, offsets
-        return name
+    def add(self, embedding: np.ndarray, rope_offsets: np.ndarray) -> int:
+        """Keep an embedding, and return the content hash that stands for it among the tokens."""
+        content = embedding.tobytes() + rope_offsets.tobytes()
+        digest = hashlib.blake2b(content, digest_size=7).digest()
+        content_hash = FIRST_CONTENT_HASH + int.from_bytes(digest)
+        self.by_hash[content_hash] = EmbeddedToken(embedding, rope_offsets)
+        return content_hash
 
-    def need_embeddings_step(self, tokens: np.ndarray, rows: Sequence[Row]) -> bool:
-        has_names = bool(self.named) and tokens.max() >= FIRST_NAME
-        return self.wants_hidden or has_names or any(row.offset or row.source for row in rows)
+    def occur_in(self, tokens: np.ndarray) -> bool:
+        return bool(self.by_hash) and tokens.max() >= FIRST_CONTENT_HASH
 
     def for_step(
-        self, inputs: StepInputs[np.ndarray], rows: Sequence[Row], optional_io: OptionalIO
-    ) -> tuple[StepInputs[np.ndarray], OptionalInputs[np.ndarray], list[int]]:
-        """A wide step's inputs, and each row's offset after it. Ids take that of the last name."""
+        self, inputs: StepInputs[np.ndarray], rope_offsets: list[int], optional_io: OptionalIO
+    ) -> EmbeddingsStep:
+        """Replace the content hashes among a step's tokens by indices into a table of embeddings.
+
+        ``rope_offsets`` has each row's offset before the step. A token with an id takes the largest
+        offset of the last embedding before it, as text does after an image in Qwen2-VL.
+        """
         tokens = inputs.tokens.copy()
-        after = [row.offset for row in rows]
+        offsets_after = list(rope_offsets)
         offsets = np.empty((*tokens.shape, optional_io.axes), np.int64)
-        offsets[...] = np.array(after)[:, None, None]
-        vectors = [
-            np.zeros(optional_io.width, np.float32)
-        ] * 2  # a compiler takes a size of 1 as fixed
-        for row, column in np.argwhere(tokens >= FIRST_NAME):
-            vector, own = self.named[int(tokens[row, column])]
-            tokens[row, column] = -1 - len(vectors)
-            vectors.append(vector)
+        offsets[...] = np.array(rope_offsets)[:, None, None]
+        # The table starts with two spare rows, since a compiler takes a size of 1 for a constant.
+        table = [np.zeros(optional_io.width, np.float32)] * 2
+        for row, column in np.argwhere(tokens >= FIRST_CONTENT_HASH):
+            token = self.by_hash[int(tokens[row, column])]
+            tokens[row, column] = -1 - len(table)
+            table.append(token.embedding)
             if optional_io.axes:
-                offsets[row, column:] = after[row] = int(own.max())
-                offsets[row, column] = own
-        extras = OptionalInputs[np.ndarray](
-            np.stack(vectors), offsets.reshape(tokens.size, optional_io.axes)
+                offsets_after[row] = int(token.rope_offsets.max())
+                offsets[row, column] = token.rope_offsets
+                offsets[row, column + 1 :] = offsets_after[row]
+        optional_inputs = OptionalInputs[np.ndarray](
+            np.stack(table), offsets.reshape(tokens.size, optional_io.axes)
         )
-        return inputs._replace(tokens=tokens), extras, after
+        return EmbeddingsStep(inputs._replace(tokens=tokens), optional_inputs, offsets_after)
 
 
 NO_EMBEDDINGS = InputEmbeddings()

@@ -1,53 +1,57 @@
-"""The keys and values of an encoder's output, which are made once for a row and only read."""
+"""The cross-attention keys and values of an encoder-decoder.
+
+They are computed once for each sequence, from its encoder's output, and are never evicted.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..layout import dtype_name
-from .backend import Array, Device
+from .device import Array, Device
 
-HIDDEN = -1e30
+MASKED = -1e30  # the attention bias of padding
 
 
 @dataclass(frozen=True, eq=False)
 class EncoderKV:
-    """Of one row, without padding. Copies of the row share it."""
+    """One sequence's cross-attention keys and values, without padding. Its copies share them."""
 
-    arrays: Sequence[Array]  # each site's keys and values, [heads, tokens, width]
+    arrays: Sequence[Array]  # each layer's keys and then its values, [heads, tokens, width]
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in self.arrays)
+        return sum(array.nbytes for array in self.arrays)
 
 
 @dataclass(frozen=True)
-class Stacked:
-    """The sources of a batch, as a step takes them."""
+class EncoderKVBatch:
+    """The cross-attention keys and values of a batch, padded and stacked as a step takes them."""
 
-    sources: tuple[EncoderKV, ...] = ()
-    arrays: Sequence[Array] = ()
+    rows: tuple[EncoderKV, ...] = ()
+    arrays: Sequence[Array] = ()  # a bias [batch, tokens], then [batch, heads, tokens, width] each
+
+    @classmethod
+    def of(cls, rows: tuple[EncoderKV, ...], device: Device) -> EncoderKVBatch:
+        lengths = [row.arrays[0].shape[1] for row in rows]
+        bias = device.zeros((len(rows), max(lengths)), "float32")
+        for row, length in enumerate(lengths):
+            bias[row, length:] = MASKED
+        by_layer = zip(*(row.arrays for row in rows), strict=True)
+        return cls(rows, [bias, *(_stack(arrays, max(lengths), device) for arrays in by_layer)])
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in self.arrays) if len(self.sources) > 1 else 0
-
-    @classmethod
-    def of(cls, sources: tuple[EncoderKV, ...], device: Device) -> "Stacked":
-        lengths = [source.arrays[0].shape[1] for source in sources]
-        bias = device.empty((len(sources), max(lengths)), "float32")
-        for row, length in enumerate(lengths):
-            bias[row, :length] = 0
-            bias[row, length:] = HIDDEN
-        by_site = zip(*(source.arrays for source in sources), strict=True)
-        return cls(sources, [bias, *(_padded(rows, max(lengths), device) for rows in by_site)])
+        """The memory beyond the rows' own. A batch of one is only a view of its row."""
+        return sum(array.nbytes for array in self.arrays) if len(self.rows) > 1 else 0
 
 
-def _padded(rows: Sequence[Array], length: int, device: Device) -> Array:
-    if len(rows) == 1:
-        return rows[0][None]
-    heads, _, width = rows[0].shape
-    stacked = device.empty((len(rows), heads, length, width), dtype_name(rows[0].dtype))
-    for padded, row in zip(stacked, rows, strict=True):
-        padded[:, : row.shape[1]] = row
-        padded[:, row.shape[1] :] = 0
+def _stack(arrays: Sequence[Array], length: int, device: Device) -> Array:
+    if len(arrays) == 1:
+        return arrays[0][None]
+    heads, _, width = arrays[0].shape
+    stacked = device.zeros((len(arrays), heads, length, width), dtype_name(arrays[0].dtype))
+    for padded, array in zip(stacked, arrays, strict=True):
+        padded[:, : array.shape[1]] = array
     return stacked

@@ -1,65 +1,56 @@
-"""The loop that feeds tokens to a back end: the same for prefill and decode, torch and ONNX."""
+"""The engine: it prepares a cache for prompts, prefills them, and decodes, on any back end.
+
+    cache = engine.prepare(cache, prompts)      each row now holds a prefix of its prompt
+    logits = engine.prefill(cache, prompts)     the rest of the prompts, with recall
+    logits = engine.decode(cache, tokens)       one more token for each row, again and again
+
+Both our scheduler and transformers' ``generate`` make these calls. ``feed`` is the model's plain
+forward pass. Each of them cuts its tokens into steps for the ``Executor``, which evicts.
+"""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..files import PathLike
-from ..layout import Layout, StepInputs, dtype_name
-from ..report import Limit
-from . import schedule
-from .backend import Array, Job, Runner
-from .cache import Cache, Weights
+from ..layout import Layout, dtype_name
+from .bounds import Bounds
+from .cache import Cache
+from .cache_file import read_cache
+from .device import Array
 from .embeddings import NO_EMBEDDINGS, InputEmbeddings
-from .row import Row
-
-Advance = Callable[[Row, np.ndarray], Row]  # what a step's tokens make of a row
-
-
-class Bounds(NamedTuple):
-    """What a model can take."""
-
-    vocab_size: int
-    limit: Limit | None = None
-    context_length: int | None = None  # past it we warn, once
-
-    @property
-    def longest(self) -> int | None:
-        """The length up to which the model is trained and the graph holds, if there is one."""
-        lengths = self.context_length, self.limit.tokens if self.limit else None
-        return min(filter(None, lengths), default=None)
-
-    def check_ids(self, ids: np.ndarray) -> None:
-        if len(outside := ids[(ids < 0) | (ids >= self.vocab_size)]):
-            raise ValueError(
-                f"token id {int(outside[0])} is outside the vocabulary (0 to {self.vocab_size - 1})"
-            )
-
-    def check(self, tokens: int) -> None:
-        if (limit := self.limit) is not None and tokens > limit.tokens:
-            raise ValueError(
-                f"the sequence would reach {tokens} tokens, but this model's position limit is "
-                f"{limit.tokens}: {limit.reason}"
-            )
+from .executor import Executor, pad_rows, split_rows
+from .recall import Recaller, Retriever
+from .rewind import rewind
+from .runner import Runner
+from .sequence import Sequence
+from .storage import KVStorage
+from .tokens import NO_TOKENS, TokenIds, has_id
+from .watch import NoWatch, Watch
+from .weights import Weights
 
 
 class Engine:
+    """Runs one model with one cache layout. It keeps no state of a request, so threads share it."""
+
     def __init__(
         self,
         runner: Runner,
         layout: Layout,
         weights: Weights,
         bounds: Bounds,
+        *,
+        retriever: Retriever | None = None,
         unsharded: Layout | None = None,
-        missed_changes: Callable[[], int] = int,
+        watch: Watch | None = None,
     ) -> None:
-        """All ranks must take the same steps, so those are cut by the ``unsharded`` layout.
-
-        ``missed_changes`` counts the changes to the model that the graph does not follow.
+        """
+        Args:
+            retriever: Finds evicted text to bring back. Without one, the engine only evicts.
+            unsharded: In a sharded model, the layout of all ranks' heads together.
+            watch: Notices changes to the user's model, if the graph was captured from one.
         """
         self.runner = runner
         self.layout = layout
@@ -68,18 +59,33 @@ class Engine:
         self.device = runner.device
         self.unsharded = unsharded or layout
         self.budgets = self.unsharded.budgets
-        self.most_pinned = self.unsharded.most_pinned
-        self.longest_step = min(runner.longest_step, self.unsharded.longest_step)
-        self._missed_changes = missed_changes
-        self._warned = False
+        self.executor = Executor(runner, layout, self.unsharded)
+        self.recaller = None
+        if retriever is not None:
+            self.recaller = Recaller(self.executor, retriever, bounds.longest)
+        self.watch: Watch = watch or NoWatch()
+        self._has_warned_of_length = False
 
-    def new_cache(self, rows: int) -> Cache:
-        return self._own(Cache(self.layout, self.weights, self.device, rows))
+    # Caches.
+
+    def new_cache(self, rows: int, pins: list[int] | None = None) -> Cache:
+        if pins is not None:
+            self.check_pins(pins)
+        cache = self.check_cache(
+            Cache(KVStorage.allocate(self.layout, self.device, rows), self.weights)
+        )
+        for row, pin in enumerate(pins or []):
+            cache.update_sequence(row, pinned=pin)
+        return cache
 
     def load_cache(self, path: PathLike) -> Cache:
-        return self._own(Cache.load(path, self.layout, self.weights, self.device))
+        storage, sequences = read_cache(path, self.layout, self.weights, self.device)
+        cache = Cache(storage, self.weights)
+        cache.sequences = sequences
+        return self.check_cache(cache)
 
     def check_cache(self, cache: object, rows: int | None = None) -> Cache:
+        """Return a user's ``cache`` argument if this model can go on from it, and else raise."""
         if not isinstance(cache, Cache):
             raise ValueError(
                 f"cache must come from lm.new_cache(), not be a {type(cache).__name__}"
@@ -87,125 +93,118 @@ class Engine:
         cache.check_fits(self.layout, self.weights, self.device)
         if rows not in (None, cache.batch_size):
             raise ValueError(f"the cache has {cache.batch_size} rows, but input_ids has {rows}")
-        return cache if cache.rewind else self._own(cache)
+        cache.rewind = self.rewind
+        return cache
 
-    def check_model(self) -> None:
-        if self._missed_changes():
-            raise ValueError(
-                "a weight or layer of the model has been replaced, or something that transform "
-                "had to copy has changed: transform it again"
-            )
+    def check_cache_for_prompts(self, cache: Cache, prompts: int) -> None:
+        """Raise unless a cache has a row for each prompt, or one used row that serves them all."""
+        self.check_cache(cache)
+        if cache.batch_size > 1 or cache.seen == [0]:
+            self.check_cache(cache, prompts)
 
-    def check_is_decoder(self) -> None:
-        """For the hosts that only continue a text."""
-        if self.runner.optional_io.sources:
-            raise ValueError(
-                "this is an encoder-decoder: open it with sh_compile.load, and call its generate"
-            )
+    def rewind(self, cache: Cache, lengths: list[int]) -> None:
+        """Shorten each row that is longer than ``lengths``, by prefilling its text again."""
+        self.watch.check_step()
+        rewind(cache, lengths, self._extend, margin=round(self.unsharded.mean_budget) // 2)
 
-    def check_length(self, tokens: int) -> None:
-        self.bounds.check(tokens)
+    # Generating.
 
-    def check_pins(self, pins: Sequence[int]) -> None:
-        if max(pins) > self.most_pinned:
-            raise ValueError(
-                f"cannot pin {max(pins)} tokens: this model can spare {self.most_pinned} slots for "
-                "them. Pin fewer, or raise the budget."
-            )
-        if any(pins) and not self.runner.holds_slots:
-            raise ValueError("this folder was exported by a release without pins: export it again")
-        if any(pins) and not self.budgets:
-            warnings.warn(
-                "every layer of this model has a sliding window, which will pass the pinned tokens",
-                stacklevel=2,
-            )
-
-    def pin(self, cache: Cache, pins: Sequence[int]) -> None:
-        """Keep each row's first so many tokens as they are."""
-        self.check_pins(pins)
-        for row, pin in zip(cache.rows, pins, strict=True):
-            if pin != row.pinned and row.seen > min(self.budgets, default=row.seen):
-                raise ValueError(
-                    f"cannot change the pin from {row.pinned} to {pin}: this cache has evicted "
-                    "tokens already. Give the pin to lm.new_cache."
-                )
-        for number, pin in enumerate(pins):
-            cache.note(number, pinned=pin)
-
-    def cache_for(
-        self, given: Cache | None, prompts: Sequence[np.ndarray], apart: bool = False
+    def prepare(
+        self,
+        cache: Cache | None,
+        prompts: list[np.ndarray],
+        *,
+        pins: list[int] | None = None,
+        copy: bool = False,
+        min_new_tokens: int = 1,
     ) -> Cache:
-        """A row for each prompt. A cache that goes on in several ways is copied, and stays."""
-        if given is None:
-            return self.new_cache(len(prompts))
-        if given.batch_size == 1 < len(prompts) and given.seen[0]:
-            return self.fork(given, [0] * len(prompts), prompts)
-        self.check_cache(given, len(prompts))
-        return self.fork(given, range(len(prompts)), prompts) if apart else given
+        """Return a cache in which each row holds a prefix of its prompt, ready for ``prefill``.
 
-    def fork(self, cache: Cache, sources: Sequence[int], prompts: Sequence[np.ndarray]) -> Cache:
-        """A new cache whose row i is a copy of ``sources[i]``, to go on to ``prompts[i]``."""
-        return cache.select_rows(sources)
+        A prompt is a row's whole text. A row whose text departs from it goes back to that point.
+        Whatever can be refused is refused before ``cache`` is touched.
 
-    def check_prompts(self, cache: Cache, prompts: Sequence[np.ndarray]) -> None:
-        """Raise unless each row can go on to its prompt, which is its whole text."""
-        for number, (row, prompt) in enumerate(zip(cache.rows, prompts, strict=True)):
-            if not row.begins(prompt):
-                raise ValueError(
-                    f"the history of row {number} does not extend the {row.seen} tokens that the "
-                    "cache has seen: give the whole history. To edit or shorten it, transform "
-                    "with recall=True, or use a new cache."
-                )
-
-    def read_ahead(self, cache: Cache, prompt: np.ndarray) -> bool:
-        """Take one step towards a prompt that extends a cache's only row, if ``begin`` can wait.
-
-        A host can so do other work between the steps, and the reply stays the same.
+        Args:
+            cache: To go on from. One used row serves several prompts, and then stays as it is.
+            pins: Each row's pin, if it is to change.
+            copy: Leave ``cache`` as it is in any case.
+            min_new_tokens: The length that each reply is certain to reach.
         """
-        coming = self._ahead(cache, prompt)
-        room = self.room(cache.rows[0])
-        if is_far := len(coming) > room:
-            self.read(cache, [coming[:room]])
-        return is_far
+        self.watch.check_step()
+        if cache is None:
+            cache = self.new_cache(len(prompts))
+            copy = False
+        self.check_cache_for_prompts(cache, len(prompts))
+        is_shared = cache.batch_size < len(prompts)
+        sources = [0] * len(prompts) if is_shared else list(range(len(prompts)))
+        if pins is None:
+            pins = [cache.sequences[source].pinned for source in sources]
+        else:
+            self.check_pins(pins)
+        for prompt, pin in zip(prompts, pins, strict=True):
+            if not self._can_restart(Sequence(pinned=pin), prompt):
+                self.bounds.check(len(prompt) + min_new_tokens - 1)  # the last is never fed
 
-    def begin(self, cache: Cache, prompts: Sequence[np.ndarray]) -> None:
-        """Get ready to write after checked prompts. What is left of them is the caller's to feed.
+        if is_shared or copy:
+            cache = self._fork(cache, sources, prompts)
+        for row, (prompt, pin) in enumerate(zip(prompts, pins, strict=True)):
+            self._set_pin(cache, row, pin)
+            _learn_missing_ids(cache, row, prompt)
+        self.rewind(cache, list(map(self._reusable_length, cache.sequences, prompts)))
+        return cache
 
-        A row that has seen all of its prompt has the logits of its last token.
+    def prefill_chunk(self, cache: Cache, prompt: np.ndarray) -> bool:
+        """Prefill one step of the prompt of a prepared cache's only row, if that leaves more to do.
+
+        Returns False once the rest must go through ``prefill``. A scheduler can so decode other
+        requests between the chunks, and the result stays the same.
         """
-        for number, (row, prompt) in enumerate(zip(cache.rows, prompts, strict=True)):
-            if row.seen == len(prompt) and row.logits is None:
-                cache.set_rows([number], [row.emptied()])
+        stop = self._recall_point(cache.sequences[0], prompt)
+        with cache.updating(), self.runner.running():
+            (pending,) = self._skip_to_last_restart(cache, [prompt[cache.seen[0] : stop]], keep=1)
+        room = self.executor.room(cache.sequences[0])
+        if len(pending) <= room:
+            return False
+        self._extend(cache, [pending[:room]])
+        return True
 
-    def follow(self, cache: Cache, written: Sequence[np.ndarray]) -> None:
-        """Called with what each row has just written, before that is fed."""
+    def prefill(
+        self, cache: Cache, prompts: list[np.ndarray], embeddings: InputEmbeddings = NO_EMBEDDINGS
+    ) -> Array:
+        """Prefill what a prepared cache lacks of its prompts, and return [batch, vocabulary].
 
-    def read(
-        self, cache: Cache, texts: Sequence[np.ndarray], vectors: InputEmbeddings = NO_EMBEDDINGS
-    ) -> None:
-        """Add each row's tokens, of which there may be none, and drop the logits."""
-        if any(map(len, texts)):
-            padded = _padded(texts, 2, filler=-1)
-            self.feed(cache, padded, padded >= 0, keep=1, vectors=vectors)
+        With recall, the spans that a prompt's last tokens call for come back before those tokens.
+        """
+        if self.recaller is not None:
+            stops = list(map(self._recall_point, cache.sequences, prompts))
+            recalling = {row: p for row, p in enumerate(prompts) if stops[row] < len(p)}
+            if recalling:  # the other rows go along up to their last tokens
+                pending = zip(prompts, cache.seen, stops, strict=True)
+                before = [prompt[:-1][seen:stop] for prompt, seen, stop in pending]
+                self._extend(cache, before, embeddings)
+                self.recaller.recall_for_prompts(cache, recalling)
 
-    def next_logits(self, cache: Cache, texts: Sequence[np.ndarray]) -> Array:
-        """The same, with the logits that follow: [B, vocabulary], and zeros for an empty text."""
-        padded = _padded(texts, 1, filler=-1)
-        return self.feed(cache, padded, padded >= 0, keep=1)[:, 0]
+        remainders = [prompt[seen:] for prompt, seen in zip(prompts, cache.seen, strict=True)]
+        tokens = pad_rows(remainders, 1, filler=-1)
+        logits = self.feed(cache, tokens, tokens >= 0, keep=1, embeddings=embeddings)[:, 0]
+        for row, remainder in enumerate(remainders):
+            if not len(remainder):
+                logits[row] = cache.sequences[row].last_logits
+        return logits
 
-    def pass_over(
-        self, cache: Cache, tokens: list[np.ndarray], advance: Advance = Row.after
-    ) -> None:
-        """Put tokens into the state by the schedule alone, as recall must."""
-        while any(map(len, tokens)):
-            taken, tokens = _split(tokens, list(map(self.room, cache.rows)))
-            shape = _padded(taken, min(2, self.longest_step)).shape
-            self._step(cache, taken, np.zeros(shape, bool), advance)
+    def decode(self, cache: Cache, tokens: list[int | None]) -> Array:
+        """Add one token to each row, and return the logits that follow: [batch, vocabulary].
 
-    def room(self, row: Row) -> int:
-        """How many tokens a row's next step may take."""
-        rooms = (schedule.room(row.taken, budget, self.layout.chunk) for budget in self.budgets)
-        return min([self.longest_step, *rooms])
+        A row whose token is None stays as it is, and its logits mean nothing.
+        """
+        self.watch.check_step()
+        rows = [NO_TOKENS if token is None else np.array([token]) for token in tokens]
+        self._check_positions(cache, rows)
+        with cache.updating(), self.runner.running():
+            if self.recaller is not None:
+                self.recaller.recall_for_replies(cache, rows)
+            return self._decode_step(cache, rows)
+
+    # The forward pass.
 
     def feed(
         self,
@@ -213,138 +212,204 @@ class Engine:
         tokens: ArrayLike,
         mask: ArrayLike,
         keep: int,
-        vectors: InputEmbeddings = NO_EMBEDDINGS,
+        embeddings: InputEmbeddings = NO_EMBEDDINGS,
+        *,
+        with_hidden_states: bool = False,
     ) -> Array:
-        """Add checked tokens [B, T] to a cache, and return their logits, with zeros for padding.
+        """Add checked tokens [batch, tokens] to a cache, and return their logits. It never recalls.
 
-        With ``keep``, only those of each row's last so many real tokens. Some tokens may be the
-        names of ``vectors``.
+        Args:
+            mask: False for padding, whose logits are zero.
+            keep: If not 0, only the logits of each row's last so many real tokens are returned.
+            embeddings: What the content hashes among the tokens stand for.
+            with_hidden_states: Let each token's last hidden state follow its logits.
         """
-        self.check_model()
+        self.watch.check_step()
         tokens = np.asarray(tokens)
         mask = np.asarray(mask)
-        real = [ids[shown] for ids, shown in zip(tokens, mask, strict=True)]
-        self._check_positions(cache, real)
-
+        rows = [ids[is_real] for ids, is_real in zip(tokens, mask, strict=True)]
+        self._check_positions(cache, rows)
         with cache.updating(), self.runner.running():
-            if tokens.shape[1] == 1 and mask.all():  # decode, with less work for the host
-                self._make_room(cache, real)
-                return self.device.array(self._step(cache, real, mask, vectors=vectors)[:, None])
-            return self._prefill(cache, real, mask, keep, vectors)
+            if mask.shape[1] == 1 and mask.all() and not (embeddings.by_hash or with_hidden_states):
+                return self._decode_step(cache, rows)[:, None]
 
-    def _own(self, cache: Cache) -> Cache:
-        return cache
+            rows = self._skip_to_last_restart(cache, rows, keep)
+            width = min(keep, mask.shape[1]) or mask.shape[1]
+            # For each token, the column of the result that its logits go to; negative for none.
+            if keep:
+                columns = [np.arange(width - len(row), width) for row in rows]
+            else:
+                columns = [np.flatnonzero(is_real) for is_real in mask]
+            restartable = list(map(self._can_restart, cache.sequences, rows))
+            result = None
+            while result is None or any(len(row) for row in rows):
+                rooms = self._make_room(cache, rows, restartable)
+                now, rows = split_rows(rows, rooms)
+                columns_now, columns = split_rows(columns, rooms)
+                step_width = min(self.executor.prefill_width(now), mask.shape[1])
+                targets = pad_rows(columns_now, step_width, filler=-1)
+                logits = self.executor.step(
+                    cache,
+                    now,
+                    width=step_width,
+                    pick=np.flatnonzero(targets >= 0),
+                    embeddings=embeddings,
+                    with_hidden_states=with_hidden_states,
+                )
+                if result is None:
+                    shape = cache.batch_size, width, logits.shape[1]
+                    result = self.device.zeros(shape, dtype_name(logits.dtype))
+                self._scatter(logits, targets, result)
+            return result
 
-    def _ahead(self, cache: Cache, prompt: np.ndarray) -> np.ndarray:
-        return prompt[cache.seen[0] :]
+    # Checks.
+
+    @property
+    def most_pinned(self) -> int:
+        """The most tokens that a sequence may pin."""
+        if self.recaller is None:
+            return self.unsharded.most_pinned
+        return min(self.unsharded.most_pinned, self.recaller.restarts.most_pinned)
+
+    def check_pins(self, pins: list[int]) -> None:
+        if not any(pins):
+            return
+        if max(pins) > self.most_pinned:
+            raise ValueError(
+                f"cannot pin {max(pins)} tokens: this model can spare {self.most_pinned} slots for "
+                "them. Pin fewer, or raise the budget."
+            )
+        if not self.runner.holds_slots:
+            raise ValueError("this folder was exported by a release without pins: export it again")
+        if not self.budgets:
+            warnings.warn(
+                "every layer of this model has a sliding window, which will pass the pinned tokens",
+                stacklevel=2,
+            )
+
+    def check_length(self, tokens: int) -> None:
+        """Raise if a text of so many token ids is too long. With recall, none is."""
+        if self.recaller is None:
+            self.bounds.check(tokens)
 
     def _check_positions(self, cache: Cache, tokens: list[np.ndarray]) -> None:
-        longest = max(row.position + len(ids) for row, ids in zip(cache.rows, tokens, strict=True))
-        self.check_length(longest)
-        self._warn_past_context(longest)
-
-    def _make_room(self, cache: Cache, tokens: list[np.ndarray]) -> list[int]:
-        """How many of each row's coming tokens the next step may take; at least one."""
-        return list(map(self.room, cache.rows))
-
-    def _held(self, row: Row, slots: int) -> int:
-        """How many first slots a head with this budget must not free or change."""
-        return row.pinned
-
-    def _prefill(
-        self,
-        cache: Cache,
-        tokens: list[np.ndarray],
-        mask: np.ndarray,
-        keep: int,
-        vectors: InputEmbeddings,
-    ) -> Array:
-        """Take as many of each row's real tokens as there is room for, until none is left."""
-        logits = None
-        width = min(keep, mask.shape[1]) or mask.shape[1]
-        # For each token, the column that its logits go to; negative if there is none.
-        if keep:
-            columns = [np.arange(width - len(ids), width) for ids in tokens]
-        else:
-            columns = list(map(np.flatnonzero, mask))
-        while logits is None or any(map(len, tokens)):
-            rooms = self._make_room(cache, tokens)
-            taken, tokens = _split(tokens, rooms)
-            places, columns = _split(columns, rooms)
-            # A lone last token of a prompt is padded, so that it needs no graph of its own.
-            targets = _padded(places, min(2, mask.shape[1], self.longest_step), filler=-1)
-            picked = self._step(cache, taken, targets >= 0, vectors=vectors)
-            if logits is None:
-                shape = cache.batch_size, width, picked.shape[1]
-                logits = self.device.empty(shape, dtype_name(picked.dtype))
-                logits[...] = 0
-            rows, offsets = np.nonzero(targets >= 0)
-            logits[rows, targets[rows, offsets]] = picked[: len(rows)]
-        return logits
-
-    def _step(
-        self,
-        cache: Cache,
-        tokens: list[np.ndarray],
-        wanted: np.ndarray,
-        advance: Advance = Row.after,
-        vectors: InputEmbeddings = NO_EMBEDDINGS,
-    ) -> Array:
-        """Evict where it is due, write the tokens, and return the logits at ``wanted`` [B, T]."""
-        rows, width = wanted.shape
-        count = np.array(list(map(len, tokens)))
-        if jobs := [job for row in np.flatnonzero(count) for job in self._due(cache, int(row))]:
-            self.runner.evict(jobs)
-        seen, start = np.array(list(zip(*((r.taken, r.position) for r in cache.rows), strict=True)))
-        cache.reserve(max(int((seen + count).max()), width))
-        pick = _padded([np.flatnonzero(wanted)], 2 if width > 1 else rows)[0]  # for fewer graphs
-        inputs = StepInputs(_padded(tokens, width), seen, start, count, pick)
-        if vectors.need_embeddings_step(inputs.tokens, cache.rows):
-            logits = self._embeddings_step(cache, inputs, vectors)
-        else:
-            logits = self.runner.step(inputs, cache.state)
-        cache.advance(map(advance, cache.rows, tokens))
-        return logits
-
-    def _embeddings_step(
-        self, cache: Cache, inputs: StepInputs[np.ndarray], vectors: InputEmbeddings
-    ) -> Array:
-        optional_io = self.runner.optional_io
-        inputs, extras, offsets = vectors.for_step(inputs, cache.rows, optional_io)
-        results = self.runner.embeddings_step(
-            inputs, cache.state, extras._replace(source=cache.sources())
-        )
-        cache.rows = tuple(replace(r, offset=n) for r, n in zip(cache.rows, offsets, strict=True))
-        return results if vectors.wants_hidden else results[:, : -optional_io.hidden or None]
-
-    def _due(self, cache: Cache, number: int) -> Iterator[Job]:
-        row = cache.rows[number]
-        layout = self.layout
-        due = {slots for slots in layout.budgets if schedule.is_due(row.taken, slots, layout.chunk)}
-        for index, group in enumerate(layout.groups if due else ()):
-            if group.slots in due and not group.ring:
-                arrays = [cache.state[t.name][number] for t in group.tensors]
-                held = self._held(row, group.slots)
-                yield Job(index, row.taken == group.slots, row.position, held, arrays)
-
-    def _warn_past_context(self, tokens: int) -> None:
+        """Raise if a row would pass the position limit, and warn once past the trained length."""
+        ends = [
+            sequence.position + len(row)
+            for sequence, row in zip(cache.sequences, tokens, strict=True)
+            if not self._can_restart(sequence, row)
+        ]
+        if not ends:
+            return
+        self.bounds.check(max(ends))
         trained = self.bounds.context_length
-        if trained is not None and tokens > trained and not self._warned:
-            self._warned = True
+        if trained is not None and max(ends) > trained and not self._has_warned_of_length:
+            self._has_warned_of_length = True
             warnings.warn(
                 f"the sequence is longer than the {trained} positions that the model was trained "
                 "for; quality may fall",
                 stacklevel=2,
             )
 
+    # The parts of `prepare`.
 
-def _split(rows: list[np.ndarray], at: list[int]) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    pairs = list(zip(rows, at, strict=True))
-    return [row[:n] for row, n in pairs], [row[n:] for row, n in pairs]
+    def _fork(self, cache: Cache, sources: list[int], prompts: list[np.ndarray]) -> Cache:
+        """Copy a row of ``cache`` for each prompt.
+
+        If the copies will go back, one of them does so first. Its checkpoint then serves them all,
+        and ``cache`` keeps it for the next time.
+        """
+        shortest = cache.seen
+        for source, prompt in zip(sources, prompts, strict=True):
+            length = self._reusable_length(cache.sequences[source], prompt)
+            shortest[source] = min(shortest[source], length)
+        if shortest != cache.seen:
+            scout = cache.clone()
+            self.rewind(scout, shortest)
+            for row, sequence in enumerate(scout.sequences):
+                if sequence.checkpoint is not None:
+                    cache.update_sequence(row, checkpoint=sequence.checkpoint)
+        return cache.select_rows(sources)
+
+    def _set_pin(self, cache: Cache, row: int, pin: int) -> None:
+        """Change a row's pin. If it may have lost tokens already, it starts again."""
+        sequence = cache.sequences[row]
+        if pin == sequence.pinned:
+            return
+        has_evicted = sequence.seen > min(self.budgets, default=sequence.seen)
+        if has_evicted or sequence.skipped or sequence.recalled:
+            cache.clear_row(row, replace(sequence.emptied(), pinned=pin))
+        else:
+            cache.update_sequence(row, pinned=pin)
+
+    def _reusable_length(self, sequence: Sequence, prompt: np.ndarray) -> int:
+        """Return how many of its tokens a sequence can keep on the way to a prompt."""
+        shared = sequence.shared_length(prompt)
+        if shared == sequence.seen < len(prompt):
+            return shared
+        recall_point = self._recall_point(sequence.emptied(), prompt)
+        if shared == sequence.seen == recall_point and sequence.last_logits is not None:
+            return shared
+        length = min(shared, recall_point, len(prompt) - 1)
+        return length if has_id(sequence.ids.array[:length]).all() else 0
+
+    def _recall_point(self, sequence: Sequence, prompt: np.ndarray) -> int:
+        """Return how many of a prompt's tokens are prefilled before spans are recalled for it.
+
+        That is all of them if there is nothing to recall. ``sequence`` is a prefix of the prompt.
+        """
+        if self.recaller is None:
+            return len(prompt)
+        return self.recaller.recall_point(sequence, prompt)
+
+    # The parts of `feed`.
+
+    def _extend(
+        self, cache: Cache, tokens: list[np.ndarray], embeddings: InputEmbeddings = NO_EMBEDDINGS
+    ) -> None:
+        """Add each row's tokens, of which there may be none, and drop the logits."""
+        if any(len(row) for row in tokens):
+            padded = pad_rows(tokens, 2, filler=-1)
+            self.feed(cache, padded, padded >= 0, keep=1, embeddings=embeddings)
+
+    def _decode_step(self, cache: Cache, tokens: list[np.ndarray]) -> Array:
+        """Run a step of at most one token a row, and return a copy of each row's logits."""
+        self._make_room(cache, tokens, list(map(self._can_restart, cache.sequences, tokens)))
+        is_active = np.array([len(row) > 0 for row in tokens])
+        pick = np.where(is_active, np.arange(len(tokens)), is_active.argmax())
+        return self.device.array(self.executor.step(cache, tokens, width=1, pick=pick))
+
+    def _can_restart(self, sequence: Sequence, coming: np.ndarray) -> bool:
+        return self.recaller is not None and self.recaller.restarts.can_restart(sequence, coming)
+
+    def _skip_to_last_restart(
+        self, cache: Cache, tokens: list[np.ndarray], keep: int
+    ) -> list[np.ndarray]:
+        if self.recaller is None or not keep:
+            return tokens
+        return self.recaller.skip_to_last_restart(cache, tokens, keep)
+
+    def _make_room(
+        self, cache: Cache, tokens: list[np.ndarray], restartable: list[bool]
+    ) -> list[int]:
+        """Restart the rows that are at the position limit. Return the tokens each may take next."""
+        until_restart: dict[int, int] = {}
+        if self.recaller is not None:
+            coming = {row: ids for row, ids in enumerate(tokens) if restartable[row] and len(ids)}
+            until_restart = self.recaller.restart_where_due(cache, coming)
+        rooms = [self.executor.room(sequence) for sequence in cache.sequences]
+        return [min(room, until_restart.get(row, room)) for row, room in enumerate(rooms)]
+
+    def _scatter(self, logits: Array, targets: np.ndarray, result: Array) -> None:
+        """Copy a step's logits to the columns of ``result`` that ``targets`` names for them."""
+        rows, offsets = np.nonzero(targets >= 0)
+        if len(rows):
+            row_index, column_index = self.device.array(np.stack([rows, targets[rows, offsets]]))
+            result[row_index, column_index] = logits[: len(rows)]
 
 
-def _padded(rows: Sequence[np.ndarray], least: int, filler: int = 0) -> np.ndarray:
-    result = np.full((len(rows), max(least, *map(len, rows))), filler, np.int64)
-    for padded, row in zip(result, rows, strict=True):
-        padded[: len(row)] = row
-    return result
+def _learn_missing_ids(cache: Cache, row: int, prompt: np.ndarray) -> None:
+    """A row that was loaded without its ids takes them from a prompt that has the same hash."""
+    sequence = cache.sequences[row]
+    if sequence.ids.missing and sequence.is_prefix_of(prompt):
+        cache.update_sequence(row, ids=TokenIds.of(prompt[: sequence.seen]))

@@ -1,4 +1,4 @@
-"""An engine as a folder holds it, apart from its runner."""
+"""An engine in a saved or exported folder: all of it but the graphs, which are the back end's."""
 
 from pathlib import Path
 from typing import Any
@@ -10,16 +10,20 @@ from ..layout import Layout
 from ..layout.formats.layout import StoredLayout
 from ..layout.formats.manifest import SIMHASHES, Manifest, StoredOptionalIO, StoredReport
 from ..report import Report
-from .backend import Runner
-from .cache import Weights
-from .engine import Bounds, Engine
-from .recall import RecallEngine, SimHashTable
+from .bounds import Bounds
+from .engine import Engine
+from .recall import LexicalRetriever, SimHashTable
+from .runner import Runner
+from .weights import Weights
 
 
 def store_engine(
     folder: Path, engine: Engine, layout: Layout, report: Report, source: str
 ) -> dict[str, Any]:
-    """Write what takes a file of its own, and return the fields of ``Contents``."""
+    """Write the engine's own files, and return the fields that it gives the folder's manifest.
+
+    ``source`` is the hub id or the folder that the model came from.
+    """
     fields: dict[str, Any] = {
         "model": engine.weights.fingerprint(),
         "behaviour": engine.weights.behaviour(),
@@ -29,20 +33,23 @@ def store_engine(
         "report": StoredReport.model_validate(report.to_dict()),
         "files": {},
     }
-    if any(optional_io := engine.runner.optional_io):
+    optional_io = engine.runner.optional_io
+    if any(optional_io):
         fields["ports"] = StoredOptionalIO(**optional_io._asdict())
-    if not isinstance(engine, RecallEngine):
-        return fields
-    engine.simhash.signatures.tofile(folder / SIMHASHES)
-    return fields | {"message_ends": engine.simhash.message_ends}
+    if engine.recaller is not None:
+        engine.recaller.retriever.save(folder)
+        fields["message_ends"] = engine.recaller.retriever.message_ends
+    return fields
 
 
-def open_engine(folder: PathLike, contents: Manifest, runner: Runner) -> tuple[Engine, Report]:
-    layout = contents.layout.load()
-    report = contents.report.load()
+def open_engine(folder: PathLike, manifest: Manifest, runner: Runner) -> tuple[Engine, Report]:
+    """Build the engine of a folder, around a runner that has loaded the folder's graphs."""
+    layout = manifest.layout.load()
+    report = manifest.report.load()
+    retriever = None
+    if layout.recall is not None:
+        simhashes = np.fromfile(Path(folder, SIMHASHES), np.uint8).reshape(report.vocab_size, -1)
+        retriever = LexicalRetriever(SimHashTable(simhashes), manifest.message_ends or (), layout)
+    weights = Weights.known_as(manifest.model, manifest.behaviour)
     bounds = Bounds(report.vocab_size, report.limit, report.context_length)
-    parts = runner, layout, Weights.known_as(contents.model, contents.behaviour), bounds
-    if layout.recall is None:
-        return Engine(*parts), report
-    signatures = np.fromfile(Path(folder, SIMHASHES), np.uint8).reshape(bounds.vocab_size, -1)
-    return RecallEngine(SimHashTable(signatures, contents.message_ends or ()), *parts), report
+    return Engine(runner, layout, weights, bounds, retriever=retriever), report

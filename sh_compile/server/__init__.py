@@ -1,13 +1,12 @@
-"""OpenAI's API over any engine, with continuous batching. No torch.
+"""An OpenAI-compatible HTTP server over any engine. Nothing here imports torch.
 
-HTTP's thread     requests -> intake -> |          | -> responses
-                                        | exchange |
-the model's         scheduler, places <-|          |
+HTTP's thread:       protocol -> input_processor -> |               | -> responses
+                                                    | request_queue |
+the model's thread:         generation.Scheduler <- |               |
 """
 
 from .app import build_app
-from .exchange import Exchange
 from .guards import Limits
-from .intake import Intake
-from .process import follow, serve
-from .scheduler import Scheduler
+from .input_processor import InputProcessor
+from .process import follow, new_scheduler, serve
+from .request_queue import RequestQueue

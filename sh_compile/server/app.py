@@ -9,19 +9,19 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 
-from .exchange import Exchange, RequestFailedError
+from ..generation import Scheduler
 from .guards import Gate, Limits, as_refusal, refusal
-from .intake import Intake
+from .input_processor import InputProcessor
 from .metrics import Metrics
-from .requests import Chat, Completion
+from .protocol import ChatRequest, CompletionRequest
+from .request_queue import RequestFailedError, RequestQueue
 from .responses import Answer, ChatAnswer, CompletionAnswer, Json
-from .scheduler import Scheduler
 
 UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 def build_app(
-    name: str, intake: Intake, scheduler: Scheduler, exchange: Exchange, limits: Limits
+    name: str, inputs: InputProcessor, scheduler: Scheduler, queue: RequestQueue, limits: Limits
 ) -> FastAPI:
     app = FastAPI(
         title="sh_compile",
@@ -33,7 +33,7 @@ def build_app(
     app.add_middleware(Gate, limits)
     for kind in (RequestValidationError, HTTPException, RequestFailedError, Exception):
         app.add_exception_handler(kind, as_refusal)
-    metrics = Metrics(scheduler, exchange)
+    metrics = Metrics(scheduler, inputs.pool, queue)
     watchers = set[asyncio.Task[None]]()
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "sh_compile"}
 
@@ -42,37 +42,37 @@ def build_app(
 
     async def close_with(connection: Request, number: int) -> None:
         await connection.receive()  # returns when the client has left, or has had its response
-        exchange.close(number)
+        queue.close(number)
 
     async def answer(
-        request: Chat | Completion, connection: Request, form: type[Answer]
+        request: ChatRequest | CompletionRequest, connection: Request, form: type[Answer]
     ) -> Response:
         if request.model is not None and request.model != name:
             return unknown(request.model)
-        if len(exchange) >= limits.requests:
-            metrics.turned_away.inc()
+        if len(queue) >= limits.requests:
+            metrics.queue_full.inc()
             return refusal(429, "the queue is full: try again later", code="rate_limit_exceeded")
-        number = exchange.open()
+        number = queue.open()
         since = time.monotonic()
         watchers.add(watcher := asyncio.create_task(close_with(connection, number)))
         watcher.add_done_callback(watchers.discard)
         try:
-            works = await asyncio.to_thread(intake.works, number, request, scheduler.places.texts())
+            requests = await asyncio.to_thread(inputs.process, number, request)
         except ValueError as error:
             return refusal(400, str(error))
-        tokens = metrics.watch(works, exchange.answer(works), since)
-        shaped = form(name, works, intake.tokenizer)
+        tokens = metrics.watch(requests, queue.generate(requests), since)
+        shaped = form(name, requests, inputs.tokenizer)
         if not request.stream:
             return JSONResponse(await shaped.whole(tokens))
         events = shaped.events(tokens, request.stream_options.include_usage)
         return StreamingResponse(events, headers=UNBUFFERED, media_type="text/event-stream")
 
     @app.post("/v1/chat/completions")
-    async def chat(request: Chat, connection: Request) -> Response:
+    async def chat(request: ChatRequest, connection: Request) -> Response:
         return await answer(request, connection, ChatAnswer)
 
     @app.post("/v1/completions")
-    async def complete(request: Completion, connection: Request) -> Response:
+    async def complete(request: CompletionRequest, connection: Request) -> Response:
         return await answer(request, connection, CompletionAnswer)
 
     @app.get("/v1/models")

@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .exchange import RequestFailedError
+from .request_queue import RequestFailedError
 from .responses import error_body
 
 

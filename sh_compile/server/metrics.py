@@ -1,54 +1,62 @@
-"""What ``/metrics`` tells."""
+"""The Prometheus metrics at ``/metrics``."""
 
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from .exchange import Exchange
-from .scheduler import Scheduler, Token, Work
+from ..generation import CachePool, Request, Scheduler, TokenOutput
+from .request_queue import RequestQueue
 
-SECONDS = [0.005 * 2**n for n in range(16)]
+LATENCY_BUCKETS = [0.005 * 2**exponent for exponent in range(16)]  # seconds
 
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler, exchange: Exchange) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        gauges = {
-            "rows": ("Replies that fit at a time", lambda: scheduler.places.rows),
-            "rows_running": ("Replies being written", lambda: len(scheduler.running)),
-            "rows_kept": ("Conversations kept for a next turn", lambda: len(scheduler.places.kept)),
-            "prompts_waiting": ("Prompts without a row yet", lambda: len(scheduler.waiting)),
-            "requests_open": ("Requests in hand", lambda: len(exchange)),
-        }
-        for name, (meaning, read) in gauges.items():
-            Gauge(f"sh_compile_{name}", meaning, registry=registry).set_function(read)
-        self.tokens = Counter("sh_compile_tokens", "Tokens", ["kind"], registry=registry)
-        self.ends = Counter("sh_compile_replies", "Replies", ["ended_by"], registry=registry)
-        self.turned_away = Counter("sh_compile_queue_full", "Requests refused", registry=registry)
-        self.waits = Histogram(
+    """Gauges that look at the scheduler when they are asked, and counters of what has happened."""
+
+    def __init__(self, scheduler: Scheduler, pool: CachePool, queue: RequestQueue) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self._gauge("rows", "Replies that fit at a time", lambda: pool.max_batch)
+        self._gauge("rows_running", "Replies being generated", lambda: len(pool.replies))
+        self._gauge("rows_kept", "Conversations in the prefix cache", lambda: len(pool.prefixes))
+        self._gauge("prompts_waiting", "Prompts without a row yet", lambda: len(scheduler.waiting))
+        self._gauge("requests_open", "Requests in hand", lambda: len(queue))
+        self.tokens = Counter("sh_compile_tokens", "Tokens", ["kind"], registry=self.registry)
+        self.replies = Counter(
+            "sh_compile_replies", "Replies", ["ended_by"], registry=self.registry
+        )
+        self.queue_full = Counter(
+            "sh_compile_queue_full", "Requests refused", registry=self.registry
+        )
+        self.latency = Histogram(
             "sh_compile_token_seconds",
             "Time to a reply's first token, and to each later one",
             ["token"],
-            buckets=SECONDS,
-            registry=registry,
+            buckets=LATENCY_BUCKETS,
+            registry=self.registry,
         )
 
     async def watch(
-        self, works: Sequence[Work], tokens: AsyncIterator[Token], since: float
-    ) -> AsyncIterator[Token]:
-        prompts = {min(work.choices): len(work.prompt) for work in works}
-        latest = dict[int, float]()
-        async for token in tokens:
+        self, requests: Sequence[Request], outputs: AsyncIterator[TokenOutput], arrival: float
+    ) -> AsyncIterator[TokenOutput]:
+        """Pass on the tokens of one HTTP request, and count them. ``arrival`` is when it came."""
+        # A prompt is counted once, at the first token of its first choice.
+        uncounted_prompts = {min(request.choices): len(request.prompt) for request in requests}
+        last_token_time: dict[int, float] = {}
+        async for output in outputs:
             now = time.monotonic()
-            which = "later" if token.choice in latest else "first"
-            self.waits.labels(which).observe(now - latest.get(token.choice, since))
-            latest[token.choice] = now
+            which = "later" if output.choice in last_token_time else "first"
+            self.latency.labels(which).observe(now - last_token_time.get(output.choice, arrival))
+            last_token_time[output.choice] = now
             self.tokens.labels("written").inc()
-            if length := prompts.pop(token.choice, 0):
-                self.tokens.labels("read").inc(length - token.reused)
-                self.tokens.labels("reused").inc(token.reused)
-            if token.ended_by:
-                self.ends.labels(token.ended_by).inc()
-            yield token
+            if output.choice in uncounted_prompts:
+                prompt_length = uncounted_prompts.pop(output.choice)
+                self.tokens.labels("read").inc(prompt_length - output.num_cached_tokens)
+                self.tokens.labels("reused").inc(output.num_cached_tokens)
+            if output.finish_reason is not None:
+                self.replies.labels(output.finish_reason).inc()
+            yield output
+
+    def _gauge(self, name: str, meaning: str, read: Callable[[], int]) -> None:
+        Gauge(f"sh_compile_{name}", meaning, registry=self.registry).set_function(read)

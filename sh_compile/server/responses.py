@@ -7,9 +7,8 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from ..generation import Tokenizer
-from .exchange import RequestFailedError
-from .scheduler import Token, Work
+from ..generation import Request, Tokenizer, TokenOutput
+from .request_queue import RequestFailedError
 
 Json = dict[str, Any]
 
@@ -31,21 +30,23 @@ class Answer:
     kind: str
     chunk_kind: str
 
-    def __init__(self, model: str, works: Sequence[Work], tokenizer: Tokenizer) -> None:
+    def __init__(self, model: str, requests: Sequence[Request], tokenizer: Tokenizer) -> None:
         self.head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time())}
         self.head["model"] = model
-        self.works = works
+        self.requests = requests
         self.tokenizer = tokenizer
-        self.tokens = defaultdict[int, list[Token]](list)  # by choice
+        self.tokens = defaultdict[int, list[TokenOutput]](list)  # by choice
         self.before = tokenizer.encode("a", special=False)  # alone, a token may lose its space
 
-    async def whole(self, tokens: AsyncIterator[Token]) -> Json:
+    async def whole(self, tokens: AsyncIterator[TokenOutput]) -> Json:
         async for token in tokens:
             self.tokens[token.choice].append(token)
         choices = [self._choice(some, streamed=False) for _, some in sorted(self.tokens.items())]
         return self.head | {"object": self.kind, "choices": choices, "usage": self._usage()}
 
-    async def events(self, tokens: AsyncIterator[Token], with_usage: bool) -> AsyncIterator[str]:
+    async def events(
+        self, tokens: AsyncIterator[TokenOutput], with_usage: bool
+    ) -> AsyncIterator[str]:
         head = self.head | {"object": self.chunk_kind} | ({"usage": None} if with_usage else {})
         try:
             async for token in tokens:
@@ -57,28 +58,30 @@ class Answer:
             yield _event(error_body(500, str(error)))
         yield "data: [DONE]\n\n"
 
-    def _choice(self, tokens: Sequence[Token], streamed: bool) -> Json:
+    def _choice(self, tokens: Sequence[TokenOutput], streamed: bool) -> Json:
         last = tokens[-1]
         text = "".join(token.text for token in tokens)
         return {
             "index": last.choice,
             **self._content(text, streamed, is_first=len(self.tokens[last.choice]) == len(tokens)),
             "logprobs": self._logprobs(tokens) if last.logprobs else None,
-            "finish_reason": FINISH[last.ended_by],
+            "finish_reason": FINISH[last.finish_reason],
         }
 
     def _usage(self) -> Json:
-        read = sum(len(w.prompt) for w in self.works)
+        read = sum(len(w.prompt) for w in self.requests)
         written = sum(map(len, self.tokens.values()))
-        firsts = (self.tokens.get(min(work.choices)) for work in self.works)
+        firsts = (self.tokens.get(min(request.choices)) for request in self.requests)
         return {
             "prompt_tokens": read,
             "completion_tokens": written,
             "total_tokens": read + written,
-            "prompt_tokens_details": {"cached_tokens": sum(x[0].reused for x in firsts if x)},
+            "prompt_tokens_details": {
+                "cached_tokens": sum(x[0].num_cached_tokens for x in firsts if x)
+            },
         }
 
-    def _spelled(self, token: Token) -> list[tuple[str, float]]:
+    def _spelled(self, token: TokenOutput) -> list[tuple[str, float]]:
         """The token with its log-probability, and then the alternatives."""
         start = len(self.tokenizer.decode(self.before))
         return [
@@ -89,7 +92,7 @@ class Answer:
     def _content(self, text: str, streamed: bool, is_first: bool) -> Json:
         raise NotImplementedError
 
-    def _logprobs(self, tokens: Sequence[Token]) -> Json:
+    def _logprobs(self, tokens: Sequence[TokenOutput]) -> Json:
         raise NotImplementedError
 
 
@@ -102,7 +105,7 @@ class ChatAnswer(Answer):
         opening = {"role": "assistant", "refusal": None} if is_first else {}
         return {"delta" if streamed else "message": opening | {"content": text}}
 
-    def _logprobs(self, tokens: Sequence[Token]) -> Json:
+    def _logprobs(self, tokens: Sequence[TokenOutput]) -> Json:
         def entry(text: str, logprob: float) -> Json:
             is_whole = "\ufffd" not in text  # and not a part of a character
             return {
@@ -123,14 +126,14 @@ class CompletionAnswer(Answer):
     kind = "text_completion"
     chunk_kind = "text_completion"
 
-    def __init__(self, model: str, works: Sequence[Work], tokenizer: Tokenizer) -> None:
-        super().__init__(model, works, tokenizer)
+    def __init__(self, model: str, requests: Sequence[Request], tokenizer: Tokenizer) -> None:
+        super().__init__(model, requests, tokenizer)
         self.offsets = defaultdict[int, int](int)  # of each choice's next token, in its reply
 
     def _content(self, text: str, streamed: bool, is_first: bool) -> Json:
         return {"text": text}
 
-    def _logprobs(self, tokens: Sequence[Token]) -> Json:
+    def _logprobs(self, tokens: Sequence[TokenOutput]) -> Json:
         columns = defaultdict[str, list[Any]](list)
         for token in tokens:
             (text, logprob), *others = self._spelled(token)

@@ -67,7 +67,9 @@ def _cache(engine: Engine, rows: int) -> Cache:
     dtype = getattr(torch, engine.layout.dtype)
     for row in range(rows if shapes else 0):
         drawn = (torch.randn(heads, 5 - row, width, generator=seeded) for heads, width in shapes)
-        cache.note(row, source=EncoderKV([engine.device.array(x.to(dtype)) for x in drawn]))
+        cache.update_sequence(
+            row, encoder_kv=EncoderKV([engine.device.array(x.to(dtype)) for x in drawn])
+        )
     return cache
 
 
@@ -76,7 +78,7 @@ def _with_optional_io(engine: Engine, tokens: Tensor) -> Iterator[Tensor]:
     optional_io = engine.runner.optional_io
     vectors = InputEmbeddings()
     tokens = tokens[:, :3].clone()
-    if optional_io.width and engine.layout.recall is None:
+    if optional_io.width:
         vector = np.random.default_rng(0).standard_normal(optional_io.width, np.float32) / 50
         tokens[0, 0] = vectors.add(vector, 3 * np.arange(optional_io.axes))
         yield engine.feed(engine.new_cache(len(tokens)), tokens, tokens >= 0, 0, vectors).cpu()

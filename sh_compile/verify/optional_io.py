@@ -12,7 +12,7 @@ from ..frontend.patches import quietly
 from ..layout import OptionalIO
 from ..ops.cross_attention import cross_attention
 from ..passes import facts, find, find_cuts, pipeline, whole_sequence
-from ..runtime import Device, Stacked
+from ..runtime import Device, EncoderKVBatch
 from .numerics import verify_numerics
 
 LENGTH = 6
@@ -57,7 +57,7 @@ def verified_sources(
             found.model, "forward", "it caches other keys than it attends to"
         )
     wide = pipeline.widen(step, optional_io)
-    stacked = Stacked.of(sources, device).arrays
+    stacked = EncoderKVBatch.of(sources, device).arrays
 
     def logits(row: int) -> Tensor:
         own = (x[row, None] for x in stacked)

@@ -93,7 +93,7 @@ def test_chat_carries_one_cache_through_the_turns(cli, exported, monkeypatch, tm
         history += (reply := continuation(lm, history, 6))
         replies.append(text_of(reply))
     assert out.splitlines() == replies
-    assert "Reading 29 tokens" in err and "Reading 29 tokens" in err.split("\n", 2)[2]
+    assert "Prefilling 29 tokens" in err and "Prefilling 29 tokens" in err.split("\n", 2)[2]
 
 
 @pytest.fixture(scope="module")
@@ -163,8 +163,8 @@ def test_the_system_prompt_is_pinned(cli, recalling, mode, pinned, monkeypatch):
         "--max-new-tokens",
         2,
     )
-    (row,) = caches[0].rows
-    assert text_of(row.ids[: row.pinned].tolist()) == pinned
+    (sequence,) = caches[0].sequences
+    assert text_of(sequence.ids.array[: sequence.pinned].tolist()) == pinned
     assert (
         "cannot pin"
         in cli("generate", recalling, *mode, "--system", PROMPT, "--prompt", "a", status=1).err

@@ -19,7 +19,7 @@ from torch import nn
 import sh_compile
 from sh_compile.compiler import CompileOptions, analyse
 from sh_compile.frontend.changes.checksums import checksums
-from sh_compile.integrations.model import BudgetedModel
+from sh_compile.integrations.factory import build_model
 from .. import plain, zoo
 from ..fuzz import changes, differential, grammar
 from ..promises import assert_close, random_ids
@@ -33,9 +33,7 @@ def refused(cause=""):
 
 
 def build(program, repack=False, **settings):
-    return BudgetedModel.build(
-        program, CompileOptions.checked(24, backend="eager", **settings), repack
-    )
+    return build_model(program, CompileOptions.checked(24, backend="eager", **settings), repack)
 
 
 @functools.cache

@@ -7,9 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
-from sh_compile.generation import Reply, SamplingParams, Tokenizer
+from sh_compile.generation import ReplyFactory, Request, SamplingParams, Tokenizer
 from sh_compile.generation import tokenizer as tokenizing
+from sh_compile.generation.sampler import Sample
 from sh_compile.integrations.tokenizing import TransformersTokenizer
+from sh_compile.runtime import Device
 from ..models import byte_tokenizer
 
 STORY = (Path(__file__).parents[2] / "examples" / "story.txt").read_text(encoding="utf-8")
@@ -51,10 +53,11 @@ def test_pieces_give_the_tokens_of_the_whole(tokenizer, ours, words, special):
 def test_a_history_keeps_the_ids_that_the_model_wrote(ours):
     whole = ours.encode("the ferry", special=False)
     letters = [ours.core.token_to_id(c) for t in whole for c in ours.core.id_to_token(t)]
-    extended = ours.extend(letters, "the ferry crossed", special=False)
+    extended = ours.retokenize(ours.encode("the ferry crossed", special=False), letters)
     assert extended[: len(letters)] == letters != whole
     assert ours.decode(extended) == "the ferry crossed"
-    assert ours.extend(letters, "a boat", special=False) == ours.encode("a boat", special=False)
+    other = ours.encode("a boat", special=False)
+    assert ours.retokenize(other, letters) == other
 
 
 @given(st.lists(st.integers(0, 500), min_size=1, max_size=30), st.data())
@@ -63,14 +66,14 @@ def test_streamed_text_is_the_whole_text_up_to_a_stop_string(ours, ids, data):
     cuts = data.draw(st.lists(st.tuples(st.integers(0, len(whole)), st.integers(1, 6)), max_size=2))
     stops = [s for a, n in cuts if (s := whole[a : a + n]) and "\ufffd" not in s] + ["never said"]
     settings = SamplingParams(max_new_tokens=len(ids), stop_strings=stops)
-    reply = Reply(np.array([0]), settings, ours, 600)
-    pieces = []
-    while not reply.ended_by:
-        pieces.append(reply.advance(np.eye(600)[ids[len(pieces)]]))
-    written = ours.decode(reply.ids)
+    reply = ReplyFactory(600, Device(), ours).start(Request(0, np.array([0]), {0: settings}), 0, 0)
+    outputs = []
+    while not reply.is_finished:
+        outputs.append(reply.append(Sample(ids[len(outputs)], [])))
+    written = ours.decode(ids[: len(outputs)])
     end = min((written.index(stop) for stop in stops if stop in written), default=None)
-    assert "".join(pieces) == reply.text == written[:end]
-    assert reply.ended_by == ("length" if end is None else "stop_string")
+    assert "".join(output.text for output in outputs) == written[:end]
+    assert outputs[-1].finish_reason == ("length" if end is None else "stop_string")
     assert end is not None or not any(stop in whole for stop in stops)
 
 

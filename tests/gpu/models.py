@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from sh_compile.compiler import CompileOptions, analyse
-from sh_compile.integrations.model import BudgetedModel
+from sh_compile.integrations.factory import build_model
 from ..models import original
 from ..promises import MAX_KL, assert_close, mean_kl, random_ids
 
@@ -29,7 +29,7 @@ def program_on_gpu(name, dtype=torch.float32):
 def on_gpu(name, budget=24, dtype=torch.float32, **settings):
     """Return what ``transform`` does for a copy of the model on the GPU."""
     options = CompileOptions.checked(budget, **settings)
-    return BudgetedModel.build(program_on_gpu(name, dtype), options)
+    return build_model(program_on_gpu(name, dtype), options)
 
 
 @functools.cache

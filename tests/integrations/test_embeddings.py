@@ -7,7 +7,7 @@ import torch
 
 import sh_compile
 from sh_compile.compiler import CompileOptions, analyse
-from sh_compile.integrations.model import BudgetedModel
+from sh_compile.integrations.factory import build_model
 from .. import vision
 from ..models import original, transformed
 from ..promises import MAX_KL, assert_close, mean_kl, random_ids
@@ -22,7 +22,7 @@ def program(name):
 
 
 def seeing(name, budget=64, **settings):
-    return BudgetedModel.build(
+    return build_model(
         program(name), CompileOptions.checked(budget, **{"backend": "eager"} | settings)
     )
 
@@ -66,7 +66,6 @@ def test_generate_from_embeddings(beams):
     [
         ("llama", {}, {"input_ids": random_ids(1, 4)}, "input_ids would be ignored"),
         ("llama", {}, {"inputs_embeds": torch.ones(1, 4, 7)}, r"\[batch, tokens, 64\]"),
-        ("llama", {"budget": 64, "recall": True}, {}, "these tokens have none"),
         ("nano", {}, {}, "needs a transformers model"),
         ("roberta", {}, {}, "only to embed them"),
     ],
@@ -114,14 +113,15 @@ def test_a_cache_tells_one_picture_from_another():
     going_on = vision.inputs("llava", rows=1, after=0) | {"attention_mask": None}
     going_on["input_ids"] = torch.cat([going_on["input_ids"], random_ids(1, 30)], 1)
     other = going_on | {"pixel_values": -going_on["pixel_values"]}
-    with pytest.raises(ValueError, match="does not extend"):
-        lm.generate(**other, cache=cache, **GREEDY)
-    assert torch.equal(*(lm.generate(**going_on, cache=x, **GREEDY) for x in (cache, None)))
+    options = GREEDY | {"output_logits": True, "return_dict_in_generate": True}
+    for given in (other, going_on):
+        continued, fresh = (lm.generate(**given, cache=x, **options) for x in (cache.clone(), None))
+        assert_close(torch.stack(continued.logits), torch.stack(fresh.logits))
     assert cache.positions(0).shape[2] == 24
 
 
 def test_the_towers_keep_none_of_the_decoders_layers():
-    names = [name for name, _ in seeing("llava").multimodal.model.named_parameters()]
+    names = [name for name, _ in seeing("llava").input_encoder.model.named_parameters()]
     assert [name for name in names if "language_model" in name or "lm_head" in name] == [
         "model.language_model.embed_tokens.weight"
     ]

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from sh_compile.compiler import CompileOptions, analyse
-from sh_compile.integrations.model import BudgetedModel
+from sh_compile.integrations.factory import build_model
 from ..promises import MAX_KL, assert_close, mean_kl, random_ids
 
 IDS = {"vocab_size": 64, "pad_token_id": 0, "eos_token_id": 2, "decoder_start_token_id": 1}
@@ -40,7 +40,7 @@ def program(name, attention):
 
 def both(name, attention=None, budget=160, **settings):
     settings = CompileOptions.checked(budget, **{"backend": "eager"} | settings)
-    return BudgetedModel.build(program(name, attention), settings), original(name, attention)
+    return build_model(program(name, attention), settings), original(name, attention)
 
 
 def inputs(name, seed=0):
@@ -75,7 +75,8 @@ def test_past_the_budget_a_row_depends_on_its_own_input_alone():
     alone = lm(given["input_ids"][1:, :6], decoder_input_ids=tokens[1:])
     assert mean_kl(together.logits[1:], alone.logits) <= MAX_KL
     assert together.cache.positions(0).shape[2] == 24
-    assert alone.cache.nbytes == lm.new_cache().nbytes + 6 * 2 * 2 * 16 * 4  # 2 layers, 16 wide
+    encoder_kv = 6 * 2 * 2 * 16 * 4  # 2 layers, 16 wide
+    assert alone.cache.nbytes == lm.new_cache().nbytes + encoder_kv + 96 * 4
 
 
 def test_labels_give_the_originals_loss():

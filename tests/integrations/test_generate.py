@@ -209,15 +209,13 @@ def test_a_padded_batch_holds_a_conversation(lm):
         assert torch.equal(output[row, -10:], solo[0, -10:])
 
 
-def test_a_history_that_does_not_extend_the_cache_is_refused_and_changes_nothing(lm):
+def test_a_history_that_departs_from_the_cache_gives_what_a_fresh_run_gives(lm):
     tokens = random_ids(1, 61)
     cache = lm(tokens[:, :60]).cache
     edited = tokens.clone()
     edited[0, 30] += 1
-    for history in (tokens[:, :40], tokens[:, 60:], edited):
-        with pytest.raises(ValueError, match="extend"):
-            generate(lm, history, cache=cache)
-    assert torch.equal(generate(lm, tokens, cache=cache), generate(lm, tokens))
+    for history in (tokens[:, :40], tokens[:, 60:], edited, tokens):
+        assert torch.equal(generate(lm, history, cache=cache), generate(lm, history))
 
 
 def test_prefill_once_and_ask_many_questions(lm):

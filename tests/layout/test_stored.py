@@ -36,8 +36,8 @@ def test_a_stored_plan_export_and_cache_go_on_as_they_did(folder, back_end):
     cache = lm.load_cache(folder / "cache.safetensors")
     assert mean_kl(lm(then["tokens"], cache=cache).logits, then["logits"]) <= MAX_KL
     if "text" in then:
-        assert [row.ids[:100].tolist() for row in cache.rows] == then["text"].tolist()
-        assert [row.pinned for row in cache.rows] == [6, 0] and all(cache.recalled)
+        assert [each.ids.array[:100].tolist() for each in cache.sequences] == then["text"].tolist()
+        assert [each.pinned for each in cache.sequences] == [6, 0] and all(cache.recalled)
 
 
 def test_this_release_writes_the_headers_that_the_first_wrote(tmp_path):
@@ -98,7 +98,7 @@ def test_a_flipped_bit_in_a_cache_is_refused_or_harmless(written, place, bit):
     except ValueError as error:
         assert str(folder / "damaged") in str(error)
     else:
-        assert loaded.rows == whole.rows
+        assert loaded.sequences == whole.sequences
         assert all(torch.equal(x, whole.state[name]) for name, x in loaded.state.items())
 
 

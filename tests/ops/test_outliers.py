@@ -8,7 +8,7 @@ import torch
 import sh_compile
 from sh_compile import compiler
 from sh_compile.compiler import CompileOptions, analyse
-from sh_compile.integrations.model import BudgetedModel
+from sh_compile.integrations.factory import build_model
 from .. import zoo
 from ..promises import MAX_KL, assert_rows_independent, mean_kl, random_ids
 
@@ -24,7 +24,7 @@ def qwen(key_bias, **settings):
 
 
 def built(program, budget, **settings):
-    return BudgetedModel.build(program, CompileOptions.checked(budget, backend="eager", **settings))
+    return build_model(program, CompileOptions.checked(budget, backend="eager", **settings))
 
 
 def cost_of_quantization(model, program, bits, budget):

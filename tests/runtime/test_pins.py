@@ -87,14 +87,13 @@ def test_a_bad_pin_is_named(pin, message):
             call(pin=pin)
 
 
-def test_it_is_too_late_to_pin_what_may_have_been_evicted():
+def test_a_pin_that_comes_after_an_eviction_prefills_the_text_again():
     lm = transformed("llama", 40)
-    tokens = random_ids(1, 60)
+    tokens = random_ids(1, 90)
     cache = lm(tokens[:, :40]).cache
-    lm.generate(tokens[:, :50], cache=cache, pin=8, max_new_tokens=1)
-    lm.generate(tokens[:, :55], cache=cache, pin=8, max_new_tokens=1)
-    with pytest.raises(ValueError, match="from 8 to 9"):
-        lm.generate(tokens, cache=cache, pin=9, max_new_tokens=1)
+    for length, pin in ((50, 8), (70, 8), (90, 9)):
+        lm.generate(tokens[:, :length], cache=cache, pin=pin, max_new_tokens=1)
+        assert cache.positions(0)[0, :, :pin].eq(torch.arange(pin)).all()
 
 
 def test_an_export_from_before_pins_refuses_them():

@@ -98,7 +98,7 @@ def test_recalled_slots_hold_what_the_original_makes_of_the_spans_alone(name):
     tokens = asking(200, 50)
     cache = lm(tokens, cache=lm.new_cache(pin=9)).cache
     lm.recall(cache, tokens[:, -6:])
-    starts = cache.rows[0].recalled
+    starts = cache.sequences[0].recalled
     span = lm.engine.layout.recall.span
     in_order = [i for start in sorted(starts) for i in range(start, start + span)]
     slots = [9 + starts.index(start) * span + i for start in sorted(starts) for i in range(span)]
@@ -176,7 +176,7 @@ def test_crop_gives_what_a_fresh_run_gives(name, crops):
         text = torch.cat([text[:, :crop], more], 1)
         fresh = lm(text, cache=lm.new_cache(pin=3), logits_to_keep=30)
         assert_close(lm(more, cache=cache).logits, fresh.logits, 1e-5)
-        assert cache.rows == fresh.cache.rows
+        assert cache.sequences == fresh.cache.sequences
 
 
 @EACH
@@ -271,17 +271,19 @@ def test_tokens_before_the_last_restart_need_no_reading(seed, length, keep):
     whole = lm(tokens)
     short = lm(tokens, logits_to_keep=keep)
     assert_close(short.logits, whole.logits[:, -keep:], 1e-5)
-    assert short.cache.rows == whole.cache.rows
+    assert short.cache.sequences == whole.cache.sequences
 
 
 def test_a_restart_falls_between_messages():
     lm = model("llama")
     tokens = random_ids(1, 250)
     tokens[0, [170, 239]] = lm.generation_config.eos_token_id
-    row = lm(tokens).cache.rows[0]
+    row = lm(tokens).cache.sequences[0]
     assert (row.skipped, row.position) == (171 - 4, 4 + 250 - 171)
     assert (
-        lm(tokens[:, :240]).cache.rows[0].skipped == 0 < lm(tokens[:, :241]).cache.rows[0].skipped
+        lm(tokens[:, :240]).cache.sequences[0].skipped
+        == 0
+        < lm(tokens[:, :241]).cache.sequences[0].skipped
     )
 
 
@@ -308,8 +310,8 @@ def test_an_export_recalls_and_pins_alike_and_shares_saved_caches(name, bits, tm
         first = written(one, tokens, 1, cache=(cache := one.new_cache(pin=9)))
         cache.save(tmp_path / "cache")
         loaded = other.load_cache(tmp_path / "cache")
-        assert loaded.rows == cache.rows and is_back(loaded, 50, 54)
-        assert np.array_equal(loaded.rows[0].ids, tokens[0])
+        assert loaded.sequences == cache.sequences and is_back(loaded, 50, 54)
+        assert np.array_equal(loaded.sequences[0].ids.array, tokens[0])
         later = other(tokens[:, :60], cache=loaded).logits
         loaded.crop(100)
         results.append(torch.cat([first, later, other(tokens[:, :9], cache=loaded).logits], 1))
@@ -369,13 +371,8 @@ def test_what_needs_recall_says_so():
     lm = model("llama", False)
     tokens = random_ids(1, 20)
     cache = lm(tokens).cache
-    for call in (
-        lambda: cache.crop(5),
-        lambda: lm.recall(cache, tokens),
-        lambda: lm.generate(tokens[:, :10], cache=cache),
-    ):
-        with pytest.raises(ValueError, match="recall=True"):
-            call()
+    with pytest.raises(ValueError, match="recall=True"):
+        lm.recall(cache, tokens)
     with pytest.raises(ValueError, match="another recall"):
         model("llama")(tokens, cache=cache)
     with pytest.raises(ValueError, match="no room for recall"):

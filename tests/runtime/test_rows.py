@@ -1,4 +1,4 @@
-"""What a host can do with a cache's rows, against sequences that run alone."""
+"""What the scheduler can do with a cache's rows, against sequences that run alone."""
 
 import functools
 import math
@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import sh_compile
 from sh_compile import Plan
 from sh_compile.policies import H2O
+from sh_compile.runtime import Sequence
 from .. import plain
 from ..models import original, transformed
 from ..promises import assert_close, random_ids
@@ -46,7 +47,7 @@ def test_each_row_goes_on_as_its_own_tokens_would(name, actions):
             lm(tokens, (torch.arange(3) != other)[:, None].expand(3, length), cache)
             histories = [h + tokens[i].tolist() * (i != other) for i, h in enumerate(histories)]
         elif action == "reset":
-            cache.reset_row(row)
+            cache.clear_row(row, Sequence())
             histories[row] = []
         elif action == "shrink":
             cache.resize(row)
@@ -62,7 +63,7 @@ def test_each_row_goes_on_as_its_own_tokens_would(name, actions):
     for row, logits in enumerate(lm(more, cache=cache).logits):
         alone = lm(torch.tensor([histories[row] + more[row].tolist()]), logits_to_keep=9)
         assert_close(logits, alone.logits[0], 1e-6)
-        assert cache.rows[row] == alone.cache.rows[0]
+        assert cache.sequences[row] == alone.cache.sequences[0]
 
 
 def test_rows_are_not_copied_from_another_models_cache():
@@ -78,7 +79,7 @@ def test_a_row_may_start_at_another_position(name):
     tokens = random_ids(2, 24)
     starts = torch.tensor([[0], [101]])
     cache = lm.new_cache(2)
-    cache.reset_row(1, position=101)
+    cache.clear_row(1, Sequence(position=101))
     logits = torch.cat([lm(part, cache=cache).logits for part in tokens.split([22, 1, 1], 1)], 1)
     assert_close(logits, original(name)(tokens, position_ids=starts + torch.arange(24)).logits)
     assert cache.seen == [24, 24]
@@ -99,7 +100,7 @@ def test_slots_and_evictions_follow_the_count_and_masks_the_position(window, set
     relative = plain.Decoder(plain.scored(biased), layers=1, learned=False).double()
     lm = sh_compile.transform(relative, 70 if window > 99 else 24, backend="eager", **settings)
     cache = lm.new_cache(2)
-    cache.reset_row(1, position=1001)
+    cache.clear_row(1, Sequence(position=1001))
     logits = lm(random_ids(1, 130).repeat(2, 1), cache=cache).logits
     assert_close(logits[1], logits[0], 1e-9)
     held = cache.positions(0)
@@ -109,7 +110,8 @@ def test_slots_and_evictions_follow_the_count_and_masks_the_position(window, set
 def test_the_limit_is_on_positions_and_no_format_holds_a_late_start(tmp_path):
     lm = transformed("nano")
     sh_compile.export_onnx(lm, tmp_path / "export")
-    (cache := lm.new_cache()).reset_row(0, position=plain.POSITIONS - 3)
+    cache = lm.new_cache()
+    cache.clear_row(0, Sequence(position=plain.POSITIONS - 3))
     with pytest.raises(ValueError, match="position limit"):
         lm(random_ids(1, 4), cache=cache)
     with pytest.raises(ValueError, match="cannot be saved"):

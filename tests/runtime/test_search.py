@@ -11,7 +11,7 @@ from sh_compile.runtime.recall import BITS
 from sh_compile.runtime.recall.search import Search
 from .. import zoo
 
-EXACT = SimHashTable(np.zeros((1000, BITS // 8), np.uint8), ())
+EXACT = SimHashTable(np.zeros((1000, BITS // 8), np.uint8))
 
 
 def filler(length, seed=0):
@@ -47,7 +47,9 @@ def test_the_models_embeddings_find_what_shares_no_token_with_the_query():
     table = model.get_input_embeddings().weight
     table += 3  # what all have in common makes none alike
     table[250] = table[240] + 0.05 * torch.randn(64)
-    simhash = sh_compile.transform(model, 40, backend="eager", recall=True).engine.simhash
+    simhash = sh_compile.transform(
+        model, 40, backend="eager", recall=True
+    ).engine.recaller.retriever.simhash
     text = filler(2000)
     text[777] = 240
     (start,) = Search(text, np.array([250]), 16, simhash).best(1)

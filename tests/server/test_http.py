@@ -13,7 +13,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk, completion_cr
 
 import sh_compile
 from sh_compile.cli import main
-from sh_compile.server import requests
+from sh_compile.server import protocol
 from .. import models
 from .running import KEY, serving, until
 
@@ -150,8 +150,8 @@ def test_what_cannot_be_honoured_is_named(server, fields, named):
 def test_every_field_of_the_specification_has_been_considered():
     unsupported = {"audio", "moderation", "reasoning_effort", "verbosity", "web_search_options"}
     kinds = {
-        requests.Chat: completion_create_params.CompletionCreateParamsStreaming,
-        requests.Completion: CompletionCreateParams.__args__[1],
+        protocol.ChatRequest: completion_create_params.CompletionCreateParamsStreaming,
+        protocol.CompletionRequest: CompletionCreateParams.__args__[1],
     }
     for ours, theirs in kinds.items():
         known = {*ours.model_fields, *ours.ignored, *ours.neutral, *unsupported}

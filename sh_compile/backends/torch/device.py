@@ -1,11 +1,11 @@
-"""State in torch tensors, on any of torch's devices."""
+"""Keeps a cache's tensors in torch, on any of its devices."""
 
 import contextlib
 import functools
 import math
 import platform
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
@@ -21,7 +21,10 @@ from .default_device import without_default_device
 
 
 class TorchDevice(Device):
+    """The runtime's ``Device`` for torch tensors."""
+
     library = "torch"
+    xp = torch
 
     def __init__(self, device: torch.device | str) -> None:
         self.name = str(device)
@@ -37,22 +40,55 @@ class TorchDevice(Device):
         strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
         return memory.new_empty(0).set_(memory.untyped_storage(), 0, shape, strides)
 
-    def part(self, memory: Tensor, start: int, stop: int) -> Tensor:
+    def slice(self, memory: Tensor, start: int, stop: int) -> Tensor:
         part = memory.untyped_storage()[start * memory.itemsize : stop * memory.itemsize]
         return memory.new_empty(0).set_(part)
 
     def array(self, values: Array) -> Tensor:
-        return torch.as_tensor(values).to(self.name, copy=True)
+        if isinstance(values, np.ndarray):
+            # CUDA has staged pageable memory when this returns, so the caller may reuse it.
+            is_cuda = self.type == "cuda"
+            return torch.from_numpy(values).to(self.name, non_blocking=is_cuda, copy=True)
+        return values.to(self.name, copy=True)
+
+    def cast(self, array: Tensor, dtype: str) -> Tensor:
+        return array.to(getattr(torch, dtype), copy=True)
 
     def to_numpy(self, array: Tensor) -> np.ndarray:
         return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
 
+    def start_download(self, array: Tensor) -> Callable[[], np.ndarray]:
+        if not array.is_cuda:
+            return super().start_download(array)
+        pinned = torch.empty(array.shape, dtype=array.dtype, device="cpu", pin_memory=True)
+        pinned.copy_(array, non_blocking=True)
+        copied = torch.cuda.Event()
+        copied.record(torch.cuda.current_stream(array.device))
+
+        def result() -> np.ndarray:
+            if not copied.query():
+                copied.synchronize()
+            return self.to_numpy(pinned)
+
+        return result
+
+    def for_sampling(self) -> Device:
+        """On a CPU numpy is the faster, and some other devices lack float64."""
+        return self if self.type == "cuda" else Device()
+
+    def sort(self, array: Tensor) -> Tensor:
+        return array.sort(dim=1).values
+
+    def largest(self, array: Tensor, count: int) -> Tensor:
+        return array.topk(count, dim=1).values
+
+    def arg_largest(self, vector: Tensor, count: int) -> Tensor:
+        return vector.topk(min(count, len(vector))).indices
+
     def bytes_of(self, array: Tensor) -> memoryview:
-        return (
-            self.to_numpy(array.flatten().view(torch.uint8)).data
-            if array.numel()
-            else memoryview(b"")
-        )
+        if not array.numel():
+            return memoryview(b"")
+        return self.to_numpy(array.flatten().view(torch.uint8)).data
 
     def save(self, arrays: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
         whole = {  # safetensors takes only tensors that fill their storage
@@ -78,7 +114,7 @@ class TorchDevice(Device):
 
 @contextmanager
 def plain_mode(*device_types: str) -> Iterator[None]:
-    """Without autograd or autocast, and out of inference mode, whose tensors work only there."""
+    """Run a block without autograd, autocast or inference mode, whose tensors work only there."""
     with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as modes:
         modes.enter_context(without_default_device())
         for kind in filter(torch.is_autocast_enabled, device_types):
@@ -87,7 +123,7 @@ def plain_mode(*device_types: str) -> Iterator[None]:
 
 
 def machine() -> dict[str, str]:
-    """All that must be the same for native code to run here too."""
+    """Describe all that must be the same on another machine for native code to run there."""
     features = (name for name, has in torch.cpu.get_capabilities().items() if has is True)
     processor = " ".join([platform.machine(), *sorted(features)])
     versions = {"torch": str(torch.__version__), "set of kernels": source_digest()}

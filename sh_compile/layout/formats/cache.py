@@ -44,6 +44,7 @@ class CacheHeader(Format):
     @classmethod
     def of(
         cls,
+        *,
         model: str,
         behaviour: LogitFingerprint | None,
         layout: Layout,
@@ -99,7 +100,7 @@ class CacheHeader(Format):
         return whole and all(fits(t, arrays[name]) for name, t in tensors.items())
 
 
-def read_cache(path: PathLike, library: str) -> tuple[CacheHeader, dict[str, Any]]:
+def read_cache_file(path: PathLike, library: str) -> tuple[CacheHeader, dict[str, Any]]:
     try:
         with safetensors.safe_open(path, library) as file:
             header = CacheHeader.parse(file.metadata(), path)

@@ -1,5 +1,10 @@
-"""Bringing evicted text back, going back in a text, and reading past the position limit."""
+"""Recall: bringing evicted text back into the cache, and reading past the position limit.
 
-from .choices import QUESTION
-from .engine import RecallEngine
+A sequence keeps its token ids, so the keys and values of any span of its text can be computed
+again. A ``Retriever`` chooses the spans, and the ``Recaller`` loads them.
+"""
+
+from .lexical import QUESTION, LexicalRetriever
+from .recaller import Recaller
+from .retriever import Retriever
 from .simhash import BITS, SimHashTable

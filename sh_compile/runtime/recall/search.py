@@ -1,8 +1,8 @@
-"""Find the spans of a text that a query calls for.
+"""Finds the spans of a text that match a query, where both are token ids.
 
-The ids are their own index: one pass over them finds the most promising spans, and only those are
-scored in full. As in BM25, a rare term weighs more, and a term counts once in a span. The terms are
-the query's tokens, which also match tokens that are like them, and its pairs of tokens.
+One pass over the text finds the most promising spans, the *candidates*, and only those are scored
+in full. As in BM25, a rare term weighs more, and a term counts once in a span. The *terms* are the
+query's tokens, which also match tokens that are like them, and its pairs of neighbouring tokens.
 """
 
 import itertools
@@ -11,86 +11,106 @@ import numpy as np
 
 from .simhash import SimHashTable
 
-CANDIDATES = 256  # spans that are scored in full
+CANDIDATES = 256
 STRIDES = 8  # a span may begin at each eighth of its length
-# What a match is worth at each share of the way through a span. The text around it must fit too,
-# and above all what follows it.
-TAPER = (0, 0.15, 0.35, 0.6, 0.8, 1), (0.6, 0.95, 1, 0.9, 0.5, 0.1)
-PAIRS = 0.25  # the weight of a pair, beside that of a token
-# Where a question begins is not known. So each span is chosen with another number of tokens, after
-# which an earlier term of the query weighs half.
+# What a match is worth at each share of the way through a span. A match near the middle is best,
+# since the text around it must fit into the span too, and above all the text that follows it.
+TAPER_AT = 0, 0.15, 0.35, 0.6, 0.8, 1
+TAPER = 0.6, 0.95, 1, 0.9, 0.5, 0.1
+PAIR_WEIGHT = 0.25  # beside that of a single token
+# A term weighs half if it stands so many tokens before the query's end. Where the real question
+# begins is not known, so each of the spans that are chosen uses another of these.
 HALF_LIVES = 10, 20, 6, 40
-ANSWERED = 0.5  # what is left of a term's weight once a chosen span has it
+ANSWERED = 0.5  # what is left of a term's weight once a chosen span holds it
 
 
 class Search:
-    """Of the spans of ``length`` tokens in ``text``, for one query."""
+    """The scores of the spans of ``length`` tokens in ``text``, for one query.
+
+    The text may hold ``NO_ID``, and no span that holds it is chosen.
+    """
 
     def __init__(
         self, text: np.ndarray, query: np.ndarray, length: int, simhash: SimHashTable
     ) -> None:
         self.length = length
         self.spans_in_text = len(text) / length
-        # Of the vocabulary, only ids that are like some token of the query get a column but 0.
-        alike = [simhash.alike(token) for token in query.tolist()]
-        ids = np.unique(np.concatenate([ids for ids, _ in alike]))
-        self.columns = np.zeros(len(simhash.signatures), np.intp)
-        self.columns[ids] = np.arange(1, len(ids) + 1)
-        self.match = np.zeros((len(query), len(ids) + 1), np.float32)
-        for row, (ids, degrees) in zip(self.match, alike, strict=True):
-            row[self.columns[ids]] = degrees
 
-        coded = self.columns[text]
-        rarity = self._rarity(np.bincount(coded, minlength=self.match.shape[1]))
-        ages = np.arange(len(query), dtype=np.float32)[::-1]
-        self.ages = np.concatenate([ages, ages[1:]])  # of the tokens, and then of the pairs
-        self.worth = self.match * np.minimum(rarity, rarity[self.columns[query], None])
-        self.worth[[token in query[i + 1 :] for i, token in enumerate(query)]] = 0  # repeats
+        # Only the ids that are like some token of the query matter. Each gets a column of the
+        # tables below, and all others share column 0. So does NO_ID, which indexes the last entry.
+        similar = [simhash.similar(token) for token in query.tolist()]
+        relevant_ids = np.unique(np.concatenate([ids for ids, _ in similar]))
+        self.column_of = np.zeros(simhash.vocab_size + 1, np.intp)
+        self.column_of[relevant_ids] = np.arange(1, len(relevant_ids) + 1)
+        self.similarity = np.zeros((len(query), len(relevant_ids) + 1), np.float32)
+        for row, (ids, similarities) in zip(self.similarity, similar, strict=True):
+            row[self.column_of[ids]] = similarities
 
-        self.starts = self._candidates(
-            (self.worth * 0.5 ** (ages[:, None] / HALF_LIVES[1])).max(0)[coded]
-        )
-        tokens, pairs = self._matches(coded[self.starts[:, None] + np.arange(length)])
-        in_spans = (pairs > 0).sum(1) / STRIDES
-        self.pair_worth = PAIRS * self._rarity(in_spans)[:, None]
-        self.terms = np.concatenate([tokens, pairs * self.pair_worth])  # [terms, candidates]
+        # What it is worth if a token of the query meets an id: [query, columns].
+        text_columns = self.column_of.take(text)
+        rarity = self._rarity(np.bincount(text_columns, minlength=self.similarity.shape[1]))
+        self.worth = self.similarity * np.minimum(rarity, rarity[self.column_of[query], None])
+        is_repeated_later = [token in query[index + 1 :] for index, token in enumerate(query)]
+        self.worth[is_repeated_later] = 0
+
+        token_ages = np.arange(len(query), dtype=np.float32)[::-1]
+        self.term_ages = np.concatenate([token_ages, token_ages[1:]])  # the tokens, then the pairs
+        column_worth = (self.worth * 0.5 ** (token_ages[:, None] / HALF_LIVES[1])).max(0)
+        self.starts = self._candidates(column_worth.take(text_columns))
+        candidate_tokens = self.starts[:, None] + np.arange(length)
+        self.has_ids = (text[candidate_tokens] >= 0).all(1)
+
+        token_scores, pair_matches = self._matches(text_columns[candidate_tokens])
+        spans_with_pair = (pair_matches > 0).sum(1) / STRIDES
+        self.pair_worth = PAIR_WEIGHT * self._rarity(spans_with_pair)[:, None]
+        # [terms, candidates]
+        self.term_scores = np.concatenate([token_scores, pair_matches * self.pair_worth])
 
     def best(self, count: int) -> list[int]:
-        """The starts of up to so many spans that do not overlap, the best first."""
+        """Return the starts of up to so many spans that do not overlap, the best first."""
         chosen = []
-        weights = np.ones(len(self.terms), np.float32)
-        free = np.ones(len(self.starts), bool)
-        most = self.terms.max(1) + 1e-9
+        term_weights = np.ones(len(self.term_scores), np.float32)
+        best_term_scores = self.term_scores.max(1) + 1e-9
+        is_free = self.has_ids.copy()
         for half_life in itertools.islice(itertools.cycle(HALF_LIVES), count):
-            scores = (weights * 0.5 ** (self.ages / half_life)) @ self.terms * free
-            if scores[best := scores.argmax()] <= 0:
+            recency = 0.5 ** (self.term_ages / half_life)
+            scores = (term_weights * recency) @ self.term_scores * is_free
+            best = scores.argmax()
+            if scores[best] <= 0:
                 break
             chosen.append(int(self.starts[best]))
-            free &= abs(self.starts - self.starts[best]) >= self.length
-            weights *= 1 - (1 - ANSWERED) * self.terms[:, best] / most
+            is_free &= abs(self.starts - self.starts[best]) >= self.length
+            term_weights *= 1 - (1 - ANSWERED) * self.term_scores[:, best] / best_term_scores
         return chosen
 
     def scores(self, spans: np.ndarray) -> np.ndarray:
-        """Of any spans, [spans, length]. The query's last token scores 1 if it is unique."""
-        tokens, pairs = self._matches(self.columns[spans])
-        terms = np.concatenate([tokens, pairs * self.pair_worth])
-        return 0.5 ** (self.ages / HALF_LIVES[0]) @ terms / self._rarity(np.ones(1))
+        """Score any spans [spans, length]. A match of the query's last token, if unique, is 1."""
+        token_scores, pair_matches = self._matches(self.column_of[spans])
+        term_scores = np.concatenate([token_scores, pair_matches * self.pair_worth])
+        recency = 0.5 ** (self.term_ages / HALF_LIVES[0])
+        return recency @ term_scores / self._rarity(np.ones(1))
 
     def _rarity(self, counts: np.ndarray) -> np.ndarray:
+        """Return the inverse document frequency of terms that occur so often in the text."""
         return np.log1p(self.spans_in_text / np.maximum(counts, 1), dtype=np.float32)
 
-    def _candidates(self, worth: np.ndarray) -> np.ndarray:
-        """The starts of the spans whose tokens are worth most in sum."""
+    def _candidates(self, token_worth: np.ndarray) -> np.ndarray:
+        """Return the starts of the spans whose tokens are worth most in sum, the newest first."""
         stride = max(self.length // STRIDES, 1)
-        last = len(worth) - self.length
-        blocks = worth[: len(worth) // stride * stride].reshape(-1, stride) @ np.ones(stride, "f")
-        sums = np.convolve(blocks, np.ones(self.length // stride, "f"), "valid")
-        top = np.argpartition(-sums, min(CANDIDATES, len(sums)) - 1)[:CANDIDATES]
-        return np.minimum(np.sort(top)[::-1] * stride, last)  # the newer wins a tie
+        blocks = token_worth[: len(token_worth) // stride * stride].reshape(-1, stride)
+        block_sums = blocks @ np.ones(stride, np.float32)
+        span_sums = np.convolve(block_sums, np.ones(self.length // stride, np.float32), "valid")
+        top = np.argpartition(-span_sums, min(CANDIDATES, len(span_sums)) - 1)[:CANDIDATES]
+        last_start = len(token_worth) - self.length
+        return np.minimum(np.sort(top)[::-1] * stride, last_start)
 
     def _matches(self, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The best match in each span [spans, length] for each token, and for each pair."""
-        taper = np.interp(np.linspace(0, 1, self.length), *TAPER).astype(np.float32)[:, None]
-        match = (self.match == 1)[:, spans.T]  # [query, length, spans]
-        pairs = (match[:-1, :-1] & match[1:, 1:]) * taper[1:]
+        """Return each span's best match for each token of the query, and for each of its pairs.
+
+        ``spans`` [spans, length] holds columns. The results are [terms, spans].
+        """
+        shares = np.linspace(0, 1, self.length)
+        taper = np.interp(shares, TAPER_AT, TAPER).astype(np.float32)[:, None]
+        is_equal = (self.similarity == 1)[:, spans.T]  # [query, length, spans]
+        pairs = (is_equal[:-1, :-1] & is_equal[1:, 1:]) * taper[1:]
         return (self.worth[:, spans.T] * taper).max(1), pairs.max(1, initial=0)

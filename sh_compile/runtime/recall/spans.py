@@ -1,85 +1,126 @@
-"""Makes the keys and values of spans of a row's text again, and puts them into its slots."""
+"""Computes the keys and values of spans of a sequence's text again, and puts them in its slots.
 
-from collections.abc import Iterator, Mapping, Sequence
+    a head's slots:   | leading tokens | span | span | span | the policy's slots | free |
+
+Spans are prefilled in a small scratch cache, where they see only the attention sinks and each
+other. Prefilled against the evicted cache, the model does not find them again.
+"""
+
+from collections.abc import Mapping
 
 import numpy as np
 
 from ...layout import SINKS, Layout
 from ..cache import Cache
-from ..engine import Engine
-from ..row import NO_IDS, Row
+from ..executor import Executor
+from ..sequence import Sequence
+from ..storage import KVStorage
+from ..tokens import NO_TOKENS, has_id
+from .retriever import Spans
 
-Spans = Mapping[int, int]  # the place among a row's spans -> the start of the one to put there
-
-# Positions between the spans and the next token. Nearer, they mingle with the newest tokens.
+# The positions between the spans and the next token. Nearer, they mingle with the newest tokens.
 GAP = 384
 
 
-def put_back(engine: Engine, cache: Cache, wanted: Mapping[int, Spans]) -> None:
-    """``wanted`` has the new spans of some rows. Their other spans stay."""
-    if not (wanted := {number: spans for number, spans in wanted.items() if spans}):
+def load_spans(executor: Executor, cache: Cache, spans_by_row: Mapping[int, Spans]) -> None:
+    """Bring new spans back into some rows of a cache. Spans in their other places stay."""
+    spans_by_row = {row: spans for row, spans in spans_by_row.items() if spans}
+    if not spans_by_row:
         return
-    assert engine.layout.recall is not None
-    within = np.arange(length := engine.layout.recall.span)
-    rows = [cache.rows[number] for number in wanted]
+    assert executor.layout.recall is not None
+    length = executor.layout.recall.span
+    sequences = [cache.sequences[row] for row in spans_by_row]
     texts = []
     slots = []
-    for row, spans in zip(rows, wanted.values(), strict=True):
-        starts, places = np.array(sorted((start, place) for place, start in spans.items())).T
-        texts.append(row.text[starts[:, None] + within].ravel())
-        slots.append((row.lead + length * places[:, None] + within).ravel())
+    for sequence, spans in zip(sequences, spans_by_row.values(), strict=True):
+        places = np.array(sorted(spans, key=spans.__getitem__))  # in the order of the text
+        starts = np.array([spans[place] for place in places])
+        texts.append(sequence.ids.array[starts[:, None] + np.arange(length)].ravel())
+        slots.append((sequence.num_leading + length * places[:, None] + np.arange(length)).ravel())
 
-    with cache.updating(), engine.runner.running():
-        scratch = _read_apart(engine, rows, texts, min(cache.batch_size, 2))
-        for source, (number, spans) in enumerate(wanted.items()):
-            _copy(scratch, source, cache, number, slots[source])
-            back = dict(enumerate(rows[source].recalled)) | dict(spans)
-            cache.note(number, recalled=tuple(back[place] for place in range(len(back))))
+    with cache.updating(), executor.runner.running():
+        scratch = _prefill_apart(executor, cache, sequences, texts)
+        for source, (row, spans) in enumerate(spans_by_row.items()):
+            by_place = dict(enumerate(sequences[source].recalled)) | dict(spans)
+            _copy_slots(scratch, source, cache, row, slots[source])
+            recalled = tuple(by_place[place] for place in range(len(by_place)))
+            cache.update_sequence(row, recalled=recalled)
 
 
-def lifetime(layout: Layout) -> int | None:
-    """For how many tokens spans stay within every sliding window, if there is one."""
+def span_lifetime(layout: Layout) -> int | None:
+    """Return for how many tokens spans stay within every sliding window, if the model has one."""
     slots = layout.recall.slots if layout.recall else 0
     return min((window - window // 8 - slots for window in _windows(layout)), default=None)
 
 
-def _windows(layout: Layout) -> Iterator[int]:
-    taking = (g for g in layout.groups if not g.ring and layout.recalls_into(g.slots))
-    return filter(None, (layout.stores[g.store].window for g in taking))
+def _windows(layout: Layout) -> list[int]:
+    """List the sliding windows of the heads that take spans."""
+    groups = (g for g in layout.groups if not g.ring and layout.recalls_into(g.slots))
+    windows = (layout.stores[group.store].window for group in groups)
+    return [window for window in windows if window is not None]
 
 
-def _read_apart(
-    engine: Engine, rows: Sequence[Row], texts: list[np.ndarray], least_rows: int
+def _prefill_apart(
+    executor: Executor, cache: Cache, sequences: list[Sequence], texts: list[np.ndarray]
 ) -> Cache:
-    """A small cache in which each text has seen only itself and its row's first tokens.
+    """Return a scratch cache with a row for each text, which follows its sequence's sinks.
 
-    Read against the evicted cache, a span would not be found again. It stands not at its own
-    positions, which a restart gives to others, but shortly before the row's next token.
+    A text does not stand at its own positions, which a restart gives to other tokens, but shortly
+    before its sequence's next token.
     """
-    idle = [NO_IDS] * max(least_rows - len(rows), 0)  # a single row would be compiled apart
-    size = len(rows) + len(idle), SINKS + max(map(len, texts))
-    scratch = Cache(engine.layout, engine.weights, engine.device, *size)
-    whole = engine.unsharded
-    gap = min([GAP, *(window // 8 for window in _windows(whole))])
-    starts = [max(row.position - gap - len(x), SINKS) for row, x in zip(rows, texts, strict=True)]
-    sinks = [row.text[:SINKS] for row in rows]
-    if any(group.ring for group in whole.groups):  # a ring can hold no gap, so the sinks move too
-        scratch.set_rows(range(len(rows)), [Row(position=start - SINKS) for start in starts])
+    # A batch of one has a compiled graph of its own, which a larger batch should not wait for.
+    idle_rows = [NO_TOKENS] if len(sequences) == 1 < cache.batch_size else []
+    storage = KVStorage.allocate(
+        executor.layout,
+        cache.device,
+        rows=len(sequences) + len(idle_rows),
+        max_tokens=SINKS + max(len(text) for text in texts),
+    )
+    scratch = Cache(storage, cache.weights)
+    gap = min([GAP, *(window // 8 for window in _windows(executor.unsharded))])
+    starts = [
+        max(sequence.position - gap - len(text), SINKS)
+        for sequence, text in zip(sequences, texts, strict=True)
+    ]
+    sinks = [_sink_ids(sequence) for sequence in sequences]
+
+    if any(group.ring for group in executor.unsharded.groups):
+        # A sliding window's ring buffer can hold no gap, so the sinks stand just before the text.
+        for row, (start, sequence) in enumerate(zip(starts, sequences, strict=True)):
+            moved = Sequence(position=start - SINKS, rope_offset=_rope_offset(sequence, start))
+            scratch.clear_row(row, moved)
         texts = list(map(np.append, sinks, texts))
     else:
-        engine.pass_over(scratch, sinks + idle)
-        for number, start in enumerate(starts):
-            scratch.skip_to(number, start)
-    engine.pass_over(scratch, texts + idle)
+        executor.write(scratch, sinks + idle_rows)
+        for row, (start, sequence) in enumerate(zip(starts, sequences, strict=True)):
+            storage.skip_positions(row, filled=SINKS, gap=start - SINKS)
+            scratch.update_sequence(row, position=start, rope_offset=_rope_offset(sequence, start))
+    executor.write(scratch, texts + idle_rows)
     return scratch
 
 
-def _copy(scratch: Cache, source: int, cache: Cache, target: int, slots: np.ndarray) -> None:
-    row = cache.rows[target]
+def _sink_ids(sequence: Sequence) -> np.ndarray:
+    """Return the first tokens that have ids. Any tokens become attention sinks at the start."""
+    ids = sequence.ids.array
+    if sequence.ids.missing:
+        ids = np.resize(ids[has_id(ids)], SINKS)
+    return ids[:SINKS]
+
+
+def _rope_offset(sequence: Sequence, start: int) -> int:
+    """Return the sequence's rotary offset, as far as it leaves ``start`` after the sinks."""
+    return max(sequence.rope_offset, SINKS - start)
+
+
+def _copy_slots(scratch: Cache, source: int, cache: Cache, target: int, slots: np.ndarray) -> None:
+    """Copy what follows the sinks in a row of ``scratch`` to these slots of a row of ``cache``."""
+    sequence = cache.sequences[target]
     index = cache.device.array(slots)
     for group in cache.layout.groups:
-        has_all = row.taken < group.slots and not row.skipped  # as a plan's large heads may
-        if cache.layout.recalls_into(group.slots) and not (group.ring or has_all):
-            for t in group.tensors:
-                read = scratch.state[t.name][source, :, SINKS : SINKS + len(slots)]
-                cache.state[t.name][target][:, index] = read
+        # In a plan, a head with a large budget may still hold the whole text.
+        holds_everything = sequence.num_cached < group.slots and not sequence.skipped
+        if group.ring or holds_everything or not cache.layout.recalls_into(group.slots):
+            continue
+        for tensor in group.tensors:
+            computed = scratch.state[tensor.name][source, :, SINKS : SINKS + len(slots)]
+            cache.state[tensor.name][target][:, index] = computed

@@ -4,7 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StrictInt, model_validator
 
-from ..generation.params import Share
+from ..generation import Message as TemplateMessage
+from ..generation.params import Probability
 
 MOST_CHOICES = 128
 
@@ -35,7 +36,7 @@ class StreamOptions(_Closed):
     include_usage: bool = False
 
 
-class Request(_Closed):
+class BaseRequest(_Closed):
     ignored = (
         "user",
         "metadata",
@@ -72,16 +73,16 @@ class Request(_Closed):
 
     seed: int | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Share | None = None
+    top_p: Probability | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
-    min_p: Share | None = None
+    min_p: Probability | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.1, le=10)] | None = None
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
 
 
-class Completion(Request):
+class CompletionRequest(BaseRequest):
     prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
     max_tokens: PositiveInt | None = 16
     logprobs: Alternatives | None = None
@@ -99,7 +100,7 @@ class Message(_Closed):
     role: Literal["system", "developer", "user", "assistant"]
     content: list[TextPart] | str
 
-    def for_template(self) -> dict[str, str]:
+    def for_template(self) -> TemplateMessage:
         text = self.content
         return {
             "role": "system" if self.role == "developer" else self.role,
@@ -107,7 +108,7 @@ class Message(_Closed):
         }
 
 
-class Chat(Request):
+class ChatRequest(BaseRequest):
     messages: Annotated[list[Message], Field(min_length=1)]
     logprobs: bool = False
     top_logprobs: Alternatives = 0

@@ -1,0 +1,171 @@
+"""The request loop, with continuous batching and chunked prefill.
+
+    scheduler.add(request)
+    while scheduler.has_work:
+        for event in scheduler.step():
+            ...
+
+A step decodes one token of every running reply, and then prefills a chunk of the oldest waiting
+prompt. All follows from the order of the calls, so the ranks of a sharded model stay in step.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..runtime import Array, Cache, Engine
+from .batch import Batch
+from .reply import Reply, ReplyFactory
+from .request import Event, Failure, Request
+from .sampler import Sampler
+
+PREFILL_CHUNK = 256  # about so many tokens of a prompt are prefilled between two decode steps
+
+
+@dataclass
+class _Prefill:
+    """The requests that are being prefilled, one in each row of ``cache``."""
+
+    requests: list[Request]
+    cache: Cache
+    num_cached_tokens: list[int]  # what each row held of its prompt at the start
+    logits: Array | None = None  # once the prefill is done
+    # The (row, choice) of each reply that has no row in the batch yet.
+    unstarted: deque[tuple[int, int]] = field(default_factory=deque)
+
+
+class Scheduler:
+    """Generates the replies to requests, in the rows of ``batch``."""
+
+    def __init__(
+        self, engine: Engine, batch: Batch, replies: ReplyFactory, *, isolate_failures: bool = False
+    ) -> None:
+        """With ``isolate_failures``, an error ends only the requests that it touches.
+
+        It is then reported as a ``Failure``, and not raised. A rank of a sharded model must not go
+        on after an error, since the other ranks may not have had it.
+        """
+        self.engine = engine
+        self.batch = batch
+        self.waiting = deque[Request]()  # those being prefilled come first
+        self._replies = replies
+        self._isolate_failures = isolate_failures
+        self._sampler = Sampler(engine.device)
+        self._prefill: _Prefill | None = None
+        self._aborted: set[int] = set()  # requests whose running replies have yet to leave
+
+    @property
+    def running(self) -> list[Reply]:
+        return [reply for reply in self.batch.replies if reply is not None]
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def add(self, request: Request) -> None:
+        self.waiting.append(request)
+
+    def abort(self, request_id: int) -> None:
+        """Drop a request whose replies nobody wants any more. An unknown id is ignored."""
+        self.waiting = deque(request for request in self.waiting if request.id != request_id)
+        if self._prefill and any(request.id == request_id for request in self._prefill.requests):
+            self._prefill = None
+        self._aborted.add(request_id)
+
+    def step(self) -> Iterator[Event]:
+        """Take one step, and yield its events as they happen. The caller must take them all."""
+        try:
+            self._retire()
+            yield from self._decode()
+        except Exception as error:
+            yield from self._fail_batch(error)
+        try:
+            self._prefill_chunk()
+        except Exception as error:
+            failed = self._prefill.requests if self._prefill else [self.waiting[0]]
+            yield from self._fail({request.id for request in failed}, error)
+        try:
+            yield from self._admit()
+        except Exception as error:
+            yield from self._fail_batch(error)
+
+    def _decode(self) -> Iterator[Event]:
+        if not self.running:
+            return
+        replies = list(self.batch.replies)
+        tokens = [None if reply is None else reply.last_token for reply in replies]
+        yield from self._sample(self.engine.decode(self.batch.cache, tokens), replies)
+
+    def _prefill_chunk(self) -> None:
+        if self._prefill is None and self.waiting:
+            cache = self.batch.start_prefill(self.waiting)
+            self._prefill = _Prefill(list(self.waiting)[: cache.batch_size], cache, cache.seen)
+        prefill = self._prefill
+        if prefill is None or prefill.logits is not None:
+            return
+        prompts = [request.prompt for request in prefill.requests]
+        if len(prompts) == 1:  # several are prefilled together only when nothing else is running
+            steps = max(PREFILL_CHUNK // self.engine.executor.longest_step, 1)
+            if all(self.engine.prefill_chunk(prefill.cache, prompts[0]) for _ in range(steps)):
+                return
+        prefill.logits = self.engine.prefill(prefill.cache, prompts)
+        for row, request in enumerate(prefill.requests):
+            prefill.unstarted.extend((row, choice) for choice in request.choices)
+
+    def _admit(self) -> Iterator[Event]:
+        """Give the replies to prefilled prompts their rows of the batch, and their first tokens."""
+        while self._prefill and self._prefill.logits is not None and not self.batch.is_full:
+            prefill = self._prefill
+            rows = []
+            replies: list[Reply | None] = []
+            while prefill.unstarted and not self.batch.is_full:
+                row, choice = prefill.unstarted.popleft()
+                request = prefill.requests[row]
+                reply = self._replies.start(request, choice, prefill.num_cached_tokens[row])
+                self.batch.join(reply, row)
+                rows.append(row)
+                replies.append(reply)
+            if not prefill.unstarted:
+                for _ in prefill.requests:
+                    self.waiting.popleft()
+                self._prefill = None
+            assert prefill.logits is not None
+            logits = prefill.logits[self.engine.device.array(np.array(rows))]
+            yield from self._sample(logits, replies)
+
+    def _sample(self, logits: Array, replies: list[Reply | None]) -> Iterator[Event]:
+        """Give each reply its next token from its row of the logits, and retire the finished."""
+        states = [None if reply is None else reply.sampling for reply in replies]
+        for reply, sample in zip(replies, self._sampler.sample(logits, states), strict=True):
+            if reply is None or reply.request.id in self._aborted:
+                continue
+            try:
+                output = reply.append(sample)
+            except Exception as error:
+                yield from self._fail({reply.request.id}, error)
+            else:
+                yield output
+        self._retire()
+
+    def _retire(self) -> None:
+        for reply in reversed(self.running):
+            if reply.is_finished or reply.request.id in self._aborted:
+                self.batch.leave(reply)
+        self._aborted.clear()
+
+    def _fail_batch(self, error: Exception) -> Iterator[Event]:
+        """End all replies that have started or were starting. No row can be trusted any more."""
+        requests = [reply.request for reply in self.running]
+        if self._prefill and self._prefill.logits is not None and not self.batch.is_full:
+            requests += self._prefill.requests
+        yield from self._fail({request.id for request in requests}, error)
+        self.batch.reset()
+
+    def _fail(self, request_ids: set[int], error: Exception) -> Iterator[Event]:
+        if not self._isolate_failures:
+            raise error
+        for request_id in sorted(request_ids):
+            self.abort(request_id)
+            yield Failure(request_id, error)

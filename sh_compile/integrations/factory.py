@@ -1,0 +1,79 @@
+"""Wraps an engine in the right subclass of ``BudgetedModel``.
+
+transformers' ``pipeline`` knows a model only by the name of its class, so each subclass is named
+like the original model's.
+"""
+
+import functools
+
+from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from ..compiler import Compiled, CompileOptions, Program
+from ..frontend.hf.encoder import Encoder
+from ..frontend.hf.seq2seq import Seq2SeqEncoder
+from ..report import Report
+from ..runtime import Engine
+from .encoder_decoder import BudgetedEncoderDecoder
+from .model import BudgetedModel
+
+
+def build_model(program: Program, options: CompileOptions, repack: bool = False) -> BudgetedModel:
+    """Compile an analysed model with these options, and return what ``transform`` returns."""
+    compiled = program.build(options, repack)
+    description = program.model.description
+    return wrap_engine(
+        compiled.engine,
+        compiled.report,
+        config=description.config,
+        generation_config=description.generation_config,
+        encoder=compiled.encoder,
+        compiled=compiled,
+    )
+
+
+def wrap_engine(
+    engine: Engine,
+    report: Report,
+    *,
+    config: PreTrainedConfig,
+    generation_config: GenerationConfig,
+    encoder: Encoder | None,
+    compiled: Compiled | None = None,
+) -> BudgetedModel:
+    if isinstance(encoder, Seq2SeqEncoder):
+        model_class = _encoder_decoder_class(encoder.model.__class__)
+    else:
+        model_class = _decoder_class(config.model_type)
+    return model_class(
+        engine,
+        report,
+        config=config,
+        generation_config=generation_config,
+        encoder=encoder,
+        compiled=compiled,
+    )
+
+
+@functools.cache
+def _decoder_class(model_type: str) -> type[BudgetedModel]:
+    name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, BudgetedModel.__name__)
+    return _subclass(name, BudgetedModel)
+
+
+@functools.cache
+def _encoder_decoder_class(original: type[PreTrainedModel]) -> type[BudgetedModel]:
+    """The subclass also inherits any ``generate`` of the original's own, such as Whisper's."""
+    own_mixins = [
+        base
+        for base in original.__mro__
+        if issubclass(base, GenerationMixin)
+        and base is not GenerationMixin
+        and not issubclass(base, PreTrainedModel)
+    ]
+    return _subclass(original.__name__, BudgetedEncoderDecoder, *own_mixins)
+
+
+def _subclass(name: str, base: type[BudgetedModel], *mixins: type) -> type[BudgetedModel]:
+    members = {"__qualname__": base.__qualname__, "__module__": base.__module__}
+    return type(name, (*mixins, base), members)

@@ -1,0 +1,9 @@
+"""Opens a hub id, a model's folder, a saved folder or an export, for generating text.
+
+A ``Session``, the command line and the server all call ``open_model``. An export on a CPU opens
+without torch; all else goes through ``with_torch.py``.
+"""
+
+from .loaded import LoadedModel, TokenizerNeed
+from .opening import open_model
+from .options import COMPILE_OPTIONS, LoadOptions, is_compiled_folder

@@ -1,0 +1,135 @@
+"""Opens what needs torch: an original model, a saved folder, or an export on a GPU."""
+
+import functools
+import os
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..api import load, load_onnx, providers_for
+from ..compiler import CompileOptions, Program, analyse
+from ..generation import unknown_defaults
+from ..integrations import hub
+from ..integrations.factory import build_model
+from ..integrations.model import BudgetedModel
+from ..integrations.processors import SEARCH_SETTINGS, transformers_processor
+from ..integrations.tokenizing import TransformersTokenizer
+from ..layout.formats.torch_manifest import TorchManifest
+from ..progress import IN_LOGS, say, stage
+from .loaded import LoadedModel, TokenizerNeed
+from .options import LoadOptions, checked_manifest, is_compiled_folder
+
+
+def open_with_torch(name: str, options: LoadOptions, need: TokenizerNeed) -> LoadedModel:
+    if options.threads is not None:
+        raise ValueError("threads is for an export on a CPU: use torch.set_num_threads")
+    if need is TokenizerNeed.OPTIONAL:
+        theirs = hub.find_tokenizer(name, options.trust_remote_code)
+    else:
+        theirs = _required_tokenizer(name, options)
+    tokenizer = None if theirs is None else TransformersTokenizer(theirs)
+    need.check(tokenizer)
+
+    lm = open_budgeted(name, options)
+    config = lm.generation_config.to_diff_dict()
+    unknown = unknown_defaults(config)
+    unapplied = tuple(setting for setting in unknown if setting in SEARCH_SETTINGS)
+    needs_processor = len(unapplied) < len(unknown)
+    return LoadedModel(
+        engine=lm.engine,
+        report=lm.report,
+        tokenizer=tokenizer,
+        generation_config=config,
+        extra_processor=functools.partial(transformers_processor, lm) if needs_processor else None,
+        unapplied_settings=unapplied,
+    )
+
+
+def open_budgeted(
+    name: str, options: LoadOptions, *, repack: bool = True, with_encoder: bool = False
+) -> BudgetedModel:
+    """Open a compiled folder, or load an original model and compile it.
+
+    Nobody else has that original, so with ``repack`` its weights are freed on return.
+    ``with_encoder`` loads a model whole that has an encoder, or has no class for text alone.
+    """
+    if is_compiled_folder(name):
+        return _open_compiled_folder(name, options)
+    compile_options = CompileOptions.checked(**options.compile_options)  # before time is spent
+    if options.tensor_parallel:
+        return _compile_shard(name, options, compile_options)
+    program = analyse_original(name, options, with_encoder=with_encoder)
+    with stage("Inserting the cache and verifying"):
+        return build_model(program, compile_options, repack)
+
+
+def analyse_original(name: str, options: LoadOptions, *, with_encoder: bool = False) -> Program:
+    model = load_original(name, options, with_encoder=with_encoder)
+    with stage("Capturing the graph"):
+        return analyse(model)
+
+
+def load_original(
+    name: str, options: LoadOptions, *, with_encoder: bool = False
+) -> torch.nn.Module:
+    """Load a transformers model from the hub or from its folder, onto the options' device."""
+    device = checked_device(options.device)
+    if is_compiled_folder(name):
+        raise ValueError(f"{name} is a saved or exported folder, but this needs the original model")
+    if os.path.isdir(name) and not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    if IN_LOGS.get():
+        say(f"Loading {name} ...")  # transformers shows a download's progress itself
+    model = hub.load_model(name, _dtype(options), options.trust_remote_code, with_encoder)
+    return model.to(device)
+
+
+def checked_device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(f"the device {name} (--device {name}) cannot be used: {error}") from error
+
+
+def _dtype(options: LoadOptions) -> torch.dtype:
+    dtype = getattr(torch, options.dtype or "float32", None)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"dtype must name a type, such as 'bfloat16', not {options.dtype!r}")
+    return dtype
+
+
+def _required_tokenizer(name: str, options: LoadOptions) -> Any:
+    try:
+        return hub.load_tokenizer(name, options.trust_remote_code)
+    except ValueError:
+        # If the model is missing too, that is the better thing to say.
+        if is_compiled_folder(name):
+            _open_compiled_folder(name, options)
+        else:
+            load_original(name, options)
+        raise
+
+
+def _open_compiled_folder(folder: str, options: LoadOptions) -> BudgetedModel:
+    manifest = checked_manifest(folder, options)
+    device = checked_device(options.device)
+    with stage(f"Loading {folder}"):
+        if isinstance(manifest, TorchManifest):
+            return load(folder, device, options.compile_options.get("backend"))
+        return load_onnx(folder, providers_for(device), options.modified)
+
+
+def _compile_shard(name: str, options: LoadOptions, settings: CompileOptions) -> BudgetedModel:
+    """Compile this rank's share of a model, of whose checkpoint it reads only that share."""
+    assert dist.group.WORLD is not None
+    mesh = DeviceMesh.from_group(dist.group.WORLD, checked_device(options.device).type)
+    model = hub.load_meta_model(name, _dtype(options), options.trust_remote_code)
+    with stage(f"Capturing the graph, and reading a share of {name} on each rank"):
+        lm = build_model(analyse(model, mesh), settings, repack=True)
+    for note in lm.report.notes:
+        say(note)
+    return lm

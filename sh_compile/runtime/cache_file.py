@@ -1,0 +1,94 @@
+"""Saves a cache's sequences and tensors as a file, and reads them back.
+
+``layout/formats/cache.py`` describes the file. Only a cache with recall saves its token ids.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..files import PathLike, atomic_file
+from ..layout import Layout
+from ..layout.formats.cache import IDS, CacheHeader, StoredRow, read_cache_file
+from .device import Array, Device
+from .sequence import Sequence
+from .storage import KVStorage
+from .tokens import NO_ID, TokenIds
+from .weights import Weights
+
+
+def write_cache(
+    path: PathLike, storage: KVStorage, sequences: tuple[Sequence, ...], weights: Weights
+) -> None:
+    """Write a safetensors file, which replaces ``path`` only once it is whole."""
+    if any(sequence.position != sequence.num_cached for sequence in sequences):
+        raise ValueError("a cache whose rows do not start at position 0 cannot be saved")
+    if any(sequence.encoder_kv for sequence in sequences):
+        raise ValueError("an encoder-decoder's cache cannot be saved")
+    device = storage.device
+    header = CacheHeader.of(
+        model=weights.fingerprint(),
+        behaviour=weights.behaviour(),
+        layout=storage.layout,
+        seen=[sequence.seen for sequence in sequences],
+        hashes=[sequence.hash for sequence in sequences],
+        rows=[_stored_row(sequence) for sequence in sequences],
+    )
+    arrays = dict(storage.state)
+    if storage.layout.recall:
+        arrays[IDS] = device.array(np.concatenate([sequence.ids.array for sequence in sequences]))
+    metadata = header.metadata(lambda name: device.bytes_of(arrays[name]))
+    with atomic_file(path) as scratch:
+        device.save(arrays, scratch, metadata)
+
+
+def read_cache(
+    path: PathLike, layout: Layout, weights: Weights, device: Device
+) -> tuple[KVStorage, tuple[Sequence, ...]]:
+    """Read a file for the model with this layout and these weights, or raise if it is another's."""
+    header, arrays = read_cache_file(path, device.library)
+    if header.checksum is not None:
+        if header.checksum != header.checksum_with(lambda name: device.bytes_of(arrays[name])):
+            raise ValueError(f"{path} is damaged: its checksum differs")
+    stored_layout = header.layout.load()
+    # A file from before keys had outlier channels fits a model that has them, as zeros.
+    has_outliers = stored_layout != stored_layout.without_outliers()
+    own_layout = layout if has_outliers else layout.without_outliers()
+    reason = stored_layout.mismatch(own_layout, weights.match(header.model, header.behaviour))
+    if reason is not None:
+        raise ValueError(f"{path} was saved with {reason}")
+
+    sequences = _sequences(header, arrays, device)
+    storage = KVStorage.allocate(layout, device, len(sequences))
+    with device.plain_mode():
+        storage.reserve(max(sequence.num_cached for sequence in sequences))
+        storage.load(arrays)
+    return storage, sequences
+
+
+def _stored_row(sequence: Sequence) -> StoredRow:
+    return StoredRow(
+        pinned=sequence.pinned,
+        skipped=sequence.skipped,
+        recalled=sequence.recalled,
+        offset=sequence.rope_offset,
+    )
+
+
+def _sequences(
+    header: CacheHeader, arrays: Mapping[str, Array], device: Device
+) -> tuple[Sequence, ...]:
+    all_ids = device.to_numpy(arrays[IDS]) if IDS in arrays else np.full(sum(header.seen), NO_ID)
+    each_ids = np.split(all_ids, np.cumsum(header.seen)[:-1])
+    return tuple(
+        Sequence(
+            ids=TokenIds.of(ids),
+            hash=hashed,
+            position=len(ids) - row.skipped,
+            pinned=row.pinned,
+            rope_offset=row.offset,
+            skipped=row.skipped,
+            recalled=row.recalled,
+        )
+        for ids, hashed, row in zip(each_ids, header.hashes, header.each_row, strict=True)
+    )

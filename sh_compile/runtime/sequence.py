@@ -1,0 +1,88 @@
+"""One text in a cache: its token ids, its position, its pin, and what recall has done with it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ..layout import SINKS
+from .device import Array
+from .encoder_kv import EncoderKV
+from .storage import KVStorage
+from .tokens import TokenIds, hash_tokens, shared_length
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A copy of a sequence and of its row of the cache, from which it can be prefilled again."""
+
+    sequence: Sequence
+    storage: KVStorage  # of one row
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """All that the CPU knows of one row of a cache. It is immutable, so copies share it."""
+
+    ids: TokenIds = field(default_factory=TokenIds)  # every token so far, evicted or not
+    hash: int = 0  # of those tokens; it also covers the ones that have no id
+    position: int = 0  # of the next token, as the model will see it
+    pinned: int = 0  # so many first tokens are never evicted
+    rope_offset: int = 0  # added to the next token's rotary position, which an image may move
+    encoder_kv: EncoderKV | None = None  # in an encoder-decoder
+    skipped: int = 0  # the tokens that a restart at the position limit has left out of the cache
+    recalled: tuple[int, ...] = ()  # where each recalled span starts, in the order of their slots
+    last_logits: Array | None = field(default=None, compare=False)  # if a caller asked for them
+    checkpoint: Checkpoint | None = field(default=None, compare=False)  # at a prefix of the text
+
+    @property
+    def seen(self) -> int:
+        """The number of tokens in the text."""
+        return len(self.ids)
+
+    @property
+    def num_cached(self) -> int:
+        """The tokens that have been written to the cache, evicted ones included.
+
+        This count decides the next token's slot, and when the row evicts.
+        """
+        return self.seen - self.skipped
+
+    @property
+    def num_leading(self) -> int:
+        """The first tokens, which recall and restarts keep: the pinned ones, or attention sinks."""
+        return max(self.pinned, SINKS)
+
+    def is_prefix_of(self, tokens: np.ndarray) -> bool:
+        """Whether ``tokens`` begins with the whole text. Tokens without ids count by the hash."""
+        if not self.ids.missing:
+            return shared_length(self.ids.array, tokens) == self.seen
+        return len(tokens) >= self.seen and hash_tokens(tokens[: self.seen]) == self.hash
+
+    def shared_length(self, tokens: np.ndarray) -> int:
+        """Return how many first tokens the text is known to have in common with ``tokens``."""
+        if self.ids.missing and self.is_prefix_of(tokens):
+            return self.seen
+        return shared_length(self.ids.array, tokens)
+
+    def extended(self, tokens: np.ndarray) -> Sequence:
+        """Return the sequence after a step has added new tokens to it."""
+        if not len(tokens):
+            return self
+        return replace(
+            self,
+            ids=self.ids.extended(tokens),
+            hash=hash_tokens(tokens, self.hash),
+            position=self.position + len(tokens),
+            last_logits=None,
+        )
+
+    def refilled(self, tokens: np.ndarray) -> Sequence:
+        """Return the sequence after a restart has written some of its own tokens again."""
+        count = len(tokens)
+        return replace(self, position=self.position + count, skipped=self.skipped - count)
+
+    def emptied(self) -> Sequence:
+        """Return a sequence without tokens that has the same pin and encoder input."""
+        return Sequence(pinned=self.pinned, encoder_kv=self.encoder_kv)

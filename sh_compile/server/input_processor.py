@@ -1,0 +1,154 @@
+"""Turns an HTTP request into requests for the scheduler. All refusals happen here."""
+
+import itertools
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..generation import (
+    CachePool,
+    Message,
+    Prompt,
+    Request,
+    SamplingParams,
+    Tokenizer,
+    as_batch,
+    opening_length,
+    to_ids,
+)
+from ..loading import LoadedModel
+from ..runtime import Engine, shared_length
+from .protocol import MOST_CHOICES, ChatRequest, CompletionRequest
+
+OPENAI_DEFAULTS = {"do_sample": True, "top_k": 0}  # where transformers has others
+# The fields of a request that mean the same in SamplingParams.
+SAMPLING_FIELDS = {
+    "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty",
+    "logit_bias",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class InputProcessor:
+    """Tokenizes prompts, and settles each reply's sampling settings. It runs in HTTP's threads."""
+
+    model: LoadedModel
+    pool: CachePool  # whose finished conversations a chat may go on from
+    max_new_tokens: int  # of any reply
+    pins_system_messages: bool
+
+    @property
+    def engine(self) -> Engine:
+        return self.model.engine
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        assert self.model.tokenizer is not None
+        return self.model.tokenizer
+
+    def process(
+        self, request_id: int, body: ChatRequest | CompletionRequest, cache_salt: str = ""
+    ) -> list[Request]:
+        """Return a request for each of the body's prompts, or raise a ``ValueError``."""
+        prompts: Sequence[Prompt]
+        if isinstance(body, ChatRequest):
+            if body.top_logprobs and not body.logprobs:
+                raise ValueError("top_logprobs needs logprobs to be true")
+            messages = [message.for_template() for message in body.messages]
+            pin = self._pin(messages)
+            prompts = [self._chat_ids(messages, cache_salt)]
+            num_logprobs = body.top_logprobs if body.logprobs else None
+        else:
+            pin = 0
+            prompts, _ = as_batch(body.prompt)
+            num_logprobs = body.logprobs
+        if len(prompts) * body.n > MOST_CHOICES:
+            raise ValueError(f"n times the number of prompts may be {MOST_CHOICES} at most")
+
+        requests = []
+        for index, prompt in enumerate(prompts):
+            ids = to_ids(prompt, self.tokenizer, self.engine)
+            params = self._sampling_params(body, len(ids))
+            seed = secrets.randbits(63) if body.seed is None else body.seed
+            choices = {
+                index * body.n + sample: params.updated({"seed": seed + sample})
+                for sample in range(body.n)
+            }
+            requests.append(
+                Request(
+                    request_id,
+                    ids,
+                    choices,
+                    pin=pin,
+                    num_logprobs=num_logprobs,
+                    cache_salt=cache_salt,
+                )
+            )
+        return requests
+
+    def _chat_ids(self, messages: list[Message], cache_salt: str) -> np.ndarray:
+        """Tokenize a chat. If it extends a cached conversation, its earlier replies keep their ids.
+
+        A model does not always write a word with the tokens that the tokenizer would give it.
+        """
+        ids = to_ids(messages, self.tokenizer, self.engine)
+        first_turn = list(itertools.takewhile(lambda m: m["role"] != "assistant", messages))
+        if not 0 < len(first_turn) < len(messages):
+            return ids
+        # Reuse a conversation's tokenization only if it holds this chat's whole first turn. Any
+        # other may be a stranger's, who must have no say in how this prompt is tokenized.
+        opening = ids[: len(to_ids(first_turn, self.tokenizer, self.engine)) - 1]
+        related = [
+            text.tolist()
+            for text in self.pool.cached_texts(cache_salt)
+            if shared_length(text, opening) == len(opening)
+        ]
+        for history in sorted(related, key=len, reverse=True):
+            retokenized = self.tokenizer.retokenize(ids.tolist(), history)
+            if retokenized[: len(history)] == history:
+                return np.array(retokenized)
+        return ids
+
+    def _pin(self, messages: Sequence[Message]) -> int:
+        """Return the number of tokens to pin: those of the system messages that open a chat."""
+        system = list(itertools.takewhile(lambda m: m["role"] == "system", messages))
+        length = opening_length(system, self.tokenizer) if system else 0
+        if not self.pins_system_messages:
+            return 0
+        if length > self.engine.most_pinned:
+            raise ValueError(
+                f"the system message takes {length} tokens, but only {self.engine.most_pinned} can "
+                "be pinned: shorten it, or start the server with a larger --budget or --no-pin"
+            )
+        self.engine.check_pins([length])
+        return length
+
+    def _sampling_params(
+        self, body: ChatRequest | CompletionRequest, prompt_length: int
+    ) -> SamplingParams:
+        wanted = body.max_completion_tokens or body.max_tokens or self.max_new_tokens
+        given = body.model_dump(include=SAMPLING_FIELDS)
+        given["max_new_tokens"] = min(wanted, self._longest_reply(prompt_length))
+        given["stop_strings"] = body.stop
+        if body.top_k is not None:
+            given["top_k"] = max(body.top_k, 0)  # -1 means all in other servers
+        if body.ignore_eos:
+            given["eos_token_id"] = None
+        defaults = SamplingParams.from_config(OPENAI_DEFAULTS | dict(self.model.generation_config))
+        params = defaults.updated(given)
+        self.model.reply_factory.check(params)
+        return params
+
+    def _longest_reply(self, prompt_length: int) -> int:
+        """A row that passed the position limit would stop the whole batch, so it ends before."""
+        longest = self.engine.bounds.longest
+        if self.engine.recaller is not None or longest is None:
+            return self.max_new_tokens
+        if prompt_length > longest:
+            raise ValueError(
+                f"the prompt has {prompt_length} tokens, but this model's context has {longest}, "
+                "and recall is off"
+            )
+        return min(self.max_new_tokens, longest - prompt_length + 1)  # the last token is never fed
