@@ -12,7 +12,7 @@ from .analysis.outliers import find_outliers
 from .analysis.projections import has_experts, whole_projections
 from .canonicalize.verify_rows import overwritten, verify_rows
 from .canonicalize.views import VIEW_RULES
-from .ir.graphs import attribute, descendants, find, refusal
+from .ir.graphs import attribute, descendants, find, module_path, refusal
 from .ir.meta import (
     LONGEST,
     Block,

@@ -118,10 +118,10 @@ def repack(gm: fx.GraphModule) -> fx.GraphModule:
     return clone(gm)  # which holds only the weights that are still in use
 
 
-def quantize(gm: fx.GraphModule, bits: int) -> fx.GraphModule:
+def quantize(gm: fx.GraphModule, bits: int, modules: Sequence[str] | None = None) -> fx.GraphModule:
     """A step graph -> one with weights of so many bits. Only one is copied in floats at a time."""
     gm = run(join_projections, clone(gm), True)
-    gm = run(quantize_weights, gm, bits)
+    gm = run(quantize_weights, gm, bits, modules)
     return contracts.step(clone(gm))
 
 

@@ -53,6 +53,7 @@ from .verify import (
     verified_sources,
     verify_batches,
     verify_far,
+    verify_quantized,
     verify_rewriting,
 )
 
@@ -133,7 +134,9 @@ class Program:
 
     def _quantized(self, bits: int) -> Program:
         fingerprint = f"{self.weights.fingerprint()} in {bits} bits"
-        return self._with_copies(pipeline.quantize(self.step, bits), fingerprint)
+        quantized = pipeline.quantize(self.step, bits)
+        verify_quantized(quantized, self.step, self.original, bits)
+        return self._with_copies(quantized, fingerprint)
 
     def _with_copies(self, step: fx.GraphModule, fingerprint: str) -> Program:
         weights = _observed(Weights.known_as(fingerprint), step, self.cache_spec, self.share)
@@ -326,7 +329,7 @@ def _note_on_weights(gm: fx.GraphModule) -> str:
     distinct = {x.data_ptr(): x for x in gm.state_dict().values()}.values()
     floats = sum(x.nbytes for x in distinct if x.is_floating_point())
     whole = format_bytes(sum(x.nbytes for x in distinct))
-    return f"weights: {whole}, of which {format_bytes(floats)} are not rounded"
+    return f"weights: {whole}, of which {format_bytes(floats)} are not quantized"
 
 
 def _doubts(trace: fx.GraphModule | str) -> Iterator[str]:

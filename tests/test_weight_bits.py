@@ -98,6 +98,50 @@ def test_no_float_copy_stays_and_a_tied_head_is_stored_once():
     assert lm.generate(random_ids(1, 60), max_new_tokens=3).shape == (1, 63)
 
 
+class Angles(plain.Attention):
+    """RoPE whose angles are a matmul with its frequencies, and a bias that is one too."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("frequencies", 1e4 ** -torch.linspace(0, 1, plain.HEAD // 2)[None])
+        self.slopes = torch.nn.Parameter(torch.rand(1, plain.HEAD) / 100)
+
+    def attend(self, q, k, v):
+        positions = torch.arange(q.shape[2]).float()[:, None]
+        learned = (0 * q[:, :, :, :1].sigmoid() + positions) @ self.frequencies
+        q, k = (self.rotate(x, positions @ self.frequencies + learned) for x in (q, k))
+        return super().attend(q, k, v + positions @ self.slopes)
+
+    def rotate(self, x, angles):
+        a, b = x.chunk(2, -1)
+        cos, sin = angles.cos(), angles.sin()
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def test_only_layers_are_quantized():
+    model = plain.Decoder(Angles, layers=1, learned=False)
+    lm = sh_compile.transform(model, 720, backend="eager", weight_bits=8)
+    for name, weight in model.named_parameters():
+        if name.endswith("weight") and weight.ndim == 2:
+            weight.copy_(widened(weight, 8)[1])
+    tokens = random_ids(1, 700)
+    expected = model(tokens)
+    del model  # whose edit would be refused
+    gc.collect()
+    assert_close(lm(tokens).logits, expected)
+
+
+def test_a_model_that_quantization_wrecks_is_refused_with_the_module():
+    model = plain.rotary(layers=1)
+    up, down = model.blocks[0].up, model.blocks[0].down
+    for twins in (up.weight, up.bias):  # so that two large weights cancel
+        twins[1] = twins[0]
+    down.weight[:, :2] = torch.tensor([1e3, -1e3])
+    with pytest.raises(sh_compile.UnsupportedModelError, match="Leave weight_bits out") as caught:
+        sh_compile.transform(model, 24, backend="eager", weight_bits=8)
+    assert caught.value.module == "blocks.0.down"
+
+
 def test_a_change_to_the_original_is_noticed():
     lm = sh_compile.transform(model := plain.rotary(layers=1), 24, backend="eager", weight_bits=8)
     model.blocks[0].up.weight.mul_(2)

@@ -79,6 +79,11 @@ def is_router(p: Projection) -> bool:
     return any(op(node) in ("topk", "sort", "argsort", "argmax") for node in _up_to_next(p))
 
 
+def is_angle(p: Projection) -> bool:
+    """Return whether its result goes into a sine or a rotation."""
+    return any(op(node) in ("sin", "cos", "polar") for node in _up_to_next(p))
+
+
 def is_head(p: Projection) -> bool:
     """Whether its result becomes the logits of a step graph."""
     return steps.results(graphs.owner(p.node))[0] in _up_to_next(p)

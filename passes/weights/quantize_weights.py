@@ -1,76 +1,118 @@
-"""Store the weights of products in 8 or 4 bits, and let go of the floats.
+"""Store the weights of the model's layers in 8 or 4 bits, and let go of the floats.
 
-    linear(x, W, b)                  ->     rounded_linear(x, codes, scales) + b
-    expert_linear(x, W, experts)            rounded_expert_linear(x, codes, scales, experts)
-    embedding(W, ids)                       rounded_embedding(ids, codes, scales)
+    linear(x, W, b)                  ->     rounded_linear(x, packed, scales) + b
+    expert_linear(x, W, experts)            rounded_expert_linear(x, packed, scales, experts)
+    embedding(W, ids)                       rounded_embedding(ids, packed, scales)
 
-The head and the token embeddings keep 8 bits, and if they are tied they share their codes.
-Routers stay as they are, since a small error there chooses another expert.
+The head and the token embeddings keep 8 bits, and if they are tied they share their storage. A
+matmul stays as it is if it is no layer, or if a small error in its result would not stay small:
+
+- its input does not come from the tokens, as when positions meet RoPE's frequencies;
+- its result is an angle, whose error grows with the position;
+- it is a router, where a small error chooses another expert.
 """
+
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
 from sh_compile.ops import quantized_weights, slots
-from ..analysis.projections import Projection, find_projections, is_head, is_router
-from ..ir import Emitter, before, facts, graphs
-from ..ir.nodes import aten, op, source
+from sh_compile.ops.quantized_weights import QuantizedWeight
+from ..analysis.projections import Projection, find_projections, is_angle, is_head, is_router
+from ..ir import Emitter, before, facts, graphs, steps
+from ..ir.nodes import aten, is_size, op, source
 
 
-def quantize_weights(gm: fx.GraphModule, bits: int) -> fx.GraphModule:
-    stored = _Stored(gm, bits)
-    chosen = [p for p in find_projections(gm) if _is_constant(p.weight) and not is_router(p)]
-    for p, keep_eight in [(p, is_head(p)) for p in chosen]:
-        with before(gm, p.node) as emit:
-            p.node.replace_all_uses_with(_product(emit, stored, p, keep_eight))
-    by_position = graphs.descendants(gm, graphs.find(gm, slots.token_positions))
-    for node in graphs.find(gm, aten.embedding.default):
-        if node in by_position or not _is_constant(source(node)):
-            continue
-        if len(table := _value(source(node))) >= facts(gm).vocab_size and table.is_floating_point():
-            with before(gm, node) as emit:
-                operands = source(node, 1), *stored(emit, table, True), table.shape[1], table.dtype
-                node.replace_all_uses_with(
-                    _like(emit, node, quantized_weights.QUANTIZED_EMBEDDING, *operands)
-                )
+def quantize_weights(
+    gm: fx.GraphModule, bits: int, modules: Collection[str] | None = None
+) -> fx.GraphModule:
+    """Quantize every layer, or only those of the user's modules with these paths."""
+
+    def is_wanted(node: Node) -> bool:
+        return modules is None or graphs.module_path(node) in modules
+
+    storage = _Storage(gm)
+    layers = [(p, 8 if is_head(p) else bits) for p in _layers(gm) if is_wanted(p.node)]
+    lookups = [node for node in _token_lookups(gm) if is_wanted(node)]
+    for layer, own_bits in layers:
+        with before(gm, layer.node) as emit:
+            layer.node.replace_all_uses_with(_quantized_matmul(emit, storage, layer, own_bits))
+    for node in lookups:
+        with before(gm, node) as emit:
+            node.replace_all_uses_with(_quantized_lookup(emit, storage, node))
     return graphs.finish(gm)
 
 
-class _Stored:
-    """Rounds each matrix once, however many nodes read it."""
+def _layers(gm: fx.GraphModule) -> list[Projection]:
+    from_tokens = _from_token_values(gm)
+    matmuls = (p for p in find_projections(gm) if p.x in from_tokens and _is_constant(p.weight))
+    return [p for p in matmuls if not is_router(p) and not is_angle(p)]
 
-    def __init__(self, gm: fx.GraphModule, bits: int) -> None:
-        self.bits = bits
-        self.own = {x.data_ptr() for x in gm.state_dict().values()}  # others are freed and reused
-        self.done: dict[object, quantized_weights.QuantizedWeight] = {}
 
-    def __call__(self, emit: Emitter, matrix: Tensor, keep_eight: bool = False) -> list[Node]:
-        """The codes and scales of [outputs, inputs], or of such a matrix for each expert."""
+def _from_token_values(gm: fx.GraphModule) -> set[Node]:
+    """Return the nodes that depend on which tokens a step has, and not just on how many."""
+
+    def readers(node: Node) -> list[Node]:
+        return [n for n in node.users if not is_size(n) and n.target is not slots.real_tokens]
+
+    return graphs.reachable([steps.inputs(gm).tokens], readers)
+
+
+def _token_lookups(gm: fx.GraphModule) -> list[Node]:
+    """Return the lookups in a table of token embeddings. Tables of positions stay floats."""
+    by_position = graphs.descendants(gm, graphs.find(gm, slots.token_positions))
+    lookups = []
+    for node in graphs.find(gm, aten.embedding.default):
+        if node not in by_position and _is_constant(source(node)):
+            table = _value(source(node))
+            if len(table) >= facts(gm).vocab_size and table.is_floating_point():
+                lookups.append(node)
+    return lookups
+
+
+class _Storage:
+    """Quantizes each matrix once, however many nodes read it."""
+
+    def __init__(self, gm: fx.GraphModule) -> None:
+        # A computed matrix is freed at once, and the next one may get its address.
+        self._lasting = {x.data_ptr() for x in gm.state_dict().values()}
+        self._done: dict[object, QuantizedWeight] = {}
+
+    def add(self, emit: Emitter, matrix: Tensor, bits: int) -> list[Node]:
+        """Add the packed integers and scales of [outputs, inputs], or of one for each expert."""
         key = matrix.data_ptr(), matrix.shape, matrix.stride()
-        if key not in self.done or key[0] not in self.own:
-            bits = 8 if keep_eight else self.bits
-            each = [
-                quantized_weights.quantize_matrix(x, bits)
-                for x in matrix.reshape(-1, *matrix.shape[-2:])
-            ]
-            stacked = quantized_weights.QuantizedWeight(*map(torch.stack, zip(*each, strict=True)))
-            self.done[key] = stacked if matrix.ndim == 3 else each[0]
-        return [emit.constant(*named) for named in self.done[key]._asdict().items()]
+        if key not in self._done or matrix.data_ptr() not in self._lasting:
+            matrices = matrix.reshape(-1, *matrix.shape[-2:])
+            each = [quantized_weights.quantize_matrix(x, bits) for x in matrices]
+            stacked = QuantizedWeight(*map(torch.stack, zip(*each, strict=True)))
+            self._done[key] = stacked if matrix.ndim == 3 else each[0]
+        return [emit.constant(name, x) for name, x in self._done[key]._asdict().items()]
 
 
-def _product(emit: Emitter, stored: _Stored, p: Projection, keep_eight: bool) -> Node:
-    x, matrix = source(p.node), _value(p.weight)  # anew: the input may have been replaced
-    if op(p.node) == "expert_linear":
-        operands = x, *stored(emit, matrix.mT), matrix.shape[2], source(p.node, 2)
-        return _like(emit, p.node, quantized_weights.QUANTIZED_EXPERT_LINEAR, *operands)
-    operands = x, *stored(emit, matrix, keep_eight), len(matrix)
-    y = _like(emit, p.node, quantized_weights.QUANTIZED_LINEAR, *operands)
-    return y if p.bias is None else _like(emit, p.node, aten.add.Tensor, y, p.bias)
+def _quantized_matmul(emit: Emitter, storage: _Storage, layer: Projection, bits: int) -> Node:
+    x = source(layer.node)  # and not layer.x, which an earlier layer's node may have replaced
+    matrix = _value(layer.weight)
+    result = layer.node.meta.get("val")
+    if op(layer.node) == "expert_linear":
+        packed, scales = storage.add(emit, matrix.mT, bits)
+        target = quantized_weights.QUANTIZED_EXPERT_LINEAR
+        experts = source(layer.node, 2)
+        return emit.shaped(result, target, x, packed, scales, matrix.shape[2], experts)
+    packed, scales = storage.add(emit, matrix, bits)
+    y = emit.shaped(result, quantized_weights.QUANTIZED_LINEAR, x, packed, scales, len(matrix))
+    return y if layer.bias is None else emit.shaped(result, aten.add.Tensor, y, layer.bias)
 
 
-def _like(emit: Emitter, old: Node, target: torch._ops.OpOverload, *args: object) -> Node:
-    return emit.shaped(old.meta.get("val"), target, *args)
+def _quantized_lookup(emit: Emitter, storage: _Storage, node: Node) -> Node:
+    table = _value(source(node))
+    packed, scales = storage.add(emit, table, bits=8)
+    target = quantized_weights.QUANTIZED_EMBEDDING
+    ids = source(node, 1)
+    return emit.shaped(
+        node.meta.get("val"), target, ids, packed, scales, table.shape[1], table.dtype
+    )
 
 
 def _is_constant(node: Node) -> bool:
@@ -78,10 +120,12 @@ def _is_constant(node: Node) -> bool:
 
 
 def _value(node: Node) -> Tensor:
+    """Compute a constant, or raise if it reads a tensor subclass."""
     gm = graphs.owner(node)
-    for part in (n for n in graphs.ancestors([node]) if n.op == "get_attr"):
-        if (kind := type(graphs.attribute(gm, part))) not in (Tensor, nn.Parameter):
+    for weight in (n for n in graphs.ancestors([node]) if n.op == "get_attr"):
+        kind = type(graphs.attribute(gm, weight))
+        if kind not in (Tensor, nn.Parameter):
             raise ValueError(
-                f"weight_bits needs plain weights, but {part.target} is a {kind.__name__}"
+                f"weight_bits needs plain weights, but {weight.target} is a {kind.__name__}"
             )
     return graphs.compute(gm, node).detach()

@@ -20,7 +20,7 @@ TRIES = 3  # rounding may send a token to another expert, but not in every text
 
 
 def verify_far(step: fx.GraphModule, original: Decoder, dtype: torch.dtype, longest: int) -> None:
-    _verify(step, original, dtype, (2, min(_affordable_length(step, original), longest)))
+    _verify(step, original, dtype, (2, min(affordable_length(step, original), longest)))
 
 
 def verify_batches(step: fx.GraphModule, original: Decoder, dtype: torch.dtype) -> None:
@@ -44,7 +44,7 @@ def _verify(
     raise UnsupportedModelError(found.model, "forward", reason or "")
 
 
-def _affordable_length(step: fx.GraphModule, original: Decoder) -> int:
+def affordable_length(step: fx.GraphModule, original: Decoder) -> int:
     weights = sum(p.numel() for p in original.parameters()) or 1
     tokens = int(WORK_PER_NODE * len(step.graph.nodes) / weights)
     most = LONGEST_SCAN if step.graph.find_nodes(op="call_module") else LONGEST

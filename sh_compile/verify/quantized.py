@@ -1,0 +1,94 @@
+"""A step graph with quantized weights against the original model, on one long sequence.
+
+Quantization always moves the logits, by a loss that the user has asked for. This refuses the models
+in which it leaves little of them, and names the module whose weights do the harm.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..errors import UnsupportedModelError
+from ..frontend.decoder import Decoder
+from ..ops import quantized_weights
+from ..passes import facts, module_path, pipeline, whole_sequence
+from .far import affordable_length
+from .rewriting import VERIFIED_LENGTH, first_logits
+
+# Bits -> the largest error, as a share of the logits' spread. Unrelated logits give 1.4.
+TOLERANCES = {8: 0.2, 4: 0.8}
+MATMULS = (quantized_weights.QUANTIZED_LINEAR, quantized_weights.QUANTIZED_EXPERT_LINEAR)
+
+
+def verify_quantized(
+    quantized: fx.GraphModule, step: fx.GraphModule, original: Decoder, bits: int
+) -> None:
+    """Refuse the model unless ``quantized``, which was made from ``step``, is still like it."""
+    length = min(affordable_length(step, original), facts(step).longest)
+    seeded = torch.Generator().manual_seed(1)
+    tokens = torch.randint(facts(step).vocab_size, (length,), generator=seeded)
+    expected = first_logits(original, tokens[None])
+
+    def error_of(graph: fx.GraphModule) -> float:
+        with _QuantizedInputs():
+            logits = graph(*whole_sequence(graph, tokens, torch.arange(length)))[0]
+        return _error(logits[-len(expected) :], expected)
+
+    error = error_of(quantized)
+    if error <= TOLERANCES[bits]:
+        return
+    targets = (*MATMULS, quantized_weights.QUANTIZED_EMBEDDING)
+    paths = dict.fromkeys(module_path(n) for n in quantized.graph.nodes if n.target in targets)
+    worst, alone = _worst(list(paths), lambda some: error_of(pipeline.quantize(step, bits, some)))
+    advice = "Give weight_bits=8, or leave it out" if bits == 4 else "Leave weight_bits out"
+    raise UnsupportedModelError(
+        worst,
+        f"weight_bits={bits}",
+        f"quantized weights move the logits by {error:.2g} of their spread (allowed: "
+        f"{TOLERANCES[bits]}), and this module's alone by {alone:.2g}. {advice}",
+    )
+
+
+def _worst(paths: Sequence[str], error_with: Callable[[Sequence[str]], float]) -> tuple[str, float]:
+    """Find a module that does much harm, by keeping the worse half until one is left."""
+    while len(paths) > 1:
+        middle = len(paths) // 2
+        paths = max(paths[:middle], paths[middle:], key=error_with)
+    return paths[0], error_with(paths)
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    """Return the median relative error of a token's logits, in the worst stretch of the sequence.
+
+    A median ignores the few tokens that go to another expert, and stretches show what begins late.
+    """
+    allowed = expected > torch.finfo(expected.dtype).min  # a model may bar some tokens
+
+    def centred(logits: Tensor) -> Tensor:
+        logits = logits.float().where(allowed, 0)
+        mean = logits.sum(-1, keepdim=True) / allowed.sum(-1, keepdim=True)
+        return (logits - mean).where(allowed, 0)
+
+    spread = centred(expected).norm(dim=-1).clamp_min(torch.finfo().tiny)
+    errors = ((centred(actual) - centred(expected)).norm(dim=-1) / spread).nan_to_num(math.inf)
+    stretches = errors.tensor_split(max(1, len(errors) // VERIFIED_LENGTH))
+    return max(float(stretch.median()) for stretch in stretches)
+
+
+class _QuantizedInputs(TorchDispatchMode):
+    """Quantizes each matmul's input to 8 bits too, as the CPU's kernel and ONNX Runtime do."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in MATMULS:
+            x, *others = args
+            width = x.shape[-1]
+            padded = nn.functional.pad(x.float(), (0, -width % quantized_weights.BLOCK))
+            blocks = padded.unflatten(-1, (-1, quantized_weights.BLOCK))
+            scales = (blocks.abs().amax(-1, keepdim=True) / 127).clamp_min(torch.finfo().tiny)
+            levels = (blocks / scales).round()
+            args = (levels * scales).flatten(-2)[..., :width].to(x.dtype), *others
+        return op(*args, **(kwargs or {}))
