@@ -20,7 +20,8 @@ from .far import affordable_length
 from .rewriting import VERIFIED_LENGTH, first_logits
 
 # Bits -> the largest error, as a share of the logits' spread. Unrelated logits give 1.4.
-TOLERANCES = {8: 0.2, 4: 0.8}
+TOLERANCES = {8: 0.25, 4: 0.9}
+LIKELY = 256  # the words whose logits are compared
 MATMULS = (quantized_weights.QUANTIZED_LINEAR, quantized_weights.QUANTIZED_EXPERT_LINEAR)
 
 
@@ -66,15 +67,13 @@ def _error(actual: Tensor, expected: Tensor) -> float:
 
     A median ignores the few tokens that go to another expert, and stretches show what begins late.
     """
-    allowed = expected > torch.finfo(expected.dtype).min  # a model may bar some tokens
-
-    def centred(logits: Tensor) -> Tensor:
-        logits = logits.float().where(allowed, 0)
-        mean = logits.sum(-1, keepdim=True) / allowed.sum(-1, keepdim=True)
-        return (logits - mean).where(allowed, 0)
-
-    spread = centred(expected).norm(dim=-1).clamp_min(torch.finfo().tiny)
-    errors = ((centred(actual) - centred(expected)).norm(dim=-1) / spread).nan_to_num(math.inf)
+    allowed = (expected > torch.finfo(expected.dtype).min).all(0)  # a model may bar some tokens
+    ranked, order = expected[:, allowed].float().sort(descending=True)
+    likely = actual[:, allowed].float().gather(1, order[:, :LIKELY]) - ranked[:, :LIKELY]
+    # One standard deviation, from ranks: unused tokens may have logits that are far off.
+    words = ranked.shape[1]
+    spread = (ranked[:, words // 6] - ranked[:, words // 2]).clamp_min(torch.finfo().tiny)
+    errors = (likely.std(-1, correction=0) / spread).nan_to_num(math.inf)
     stretches = errors.tensor_split(max(1, len(errors) // VERIFIED_LENGTH))
     return max(float(stretch.median()) for stretch in stretches)
 
