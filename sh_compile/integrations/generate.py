@@ -55,6 +55,7 @@ class BudgetedGenerationMixin(GenerationMixin):
         refuse_keywords({name: value for name, value in given.items() if name in refused})
         cache = one_cache(kwargs.pop("cache", None), kwargs.pop("past_key_values", None))
         self.engine.watch.check_fully()
+        weights_version = self.engine.weights.changes()
         tokens = self._process_prompts(inputs, kwargs)
         if cache is not None:
             kwargs[CACHE] = self.engine.check_cache(cache)
@@ -73,6 +74,8 @@ class BudgetedGenerationMixin(GenerationMixin):
         finally:
             logger.removeFilter(applies_to_us)
         self.engine.watch.check_quickly()  # a callback or another thread may have changed the model
+        if self.engine.weights.changes() != weights_version:
+            raise ValueError("the model's weights have changed while generate was running")
         if self.ranks is not None and not self.ranks.agree(getattr(output, "sequences", output)):
             raise RuntimeError("the ranks chose different tokens: give all the same settings")
         return output

@@ -225,6 +225,9 @@ class Cache:
             reason = self.layout.mismatch(layout, same_model)
             if reason is not None:
                 raise ValueError(f"this cache was made with {reason}")
+            # It now belongs to that model, so that the next step need not compare every weight.
+            self.weights = weights
+            self._weights_version = weights.changes()
         own = self.device
         if (own.name, own.library) != (device.name, device.library):
             raise ValueError(

@@ -184,6 +184,31 @@ def test_a_change_by_a_callback_stops_generate():
     assert len(steps) < 15
 
 
+def test_an_edit_by_a_callback_is_refused():
+    model, lm, _ = adapted()
+    weight = model.get_output_embeddings().weight
+
+    def edit(ids, scores):
+        weight.data.neg_()
+        return scores
+
+    with pytest.raises(ValueError, match="while generate was running"):
+        lm.generate(TOKENS, max_new_tokens=1, logits_processor=[edit])
+    weight.data.neg_()
+
+
+def test_a_cache_from_another_transform_follows_its_new_model():
+    model, lm, _ = adapted()
+    cache = pickle.loads(pickle.dumps(lm(TOKENS).cache))
+    lm(TOKENS, cache=cache)
+    assert cache.weights is lm.engine.weights  # or each step would compare every weight
+    weight = model.get_output_embeddings().weight
+    weight.data.neg_()
+    with pytest.raises(ValueError, match="changed since this cache"):
+        lm(TOKENS[:, :1], cache=cache)
+    weight.data.neg_()
+
+
 class Lazy(plain.Attention):
     """Keeps a table that it regrows, tables by length, a count of its calls, and its last input."""
 

@@ -153,7 +153,7 @@ class ModelWatch:
         code = self._reader.code
         entries = [entry for entry in (before, now) if entry is not None]
         if any(entry.kind is Kind.STRUCTURE for entry in entries):
-            return False
+            return place.name in code.assigned - {"forward"}  # BigBird swaps its own attention
         is_unread = place.name not in code.mentioned
         if entries[0].kind is Kind.SETTING:
             return place.name in bookkeeping.SETTINGS or (is_unread and before is None)
