@@ -9,15 +9,17 @@ if TYPE_CHECKING:
     from .api import export_onnx, load, load_onnx, transform
     from .evaluation.calibration import calibrate
     from .layout.budget import Plan
+    from .loading import accept_edits
     from .session import Session
 
 __all__ = [
-    "Plan", "Session", "UnsupportedModelError", "calibrate", "export_onnx", "load", "load_onnx",
-    "transform",
+    "Plan", "Session", "UnsupportedModelError", "accept_edits", "calibrate", "export_onnx", "load",
+    "load_onnx", "transform",
 ]  # fmt: skip
 
 # Imported on first use, because torch and transformers take seconds.
 _HOMES = {"Plan": ".layout.budget", "Session": ".session", "calibrate": ".evaluation.calibration"}
+_HOMES["accept_edits"] = ".loading"
 _HOMES |= dict.fromkeys(("export_onnx", "load", "load_onnx", "transform"), ".api")
 
 

@@ -113,18 +113,23 @@ def export_made(
 
 @without_default_device()
 def load(
-    folder: PathLike, device: str | torch.device = "cpu", backend: str | None = None
+    folder: PathLike,
+    device: str | torch.device = "cpu",
+    backend: str | None = None,
+    trust_native: bool = False,
 ) -> BudgetedModel:
-    """Open a saved or an exported folder. A saved one may hold native code: trust it as a program.
+    """Open a saved or an exported folder.
 
     Args:
         device: Where to run it.
         backend: For a saved folder, in place of the one that it was saved with.
+        trust_native: Run a saved folder's native libraries even if you have not built them.
+            Otherwise its graph is compiled again.
     """
     device = torch.device(device)
     if isinstance(manifest := read_manifest(folder), TorchManifest):
         check_backend(backend or "eager")
-        engine, report = open_saved(folder, device, backend)
+        engine, report = open_saved(folder, device, backend, trust_native)
         dtype = getattr(torch, manifest.dtype)
         return _as_model(folder, engine, report, dtype, device)
     if backend is not None:

@@ -17,7 +17,7 @@ from .errors import first_line, import_extra
 from .files import PathLike, atomic_folder, restore_folder
 from .integrations.hub import find_tokenizer, load_model, save_settings
 from .integrations.model import BudgetedModel
-from .layout.formats.folders import check_replaceable
+from .layout.formats.folders import check_keeps_edits, check_replaceable
 from .layout.formats.manifest import MANIFEST
 from .layout.formats.onnx_manifest import OnnxManifest
 
@@ -96,11 +96,12 @@ class ShCompileModelForCausalLM(OptimizedModel):
         check_replaceable(save_directory)
         with atomic_folder(save_directory) as scratch:
             manifest = OnnxManifest.read(self._folder)
+            manifest.check_files(self._folder)  # or damage would get new checksums
             for name in manifest.files:
                 (scratch / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(self._folder / name, scratch / name)
             save_settings(scratch, self.model.generation_config)
-            manifest.complete(scratch)
+            manifest.complete(scratch, check_keeps_edits(save_directory, scratch, self._folder))
 
 
 def _fetch_export(model_id: PathLike, subfolder: str, hub: dict[str, Any]) -> PathLike:

@@ -35,6 +35,7 @@ class Session:
         modified: bool = False,
         dtype: str | None = None,
         trust_remote_code: bool = False,
+        trust_native: bool = False,
         **compile_options: Any,
     ) -> None:
         """Open an exported or saved folder, or compile a model from the hub or from its folder.
@@ -45,6 +46,7 @@ class Session:
             modified: Accept an export whose graphs have been changed.
             dtype: In which an original model is loaded; ``"float32"`` by default.
             trust_remote_code: Run a hub model's own Python code.
+            trust_native: Run a saved folder's native libraries even if you have not built them.
             **compile_options: For an original model, ``budget`` and the like, as in ``transform``.
         """
         unknown = sorted(set(compile_options) - set(COMPILE_OPTIONS))
@@ -56,6 +58,7 @@ class Session:
             threads=threads,
             modified=modified,
             trust_remote_code=trust_remote_code,
+            trust_native=trust_native,
             compile_options={name: x for name, x in compile_options.items() if x is not None},
         )
         model = open_model(folder, options)

@@ -3,15 +3,17 @@
 import errno
 import os
 import signal
+import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
-from sh_compile import files
+from sh_compile import Plan, files
 from sh_compile.files import atomic_file, atomic_folder, restore_folder
 
 KILLED = """
@@ -73,3 +75,72 @@ def test_a_disk_that_takes_no_more_is_an_os_error(tmp_path):
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert caught.value.errno == errno.EFBIG and Path(caught.value.filename).name == "cache"
     assert not list(tmp_path.iterdir())
+
+
+PLAN = Plan([[20, 20]], 4)
+
+
+def test_a_pipe_is_written_to_and_stays_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    received = []
+    reader = threading.Thread(target=lambda: received.append(pipe.read_bytes()), daemon=True)
+    reader.start()
+    PLAN.save(pipe)
+    reader.join(10)
+    PLAN.save(tmp_path / "plan.json")
+    assert received == [(tmp_path / "plan.json").read_bytes()] and pipe.is_fifo()
+    with pytest.raises(ValueError, match="a pipe or a device"):
+        write_folder(pipe, "new")
+
+
+def test_a_terminal_and_an_open_file_are_written_to(tmp_path):
+    screen, terminal = os.openpty()
+    files.write_json(os.ttyname(terminal), "shown")
+    assert os.read(screen, 7) == b'"shown"' and Path(os.ttyname(terminal)).is_char_device()
+    os.close(screen)
+    os.close(terminal)
+    with open(tmp_path / "log", "ab", buffering=0) as log:
+        log.write(b"earlier\n")
+        files.write_json(f"/dev/fd/{log.fileno()}", 1)
+    assert (tmp_path / "log").read_bytes() == b"earlier\n1\n"
+
+
+def test_a_socket_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # its path must be short
+    with socket.socket(socket.AF_UNIX) as own, pytest.raises(ValueError, match="socket"):
+        own.bind("socket")
+        PLAN.save("socket")
+    assert Path("socket").is_socket()
+
+
+def test_a_link_stays_a_link(tmp_path):
+    (link := tmp_path / "link").symlink_to("plan.json")
+    for plan in (Plan([[24]], 4), PLAN):
+        plan.save(link)
+        assert link.is_symlink() and Plan.load(tmp_path / "plan.json") == plan
+    (link := tmp_path / "latest").symlink_to("folder")
+    for text in ("old", "new"):
+        write_folder(link, text)
+        assert link.is_symlink() and (tmp_path / "folder" / "file").read_text() == text
+
+
+@pytest.mark.parametrize("content", [b"A book.", b'{"format": "other"}', b"[]", b"\xff\x00"])
+def test_a_file_of_another_kind_is_not_replaced_unless_it_is_empty(content, tmp_path):
+    (path := tmp_path / "plan.json").write_bytes(content)
+    with pytest.raises(ValueError, match="is not overwritten"):
+        PLAN.save(path)
+    assert path.read_bytes() == content
+    path.write_bytes(b"")
+    PLAN.save(path)
+    assert Plan.load(path) == PLAN
+
+
+def test_an_output_may_be_no_input_under_any_name(tmp_path):
+    (book := tmp_path / "book").write_text("A book.")
+    (tmp_path / "soft").symlink_to(book)
+    (tmp_path / "hard").hardlink_to(book)
+    for name in ("book", "soft", "hard"):
+        with pytest.raises(ValueError, match="also an input"):
+            files.check_distinct([tmp_path / name], ["-", None, book])
+    with pytest.raises(ValueError, match="another output"):
+        files.check_distinct([tmp_path / "new", f"{tmp_path}/./new"], [])

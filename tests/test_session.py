@@ -136,14 +136,15 @@ def test_bad_input_is_named_and_leaves_the_cache(session, prompt, options, cause
     assert cache.seen == [3]
 
 
-@pytest.mark.filterwarnings("ignore:.*not as it was written")
 def test_transformers_applies_a_setting_that_the_sampler_lacks_but_beams_are_refused(
     folder, tmp_path, capsys
 ):
     path = shutil.copytree(folder, tmp_path / "edited") / "generation_config.json"
     path.write_text(json.dumps({"no_repeat_ngram_size": 1, **LETTERS}))
+    sh_compile.accept_edits(path.parent)
     assert sorted(sh_compile.Session(path.parent).generate("z", 8)) == list("abcdefgh")
     path.write_text(json.dumps({"no_repeat_ngram_size": 1, "num_beams": 2, **LETTERS}))
+    sh_compile.accept_edits(path.parent)
     with pytest.raises(ValueError, match="sets num_beams, which"):
         sh_compile.Session(path.parent)
     assert main(["generate", str(path.parent), "--prompt", "z", "--max-new-tokens", "8"]) == 0

@@ -1,5 +1,6 @@
 """Storing a model's vision, audio or text encoder in an export or a saved folder."""
 
+import re
 import shutil
 import tempfile
 import warnings
@@ -12,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ..errors import UnsupportedModelError, first_line
+from ..files import parse_json
 from ..frontend.hf.encoder import Encoder, Inputs
 from ..frontend.hf.multimodal import MultimodalEncoder
 from ..frontend.hf.seq2seq import Seq2SeqEncoder
@@ -72,6 +74,7 @@ def read_encoder(
     """Rebuild the encoder that a folder holds, or return None if it holds none."""
     if not manifest.front:
         return None
+    _check_names_no_code(parse_json(folder / "config.json"), folder / "config.json")
     kind = Seq2SeqEncoder if manifest.load_optional_io().sources else MultimodalEncoder
     weights = safetensors.torch.load_file(folder / ENCODER_WEIGHTS, str(device))
     return kind.rebuilt(manifest.front, config, weights, dtype, device)
@@ -86,3 +89,15 @@ def verify_encoder(copy: Encoder, encoder: Encoder, examples: list[Inputs]) -> N
                 ours.flatten(0, -2), expected.flatten(0, -2), encoder.model.dtype
             ):
                 raise ValueError(f"the stored {encoder.NAME} would give other results")
+
+
+def _check_names_no_code(settings: object, path: Path, is_choice: bool = False) -> None:
+    """transformers would download and run a kernel that a config names as ``OWNER/REPOSITORY``."""
+    if isinstance(settings, dict):
+        for name, value in settings.items():
+            _check_names_no_code(value, path, is_choice or "_implementation" in name)
+    elif isinstance(settings, list):
+        for value in settings:
+            _check_names_no_code(value, path, is_choice)
+    elif is_choice and isinstance(settings, str) and not re.fullmatch(r"\w*", settings):
+        raise ValueError(f"{path} asks for the code of {settings}, and a folder may hold only data")

@@ -53,6 +53,14 @@ def several(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return lambda text: [convert(part) for part in text.split(",")]
 
 
+def add_trust_native(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust-native",
+        action="store_true",
+        help="run a saved folder's compiled code even if you have not built it",
+    )
+
+
 def add_model(parser: ArgumentParser, exported: bool = False) -> None:
     also = ", or a saved or exported one" if exported else ""
     parser.add_argument("model", metavar="MODEL", help=f"a hub id or a model's folder{also}")
@@ -60,6 +68,7 @@ def add_model(parser: ArgumentParser, exported: bool = False) -> None:
         parser.add_argument(
             "--modified", action="store_true", help="accept an export whose graphs you have changed"
         )
+        add_trust_native(parser)
     parser.add_argument(
         "--dtype", choices=("float32", "float16", "bfloat16"), help="default: float32"
     )
@@ -191,7 +200,12 @@ def build_parser() -> ArgumentParser:
     add_model(p)
     add_cache(p)
     p.add_argument("--backend", help="inductor (default), or eager to compile nothing")
+    add_trust_native(p)
     p.add_argument("-o", "--output", required=True, metavar="FOLDER")
+
+    p = command("accept", "record your edits to a folder's template, tokenizer or settings")
+    p.add_argument("folder", metavar="FOLDER", help="a saved or exported one")
+    p.add_argument("--debug", action="store_true", help="show the traceback of an error")
 
     p = command("eval", "measure what eviction costs on your text")
     add_model(p, exported=True)

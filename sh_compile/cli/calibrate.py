@@ -6,9 +6,10 @@ from dataclasses import replace
 from ..compiler import CompileOptions
 from ..evaluation.calibration import calibrate_program
 from ..evaluation.quality import cut_passages
-from ..files import check_writable
+from ..files import check_distinct, check_writable
 from ..integrations.hub import load_tokenizer
 from ..layout.budget import default_budget
+from ..layout.formats.plan import PlanFile
 from ..loading.with_torch import analyse_original
 from ..progress import say, stage
 from .options import compile_options, load_options, passage_length
@@ -18,7 +19,8 @@ from .text import read_text
 def run(args: Namespace) -> None:
     settings = CompileOptions.checked(**compile_options(args))
     text = read_text(args.text)
-    check_writable(args.output)
+    check_distinct([args.output], [args.text])
+    check_writable(args.output, PlanFile.file_kind())
     program = analyse_original(args.model, load_options(args))
     mean = args.budget or default_budget(program.bounds.context_length)
     length = passage_length(args, mean, program.bounds.longest)

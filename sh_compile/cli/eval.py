@@ -13,7 +13,7 @@ from ..compiler import CompileOptions
 from ..evaluation import plots
 from ..evaluation.facts import plant
 from ..evaluation.quality import Candidate, Result, cut_passages, evaluate
-from ..files import check_writable, write_json
+from ..files import FileKind, check_distinct, check_writable, write_json
 from ..frontend.hf.adapt import as_decoder
 from ..integrations.factory import build_model
 from ..integrations.hub import load_tokenizer
@@ -27,14 +27,19 @@ from . import tasks
 from .options import compile_options, load_options, passage_length
 from .text import read_text
 
+RESULTS_FILE = FileKind.of_json(
+    "a result of eval", lambda content: content.keys() >= {"model", "passages", "results"}
+)
+
 
 def run(args: Namespace) -> None:
     text = read_text(args.text)
     questions = tasks.Tasks(args)
     for path in filter(None, [args.plot, args.plot_recall]):
         plots.check_can_plot(path)
-    for path in {args.plot, args.plot_recall, args.json} - {None, "-"}:
-        check_writable(path)
+    check_distinct([args.plot, args.plot_recall, args.json], [args.text, args.squad])
+    if args.json not in (None, "-"):
+        check_writable(args.json, RESULTS_FILE)
     is_folder = is_compiled_folder(args.model)
     model, candidates = _from_folder(args) if is_folder else _from_original(args)
 
@@ -60,7 +65,7 @@ def run(args: Namespace) -> None:
         tables = f"{tables}\n\n{tasks.table(marks)}"
     print(json.dumps(content, indent=1) if args.json == "-" else tables)
     if args.json not in (None, "-"):
-        write_json(args.json, content)
+        write_json(args.json, content, RESULTS_FILE)
     if args.plot:
         plots.plot_quality(results, title, args.plot)
         say(f"Wrote {args.plot}")

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from ..compiler import CompileOptions
 from ..evaluation import plots, retention
 from ..evaluation.quality import cut_passages
-from ..files import check_writable
+from ..files import check_distinct
 from ..integrations.factory import build_model
 from ..integrations.hub import load_tokenizer
 from ..loading.with_torch import analyse_original
@@ -25,7 +25,7 @@ def run(args: Namespace) -> None:
         raise ValueError("--plot needs --text")
     if args.plot:
         plots.check_can_plot(args.plot)
-        check_writable(args.plot)
+        check_distinct([args.plot], [args.text])
     text = args.text and read_text(args.text)
     program = analyse_original(args.model, load_options(args))
     lm = build_model(program, settings)

@@ -19,6 +19,7 @@ def load_options(args: Namespace, **overrides: Any) -> LoadOptions:
         dtype=args.dtype,
         modified=getattr(args, "modified", False),
         trust_remote_code=args.trust_remote_code,
+        trust_native=getattr(args, "trust_native", False),
         tensor_parallel=getattr(args, "tensor_parallel", False),
         compile_options=compile_options(args, **overrides),
     )

@@ -1,17 +1,23 @@
-"""Read text as people save it."""
+"""Reading the text files that the commands take."""
 
-import json
-import statistics
+import re
 import sys
 from contextlib import nullcontext
+
+import webencodings
 
 from ..report import format_bytes
 
 LARGEST = 2**28  # bytes
+ADVICE = "Save it as UTF-8, or as UTF-16 with a byte-order mark"
+CONTROL_CHARACTERS = re.compile(r"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
 
 
 def read_text(path: str) -> str:
-    """A file, or standard input for ``-``, with every kind of line end as ``\\n``."""
+    """Return the text of a file, or of standard input for ``-``, with each line end as ``\\n``.
+
+    It must be UTF-8, unless it starts with the byte-order mark of UTF-16.
+    """
     name = "standard input" if path == "-" else path
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
@@ -20,19 +26,17 @@ def read_text(path: str) -> str:
         raise ValueError(f"cannot read {name}: {error.strerror}") from error
     if len(data) > LARGEST:
         raise ValueError(f"{name} is larger than {format_bytes(LARGEST)}, the most that is read")
-    # Without a byte-order mark, json judges by one Latin character. So let the characters vote.
-    votes = [json.detect_encoding(data[at : at + 4]) for at in range(0, len(data[:9999]) or 1, 2)]
-    encoding = votes[0] if votes[0] in ("utf-8-sig", "utf-16", "utf-32") else statistics.mode(votes)
     try:
-        text = data.decode(encoding)
+        text, _ = webencodings.decode(data, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
+        at = error.start + len(data) - len(error.object)  # the mark has been taken off
         raise ValueError(
-            f"{name} is not valid {encoding.removesuffix('-sig').upper()} at byte {error.start}: "
-            "save it as UTF-8 or UTF-16"
+            f"{name} is not valid {error.encoding.upper()} at byte {at}. {ADVICE}"
         ) from error
-    if "\0" in text:
+    # Such bytes can be valid UTF-8, in which every second character is then a control character.
+    if "\0" in text or 4 * len(CONTROL_CHARACTERS.findall(text, endpos=4096)) > len(text[:4096]):
         raise ValueError(
-            f"{name} is not text, or is UTF-16 without a byte-order mark: save it as UTF-8"
+            f"{name} is not text, or is UTF-32, or UTF-16 without a byte-order mark. {ADVICE}"
         )
     if not text.strip():
         raise ValueError(f"{name} is empty")

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import import_extra
-from ..files import PathLike, atomic_file
+from ..files import FileKind, PathLike, atomic_file, check_writable
 from .answers import Mark
 from .documents import TASKS
 from .quality import Result
@@ -17,6 +17,8 @@ from .retention import Persistence
 
 FORMATS = (".png", ".svg", ".pdf")
 DEPTHS = 5  # rows in the picture of recall
+# In each of these formats, matplotlib names itself as the maker.
+PLOT_FILE = FileKind("a plot", lambda path: b"Matplotlib v" in path.read_bytes())
 
 
 def check_can_plot(path: PathLike) -> None:
@@ -24,6 +26,7 @@ def check_can_plot(path: PathLike) -> None:
     import_extra("matplotlib", "plot")
     if Path(path).suffix.lower() not in FORMATS:
         raise ValueError(f"cannot plot to {path}: its name must end in {', '.join(FORMATS)}")
+    check_writable(path, PLOT_FILE)
 
 
 def _figure(title: str, width: float, height: float) -> Any:
@@ -33,7 +36,7 @@ def _figure(title: str, width: float, height: float) -> Any:
 
 
 def _save(figure: Any, path: PathLike) -> None:
-    with atomic_file(path) as scratch:
+    with atomic_file(path, PLOT_FILE) as scratch:
         figure.savefig(scratch, format=Path(path).suffix[1:].lower(), dpi=110)
 
 

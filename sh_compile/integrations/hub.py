@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfi
 from ..errors import first_line
 from ..files import PathLike, parse_json
 from ..frontend.hf.checkpoint import without_weights
+from ..layout.formats.editable import without_marks
 
 TASKS = "ImageTextToText", "Seq2SeqLM", "SpeechSeq2Seq"
 
@@ -83,9 +84,10 @@ def load_meta_model(
 
 def load_tokenizer(name: str, trust_remote_code: bool = False, **hub: Any) -> Any:
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, trust_remote_code=trust_remote_code, **hub
-        )
+        with without_marks(name) as plain:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                plain, trust_remote_code=trust_remote_code, **hub
+            )
     except Exception as error:
         raise ValueError(f"cannot load the tokenizer of {name}: {_cause(name, error)}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # made up from the config alone
@@ -103,8 +105,8 @@ def find_tokenizer(name: str, trust_remote_code: bool = False, **hub: Any) -> An
 
 def find_processor(name: str) -> Any:
     """The same for a processor, which holds the tokenizer too."""
-    with contextlib.suppress(Exception):
-        processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+    with contextlib.suppress(Exception), without_marks(name) as plain:
+        processor = transformers.AutoProcessor.from_pretrained(plain, trust_remote_code=False)
         return processor if isinstance(processor, transformers.ProcessorMixin) else None
     return None
 
@@ -122,9 +124,12 @@ def load_settings(folder: PathLike) -> tuple[PreTrainedConfig, GenerationConfig]
     known = transformers.CONFIG_MAPPING
     kind = parse_json(path).get("model_type")
     try:
-        config = known[kind].from_json_file(path) if kind in known else PreTrainedConfig()
-        config.name_or_path = str(folder)
-        path = Path(folder, "generation_config.json")
-        return config, GenerationConfig.from_pretrained(folder)
+        with without_marks(folder) as plain:
+            config = PreTrainedConfig()
+            if kind in known:
+                config = known[kind].from_json_file(Path(plain, path.name))
+            config.name_or_path = str(folder)
+            path = Path(folder, "generation_config.json")
+            return config, GenerationConfig.from_pretrained(plain)
     except Exception as error:
         raise ValueError(f"{path} is damaged: {first_line(error)}") from error

@@ -4,6 +4,7 @@ A ``Session``, the command line and the server all call ``open_model``. An expor
 without torch; all else goes through ``with_torch.py``.
 """
 
+from .edits import accept_edits
 from .loaded import LoadedModel, TokenizerNeed
 from .opening import open_model
 from .options import COMPILE_OPTIONS, LoadOptions, is_compiled_folder

@@ -6,6 +6,7 @@ from pathlib import Path
 from ..errors import check_count, import_extra
 from ..files import PathLike, parse_json
 from ..generation import GENERATION_CONFIG, TOKENIZER, Tokenizer, unknown_defaults
+from ..layout.formats.editable import without_marks
 from ..layout.formats.onnx_manifest import OnnxManifest
 from ..memory import release_freed_memory
 from ..progress import stage
@@ -64,6 +65,7 @@ def _open_export(folder: str, options: LoadOptions, need: TokenizerNeed) -> Load
         engine, report = open_folder(
             folder, check_providers(None), Device(), threads, options.modified
         )
-    tokenizer = Tokenizer.read(folder) if Path(folder, TOKENIZER).exists() else None
+    with without_marks(folder) as plain:
+        tokenizer = Tokenizer.read(plain) if Path(plain, TOKENIZER).exists() else None
     need.check(tokenizer)
     return LoadedModel(engine, report, tokenizer, parse_json(Path(folder, GENERATION_CONFIG)))

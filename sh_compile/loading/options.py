@@ -24,6 +24,7 @@ class LoadOptions:
     threads: int | None = None  # of ONNX Runtime
     modified: bool = False  # accept an export whose graphs have been changed
     trust_remote_code: bool = False  # run a hub model's own Python code
+    trust_native: bool = False  # run a saved folder's libraries, whoever has built them
     tensor_parallel: bool = False  # shard over torch.distributed's default process group
     compile_options: Mapping[str, Any] = field(default_factory=dict)  # those that were given
 

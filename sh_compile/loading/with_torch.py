@@ -119,7 +119,8 @@ def _open_compiled_folder(folder: str, options: LoadOptions) -> BudgetedModel:
     device = checked_device(options.device)
     with stage(f"Loading {folder}"):
         if isinstance(manifest, TorchManifest):
-            return load(folder, device, options.compile_options.get("backend"))
+            backend = options.compile_options.get("backend")
+            return load(folder, device, backend, options.trust_native)
         return load_onnx(folder, providers_for(device), options.modified)
 
 

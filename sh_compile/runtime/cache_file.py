@@ -9,7 +9,7 @@ import numpy as np
 
 from ..files import PathLike, atomic_file
 from ..layout import Layout
-from ..layout.formats.cache import IDS, CacheHeader, StoredRow, read_cache_file
+from ..layout.formats.cache import CACHE_FILE, IDS, CacheHeader, StoredRow, read_cache_file
 from .device import Array, Device
 from .sequence import Sequence
 from .storage import KVStorage
@@ -38,7 +38,7 @@ def write_cache(
     if storage.layout.recall:
         arrays[IDS] = device.array(np.concatenate([sequence.ids.array for sequence in sequences]))
     metadata = header.metadata(lambda name: device.bytes_of(arrays[name]))
-    with atomic_file(path) as scratch:
+    with atomic_file(path, CACHE_FILE) as scratch:
         device.save(arrays, scratch, metadata)
 
 

@@ -1,6 +1,5 @@
 """The command line, in this process."""
 
-import codecs
 import io
 import json
 import os
@@ -11,12 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import sh_compile
 from sh_compile.cli import main
-from sh_compile.cli.text import read_text
+from sh_compile.cli.eval import RESULTS_FILE
 from .. import models
 
 STORY = Path(__file__).parents[2] / "examples" / "story.txt"
@@ -82,6 +79,7 @@ def test_chat_carries_one_cache_through_the_turns(cli, exported, monkeypatch, tm
     letters = tokenizer.encode("abcdefgh")
     settings["suppress_tokens"] = [i for i in range(257) if i not in letters]
     path.write_text(json.dumps(settings))
+    cli("accept", folder)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello there\n\nAnd then?\n"))
     out, err = cli("generate", folder, "--chat", "--max-new-tokens", 6)
 
@@ -104,6 +102,7 @@ def recalling(folder_model, tmp_path_factory):
     settings = json.loads((path := folder / "generation_config.json").read_text())
     letters = models.byte_tokenizer().encode("abcdefgh")
     path.write_text(json.dumps(settings | {"suppress_tokens": [*{*range(257)} - {*letters}]}))
+    sh_compile.accept_edits(folder)
     return folder
 
 
@@ -171,39 +170,8 @@ def test_the_system_prompt_is_pinned(cli, recalling, mode, pinned, monkeypatch):
     )
 
 
-ENCODED = {
-    "UTF-8": PROMPT.encode(),
-    "UTF-8 with a BOM": PROMPT.encode("utf-8-sig"),
-    "UTF-16": PROMPT.encode("utf-16"),
-    "UTF-16, big-endian": codecs.BOM_UTF16_BE + PROMPT.encode("utf-16-be"),
-    "UTF-16 without a BOM": PROMPT.encode("utf-16-le"),
-    "UTF-16, big-endian, without a BOM": PROMPT.encode("utf-16-be"),
-    "UTF-32": PROMPT.encode("utf-32"),
-    "CRLF": PROMPT.replace("\n", "\r\n").encode(),
-    "UTF-16 and CRLF": PROMPT.replace("\n", "\r\n").encode("utf-16"),
-}
-
-
-@pytest.mark.parametrize("name", ENCODED)
-def test_text_is_read_as_people_save_it(name, tmp_path, monkeypatch):
-    (path := tmp_path / "prompt.txt").write_bytes(ENCODED[name])
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(ENCODED[name])))
-    assert read_text(str(path)) == read_text("-") == PROMPT
-
-
-@given(
-    st.text("“—Ā一😀é", max_size=3),
-    st.text(st.characters(min_codepoint=33, max_codepoint=255), min_size=7),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]),
-)
-def test_the_first_character_does_not_decide_the_encoding(tmp_path_factory, first, rest, encoding):
-    path = tmp_path_factory.mktemp("text") / "prompt.txt"
-    path.write_bytes(f"{first}{rest}.".encode(encoding))
-    assert read_text(str(path)) == f"{first}{rest}."
-
-
 def test_a_prompt_file_is_the_prompt(cli, exported, tmp_path):
-    (path := tmp_path / "prompt.txt").write_bytes(ENCODED["UTF-16 and CRLF"])
+    (path := tmp_path / "prompt.txt").write_bytes(PROMPT.replace("\n", "\r\n").encode("utf-16"))
     given = (["--prompt-file", path], ["--prompt", PROMPT])
     assert len({cli("generate", exported, *prompt, "--max-new-tokens", 8) for prompt in given}) == 1
 
@@ -285,6 +253,7 @@ def test_calibrate_and_eval(cli, folder_model, exported, tmp_path):
     assert [(r["budget"], r["kv_bits"]) for r in rows] == [
         (budget, bits) for budget in ("32", str(plan)) for bits in (None, 4)
     ]
+    assert RESULTS_FILE.matches(results)  # so that the next run may replace it
     assert full["cache_bytes"] > rows[0]["cache_bytes"] > rows[1]["cache_bytes"]
     assert f"{rows[0]['kl']['mean']:.3f} ± " in out and plot.exists()
 

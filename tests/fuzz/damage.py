@@ -1,25 +1,29 @@
-"""Damage a saved cache, a plan or an export folder, and see whether that is noticed."""
+"""Damage a saved cache, a plan, an export or a saved folder, and see whether that is noticed."""
 
 import functools
 import random
 import shutil
 import tempfile
 import traceback
-import warnings
 from pathlib import Path
 
 import torch
 
 import sh_compile
+from sh_compile.generation import Tokenizer
 from .. import models, zoo
 from ..promises import random_ids
 
-ALLOWED = RIGHT, REFUSED, WARNED = "right", "refused", "an edited setting, with a warning"
+RIGHT = "right"
+REFUSED = "refused"
+ALLOWED = RIGHT, REFUSED
+FOLDERS = "export", "saved"
+CHAT = [{"role": "user", "content": "Who came, and when? Ça va: 1 + 1"}]
 TOKENS = random_ids(2, 70)
 
 
 def write_files(folder):
-    """Those of a model, and in ``other`` those of a fine-tune of it with other budgets."""
+    """Write a model's files in ``own``, and a fine-tune's with other budgets in ``other``."""
     for name, first in (("own", 40), ("other", 44)):
         model = zoo.build("llama", vocab_size=257)
         model.model.layers[0].mlp.up_proj.weight.data += 0.01 * (name == "other")
@@ -27,6 +31,7 @@ def write_files(folder):
         sh_compile.Plan([[first] * 2, [48] * 2], 4).save(place / "plan.json")
         lm = sh_compile.transform(model, place / "plan.json", backend="eager", recall=True)
         sh_compile.export_onnx(lm, place / "export", models.byte_tokenizer())
+        lm.save_pretrained(place / "saved", models.byte_tokenizer())
         lm(TOKENS[:, :60], cache=lm.new_cache(2, pin=3)).cache.save(place / "cache")
     return folder
 
@@ -37,10 +42,10 @@ def _exported(folder):
 
 
 def _use(kind, path, folder):
-    """All that a user would get from it."""
+    """Return all that a user would get from a file or a folder."""
     if kind == "plan.json":
         return sh_compile.Plan.load(path)
-    lm = sh_compile.load_onnx(path) if kind == "export" else _exported(folder)
+    lm = sh_compile.load(path) if kind in FOLDERS else _exported(folder)
     cache = lm.load_cache(path if kind == "cache" else folder / "own" / "cache")
     output = lm.generate(
         TOKENS,
@@ -50,7 +55,12 @@ def _use(kind, path, folder):
         output_logits=True,
         return_dict_in_generate=True,
     )
-    return output.sequences.tolist(), torch.stack(output.logits).tolist(), lm.report
+    answers = [output.sequences.tolist(), torch.stack(output.logits).tolist(), lm.report]
+    if kind in FOLDERS:
+        tokenizer = Tokenizer.read(path)
+        answers += [tokenizer.encode(tokenizer.render(CHAT)), tokenizer.decode(range(257), True)]
+        answers += [lm.generation_config.to_dict(), lm.config.to_diff_dict()]
+    return answers
 
 
 _expected = functools.cache(lambda kind, folder: _use(kind, folder / "own" / kind, folder))
@@ -69,32 +79,33 @@ def _damage(path, others, chance):
         del data[at:]
     elif how == "swap":
         data = chance.choice(others).read_bytes()
-    path.unlink() if how == "remove" else path.write_bytes(data)
+    if how == "remove":
+        path.unlink()
+    else:
+        path.write_bytes(data)
     return f"{how} at {at} of {path.name}"
 
 
 @torch.no_grad()
 def verdict(folder, seed):
     chance = random.Random(seed)
-    kind = chance.choice(["plan.json", "cache", "export", "export"])
+    kind = chance.choice(["plan.json", "cache", "export", "export", "saved"])
     with tempfile.TemporaryDirectory() as scratch:
         copy = shutil.copytree(folder / "own", Path(scratch, "own"))
         files = sorted(p for p in copy.rglob("*") if p.is_file())
         own = [p for p in files if copy / kind in (p, p.parent)]
         path = chance.choice(own + [p for p in own if p.name == "manifest.json"] * 3)
         # Another whole plan is as good a plan, so that alone is swapped only for other files.
-        namesakes = [folder / "other" / path.relative_to(copy)] * len(files) * (kind != "plan.json")
+        namesake = folder / "other" / path.relative_to(copy)
+        namesakes = [] if kind == "plan.json" else [namesake] * len(files)
         what = _damage(path, files + namesakes, chance)
         expected = _expected(kind, folder)
-        with warnings.catch_warnings(record=True, action="always") as said:
-            try:
-                result = _use(kind, copy / kind, folder)
-            except ValueError as error:
-                return REFUSED if str(copy / kind) in str(error) else f"{what}: unnamed in {error}"
-            except Exception:
-                return f"{what}: {traceback.format_exc()}"
-    if any(str(path) in str(warning.message) for warning in said):
-        return WARNED
+        try:
+            result = _use(kind, copy / kind, folder)
+        except ValueError as error:
+            return REFUSED if str(copy / kind) in str(error) else f"{what}: unnamed in {error}"
+        except Exception:
+            return f"{what}: {traceback.format_exc()}"
     return RIGHT if result == expected else f"{what}: a wrong result"
 
 

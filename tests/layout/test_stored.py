@@ -56,7 +56,7 @@ def test_this_release_writes_the_headers_that_the_first_wrote(tmp_path):
         with safetensors.safe_open(folder / "cache.safetensors", "pt") as cache:
             header = cache.metadata()
         found = manifest, header, json.loads((folder / "plan.json").read_text())
-        optional = "checksum", "checksums", "behaviour"  # and added since
+        optional = "checksum", "checksums", "value_checksums", "behaviour"  # and added since
         return [{k: v for k, v in fields.items() if k not in optional} for fields in found]
 
     assert headers(tmp_path) == headers(folder)
@@ -80,6 +80,16 @@ def written(request, tmp_path_factory):
     sh_compile.export_onnx(lm, folder / "export")
     lm(random_ids(2, 50)).cache.save(folder / "cache")
     return lm, folder
+
+
+def test_a_cache_replaces_only_a_cache(written, tmp_path):
+    cache = written[0].new_cache()
+    for _ in range(2):
+        cache.save(tmp_path / "cache")
+    weights = shutil.copyfile(VERSIONS[0] / "weights.safetensors", tmp_path / "weights")
+    with pytest.raises(ValueError, match="it is not a saved cache"):
+        cache.save(weights)
+    assert weights.read_bytes() == (VERSIONS[0] / "weights.safetensors").read_bytes()
 
 
 def flipped(path, place, bit):

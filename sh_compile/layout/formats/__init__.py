@@ -6,16 +6,27 @@ A released schema is a promise. A new field needs a default, and any other chang
 import json
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, ClassVar, Self
+from pathlib import Path, PureWindowsPath
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from ...files import PathLike, json_text, parse_json, write_json
+from ...files import FileKind, PathLike, json_text, parse_json, write_json
 
 
 class Schema(BaseModel):
     model_config = ConfigDict(frozen=True)
+
+
+def _within_folder(name: str) -> str:
+    path = PureWindowsPath(name)  # which knows both separators, and drives
+    if path.anchor or ".." in path.parts or not path.parts:
+        raise ValueError(f"{name!r} is not a file within the folder")
+    return name
+
+
+FileName = Annotated[str, AfterValidator(_within_folder)]
+DtypeName = Annotated[str, Field(pattern=r"^(bool|(u?int|b?float|complex)\d+\w*)$")]
 
 
 def added() -> Any:
@@ -66,9 +77,15 @@ class JsonFormat(Format):
     anew, as it may, and the checksum is then void.
     """
 
+    @classmethod
+    def file_kind(cls) -> FileKind:
+        """Return what tells an earlier file of this format, which a new one may replace."""
+        name = f"a file of the format {cls.NAME}"
+        return FileKind.of_json(name, lambda content: content.get("format") == cls.NAME)
+
     def write(self, path: PathLike) -> None:
         content = self.dump()
-        write_json(path, content | {"checksum": _checksum(content)})
+        write_json(path, content | {"checksum": _checksum(content)}, self.file_kind())
 
     @classmethod
     def read_file(cls, path: PathLike) -> Self:

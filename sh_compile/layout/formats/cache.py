@@ -7,12 +7,13 @@ row after the other.
 import json
 import zlib
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 import safetensors
 from pydantic import Field, Json, NonNegativeInt
 
-from ...files import PathLike
+from ...files import FileKind, PathLike
 from ..fingerprint import LogitFingerprint
 from ..state import Layout, StateTensor, dtype_name
 from . import Format, Schema, added
@@ -98,6 +99,17 @@ class CacheHeader(Format):
         if IDS in arrays and tuple(arrays[IDS].shape) != (sum(self.seen),):
             return False
         return whole and all(fits(t, arrays[name]) for name, t in tensors.items())
+
+
+def _is_cache(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return (file.metadata() or {}).get("format") == CacheHeader.NAME
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
+CACHE_FILE = FileKind("a saved cache", _is_cache)
 
 
 def read_cache_file(path: PathLike, library: str) -> tuple[CacheHeader, dict[str, Any]]:

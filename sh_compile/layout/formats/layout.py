@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 
 from ..reserved_slots import Recall
 from ..state import Group, Layout, Role, StateTensor, Store
-from . import Schema, added
+from . import DtypeName, Schema, added
 
 # The files have no roles. A tensor is named OWNER_FIELD, and any other field is a note.
 SLOT_ROLES = {
@@ -22,7 +22,7 @@ SLOT_ROLES = {
 class StoredTensor(Schema):
     name: str
     shape: tuple[int, ...]
-    dtype: str
+    dtype: DtypeName
     initial: Literal["zeros", "slot"]
 
     @classmethod
@@ -41,7 +41,7 @@ class StoredStore(Schema):
     heads: int
     key_width: int
     value_width: int
-    dtype: str
+    dtype: DtypeName
     window: int | None
     span: int | None
     token_bytes: int

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import warnings
+import shlex
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
-from ...files import PathLike, checksum, parse_json, restore_folder
+from ...files import PathLike, checksum, restore_folder
 from ...report import Limit, Report, SiteReport
 from ..fingerprint import LogitFingerprint
 from ..signature import OptionalIO
-from . import JsonFormat, Schema, added
+from . import DtypeName, FileName, JsonFormat, Schema, added, editable
 from .layout import StoredLayout
 
 MANIFEST = "manifest.json"
 SIMHASHES = "signatures.bin"  # with recall: uint8 [vocabulary, bytes]
-ENCODER_WEIGHTS = (
-    "front.safetensors"  # the weights that the model's own code reads, before its decoder
-)
+ENCODER_WEIGHTS = "front.safetensors"  # those that the encoder's own code reads
 
 
 class StoredLimit(Schema):
@@ -40,7 +38,7 @@ class StoredSite(Schema):
 
 
 class StoredReport(Schema):
-    """Its names are those of ``Report``, which are public and cannot change either."""
+    """A ``Report`` in a file. Its field names are public, and cannot change."""
 
     model: str
     policy: str
@@ -71,23 +69,27 @@ class StoredOptionalIO(Schema):
 
 
 class Manifest(JsonFormat):
+    """The fields that an export and a saved folder have in common."""
+
     ADVICE: ClassVar[str] = ""  # on a file that has been changed
 
     model: str  # the fingerprint of the weights
     behaviour: LogitFingerprint | None = added()
     source: str  # the hub id or folder that they came from, if known
-    dtype: str
+    dtype: DtypeName
     layout: StoredLayout
     report: StoredReport
-    files: dict[str, int]  # name -> bytes
+    files: dict[FileName, int]  # name -> bytes
     checksums: dict[str, int] = Field(default={})  # CRC-32; of text, without carriage returns
+    value_checksums: dict[str, int] | None = added()  # of JSON and templates, however spelled
+    edited: tuple[str, ...] | None = added()  # the files that the user has changed on purpose
     message_ends: tuple[int, ...] | None = added()  # with recall
     ports: StoredOptionalIO | None = added()
-    front: str | None = added()  # the class in transformers whose towers or encoder it holds
+    front: str | None = added()  # the class in transformers whose encoder it holds
 
     @staticmethod
     def is_fixed(name: str) -> bool:
-        """Users may edit the other files, and git may change their line ends."""
+        """Return whether a file belongs to the compiled model, and so cannot be edited."""
         return name in (SIMHASHES, ENCODER_WEIGHTS)
 
     def load_optional_io(self) -> OptionalIO:
@@ -98,38 +100,81 @@ class Manifest(JsonFormat):
         restore_folder(folder)
         return cls.read_file(Path(folder, MANIFEST))
 
-    def complete(self, folder: Path) -> None:
-        """Write it into a folder that has all its other files."""
-        found = {p.relative_to(folder).as_posix(): p for p in sorted(folder.rglob("*"))}
-        paths = {name: p for name, p in found.items() if p.is_file() and name != MANIFEST}
-        files = {name: p.stat().st_size for name, p in paths.items()}
-        checksums = {name: self._checksum(folder, name) for name in paths}
-        self.model_copy(update={"files": files, "checksums": checksums}).write(folder / MANIFEST)
+    def complete(self, folder: Path, edited: Collection[str] = ()) -> None:
+        """List the folder's files with their checksums, and write the manifest into it."""
+        found = (path for path in sorted(folder.rglob("*")) if path.is_file())
+        names = [path.relative_to(folder).as_posix() for path in found]
+        listed = self.listing(folder, [name for name in names if name != MANIFEST], edited)
+        listed.write(folder / MANIFEST)
 
-    def check_files(self, folder: PathLike, skip: Callable[[str], bool] = lambda _: False) -> None:
-        for name, size in ((name, size) for name, size in self.files.items() if not skip(name)):
+    def listing(self, folder: Path, names: Collection[str], edited: Collection[str]) -> Self:
+        """Return a manifest that describes these files as they are now."""
+        values = {
+            name: editable.value_checksum(folder / name)
+            for name in names
+            if not self.is_fixed(name) and editable.has_values(name)
+        }
+        fields = {
+            "files": {name: (folder / name).stat().st_size for name in names},
+            "checksums": {name: self._checksum(folder, name) for name in names},
+            "value_checksums": values,
+            "edited": tuple(sorted(name for name in names if name in edited)) or None,
+        }
+        return self.model_copy(update=fields)
+
+    def check_files(self, folder: PathLike, skip: Callable[[str], bool] | None = None) -> None:
+        """Raise unless the files are as they were written, apart from graphs to ``skip``."""
+        self.check_fixed_files(folder, skip)
+        if differences := self.differences(folder):
+            name = min(differences)
+            raise ValueError(
+                f"{Path(folder, name)} {differences[name]}. Unless you meant that, the folder is "
+                f"damaged. If you did, run: sh-compile accept {shlex.quote(str(folder))}"
+            )
+
+    def check_fixed_files(
+        self, folder: PathLike, skip: Callable[[str], bool] | None = None
+    ) -> None:
+        """Raise unless the graphs, the weights and the native code are as they were written."""
+        for name in filter(self.is_fixed, self.files):
+            if skip is not None and skip(name):
+                continue
             path = Path(folder, name)
             if not path.is_file():
                 raise ValueError(f"{path} is missing")
-            if self.is_fixed(name) and (found := path.stat().st_size) != size:
+            if path.stat().st_size != self.files[name]:
                 raise ValueError(
-                    f"{path} is truncated or changed: it has {found} bytes, not {size}{self.ADVICE}"
+                    f"{path} is truncated or changed: it has {path.stat().st_size} bytes, not "
+                    f"{self.files[name]}{self.ADVICE}"
                 )
-            if name in self.checksums and self._checksum(folder, name) == self.checksums[name]:
-                continue
-            if name.endswith(".json") and not isinstance(parse_json(path), dict):
-                raise ValueError(f"{path} is damaged: it holds no JSON object")
-            if name in self.checksums and self.is_fixed(name):
+            if name in self.checksums and self._checksum(folder, name) != self.checksums[name]:
                 raise ValueError(
                     f"{path} is damaged, or from another folder: its checksum differs{self.ADVICE}"
                 )
-            if name in self.checksums:
-                warnings.warn(
-                    f"{path} is not as it was written. Unless you have edited it, it is damaged.",
-                    stacklevel=2,
-                )
+
+    def differences(self, folder: PathLike) -> dict[str, str]:
+        """Return how each file of the tokenizer or the settings differs from what was written."""
+        found = {}
+        for name in (name for name in self.files if not self.is_fixed(name)):
+            if not Path(folder, name).is_file():
+                found[name] = "is missing"
+            elif not self._is_unchanged(Path(folder, name), name):
+                found[name] = "is not as it was written"
+        for name in editable.names_in(Path(folder)):
+            if name not in self.files:
+                found[name] = "has been added"
+        return found
+
+    def _is_unchanged(self, path: Path, name: str) -> bool:
+        if name not in self.checksums:  # the first release recorded only the size
+            return any(len(text) == self.files[name] for text in editable.spellings(path))
+        if self.value_checksums and name in self.value_checksums:
+            if editable.text_checksum(path) == self.checksums[name]:
+                return True
+            return editable.value_checksum(path) == self.value_checksums[name]
+        return any(zlib.crc32(text) == self.checksums[name] for text in editable.spellings(path))
 
     def _checksum(self, folder: PathLike, name: str) -> int:
         if self.is_fixed(name) and not name.endswith(".json"):
             return checksum(Path(folder, name))
-        return zlib.crc32(Path(folder, name).read_bytes().replace(b"\r\n", b"\n"))
+        return editable.text_checksum(Path(folder, name))

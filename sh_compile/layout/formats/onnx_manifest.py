@@ -2,7 +2,7 @@
 
 from pydantic import JsonValue
 
-from . import Schema, added
+from . import DtypeName, FileName, Schema, added
 from .manifest import Manifest
 
 HELD = "held"  # an optional input of the eviction graphs: the number of reserved slots
@@ -13,12 +13,12 @@ HOLDS = "holds"  # a subgraph's last output: whether it is right for inputs of t
 
 class TensorSpec(Schema):
     name: str
-    dtype: str
+    dtype: DtypeName
     shape: list[int | str]
 
 
 class StepGraph(Schema):
-    file: str
+    file: FileName
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     in_place: list[str]  # the state whose input and output are proved safe to share a buffer
@@ -28,15 +28,15 @@ class StepGraph(Schema):
 
 class EvictionGraphs(Schema):
     group: int
-    first: str
-    later: str
+    first: FileName
+    later: FileName
 
 
 class Subgraph(Schema):
     """The graph of a module that runs before the decoder, such as a vision encoder."""
 
     module: str
-    file: str
+    file: FileName
     inputs: list[TensorSpec]
     unused: list[str]  # the tensors that the module takes, and does not read
     settings: dict[str, JsonValue]  # its other arguments, which the graph has fixed

@@ -11,6 +11,8 @@ GRAPHS = "graphs.json"
 WEIGHTS = "weights.safetensors"
 NATIVE = "native"  # a folder of libraries
 
+Library = Annotated[str, Field(pattern=rf"^{NATIVE}/\w+\.so$")]
+
 
 class StoredNode(Schema):
     """One node of a graph.
@@ -48,15 +50,15 @@ class StoredGraphs(StoredStep):
 
 class NativeStep(Schema):
     arrangement: str  # the matmul variant
-    libraries: list[str | None]  # for each block
+    libraries: list[Library | None]  # for each block
 
 
 class NativeCode(Schema):
     machine: dict[str, str]  # what it was compiled for
     steps: dict[str, NativeStep]  # by kind
     wide: dict[str, NativeStep] = Field(default={})  # embeddings steps, if the model decodes them
-    evictions: dict[int, str]  # by group, for later evictions
-    kernels: str | None = None  # the library that the others call
+    evictions: dict[int, Library]  # by group, for later evictions
+    kernels: Library | None = None  # the library that the others call
 
 
 class TorchManifest(Manifest):

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,13 +14,20 @@ import torch
 import sh_compile
 from sh_compile import Plan
 from sh_compile.backends.torch import evictor
-from sh_compile.backends.torch.saved import graphs
+from sh_compile.backends.torch.saved import graphs, reading
 from sh_compile.backends.torch.saved import native as compiling
 from sh_compile.cli import main
 from sh_compile.policies import Policy
 from ... import plain, zoo
 from ...models import transformed
 from ...promises import MAX_KL, assert_close, assert_rows_independent, mean_kl, random_ids
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _own_records_of_builds(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @dataclass(frozen=True)
@@ -82,7 +90,7 @@ def test_native_code_takes_any_size(native, rows):
     assert mean_kl(ours, expected) <= MAX_KL and lm.engine.runner.evict.compiled
 
 
-def test_native_code_runs_without_a_compiler_unless_it_is_for_another_machine(
+def test_native_code_runs_without_a_compiler_if_it_is_trusted_and_for_this_machine(
     tmp_path, monkeypatch
 ):
     # To save time, only attention is compiled, and the code for any step serves all kinds.
@@ -103,6 +111,28 @@ def test_native_code_runs_without_a_compiler_unless_it_is_for_another_machine(
     out = subprocess.check_output([sys.executable, "-c", script, folder], env=bare)
     expected = sh_compile.transform(model, 24, backend="eager").generate(tokens, max_new_tokens=9)
     assert json.loads(out) == expected.tolist() and not list(empty.iterdir())
+
+    def is_native(folder, **options):
+        return isinstance(sh_compile.load(folder, **options).engine.runner, compiling.NativeRunner)
+
+    assert is_native(shutil.copytree(folder, tmp_path / "copy"))
+    (tmp_path / "copy" / "native" / "planted.json").write_text("{}")
+    with pytest.warns(UserWarning, match="not built by you"):
+        assert not is_native(tmp_path / "copy")
+    records = Path(os.environ["XDG_CACHE_HOME"], "sh_compile", "built")
+    records.chmod(0o777)
+    with pytest.warns(UserWarning, match="not built by you"):
+        assert not is_native(folder)
+    records.chmod(0o700)
+
+    with monkeypatch.context() as another_user:
+        another_user.setenv("XDG_CACHE_HOME", str(empty))
+        assert is_native(folder, trust_native=True)
+        another_user.setattr(reading, "cpp_compiler", lambda: None)
+        with pytest.warns(UserWarning, match="trust_native=True.* uncompiled"):
+            lm = sh_compile.load(folder)
+        assert lm.engine.runner.backend == "eager"
+        assert torch.equal(lm.generate(tokens, max_new_tokens=9), expected)
 
     monkeypatch.setattr(torch, "__version__", "9.0.0")
     with pytest.warns(UserWarning, match="another torch .* not 9.* compiled again"):
@@ -150,14 +180,13 @@ def test_damage_is_named(saved, name, tmp_path):
         sh_compile.load(path.parent)
 
 
-def test_a_graph_can_name_only_torchs_operations():
-    with pytest.raises(KeyError, match=r"os\.system"):
-        graphs.read_graph([graphs.StoredNode(op="os.system")], {}, "cpu")
-
-
 def test_a_folder_that_is_wrong_is_refused_and_nothing_is_left(monkeypatch, tmp_path):
-    read = graphs._function
-    monkeypatch.setattr(graphs, "_function", lambda name: read(name.replace("gelu", "silu")))
+    find = graphs.find_operation
+
+    def mistaken(name, args, kwargs):
+        return find(name.replace("gelu", "silu"), args, kwargs)
+
+    monkeypatch.setattr(graphs, "find_operation", mistaken)
     with pytest.raises(sh_compile.UnsupportedModelError, match="logits differ"):
         transformed("nano").save_pretrained(tmp_path / "saved")
     assert not list(tmp_path.iterdir())

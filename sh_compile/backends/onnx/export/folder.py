@@ -16,7 +16,7 @@ from ....files import PathLike, atomic_folder
 from ....frontend.hf.encoder import Encoder, Inputs
 from ....frontend.patches import exclusive
 from ....layout import Layout, output_name
-from ....layout.formats.folders import check_replaceable
+from ....layout.formats.folders import check_keeps_edits, check_replaceable
 from ....layout.formats.onnx_manifest import EvictionGraphs, OnnxManifest, StepGraph
 from ....passes import facts, has_experts, pipeline
 from ....policies import Policy
@@ -56,7 +56,13 @@ def export_folder(folder: PathLike, model: Callable[[], Exportable], dtype: str 
     """
     check_replaceable(folder)
     with atomic_folder(folder) as scratch:
-        expected = _write(scratch, *model(), dtype)
+        bundle, gm, policy = model()
+        source = bundle.name
+        bundle.add_files(scratch)
+        edited = check_keeps_edits(folder, scratch, source)
+        manifest, expected = _write(scratch, bundle, gm, policy=policy, asked=dtype)
+        manifest.complete(scratch, edited)
+        del bundle, gm
         gc.collect()  # graphs refer to themselves
         try:
             exported, _ = open_folder(
@@ -68,13 +74,14 @@ def export_folder(folder: PathLike, model: Callable[[], Exportable], dtype: str 
         expected.verify(exported, "ONNX Runtime")
         del exported  # it maps the files, which some systems will then not rename
         check_replaceable(folder)  # minutes have passed
+        check_keeps_edits(folder, scratch, source)
 
 
 @exclusive()
 def _write(
-    folder: Path, bundle: Bundle, gm: fx.GraphModule, policy: Policy, asked: str | None
-) -> Expected:
-    """Write every file of the export, and return the results that it must give."""
+    folder: Path, bundle: Bundle, gm: fx.GraphModule, *, policy: Policy, asked: str | None
+) -> tuple[OnnxManifest, Expected]:
+    """Write the export's graphs, and return their manifest and the results that they must give."""
     own = bundle.engine.layout
     layout = own.converted(_choose_type(own, asked))
 
@@ -88,12 +95,11 @@ def _write(
         before.verify(uncompiled(layout), f"conversion to {layout.dtype}")
     step = _write_step(folder, gm, own, layout.dtype)
     evictions = _write_evictions(folder, layout, policy)
-    bundle.add_files(folder)
     report = _as_exported(bundle.report, layout)
     common = store_engine(folder, bundle.engine, layout, report, bundle.name)
     common |= store_encoder(folder, bundle, _export_encoder)
-    OnnxManifest(**common, step=step, evictions=evictions).complete(folder)
-    return expect(uncompiled(layout), bundle.report)
+    manifest = OnnxManifest(**common, step=step, evictions=evictions)
+    return manifest, expect(uncompiled(layout), bundle.report)
 
 
 def _export_encoder(folder: Path, encoder: Encoder, examples: list[Inputs]) -> dict[str, Any]:

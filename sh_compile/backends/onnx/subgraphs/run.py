@@ -13,6 +13,7 @@ from ....frontend.hf.encoder import REDO, Encoder
 from ....layout.formats.onnx_manifest import Subgraph
 from ..run.sessions import Provider, open_session, without_capture
 from .calls import Call
+from .nesting import load_nesting
 
 
 def use_subgraphs(
@@ -39,7 +40,7 @@ class _Graph:
         self.module = module
         self.subgraph = subgraph
         self.session = session
-        self.nesting = pytree.treespec_loads(subgraph.results)
+        self.nesting = load_nesting(subgraph.results)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         subgraph = self.subgraph

@@ -12,13 +12,9 @@ from torch import Tensor, fx, nn
 from ....layout.formats.torch_manifest import StoredNode
 from ....ops.recurrence import Scan
 from ....passes import attribute
+from .operations import find_operation, name_of
 
-LIBRARIES = "aten", "prims", "sh_compile"
-ARITHMETIC = "add sub mul truediv floordiv mod pow neg eq ne lt le gt ge getitem call"
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ARITHMETIC.split()},
-    **{name: getattr(torch, name) for name in ("sym_max", "sym_min", "sym_float", "sym_int")},
-}
+CALL = "call"  # of a block: a part of the step that is compiled once, and called for each layer
 NAMED = torch.dtype | torch.layout | torch.memory_format
 
 
@@ -43,14 +39,17 @@ class GraphWriter:
         stored = functools.partial(StoredNode, args=self._value(node.args, numbers), kwargs=kwargs)
         if node.op == "call_module":
             return stored(op="scan", cell=self.write(attribute(gm, node).cell))
-        return stored(op="output" if node.op == "output" else _name(node.target))
+        if isinstance(node.target, str):
+            return stored(op="output")
+        return stored(op=CALL if node.target is operator.call else name_of(node.target))
 
     def _weight(self, x: Tensor, path: object) -> str:
         if type(x) not in (Tensor, nn.Parameter):
             raise ValueError(f"{path} is a {type(x).__name__}, which safetensors cannot hold")
-        if (key := (x.data_ptr(), x.dtype, x.shape, x.stride())) not in self._names:
-            self._names[key] = name = f"{len(self.weights)}:{path}"
-            self.weights[name] = x.detach()
+        key = x.data_ptr(), x.dtype, x.shape, x.stride()
+        if key not in self._names:
+            self._names[key] = f"{len(self.weights)}:{path}"
+            self.weights[self._names[key]] = x.detach()
         return self._names[key]
 
     def _value(self, x: Any, numbers: dict[fx.Node, int]) -> Any:
@@ -68,14 +67,21 @@ class GraphWriter:
 
 
 def read_graph(
-    stored: Sequence[StoredNode], weights: Mapping[str, Tensor], device: torch.device
+    stored: Sequence[StoredNode],
+    weights: Mapping[str, Tensor],
+    device: torch.device,
+    calls_blocks: bool = False,
 ) -> fx.GraphModule:
+    """Build a graph from its stored nodes, or raise if it names anything but tensor operations.
+
+    A graph that ``calls_blocks`` takes a list of functions as its first input.
+    """
     graph = fx.Graph()
     nodes = list[fx.Node]()
     members = dict[str, Any]()
     readers: dict[str, Callable[[Any], Any]] = {
         "node": nodes.__getitem__,
-        "torch": vars(torch).__getitem__,
+        "torch": _named_constant,
         "float": float,
         "complex": complex,
         "device": lambda name: torch.device(name or device),
@@ -88,35 +94,35 @@ def read_graph(
         return list(map(value, x)) if isinstance(x, list) else x
 
     for number, node in enumerate(stored):
-        name = f"{node.op}_{number}"
         args = tuple(value(node.args))
+        kwargs = {key: value(x) for key, x in node.kwargs.items()}
         if node.op == "input":
-            nodes.append(graph.placeholder(name))
+            nodes.append(graph.placeholder(f"input_{number}"))
         elif node.op == "weight":
-            members[name] = weights[args[0]]
-            nodes.append(graph.get_attr(name))
-        elif node.cell is not None:
-            members[name := f"scan_{number}"] = Scan(read_graph(node.cell, weights, device))
-            nodes.append(graph.call_module(name, args))
+            members[f"weight_{number}"] = weights[args[0]]
+            nodes.append(graph.get_attr(f"weight_{number}"))
+        elif node.op == "scan" and node.cell is not None:
+            members[f"scan_{number}"] = Scan(read_graph(node.cell, weights, device))
+            nodes.append(graph.call_module(f"scan_{number}", args))
         elif node.op == "output":
-            graph.output(*args)
+            (results,) = args
+            graph.output(results)
+        elif node.op == CALL and calls_blocks and _is_block(args[0], nodes[0]):
+            nodes.append(graph.call_function(operator.call, args))
         else:
-            kwargs = {key: value(x) for key, x in node.kwargs.items()}
-            nodes.append(graph.call_function(_function(node.op), args, kwargs))
+            nodes.append(graph.call_function(find_operation(node.op, args, kwargs), args, kwargs))
     return fx.GraphModule(members, graph)
 
 
-def _name(function: Any) -> str:
-    if isinstance(function, torch._ops.OpOverload) and function.namespace in LIBRARIES:
-        return str(function)
-    if FUNCTIONS.get(name := function.__name__) is function:
-        return name
-    raise ValueError(f"the graph calls {function}, which is not a part of torch")
+def _named_constant(name: str) -> object:
+    constant = vars(torch).get(name)
+    if not isinstance(constant, NAMED):
+        raise ValueError(f"torch.{name} is not a type, a layout or a memory format")
+    return constant
 
 
-def _function(name: str) -> Callable[..., Any]:
-    if name in FUNCTIONS:
-        return FUNCTIONS[name]
-    if name.partition(".")[0] not in LIBRARIES:
-        raise KeyError(name)
-    return operator.attrgetter(name)(torch.ops)
+def _is_block(function: object, first: fx.Node) -> bool:
+    """Return whether it is an item of the graph's first input."""
+    if not isinstance(function, fx.Node) or function.target is not operator.getitem:
+        return False
+    return first.op == "placeholder" and function.args[0] is first

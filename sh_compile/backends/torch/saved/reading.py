@@ -1,4 +1,4 @@
-"""Opening a saved model."""
+"""Opening a saved folder: with its native code if that is trusted, or else from its graph."""
 
 import contextlib
 import functools
@@ -20,54 +20,75 @@ from ....policies.eviction import eviction_kinds
 from ....report import Report, without_kernels
 from ....runtime import Engine, open_engine
 from ..device import machine, plain_mode
+from ..inductor import cpp_compiler
 from ..kernels import uses_kernels
 from ..runner import TorchRunner
 from .graphs import read_graph
 from .native import NativeRunner
+from .trust import was_built_by_user
 
 Runner = TypeVar("Runner", bound=TorchRunner)
+
+UNTRUSTED = "was not built by you, and is run only with trust_native=True (--trust-native)"
 
 
 @plain_mode()
 def open_saved(
-    folder: PathLike, device: torch.device, backend: str | None
+    folder: PathLike, device: torch.device, backend: str | None, trust_native: bool = False
 ) -> tuple[Engine, Report]:
-    """By default with the back end that it was saved with."""
-    manifest = TorchManifest.read(folder)
-    manifest.check_files(folder)
-    backend = backend or manifest.backend
-    parts = Path(folder), manifest.layout.load(), manifest.load_optional_io(), backend, device
+    """Open a saved folder, by default with the back end that it was saved with.
+
+    Its native libraries are loaded only if this user has built them, or with ``trust_native``.
+    """
+    if not isinstance(trust_native, bool):
+        raise ValueError(f"trust_native must be True or False, not {trust_native!r}")
+    path = Path(folder)
+    manifest = TorchManifest.read(path)
+    manifest.check_files(path)
+    backend = backend or _stored_backend(path, manifest)
+    read = functools.partial(
+        read_runner,
+        folder=path,
+        layout=manifest.layout.load(),
+        optional_io=manifest.load_optional_io(),
+        device=device,
+    )
     if backend == "inductor" and manifest.native is not None:
-        if (obstacle := _difference(manifest.native, device)) is None:
-            native = read_runner(NativeRunner, *parts)
+        obstacle = _difference(manifest.native, device)
+        if obstacle is None and not (trust_native or was_built_by_user(path, manifest)):
+            obstacle = UNTRUSTED
+        if obstacle is None:
+            native = read(NativeRunner, backend=backend)
             try:
-                native.open(Path(folder), manifest.native)
+                native.open(path, manifest.native)
                 return open_engine(folder, manifest, native)
             except (RuntimeError, OSError) as error:
                 obstacle = f"cannot be loaded here ({first_line(error)})"
-        warnings.warn(
-            f"the code in {folder} {obstacle}, so the graph will be compiled again. Save it anew "
-            "to keep the result.",
-            stacklevel=2,
-        )
-    engine, report = open_engine(folder, manifest, read_runner(TorchRunner, *parts))
+        instead = "the graph will be compiled again. Save it anew to keep the result"
+        if device.type == "cpu" and cpp_compiler() is None:
+            backend = "eager"
+            instead = "the graph will run uncompiled, and more slowly, as there is no C++ compiler"
+        warnings.warn(f"the native code in {folder} {obstacle}, so {instead}.", stacklevel=2)
+    engine, report = open_engine(folder, manifest, read(TorchRunner, backend=backend))
     return engine, report if uses_kernels(backend, device) else without_kernels(report)
 
 
 def read_runner(
     kind: type[Runner],
+    *,
     folder: Path,
     layout: Layout,
     optional_io: OptionalIO,
     backend: str,
     device: torch.device,
 ) -> Runner:
+    """Build a runner from a folder's graphs and weights."""
     weights = safetensors.torch.load_file(folder / torch_manifest.WEIGHTS, str(device))
     read = functools.partial(read_graph, weights=weights, device=device)
 
     def runner_of(stored: StoredStep) -> Runner:
         with _damage_named(folder):
-            step = read(stored.step)
+            step = read(stored.step, calls_blocks=True)
             kinds = eviction_kinds(layout)
             blocks = tuple(Block(read(b.nodes), b.shapes, b.stored) for b in stored.blocks)
             evictions = {kinds[e.group, e.first]: read(e.nodes).forward for e in graphs.evictions}
@@ -83,11 +104,19 @@ def read_runner(
     return runner
 
 
+def _stored_backend(folder: Path, manifest: TorchManifest) -> str:
+    """Return the folder's back end. It may not choose one for debugging, which writes files."""
+    name = manifest.backend
+    if name in ("inductor", "eager", "aot_eager") or name in torch.compiler.list_backends():
+        return name
+    raise ValueError(f"{folder} was saved for the back end {name!r}: give backend= (--backend)")
+
+
 @contextlib.contextmanager
 def _damage_named(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError, AttributeError) as error:
+    except (ValueError, LookupError, AttributeError, TypeError, RuntimeError) as error:
         path = folder / torch_manifest.GRAPHS
         raise ValueError(
             f"{path} is damaged, or needs a newer torch: {first_line(error)}"
@@ -95,10 +124,12 @@ def _damage_named(folder: Path) -> Iterator[None]:
 
 
 def _difference(code: NativeCode, device: torch.device) -> str | None:
+    """Return why the code does not fit this machine, or None if it does."""
     if device.type != "cpu":
         return "is for a CPU"
     for what, here in machine().items():
-        if (then := code.machine.get(what)) != here:
+        then = code.machine.get(what)
+        if then != here:
             both = "" if what == "processor" else f" ({then}, not {here})"
             return f"was compiled for another {what}{both}"
     return None

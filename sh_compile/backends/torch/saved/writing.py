@@ -1,5 +1,6 @@
 """Writing a saved model, whole or not at all."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ from ....errors import honest_about_memory
 from ....files import PathLike, atomic_folder
 from ....frontend.hf.encoder import Encoder, Inputs
 from ....layout.formats import torch_manifest
-from ....layout.formats.folders import check_replaceable
+from ....layout.formats.folders import check_keeps_edits, check_replaceable
 from ....layout.formats.torch_manifest import (
     StoredBlock,
     StoredEviction,
@@ -28,6 +29,7 @@ from . import tracing
 from .graphs import GraphWriter
 from .native import KINDS, compile_natively
 from .reading import open_saved, read_runner
+from .trust import record_as_built
 
 
 @honest_about_memory()
@@ -41,25 +43,47 @@ def save_folder(folder: PathLike, bundle: Bundle, runner: TorchRunner) -> None:
     device = facts(runner.graph).device
     check_replaceable(folder)
     with atomic_folder(folder) as scratch:
+        bundle.add_files(scratch)
+        edited = check_keeps_edits(folder, scratch, bundle.name)
         with stage("Writing the graph and the weights"):
             encoder = store_encoder(scratch, bundle, _save_encoder)
             _write_graphs(scratch, runner)
         native = None
         if runner.backend == "inductor" and device.type == "cpu":
             stored = read_runner(
-                TorchRunner, scratch, own.layout, runner.optional_io, runner.backend, device
+                TorchRunner,
+                folder=scratch,
+                layout=own.layout,
+                optional_io=runner.optional_io,
+                backend=runner.backend,
+                device=device,
             )
             native = compile_natively(stored, scratch, bool(encoder))
-        bundle.add_files(scratch)
         common = store_engine(scratch, own, own.layout, bundle.report, bundle.name)
-        TorchManifest(**common, **encoder, backend=runner.backend, native=native).complete(scratch)
+        manifest = TorchManifest(**common, **encoder, backend=runner.backend, native=native)
+        manifest.complete(scratch, edited)
 
         with stage("Verifying"):
             uncompiled = Engine(runner.eager(), own.layout, own.weights, own.bounds)
             expected = expect(uncompiled, bundle.report)
             for backend in ("eager", "inductor") if native else ("eager",):
-                expected.verify(open_saved(scratch, device, backend)[0], "save_pretrained")
+                reopened, _ = open_saved(scratch, device, backend, trust_native=True)
+                expected.verify(reopened, "save_pretrained")
         check_replaceable(folder)  # minutes have passed
+        check_keeps_edits(folder, scratch, bundle.name)
+        if native is not None:
+            _record(scratch)
+
+
+def _record(folder: Path) -> None:
+    try:
+        record_as_built(folder, TorchManifest.read(folder))
+    except OSError as error:
+        warnings.warn(
+            f"it cannot be recorded that you have built this folder ({error}). Unless you load it "
+            "with trust_native=True (--trust-native), it will be compiled again.",
+            stacklevel=2,
+        )
 
 
 def _write_graphs(folder: Path, runner: TorchRunner) -> None:
