@@ -23,7 +23,7 @@ $(VENV)/.dev: $(VENV)/.base
 
 # Ask about the beginning of a text of about five times the budget.
 demo: $(VENV)/.base
-	$(BIN)/sh-compile generate HuggingFaceTB/SmolLM2-135M-Instruct --budget 320 --recall --chat \
+	$(BIN)/sh-compile generate HuggingFaceTB/SmolLM2-135M-Instruct --budget 320 --chat \
 		--prompt-file examples/story.txt --prompt "What was the brown dog afraid of?" \
 		--max-new-tokens 40 < /dev/null
 

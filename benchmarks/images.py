@@ -64,7 +64,9 @@ def main() -> None:
 
     @functools.cache
     def budgeted(budget: int, policy: str) -> BudgetedModel:
-        return build_model(program, CompileOptions.checked(budget, policy, backend="eager"))
+        return build_model(
+            program, CompileOptions.checked(budget, policy, backend="eager", recall=False)
+        )
 
     blind = processor.tokenizer(chat(), return_tensors="pt").input_ids
     for path in images:

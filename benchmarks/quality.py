@@ -62,7 +62,9 @@ class Study:
     def build(
         self, budget: int | str, policy: str = "merge", bits: int | None = None
     ) -> BudgetedModel:
-        return build_model(self.program, CompileOptions.checked(budget, policy, bits, "eager"))
+        return build_model(
+            self.program, CompileOptions.checked(budget, policy, bits, "eager", recall=False)
+        )
 
     def plan(self, mean: int, length: int, places: Sequence[float] = CALIBRATION) -> str:
         path = RESULTS / f"plan-{mean}.json"

@@ -45,7 +45,7 @@ OURS: dict[str, dict[str, Any]] = {
     "recall 320": {"budget": 320, "recall": True},
     "recall 160": {"budget": 160, "recall": True},
     "recall, 4 bits": {"budget": 576, "kv_bits": 4, "recall": True},
-    "merge 800": {"budget": 800},
+    "merge 800": {"budget": 800, "recall": False},
 }
 # With the native kernels, which round the products' inputs too.
 QUANTIZED = {

@@ -38,7 +38,7 @@ def program() -> Program:
 def build(
     back_end: str, budget: int | str, bits: int | None = None
 ) -> transformers.PreTrainedModel:
-    lm = build_model(program(), CompileOptions.checked(budget, kv_bits=bits))
+    lm = build_model(program(), CompileOptions.checked(budget, kv_bits=bits, recall=False))
     if back_end == "onnx":
         with tempfile.TemporaryDirectory() as folder:
             sh_compile.export_onnx(lm, folder)

@@ -297,7 +297,7 @@ SYSTEMS = {
         "OpenVINO GenAI, eviction, 8-bit cache", _openvino("u8"), "openvino", None, 8
     ),
     "ours_torch": System("sh_compile, torch.compile", ours_torch),
-    "ours_onnx": System("sh_compile, ONNX Runtime", ours_loaded, command=("export",)),
+    "ours_onnx": System("sh_compile, ONNX Runtime", ours_loaded, command=("export", "--no-recall")),
     "ours_torch_recall": System(
         "sh_compile, torch.compile, recall", functools.partial(ours_torch, recall=True)
     ),

@@ -13,7 +13,7 @@ backend = sys.argv[2] if len(sys.argv) > 2 else "inductor"
 tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
 model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
-lm = sh_compile.transform(model, budget=320, backend=backend, recall=True)
+lm = sh_compile.transform(model, budget=320, backend=backend)
 print(lm.report)
 
 story = tokenizer.encode(Path(__file__).with_name("story.txt").read_text(), return_tensors="pt")

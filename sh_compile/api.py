@@ -39,7 +39,7 @@ def transform(
     chunk: int | None = None,
     repack: bool = False,
     mesh: DeviceMesh | None = None,
-    recall: bool = False,
+    recall: bool | None = None,
     weight_bits: int | None = None,
     call: CallModel | None = None,
 ) -> BudgetedModel:
@@ -57,8 +57,8 @@ def transform(
         chunk: Slots freed at a time, and the most tokens in one step.
         repack: Let the speed passes make their own copies of weights.
         mesh: Shard over the ranks of this one-dimensional mesh. All must make the same calls.
-        recall: Keep the token ids, and bring evicted text back when it is needed. A text may then
-            have any length, and a cache can go back.
+        recall: Bring evicted text back when it is needed; a text may then have any length. By
+            default it is on wherever the model can have it. True insists, and False only evicts.
         weight_bits: Make a copy of the weights in 8 or 4 bits, and use that alone.
         call: ``call(model, ids)`` gives the logits for ids [batch, tokens] from position 0, where
             ``model(ids)`` does not. It gets a copy of the model, and must use that one.

@@ -28,8 +28,9 @@ from .frontend.decoder import CallModel, Decoder
 from .frontend.hf.adapt import boundaries_of, encoder_of, is_encoder_decoder
 from .frontend.hf.encoder import Encoder
 from .frontend.model import Captured, capture_model
-from .layout import CacheSpec, Layout, LogitFingerprint, Recall
+from .layout import CacheSpec, Layout, LogitFingerprint
 from .layout import budget as budgets
+from .layout.recall_plan import plan_recall
 from .passes import (
     LONGEST,
     describe_lowerings,
@@ -67,7 +68,7 @@ class CompileOptions:
     kv_bits: int | None
     backend: str
     chunk: int | None
-    recall: bool
+    recall: bool | None  # None for wherever the model can
     weight_bits: int | None
 
     @classmethod
@@ -78,7 +79,7 @@ class CompileOptions:
         kv_bits: int | None = None,
         backend: str = "inductor",
         chunk: int | None = None,
-        recall: bool = False,
+        recall: bool | None = None,
         weight_bits: int | None = None,
     ) -> CompileOptions:
         """Find what is wrong with the settings before time is spent on the model."""
@@ -91,8 +92,8 @@ class CompileOptions:
             check_count("chunk", chunk)
         if isinstance(parsed, int):
             budgets.check_fits(parsed, chunk, policy)
-        if not isinstance(recall, bool):
-            raise ValueError(f"recall must be True or False, not {recall!r}")
+        if not isinstance(recall, bool | None):
+            raise ValueError(f"recall must be True, False or None, not {recall!r}")
         check_backend(backend)
         return cls(parsed, policy, kv_bits, backend, chunk, recall, weight_bits)
 
@@ -149,8 +150,6 @@ class Program:
     @patches.exclusive()
     def build(self, settings: CompileOptions, repack: bool = False) -> Compiled:
         """Rounded weights are repacked anyway."""
-        if settings.recall and facts(self.step).optional_io.sources:
-            raise ValueError("recall is for decoders: an encoder-decoder keeps all of its input")
         if repack and settings.weight_bits is None:
             return self.repacked().build(settings)
         budget = settings.budget
@@ -164,8 +163,9 @@ class Program:
             own = find_outliers(self.step, own, self.bounds.longest)
         cache_spec = own if self.share is None else self.share.everyone
         layout = budgets.lay_out(cache_spec, budget, settings.chunk, policy, settings.kv_bits)
-        if settings.recall:
-            layout = replace(layout, recall=self._recall(layout))
+        is_encoder_decoder = bool(facts(self.step).optional_io.sources)
+        recall = plan_recall(settings.recall, layout, self.bounds.longest, is_encoder_decoder)
+        layout = replace(layout, recall=recall.sizes)
         # Rounding would hide an error, so a quantised cache's slots are verified unquantised.
         exact = cache_spec.lay_out(layout.slots, layout.chunk, policy, None)
         without_warning = self.bounds._replace(context_length=None)
@@ -180,18 +180,8 @@ class Program:
         encoder = (
             encoder_of(self.original.model) if optional_io.width or optional_io.sources else None
         )
-        report = self._report(graph, engine.layout, settings)
+        report = self._report(graph, engine.layout, settings, recall.notes)
         return Compiled(engine, report, graph, policy, ranks, encoder)
-
-    def _recall(self, layout: Layout) -> Recall:
-        if layout.budgets:
-            return Recall.within(round(layout.mean_budget), layout.chunk, self.bounds.longest)
-        warnings.warn(
-            "recall will bring nothing back: every layer has a sliding window that fits the "
-            "budget, and forgets as the original does. A budget below the window lets it.",
-            stacklevel=2,
-        )
-        return Recall(spans=1, span=1)  # for which no head has slots
 
     def _assemble(
         self, unsharded: Layout, own: CacheSpec, policy: Policy, backend: str, bounds: Bounds
@@ -216,13 +206,18 @@ class Program:
         simhash = SimHashTable(simhash_embeddings(self.whole))
         return LexicalRetriever(simhash, self.model.description.message_ends, layout)
 
-    def _report(self, graph: fx.GraphModule, layout: Layout, settings: CompileOptions) -> Report:
+    def _report(
+        self,
+        graph: fx.GraphModule,
+        layout: Layout,
+        settings: CompileOptions,
+        recall_notes: list[str],
+    ) -> Report:
         compared_at = self.bounds.longest or round(5 * layout.mean_budget)
         notes = [*self.doubts, *(self.share.notes if self.share else ())]
         if scans := len(self.step.graph.find_nodes(op="call_module")):
             notes.append(f"{scans} recurrent layers carry their own state, which is counted")
-        if layout.recall is not None:
-            notes += self._notes_on_recall(layout, layout.recall)
+        notes += recall_notes
         if settings.weight_bits is not None:
             notes.append(_note_on_weights(graph))
         sites = describe_sites(self.whole, layout)
@@ -244,13 +239,6 @@ class Program:
             notes=tuple(notes),
             weight_bits=settings.weight_bits,
         )
-
-    def _notes_on_recall(self, layout: Layout, recall: Recall) -> list[str]:
-        spans = f"{recall.spans} spans of {recall.span} tokens, within the budget"
-        notes = [f"recall: {spans if layout.budgets else 'none, as every layer keeps its window'}"]
-        if self.bounds.longest is not None:
-            notes.append(f"no limit on a text: it restarts within {self.bounds.longest} positions")
-        return notes
 
 
 @plain_mode(*AUTOCASTING)

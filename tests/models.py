@@ -28,7 +28,8 @@ def program(name, dtype=torch.float32):
 
 
 def transformed(name, budget=24, dtype=torch.float32, backend="eager", **settings):
-    """What ``transform(original(name), ...)`` returns."""
+    """What ``transform(original(name), ...)`` returns; but it only evicts, unless asked."""
+    settings.setdefault("recall", False)
     return build_model(
         program(name, dtype), CompileOptions.checked(budget, backend=backend, **settings)
     )

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from ..errors import import_extra
 from ..generation import CachePool
-from ..loading import TokenizerNeed, is_compiled_folder, open_model
+from ..loading import TokenizerNeed, open_model
 from ..progress import is_speaker, say, stage
 from ..report import format_bytes
 from ..runtime import Engine
@@ -22,10 +22,9 @@ def run(args: Namespace) -> None:
     key = os.environ.get("SH_COMPILE_API_KEY") if args.api_key is None else args.api_key
     if key == "":
         raise ValueError("the API key is empty")
-    recall = args.recall if args.recall is not None or is_compiled_folder(args.model) else True
     listener = _listen(args.host, args.port) if is_speaker() else None  # before time is spent
     with join_processes(args) as processes:
-        model = open_model(args.model, load_options(args, recall=recall), TokenizerNeed.TEXT)
+        model = open_model(args.model, load_options(args), TokenizerNeed.TEXT)
         pool = CachePool(model.engine, _max_batch(args, model.engine))
         with stage("Warming up"):
             scheduler = server.new_scheduler(model, pool, is_sharded=args.tensor_parallel)

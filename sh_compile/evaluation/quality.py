@@ -18,7 +18,7 @@ from .facts import Quiz
 from .readers import BudgetedReader, opening_ids
 
 BATCH_TOKENS = 4096  # in the passages that are run together
-ID_BYTES = 4  # what recall keeps of each token
+ID_BYTES = 4  # what a cache keeps of every token
 BLOCK = 256  # positions whose distributions are compared at a time
 
 
@@ -138,7 +138,7 @@ def evaluate(
             c.budget,
             c.policy,
             c.lm.report.kv_bits,
-            c.lm.report.cache_bytes + ID_BYTES * length * bool(c.lm.engine.layout.recall),
+            c.lm.report.cache_bytes + ID_BYTES * length,
         )
         results.append(Result(*setting, loss.exp(), kl, top1, _share(c.recalled)))
     return results

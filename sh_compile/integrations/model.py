@@ -81,7 +81,10 @@ class BudgetedModel(SavingMixin, PreTrainedModel, BudgetedGenerationMixin):
     def recall(self, cache: Cache, query_ids: Tensor, attention_mask: Tensor | None = None) -> None:
         """Bring back the evicted text that each row's query calls for. Then feed the question."""
         if self.engine.recaller is None:
-            raise ValueError("this model does not recall: transform it with recall=True")
+            raise ValueError(
+                "this model does not recall: it was transformed with recall=False, or its report "
+                "says why it cannot"
+            )
         self.engine.watch.check_fully()
         tokens, mask = check_tokens(query_ids, attention_mask, self.engine.bounds.vocab_size)
         cache = self.engine.check_cache(cache, len(tokens))

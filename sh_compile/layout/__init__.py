@@ -2,7 +2,7 @@
 
 from .cache_spec import RECENT, SCALE_DTYPE, CacheSpec
 from .fingerprint import LogitFingerprint
-from .reserved_slots import SINKS, Recall
+from .reserved_slots import SINKS, NoRoomForRecallError, Recall
 from .signature import (
     HIDDEN,
     INPUT_DIMS,

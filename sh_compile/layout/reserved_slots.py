@@ -1,43 +1,59 @@
 """The slots that a policy must leave alone: the first of each head, for pins and recalled text.
 
-    | pinned tokens | span | span | span | the policy's slots, oldest first | free |
+    | pinned tokens | span | span | the policy's slots, oldest first | free |
 
-Until a row recalls something, the spans' slots keep the tokens that first filled them.
+A *span* is a run of evicted tokens that recall has prefilled again. It reserves its slots only
+once it is back; until then they are the policy's.
 """
+
+from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 
 SINKS = 4  # the first tokens, which draw much attention whatever they are
-SPAN, SPANS = 64, 4  # the most that are recalled
+LONGEST_SPAN = 64
+MOST_SPANS = 4
 
 
-def spare(slots: int, chunk: int) -> int:
-    """How many slots of a head may be held. It needs a chunk to free, and an eighth to choose."""
+class NoRoomForRecallError(ValueError):
+    """A budget or a model's context is too small for any span."""
+
+
+def reservable_slots(slots: int, chunk: int) -> int:
+    """Return how many of a head's slots may be reserved.
+
+    The policy needs a chunk of them to free, and an eighth more to choose from.
+    """
     return max(slots - chunk - math.ceil(slots / 8), 0)
 
 
-def _for_spans(slots: int, chunk: int) -> int:
-    return (spare(slots, chunk) - SINKS) * 2 // 3  # the rest is for pins
+def _slots_for_spans(slots: int, chunk: int) -> int:
+    return (reservable_slots(slots, chunk) - SINKS) * 2 // 3  # the rest is left for pins
 
 
 @dataclass(frozen=True)
 class Recall:
-    """How much text a row can have back at one time."""
+    """How much text a sequence can have back at one time."""
 
     spans: int
-    span: int  # tokens
+    span: int  # the tokens in each
 
     @classmethod
-    def within(cls, budget: int, chunk: int, longest: int | None) -> "Recall":
-        """For a mean budget, in a model with so many positions."""
-        slots = min(budget * 2 // 5, _for_spans(budget, chunk), SPANS * SPAN)
+    def within(cls, budget: int, chunk: int, longest: int | None) -> Recall:
+        """Size the spans for a mean budget, in a model with ``longest`` positions."""
+        slots = min(budget * 2 // 5, _slots_for_spans(budget, chunk), MOST_SPANS * LONGEST_SPAN)
         if slots < 2:
-            raise ValueError(f"a budget of {budget} with a chunk of {chunk} has no room for recall")
-        if longest is not None and longest < 4 * SINKS:
-            raise ValueError(f"recall needs {4 * SINKS} positions, but this model has {longest}")
-        slots = min(slots, longest // 6) if longest else slots
-        spans = max(math.ceil(slots / SPAN), min(slots // 12, 3))
+            raise NoRoomForRecallError(
+                f"a budget of {budget} with a chunk of {chunk} has no room for recall"
+            )
+        if longest is not None:
+            if longest < 4 * SINKS:
+                raise NoRoomForRecallError(
+                    f"recall needs {4 * SINKS} positions, but this model has {longest}"
+                )
+            slots = min(slots, longest // 6)
+        spans = max(math.ceil(slots / LONGEST_SPAN), min(slots // 12, 3))
         return cls(spans, slots // spans)
 
     @property
@@ -45,5 +61,5 @@ class Recall:
         return self.spans * self.span
 
     def fits(self, slots: int, chunk: int) -> bool:
-        """Whether a head takes the spans. The smallest of a plan do without."""
-        return self.slots <= _for_spans(slots, chunk)
+        """Whether a head with so many slots takes spans. The smallest heads of a plan do not."""
+        return self.slots <= _slots_for_spans(slots, chunk)

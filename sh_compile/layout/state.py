@@ -18,7 +18,7 @@ from functools import cached_property
 
 import numpy as np
 
-from .reserved_slots import Recall, spare
+from .reserved_slots import SINKS, Recall, reservable_slots
 
 
 def dtype_name(dtype: object) -> str:
@@ -182,10 +182,16 @@ class Layout:
 
     @property
     def most_pinned(self) -> int:
-        """The tokens that a row may pin: any number if no head evicts."""
-        recalled = self.recall.slots if self.recall else 0
-        rooms = (spare(b, self.chunk) - recalled * self.recalls_into(b) for b in self.budgets)
-        return min(rooms, default=sys.maxsize)
+        """The tokens that a sequence may pin: any number if no head evicts."""
+        return min((reservable_slots(b, self.chunk) for b in self.budgets), default=sys.maxsize)
+
+    def spans_beside(self, pinned: int) -> int:
+        """Return how many recalled spans fit beside so many pinned tokens."""
+        budgets = [budget for budget in self.budgets if self.recalls_into(budget)]
+        if self.recall is None or not budgets:
+            return 0
+        room = reservable_slots(min(budgets), self.chunk) - max(pinned, SINKS)
+        return min(max(room, 0) // self.recall.span, self.recall.spans)
 
     def groups_of(self, store: int) -> list[Group]:
         return [group for group in self.groups if group.store == store]
@@ -228,7 +234,10 @@ class Layout:
         return replace(self, stores=stores, groups=groups, recurrent=tensors(self.recurrent))
 
     def mismatch(self, ours: Layout, same_model: bool) -> str | None:
-        """Return why a model with the layout ``ours`` cannot use this one's state, or None."""
+        """Return why a model with the layout ``ours`` cannot use this one's state, or None.
+
+        Recall does not count, since it changes no tensor.
+        """
         shapes = {(x.without_outliers().stores, x.recurrent) for x in (self, ours)}
         if not same_model or len(shapes) > 1:
             return "another model"
@@ -237,10 +246,9 @@ class Layout:
             ("budget", self.budgets, ours.budgets),
             ("chunk", self.chunk, ours.chunk),
             ("kv_bits", self.kv_bits, ours.kv_bits),
-            ("recall", self.recall or False, ours.recall or False),
         ):
             if a != b:
                 return f"another {what}: {a}, not {b}"
         if self.stores != ours.stores:
             return "other channels of the keys set apart from quantization"
-        return None if self == ours else "another budget plan"
+        return None if replace(self, recall=ours.recall) == ours else "another budget plan"

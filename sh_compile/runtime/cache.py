@@ -18,7 +18,7 @@ from .cache_file import write_cache
 from .device import Array, Device
 from .encoder_kv import EncoderKVBatch
 from .runner import State
-from .sequence import Sequence
+from .sequence import Sequence, recall_mismatch
 from .storage import KVStorage
 from .weights import Weights
 
@@ -223,6 +223,7 @@ class Cache:
                 self.weights.fingerprint(), self.weights.behaviour()
             )
             reason = self.layout.mismatch(layout, same_model)
+            reason = reason or recall_mismatch(self.sequences, self.layout, layout)
             if reason is not None:
                 raise ValueError(f"this cache was made with {reason}")
             # It now belongs to that model, so that the next step need not compare every weight.

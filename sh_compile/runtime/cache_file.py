@@ -11,7 +11,7 @@ from ..files import PathLike, atomic_file
 from ..layout import Layout
 from ..layout.formats.cache import CACHE_FILE, IDS, CacheHeader, StoredRow, read_cache_file
 from .device import Array, Device
-from .sequence import Sequence
+from .sequence import Sequence, recall_mismatch
 from .storage import KVStorage
 from .tokens import NO_ID, TokenIds
 from .weights import Weights
@@ -33,6 +33,7 @@ def write_cache(
         seen=[sequence.seen for sequence in sequences],
         hashes=[sequence.hash for sequence in sequences],
         rows=[_stored_row(sequence) for sequence in sequences],
+        lacks_ids=any(sequence.ids.missing for sequence in sequences),
     )
     arrays = dict(storage.state)
     if storage.layout.recall:
@@ -55,10 +56,11 @@ def read_cache(
     has_outliers = stored_layout != stored_layout.without_outliers()
     own_layout = layout if has_outliers else layout.without_outliers()
     reason = stored_layout.mismatch(own_layout, weights.match(header.model, header.behaviour))
+    sequences = _sequences(header, arrays, device)
+    reason = reason or recall_mismatch(sequences, stored_layout, layout)
     if reason is not None:
         raise ValueError(f"{path} was saved with {reason}")
 
-    sequences = _sequences(header, arrays, device)
     storage = KVStorage.allocate(layout, device, len(sequences))
     with device.plain_mode():
         storage.reserve(max(sequence.num_cached for sequence in sequences))

@@ -94,6 +94,8 @@ class Engine:
         if rows not in (None, cache.batch_size):
             raise ValueError(f"the cache has {cache.batch_size} rows, but input_ids has {rows}")
         cache.rewind = self.rewind
+        if cache.layout.recall != self.layout.recall:
+            cache.storage.layout = self.layout
         return cache
 
     def check_cache_for_prompts(self, cache: Cache, prompts: int) -> None:
@@ -264,26 +266,26 @@ class Engine:
 
     # Checks.
 
-    @property
-    def most_pinned(self) -> int:
-        """The most tokens that a sequence may pin."""
-        if self.recaller is None:
-            return self.unsharded.most_pinned
-        return min(self.unsharded.most_pinned, self.recaller.restarts.most_pinned)
-
     def check_pins(self, pins: list[int]) -> None:
         if not any(pins):
             return
-        if max(pins) > self.most_pinned:
+        most = self.unsharded.most_pinned
+        if max(pins) > most:
             raise ValueError(
-                f"cannot pin {max(pins)} tokens: this model can spare {self.most_pinned} slots for "
-                "them. Pin fewer, or raise the budget."
+                f"cannot pin {max(pins)} tokens: this model can spare {most} slots for them. Pin "
+                "fewer, or raise the budget."
             )
         if not self.runner.holds_slots:
             raise ValueError("this folder was exported by a release without pins: export it again")
         if not self.budgets:
             warnings.warn(
                 "every layer of this model has a sliding window, which will pass the pinned tokens",
+                stacklevel=2,
+            )
+        elif self.recaller is not None and max(pins) > self.recaller.most_pinned:
+            warnings.warn(
+                f"a pin of over {self.recaller.most_pinned} tokens takes room from recall, so less "
+                "evicted text can come back, or none. Pin fewer, or raise the budget.",
                 stacklevel=2,
             )
 

@@ -98,9 +98,9 @@ class Executor:
     def reserved_slots(self, sequence: Sequence, budget: int) -> int:
         """Return how many first slots a head with this budget must leave as they are."""
         recall = self.layout.recall
-        if recall is None or not self.layout.recalls_into(budget):
+        if recall is None or not sequence.recalled or not self.layout.recalls_into(budget):
             return sequence.pinned
-        return sequence.num_leading + recall.slots
+        return sequence.num_leading + len(sequence.recalled) * recall.span
 
     def _due_jobs(self, cache: Cache, row: int) -> list[Job]:
         """List the evictions that must come before a row's next token."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..layout import SINKS
+from ..layout import SINKS, Layout
 from .device import Array
 from .encoder_kv import EncoderKV
 from .storage import KVStorage
@@ -86,3 +87,13 @@ class Sequence:
     def emptied(self) -> Sequence:
         """Return a sequence without tokens that has the same pin and encoder input."""
         return Sequence(pinned=self.pinned, encoder_kv=self.encoder_kv)
+
+
+def recall_mismatch(sequences: Iterable[Sequence], made_with: Layout, ours: Layout) -> str | None:
+    """Return why a model cannot go on from sequences that were made with another recall, or None.
+
+    It can if they have neither recalled a span nor restarted.
+    """
+    if made_with.recall == ours.recall or not any(x.recalled or x.skipped for x in sequences):
+        return None
+    return f"another recall: {made_with.recall or False}, not {ours.recall or False}"

@@ -117,10 +117,13 @@ class InputProcessor:
         length = opening_length(system, self.tokenizer) if system else 0
         if not self.pins_system_messages:
             return 0
-        if length > self.engine.most_pinned:
+        most = self.engine.unsharded.most_pinned
+        if self.engine.recaller is not None:  # what does not fit can be recalled
+            length = min(length, self.engine.recaller.most_pinned)
+        elif length > most:
             raise ValueError(
-                f"the system message takes {length} tokens, but only {self.engine.most_pinned} can "
-                "be pinned: shorten it, or start the server with a larger --budget or --no-pin"
+                f"the system message takes {length} tokens, but only {most} can be pinned: "
+                "shorten it, or start the server with a larger --budget or --no-pin"
             )
         self.engine.check_pins([length])
         return length

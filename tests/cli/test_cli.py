@@ -20,7 +20,7 @@ STORY = Path(__file__).parents[2] / "examples" / "story.txt"
 PROMPT = (
     "The [bold]ferry[/bold] crossed the río six times a day,\nand it had done so for years. " * 2
 )
-EAGER = ["--budget", 32, "--backend", "eager"]
+EAGER = ["--budget", 32, "--no-recall", "--backend", "eager"]
 
 
 @pytest.fixture
@@ -35,13 +35,15 @@ def cli(capsys):
 
 @pytest.fixture(scope="module")
 def lm(folder_model):
-    return sh_compile.transform(models.pretrained(folder_model), 32, backend="eager")
+    return sh_compile.transform(models.pretrained(folder_model), 32, backend="eager", recall=False)
 
 
 @pytest.fixture(scope="module")
 def exported(folder_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cli") / "[red]export"
-    assert main(["export", str(folder_model), "--budget", "32", "-o", str(folder)]) == 0
+    assert (
+        main(["export", str(folder_model), "--budget", "32", "--no-recall", "-o", str(folder)]) == 0
+    )
     return folder
 
 
@@ -98,7 +100,7 @@ def test_chat_carries_one_cache_through_the_turns(cli, exported, monkeypatch, tm
 def recalling(folder_model, tmp_path_factory):
     """An export with recall, which writes only letters."""
     folder = tmp_path_factory.mktemp("cli") / "recalling"
-    assert main(["export", str(folder_model), "--budget", "90", "--recall", "-o", str(folder)]) == 0
+    assert main(["export", str(folder_model), "--budget", "90", "-o", str(folder)]) == 0
     settings = json.loads((path := folder / "generation_config.json").read_text())
     letters = models.byte_tokenizer().encode("abcdefgh")
     path.write_text(json.dumps(settings | {"suppress_tokens": [*{*range(257)} - {*letters}]}))
@@ -118,6 +120,7 @@ def test_generate_says_what_it_recalled_or_that_facts_may_be_lost(
     assert cli("generate", exported, "--chat", "--max-new-tokens", 2).err.count("may be lost") == 1
     assert "may be lost" not in cli("generate", exported, "--prompt", "a", *prompt[-2:]).err
     assert "--recall" in cli("generate", exported, "--recall", *prompt, status=1).err
+    assert "--no-recall" in cli("generate", recalling, "--no-recall", *prompt, status=1).err
 
 
 @pytest.mark.parametrize("recall", [True, False])
@@ -229,7 +232,7 @@ def test_an_exports_settings_are_fixed(cli, exported):
 
 
 def test_inspect(cli, lm, folder_model, tmp_path):
-    out = cli("inspect", folder_model, "--budget", 32, "--graph").out
+    out = cli("inspect", folder_model, "--budget", 32, "--no-recall", "--graph").out
     assert out.startswith(str(lm.report))
     before, after = out.split("# The graph after")
     assert "scaled_dot_product_attention(" in before and "track_importance(" in after
@@ -247,7 +250,17 @@ def test_calibrate_and_eval(cli, folder_model, exported, tmp_path):
     cli("calibrate", folder_model, *text, "--budget", 32, "-o", plan)
     assert sh_compile.Plan.load(plan).mean == 32
 
-    grid = ["--budget", f"32,{plan}", "--policy", "merge", "--kv-bits", "none,4", "--facts", 0]
+    grid = [
+        "--budget",
+        f"32,{plan}",
+        "--policy",
+        "merge",
+        "--kv-bits",
+        "none,4",
+        "--facts",
+        0,
+        "--no-recall",
+    ]
     out = cli("eval", folder_model, *text, *grid, "--json", results, "--plot", plot).out
     full, *rows = json.loads(results.read_text())["results"]
     assert [(r["budget"], r["kv_bits"]) for r in rows] == [
@@ -259,6 +272,13 @@ def test_calibrate_and_eval(cli, folder_model, exported, tmp_path):
 
     _, row = json.loads(cli("eval", exported, *text, "--facts", 0, "--json").out)["results"]
     assert row["kl"]["mean"] == pytest.approx(rows[0]["kl"]["mean"], rel=0.02)
+
+
+def test_eval_takes_a_saved_folder(cli, lm, tmp_path):
+    lm.save_pretrained(tmp_path / "saved")
+    text = ["--text", STORY, "--length", 160, "--passages", 1, "--facts", 0, "--json"]
+    _, row = json.loads(cli("eval", tmp_path / "saved", *text).out)["results"]
+    assert row["budget"] == "32" and row["kl"]["mean"] > 0
 
 
 def test_eval_asks_questions(cli, tmp_path):

@@ -28,6 +28,7 @@ def program_on_gpu(name, dtype=torch.float32):
 
 def on_gpu(name, budget=24, dtype=torch.float32, **settings):
     """Return what ``transform`` does for a copy of the model on the GPU."""
+    settings.setdefault("recall", False)
     options = CompileOptions.checked(budget, **settings)
     return build_model(program_on_gpu(name, dtype), options)
 

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.slow
 def test_the_readmes_example_answers_its_question():
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    lm = sh_compile.transform(pretrained(SMOL).cuda(), budget=320, recall=True)
+    lm = sh_compile.transform(pretrained(SMOL).cuda(), budget=320)
     text = (ROOT / "examples/story.txt").read_text() + "\n\nWhat was the brown dog afraid of?"
     chat = [{"role": "user", "content": text}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")

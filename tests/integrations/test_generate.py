@@ -26,7 +26,7 @@ def model(folder_model):
 
 @pytest.fixture(scope="module", params=["torch", "onnx"])
 def lm(request, model, tmp_path_factory):
-    lm = sh_compile.transform(model, BUDGET, backend="eager")
+    lm = sh_compile.transform(model, BUDGET, backend="eager", recall=False)
     if request.param == "onnx":
         sh_compile.export_onnx(lm, folder := tmp_path_factory.mktemp("export"))
         return sh_compile.load_onnx(folder)

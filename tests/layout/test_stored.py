@@ -30,8 +30,7 @@ def test_a_stored_plan_export_and_cache_go_on_as_they_did(folder, back_end):
     else:
         model = plain.rotary(layers=1)
         safetensors.torch.load_model(model, folder / "weights.safetensors")
-        settings = {"kv_bits": 4, "backend": "eager", "recall": folder != VERSIONS[0]}
-        lm = sh_compile.transform(model, folder / "plan.json", **settings)
+        lm = sh_compile.transform(model, folder / "plan.json", kv_bits=4, backend="eager")
     then = safetensors.torch.load_file(folder / "continuation.safetensors")
     cache = lm.load_cache(folder / "cache.safetensors")
     assert mean_kl(lm(then["tokens"], cache=cache).logits, then["logits"]) <= MAX_KL
@@ -44,7 +43,7 @@ def test_this_release_writes_the_headers_that_the_first_wrote(tmp_path):
     folder = VERSIONS[0]
     model = plain.rotary(layers=1)
     safetensors.torch.load_model(model, folder / "weights.safetensors")
-    lm = sh_compile.transform(model, folder / "plan.json", kv_bits=4, backend="eager")
+    lm = sh_compile.transform(model, folder / "plan.json", kv_bits=4, backend="eager", recall=False)
     Plan.load(folder / "plan.json").save(tmp_path / "plan.json")
     lm.load_cache(folder / "cache.safetensors").save(tmp_path / "cache.safetensors")
     sh_compile.export_onnx(lm, tmp_path / "export")

@@ -106,12 +106,12 @@ def test_recalled_slots_hold_what_the_original_makes_of_the_spans_alone(name):
     assert positions.diff().gt(0).all() and positions[-1] < 200
     ids = tokens[:, [*range(4), *in_order]]
     alone = original(name, DOUBLE)(ids, attention_mask=ids >= 0, position_ids=positions[None])
-    before = {name: x[:, :, :33].clone() for name, x in cache.state.items()}
+    before = {name: x[:, :, : 9 + len(slots)].clone() for name, x in cache.state.items()}
     for number, layer in enumerate(alone.past_key_values.layers):
         assert_close(cache.state[f"g{number}_values"][:, :, slots], layer.values[:, :, 4:], 1e-5)
     lm(random_ids(1, 50), cache=cache)
     for name in (name for name in before if name.endswith(("keys", "values", "bias"))):
-        assert torch.equal(cache.state[name][:, :, :33], before[name])
+        assert torch.equal(cache.state[name][:, :, : 9 + len(slots)], before[name])
 
 
 def test_a_long_quotation_is_followed():
@@ -371,10 +371,12 @@ def test_what_needs_recall_says_so():
     lm = model("llama", False)
     tokens = random_ids(1, 20)
     cache = lm(tokens).cache
-    with pytest.raises(ValueError, match="recall=True"):
+    with pytest.raises(ValueError, match="recall=False"):
         lm.recall(cache, tokens)
+    recalling = model("llama").new_cache()
+    written(model("llama"), asking(200, 50), 1, cache=recalling)
     with pytest.raises(ValueError, match="another recall"):
-        model("llama")(tokens, cache=cache)
+        lm(tokens, cache=recalling)
     with pytest.raises(ValueError, match="no room for recall"):
         transformed("llama", 8, policy="window", chunk=3, recall=True)
     assert cache.seen == [20]

@@ -138,7 +138,6 @@ def test_a_later_turn_reads_only_what_is_new(server):
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role: "),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content[0].type"),
-        ({"messages": [{"role": "system", "content": STORY[:99]}]}, "--no-pin"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )

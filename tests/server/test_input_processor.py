@@ -23,6 +23,14 @@ def test_the_system_message_is_pinned_unless_that_is_off(role):
     assert processed(ChatRequest(messages=messages[1:])).pin == 0
 
 
+def test_a_long_system_message_is_pinned_as_far_as_leaves_recall_its_room():
+    messages = [{"role": "system", "content": "a" * 99}, {"role": "user", "content": "Who?"}]
+    reservable = 90 - fake.CHUNK - 12  # less a chunk and an eighth
+    assert processed(ChatRequest(messages=messages), recall=True).pin == reservable - 3 * 12
+    with pytest.raises(ValueError, match="--no-pin"):
+        processed(ChatRequest(messages=messages), recall=False)
+
+
 def test_defaults_are_the_models_and_otherwise_openais():
     plainly = processed(CompletionRequest(prompt="a")).choices[0]
     assert (plainly.is_greedy, plainly.temperature, plainly.top_k) == (False, 1, 0)

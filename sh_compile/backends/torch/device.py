@@ -60,7 +60,7 @@ class TorchDevice(Device):
     def start_download(self, array: Tensor) -> Callable[[], np.ndarray]:
         if not array.is_cuda:
             return super().start_download(array)
-        pinned = torch.empty(array.shape, dtype=array.dtype, device="cpu", pin_memory=True)
+        pinned = torch.empty(array.shape, dtype=array.dtype, device="cpu").pin_memory()
         pinned.copy_(array, non_blocking=True)
         copied = torch.cuda.Event()
         copied.record(torch.cuda.current_stream(array.device))

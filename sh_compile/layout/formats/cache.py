@@ -1,7 +1,7 @@
 """``sh_compile.cache``: safetensors with each state tensor under its name, and this metadata.
 
 Version 2 adds pins, recall and offsets. With recall, the tensor ``ids`` has the rows' tokens, one
-row after the other.
+row after the other. In version 3 it may hold -1, for a token whose id is not known.
 """
 
 import json
@@ -32,7 +32,7 @@ class StoredRow(Schema):
 
 class CacheHeader(Format):
     NAME = "sh_compile.cache"
-    VERSION = 2
+    VERSION = 3
 
     model: str  # the fingerprint of the weights
     behaviour: Json[LogitFingerprint] | None = added()
@@ -40,6 +40,7 @@ class CacheHeader(Format):
     seen: Json[Annotated[list[NonNegativeInt], Field(min_length=1)]]
     hashes: Json[list[int]]
     rows: Json[list[StoredRow]] | None = added()
+    lacks_ids: Json[bool] | None = added()  # whether `ids` holds -1
     checksum: int | None = None
 
     @classmethod
@@ -52,6 +53,7 @@ class CacheHeader(Format):
         seen: list[int],
         hashes: list[int],
         rows: list[StoredRow],
+        lacks_ids: bool,
     ) -> Self:
         wanted = rows if layout.recall or any(row.pinned or row.offset for row in rows) else None
         return cls.model_construct(
@@ -61,10 +63,13 @@ class CacheHeader(Format):
             seen=seen,
             hashes=hashes,
             rows=wanted,
+            lacks_ids=True if layout.recall and lacks_ids else None,
         )
 
     @property
     def version(self) -> int:
+        if self.lacks_ids:
+            return 3
         return 1 if self.rows is None else 2
 
     @property

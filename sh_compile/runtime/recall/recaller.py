@@ -1,5 +1,6 @@
 """The part of an engine that recalls: it decides when to search, loads spans, and restarts."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -24,10 +25,19 @@ class Recaller:
         self.executor = executor
         self.retriever = retriever
         self.restarts = Restarts.of(longest, round(layout.mean_budget), retriever.message_ends)
-        self._places = layout.recall.spans
+        self._places_beside = functools.cache(layout.spans_beside)
         self._span_lifetime = span_lifetime(layout)
         # Up to so many tokens, the heads that take spans have evicted nothing. None if none does.
         self._smallest_budget = min(filter(layout.recalls_into, layout.budgets), default=None)
+
+    @functools.cached_property
+    def most_pinned(self) -> int:
+        """The longest pin that costs a sequence neither a span nor its restarts."""
+        layout = self.executor.unsharded
+        most = min(layout.most_pinned, self.restarts.most_pinned)
+        while layout.spans_beside(most) < layout.spans_beside(0):
+            most -= 1
+        return most
 
     # Bringing spans back.
 
@@ -50,10 +60,13 @@ class Recaller:
         spans = {}
         for row, prompt in prompts.items():
             sequence = cache.sequences[row]
-            if self._may_have_lost_tokens(sequence):
+            if self._can_recall(sequence):
                 start = self.retriever.question_start(prompt)
                 spans[row] = self.retriever.for_question(
-                    sequence, prompt[start:], self._places, num_prefilled=sequence.seen - start
+                    sequence,
+                    prompt[start:],
+                    self._places(sequence),
+                    num_prefilled=sequence.seen - start,
                 )
         load_spans(self.executor, cache, spans)
 
@@ -61,21 +74,25 @@ class Recaller:
         """Bring back what each row's query calls for. An empty query leaves its row alone."""
         spans = {}
         for row, (sequence, query) in enumerate(zip(cache.sequences, queries, strict=True)):
-            if len(query) and self._may_have_lost_tokens(sequence):
-                spans[row] = self.retriever.for_question(sequence, query, self._places)
+            if len(query) and self._can_recall(sequence):
+                spans[row] = self.retriever.for_question(sequence, query, self._places(sequence))
         load_spans(self.executor, cache, spans)
 
     def recall_for_replies(self, cache: Cache, tokens: list[np.ndarray]) -> None:
         """Bring back what the replies call for, before each row's next token, if any, is added."""
         spans = {}
         for row, (sequence, token) in enumerate(zip(cache.sequences, tokens, strict=True)):
-            if len(token) and self._may_have_lost_tokens(sequence):
-                new = self.retriever.for_reply(sequence, int(token[0]), self._places)
+            if len(token) and self._can_recall(sequence):
+                new = self.retriever.for_reply(sequence, int(token[0]), self._places(sequence))
                 spans[row] = {**self._expiring_spans(sequence), **new}
         load_spans(self.executor, cache, spans)
 
-    def _may_have_lost_tokens(self, sequence: Sequence) -> bool:
-        if self._smallest_budget is None:
+    def _places(self, sequence: Sequence) -> int:
+        return self._places_beside(sequence.pinned)
+
+    def _can_recall(self, sequence: Sequence) -> bool:
+        """Whether a sequence may have lost tokens, and has room to bring some back."""
+        if self._smallest_budget is None or not self._places(sequence):
             return False
         return sequence.num_cached >= self._smallest_budget or sequence.skipped > 0
 

@@ -16,6 +16,7 @@ from ..executor import Executor
 from ..sequence import Sequence
 from ..storage import KVStorage
 from ..tokens import NO_TOKENS, has_id
+from .reserving import reserve_slots
 from .retriever import Spans
 
 # The positions between the spans and the next token. Nearer, they mingle with the newest tokens.
@@ -41,7 +42,15 @@ def load_spans(executor: Executor, cache: Cache, spans_by_row: Mapping[int, Span
     with cache.updating(), executor.runner.running():
         scratch = _prefill_apart(executor, cache, sequences, texts)
         for source, (row, spans) in enumerate(spans_by_row.items()):
-            by_place = dict(enumerate(sequences[source].recalled)) | dict(spans)
+            sequence = sequences[source]
+            by_place = dict(enumerate(sequence.recalled)) | dict(spans)
+            reserve_slots(
+                executor,
+                cache,
+                row,
+                start=sequence.num_leading + length * len(sequence.recalled),
+                count=length * (len(by_place) - len(sequence.recalled)),
+            )
             _copy_slots(scratch, source, cache, row, slots[source])
             recalled = tuple(by_place[place] for place in range(len(by_place)))
             cache.update_sequence(row, recalled=recalled)
