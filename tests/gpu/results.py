@@ -11,6 +11,7 @@ FIRST = [
     "test_parity.py::test_torch[llama-inductor]",
     "test_onnx.py::test_onnx[llama-{}]",
     "test_onnx.py::test_onnx[llama-{'enable_cuda_graph': 1}]",
+    "test_kernels.py::test_attention_passes_its_check_and_equals_aten",
     "test_parity.py::test_torch[gpt_oss-inductor]",
     "test_parity.py::test_half_precision",
     "test_parity.py::test_quantized_weights",

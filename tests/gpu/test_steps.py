@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from sh_compile.generation import CachePool
 from sh_compile.layout import Role
 from ..models import transformed
 from ..promises import MAX_KL, mean_kl, random_ids
@@ -17,22 +18,21 @@ def prefilled(lm, rows=2, tokens=30):
     return lm(random_ids(rows, tokens).to(lm.device)).cache
 
 
-def decode(lm, cache, steps=1):
+def decode(engine, cache, steps=1):
     """Take the engine's decode steps, and return the last one's logits."""
     for _ in range(steps):
-        tokens = 3 + np.array(cache.seen)[:, None] * 7 % 40
-        logits = lm.engine.feed(cache, tokens, np.ones_like(tokens, bool), keep=1)
+        logits = engine.decode(cache, [3 + 7 * seen % 40 for seen in cache.seen])
     return logits
 
 
 def assert_one_copy_one_replay_and_no_wait(lm, counted):
     cache = prefilled(lm)
     steps = 2 * lm.report.chunk  # which include evictions
-    decode(lm, cache, steps)
+    decode(lm.engine, cache, steps)
     launches = []
     for _ in range(steps):
         with counted() as seen:
-            decode(lm, cache)
+            decode(lm.engine, cache)
         assert len(seen.uploads) == 1 and not seen.waits
         assert len(seen.replays) == 1 and not seen.captures
         launches.append(len(seen.launches))
@@ -59,10 +59,10 @@ def test_torch_finds_no_wait_in_a_step(name):
     """This is the check that real hardware can make too."""
     lm = shared_on_gpu(name)
     cache = prefilled(lm)
-    decode(lm, cache, 8)
+    decode(lm.engine, cache, 8)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        logits = decode(lm, cache, 8)
+        logits = decode(lm.engine, cache, 8)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert logits.isfinite().all()
@@ -73,13 +73,13 @@ def test_torch_finds_no_wait_in_a_step(name):
 def test_two_caches_in_turn_capture_nothing_new(name, counted):
     lm, on_cpu = shared_on_gpu(name), transformed(name)
     caches = [prefilled(lm, tokens=tokens) for tokens in (30, 33)]
-    first = [decode(lm, cache) for cache in caches]
+    first = [decode(lm.engine, cache) for cache in caches]
     with counted() as seen:
-        logits = [decode(lm, cache) for cache in caches * 100]
+        logits = [decode(lm.engine, cache) for cache in caches * 100]
     assert not seen.captures and len(seen.replays) == 200
 
     references = [prefilled(on_cpu, tokens=tokens) for tokens in (30, 33)]
-    expected = [decode(on_cpu, cache) for cache in references * 10]
+    expected = [decode(on_cpu.engine, cache) for cache in references * 10]
     assert mean_kl(torch.cat(first + logits[:18]).cpu(), torch.cat(expected)) <= MAX_KL
 
 
@@ -87,22 +87,21 @@ def test_two_caches_in_turn_capture_nothing_new(name, counted):
 def test_rows_that_join_and_leave_capture_nothing_new(name, counted):
     """As in the server, the batch is the first rows of one block of memory."""
 
-    def serve(lm, sizes):
-        batch = batches.setdefault(lm, lm.new_cache(4).part(0, 4))
+    def serve(pool, sizes):
         for rows in sizes:
-            batch.resize(rows)
-            yield decode(lm, batch)
+            pool.cache.resize(rows)
+            yield decode(pool.engine, pool.cache)
 
-    batches = {}
     lm, on_cpu = shared_on_gpu(name), transformed(name)
     warming = [2, 3, 4]
     sizes = np.random.default_rng(0).integers(2, 5, 200).tolist()
-    logits = list(serve(lm, warming))
+    pool = CachePool(lm.engine, 4)
+    logits = list(serve(pool, warming))
     with counted() as seen:
-        logits += serve(lm, sizes)
+        logits += serve(pool, sizes)
     assert not seen.captures and len(seen.replays) == 200
 
-    expected = list(serve(on_cpu, warming + sizes[:37]))
+    expected = list(serve(CachePool(on_cpu.engine, 4), warming + sizes[:37]))
     assert mean_kl(torch.cat(logits[:40]).cpu(), torch.cat(expected)) <= MAX_KL
 
 
@@ -123,12 +122,12 @@ def test_eviction_is_compiled_and_keeps_the_same_tokens():
 def test_no_step_allocates_as_much_as_a_layers_keys(name, kv_bits, counted):
     """The step's capture makes every allocation that its replays will use."""
     lm = on_gpu(name, 1024, torch.float16, kv_bits=kv_bits)
-    cache = lm.new_cache(2)
-    cache.reserve(1024)
+    cache, other = lm.new_cache(2), lm.new_cache(2)
+    for each in (cache, other):
+        each.storage.reserve(1024)
+    decode(lm.engine, other)  # which compiles, and checks the kernels
     with counted() as seen:
-        decode(lm, cache.clone())  # which compiles, and checks the kernels
-    with counted() as seen:
-        decode(lm, cache, 2)
+        decode(lm.engine, cache, 2)
     keys = [t for t in cache.layout.tensors if t.role is Role.KEYS]
     size = max(cache.state[t.name].nbytes for t in keys)
     assert len(seen.captures) == 1

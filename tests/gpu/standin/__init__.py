@@ -16,8 +16,8 @@ a graph replays on fixed addresses, which must not have been freed. A test count
 With ``--triton``, Inductor generates its real CUDA code, and Triton's interpreter runs that and
 our kernels. Without it, Triton is hidden, and blocks run as Dynamo traced them, which is faster.
 
-It does not model streams, races, CUDA's rounding, speed or backward. Of pinned memory it has only
-``Tensor.pin_memory()``. It changes torch for the whole process, and cannot be removed.
+It does not model streams, races, CUDA's rounding, speed or backward, and its pinned memory is plain
+memory. It changes torch for the whole process, and cannot be removed.
 """
 
 import os

@@ -2,6 +2,7 @@
 //
 // One boxed kernel serves every operator. It checks the rules, reports waits and copies to Python,
 // and runs the CPU kernel on aliases of the tensors.
+#include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
@@ -80,8 +81,9 @@ static void check_argument(const std::string& op, const Argument& formal, size_t
                 "_cuda not implemented for ", tensor.scalar_type());
     if (capture && tensor.numel()) capture->touch(tensor.const_data_ptr(), is_written);
   } else if (op == "copy_") {
-    const char* kind = place == 0 ? "download" : given[2].toBool() ? "async upload" : "upload";
-    if (tensor.numel()) note_transfer(kind, op, tensor.nbytes());
+    const std::string manner = given[2].toBool() ? "async " : "";
+    const std::string kind = manner + (place == 0 ? "download" : "upload");
+    if (tensor.numel()) note_transfer(kind.c_str(), op, tensor.nbytes());
   } else if (is_index) {
     note_transfer("upload", op + " with indices on the CPU", tensor.nbytes());
   } else {
@@ -153,6 +155,23 @@ static void run_view(const OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
 }
 
+// A CPU build cannot pin memory, so it gets plain memory where it asks for pinned.
+static Tensor empty_unpinned(IntArrayRef sizes, std::optional<ScalarType> dtype,
+                             std::optional<Layout> layout, std::optional<Device> device,
+                             std::optional<bool> /*pinned*/, std::optional<MemoryFormat> format) {
+  return at::detail::empty_cpu(sizes, dtype, layout, device, false, format);
+}
+
+static void replace_empty() {
+  struct : WarningHandler {
+    void process(const Warning&) override {}
+  } silence;  // torch would warn that a kernel is replaced
+  WarningUtils::WarningHandlerGuard guard(&silence);
+  auto* library =
+      new torch::Library(torch::Library::IMPL, "aten", DispatchKey::CPU, __FILE__, __LINE__);
+  library->impl("empty.memory_format", TORCH_FN(empty_unpinned));
+}
+
 struct OneDevice : impl::NoOpDeviceGuardImpl<kCUDA> {
   Device exchangeDevice(Device) const override { return GPU; }
   Device getDevice() const override { return GPU; }
@@ -178,6 +197,7 @@ void start(Listener python) {
   listener = python;
   impl::DeviceGuardImplRegistrar(kCUDA, new OneDevice);
   SetAllocator(kCUDA, &Memory::get());
+  replace_empty();
 }
 
 void add_operator(const char* name, bool is_view) {

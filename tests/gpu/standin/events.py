@@ -9,7 +9,7 @@ import torch
 
 from . import native
 
-# An upload that is not asynchronous makes the CPU wait too.
+# A copy that is not asynchronous makes the CPU wait too.
 WAITS = ("wait", "download", "upload")
 _NOT_CALLERS = (str(Path(torch.__file__).parent), str(native.FOLDER), contextlib.__file__)
 
@@ -59,6 +59,7 @@ class Counts:
         return self.of("allocation")
 
 
+waits_so_far = 0
 _counting = []
 _sync_debug_mode = "default"
 
@@ -78,6 +79,9 @@ def counted():
 
 def note(kind, op="", nbytes=0):
     """Count an event, and return whether ``torch.cuda.set_sync_debug_mode`` forbids it."""
+    global waits_so_far
+    if kind in WAITS:
+        waits_so_far += 1
     if _counting:
         event = Event(kind, op, nbytes, _caller())
         for counts in _counting:

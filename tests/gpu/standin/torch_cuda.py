@@ -49,14 +49,18 @@ class Stream:
 
 
 class Event:
+    """The device is taken to be far behind: an event has happened only once the CPU has waited."""
+
     def __init__(self, **_):
         self.time = None
+        self.waits_before = -1
 
     def record(self, stream=None):
         self.time = time.perf_counter()
+        self.waits_before = events.waits_so_far
 
     def query(self):
-        return True
+        return events.waits_so_far > self.waits_before
 
     def synchronize(self):
         graphs.wait("event")
