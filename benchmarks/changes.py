@@ -43,16 +43,16 @@ def main():
         "any other call": (watch.check_fully, 5),
     }
     steps = []
-    medians = {}
+    means = {}
     for name, (check, repeats) in checks.items():
         times = []
         for _ in range(repeats):
             steps.append(seconds(lambda: lm(token, cache=cache)))
             times.append(seconds(check))
-        medians[name] = statistics.median(times)
+        means[name] = statistics.mean(times)
     step = statistics.median(steps)
     print(f"a decode step: {1e3 * step:.1f} ms")
-    for name, taken in medians.items():
+    for name, taken in means.items():
         print(f"the check at {name}: {1e3 * taken:.3f} ms, {taken / step:.2%} of a step")
 
 

@@ -1,10 +1,8 @@
 """Accepting a user's edits to the template, tokenizer or settings of a saved or exported folder."""
 
 import importlib.util
-from collections.abc import Collection
 from pathlib import Path
 
-from ..errors import first_line
 from ..files import PathLike, parse_json
 from ..generation import GENERATION_CONFIG, TOKENIZER, SamplingParams, Tokenizer
 from ..layout.formats.editable import without_marks
@@ -38,19 +36,7 @@ def accept_edits(folder: PathLike) -> dict[str, str]:
         if tokenizer.template is not None:
             tokenizer.render(CHAT)
     if importlib.util.find_spec("torch") and importlib.util.find_spec("transformers"):
-        _check_in_transformers(folder, differences)
+        from .with_torch import check_in_transformers  # which takes seconds to import
+
+        check_in_transformers(folder, CHAT if set(differences) - set(CONFIGS) else None)
     return record_edits(folder)
-
-
-def _check_in_transformers(folder: PathLike, edited: Collection[str]) -> None:
-    """Read the files as ``load`` does, which knows more of them than a torch-free caller."""
-    from ..integrations import hub  # which takes seconds to import
-
-    hub.load_settings(folder)
-    if set(edited) - set(CONFIGS) and Path(folder, "tokenizer_config.json").exists():
-        tokenizer = hub.load_tokenizer(str(folder))
-        try:
-            if tokenizer.chat_template is not None:
-                tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)
-        except Exception as error:
-            raise ValueError(f"the chat template of {folder} fails: {first_line(error)}") from error

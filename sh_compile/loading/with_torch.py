@@ -12,6 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..api import load, load_onnx, providers_for
 from ..compiler import CompileOptions, Program, analyse
+from ..errors import first_line
+from ..files import PathLike
 from ..generation import unknown_defaults
 from ..integrations import hub
 from ..integrations.factory import build_model
@@ -86,6 +88,19 @@ def load_original(
         say(f"Loading {name} ...")  # transformers shows a download's progress itself
     model = hub.load_model(name, _dtype(options), options.trust_remote_code, with_encoder)
     return model.to(device)
+
+
+def check_in_transformers(folder: PathLike, chat: list[dict[str, str]] | None) -> None:
+    """Raise unless transformers reads a folder's settings, and its template renders ``chat``."""
+    hub.load_settings(folder)
+    if chat is None or not os.path.exists(os.path.join(folder, "tokenizer_config.json")):
+        return
+    tokenizer = hub.load_tokenizer(str(folder))
+    try:
+        if tokenizer.chat_template is not None:
+            tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+    except Exception as error:
+        raise ValueError(f"the chat template of {folder} fails: {first_line(error)}") from error
 
 
 def checked_device(name: str) -> torch.device:

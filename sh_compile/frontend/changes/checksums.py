@@ -27,7 +27,7 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
             summaries[part.device] += [(number, piece) for piece in _summary(part)]
     results = [0] * len(tensors)
     for on_device in summaries.values():
-        joined = torch.cat([piece for _, piece in on_device]).cpu().numpy()
+        joined = torch.cat([piece for _, piece in on_device]).cpu().numpy().data
         start = 0
         for number, piece in on_device:
             results[number] = zlib.crc32(joined[start : start + len(piece)], results[number])

@@ -115,5 +115,6 @@ def _functions_in(value: object) -> Iterator[FunctionType]:
     elif isinstance(value, nn.Module):
         yield from _functions_in(type(value).forward)
     elif callable(value) and not isinstance(value, type):
-        if isinstance(type(value).__call__, FunctionType):
-            yield type(value).__call__
+        call: object = type(value).__call__
+        if isinstance(call, FunctionType):
+            yield call

@@ -10,7 +10,8 @@ import itertools
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ OBJECTS_PER_SECTION = 8
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 
+_ADDRESS: Callable[[Any], int] = Tensor.data_ptr  # given None for a tensor that has been freed
 _VERSION = operator.attrgetter("_version")
 _FORWARD = operator.attrgetter("forward")
 
@@ -111,7 +113,7 @@ class _Section:
             *map(type, objects),
             *map(dict_version, fields),
             *map(dict_version, map(operator.getitem, owners, self._table_names)),
-            *map(Tensor.data_ptr, map(operator.call, self._tensors)),
+            *map(_ADDRESS, map(operator.call, self._tensors)),
             *map(_VERSION, map(operator.call, self._counted)),
         ]
 

@@ -31,8 +31,8 @@ DATA_TYPES = frozenset(
 SETTING_TYPES = frozenset({"DeviceObjType", "GeneratorType", "StringType"})
 # The string arguments that choose among an operator's variants, unlike a file name or a message.
 MODES = frozenset(
-    {"approximate", "equation", "indexing", "interpolation", "mode", "norm", "ord", "p"}
-    | {"padding", "reduce", "rounding_mode", "side", "UPLO"}
+    {"approximate", "driver", "equation", "indexing", "interpolation", "mode", "norm", "ord", "p"}
+    | {"padding", "padding_side", "reduce", "rounding_mode", "side", "UPLO"}
 )
 PLAIN_TEXT = re.compile(r"[\w ,.>-]*", re.ASCII)
 FORMULA = "score"  # the argument of our attention operators that holds one
