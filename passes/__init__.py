@@ -1,6 +1,7 @@
-"""The graph passes, in a folder for each stage. Start at ``pipeline``, which runs them all."""
+"""The graph passes, in a folder for each stage. Start at ``pipeline``, which puts them in order."""
 
 from . import pipeline
+from .analysis.absences import Absence, always_holds
 from .analysis.blocks import projection_weights, worth_compiling
 from .analysis.boundaries import find_cuts
 from .analysis.describe_sites import describe_lowerings, describe_sites
@@ -10,9 +11,12 @@ from .analysis.find_cache_spec import find_cache_spec
 from .analysis.lengths import holds_up_to
 from .analysis.outliers import find_outliers
 from .analysis.projections import has_experts, whole_projections
-from .canonicalize.verify_rows import overwritten, verify_rows
+from .analysis.sketches import compute_alike, overwritten
+from .analysis.values_at import compute_the_same_at
+from .canonicalize.row_kinds import NoRuleError
+from .canonicalize.verify_rows import verify_rows
 from .canonicalize.views import VIEW_RULES
-from .ir.graphs import attribute, descendants, find, module_path, refusal
+from .ir.graphs import ancestors, attribute, descendants, find, module_path, refusal
 from .ir.meta import (
     LONGEST,
     Block,
@@ -24,7 +28,7 @@ from .ir.meta import (
     set_facts,
     set_origin,
 )
-from .ir.nodes import EXAMPLE_LENGTH, is_selected, op, source
+from .ir.nodes import EXAMPLE_LENGTH, is_selected, op, source, time_dims
 from .ir.show import show_graph, watch_passes
 from .ir.steps import example_extras, first_step, whole_sequence
 from .shard.cut_weights import Cut, Reader, read_from_memory

@@ -16,6 +16,7 @@ from .lower.lower_nodes import LOWERINGS, BackEnd
 
 
 def canonical(gm: fx.GraphModule) -> fx.GraphModule:
+    """Check a graph of one whole sequence, whose attention sites are ``attention`` nodes."""
     calls = (node for node in gm.graph.nodes if node.op == "call_function")
     _require(all("val" in node.meta for node in calls), "every node's shape is known")
     sites = graphs.find(gm, attention)
@@ -29,16 +30,19 @@ def canonical(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def step(gm: fx.GraphModule) -> fx.GraphModule:
+    """Check a step graph that has no cache yet."""
     _require(not graphs.find(gm, RECURRENCE), "each recurrent layer has its state")
     return _with_state(gm, facts(gm).recurrent)
 
 
 def cached(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
+    """Check a step graph with a cache."""
     _require(not graphs.find(gm, attention), "each site has a cache")
     return _with_state(gm, layout.tensors)
 
 
 def lowered(gm: fx.GraphModule, back_end: BackEnd) -> fx.GraphModule:
+    """Check that none of our own nodes is left that this back end must lower."""
     ours = (row.node for row in LOWERINGS if back_end in row.back_ends)
     _require(not any(graphs.find(gm, node) for node in ours), "each node has a lowering")
     return gm

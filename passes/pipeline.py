@@ -1,11 +1,12 @@
-"""Every pass, in order.
+"""The compiler's stages, each a list of passes in the order in which they run.
 
     canonicalize -> [shard] -> make_step -> [repack or quantize] -> add_cache
-        -> [widen] -> [use_kernels] -> lower_for_torch -> [split -> arrange]
+        -> [widen] -> [use_kernels] -> lower_for_torch -> [split -> with_matmul_variant]
         or lower_for_onnx -> [convert] -> tidy_onnx
 
 A stage leaves the graph that it is given as it was. It returns another, which keeps the stage's
-contract (``contracts.py``).
+contract (``contracts.py``). The verifiers that read a sketch, and no graph, are run by the
+frontend's ``Tracer``.
 """
 
 from collections.abc import Sequence
@@ -63,7 +64,7 @@ if TYPE_CHECKING:
 
 
 def canonicalize(gm: fx.GraphModule) -> fx.GraphModule:
-    """A captured graph -> one of the same whole sequence, with its attention in one form."""
+    """Bring a captured graph of one whole sequence to the form with ``attention`` nodes."""
     gm = run(normalize, clone(gm))
     gm = run(unsort_experts, gm)
     gm = run(route_selections, gm)
@@ -82,24 +83,24 @@ def canonicalize(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def canonicalize_cell(cell: fx.GraphModule) -> fx.GraphModule:
-    """The same for a recurrent layer, which is captured apart, for one token of each row."""
+    """Normalize a cell: a recurrent layer's graph for one token of each row."""
     return run(unify_projections, run(normalize, clone(cell)))
 
 
 def shard(gm: fx.GraphModule, rank: Rank, read: Reader) -> fx.GraphModule:
-    """An understood graph -> one rank's part of it, with only the weights that this reads."""
+    """Return one rank's share of a canonical graph, with only the weights that it reads."""
     gm = run(shard_blocks, clone(gm), rank)
     gm = run(cut_weights, gm, read)
     return contracts.canonical(gm)
 
 
 def shard_cell(cell: fx.GraphModule, read: Reader) -> fx.GraphModule:
-    """Every rank has the whole of a cell, but its weights may still have to be read."""
+    """Load a cell's weights. Every rank has the whole of a recurrent layer."""
     return run(cut_weights, clone(cell), read)
 
 
 def make_step(gm: fx.GraphModule, cells: Sequence[fx.GraphModule] = ()) -> fx.GraphModule:
-    """An understood graph -> that of one step over a batch, which lacks only the cache."""
+    """Turn a canonical graph into that of one step over a batch, which lacks only the cache."""
     gm = run(lift_positions, clone(gm))
     gm = run(scan_recurrent_layers, gm, cells)
     gm = run(pick_logits, gm)
@@ -107,26 +108,26 @@ def make_step(gm: fx.GraphModule, cells: Sequence[fx.GraphModule] = ()) -> fx.Gr
 
 
 def replay_sites(gm: fx.GraphModule, recordings: Sequence[Sequence[Tensor]]) -> fx.GraphModule:
-    """A step graph -> one of its sites alone, for calibration."""
+    """Return a step graph's attention sites alone, on recorded inputs, for calibration."""
     return contracts.step(run(isolate_sites, clone(gm), recordings))
 
 
 def repack(gm: fx.GraphModule) -> fx.GraphModule:
-    """Any graph -> the same, with copies of the weights that are faster in another form."""
+    """Return the graph with copies of those weights that are faster in another layout."""
     gm = run(transpose_weights, clone(gm))
     gm = run(join_projections, gm)
     return clone(gm)  # which holds only the weights that are still in use
 
 
 def quantize(gm: fx.GraphModule, bits: int, modules: Sequence[str] | None = None) -> fx.GraphModule:
-    """A step graph -> one with weights of so many bits. Only one is copied in floats at a time."""
+    """Quantize a step graph's weights. Only one of them is copied in floats at a time."""
     gm = run(join_projections, clone(gm), True)
     gm = run(quantize_weights, gm, bits, modules)
     return contracts.step(clone(gm))
 
 
 def add_cache(gm: fx.GraphModule, layout: Layout, policy: Policy) -> fx.GraphModule:
-    """A step graph -> one with a cache. Both back ends start from it."""
+    """Give a step graph its cache. Both back ends start from the result."""
     gm = run(insert_cache, clone(gm), layout)
     gm = run(track_importance, gm, layout, policy)
     return contracts.cached(gm, layout)
@@ -135,36 +136,38 @@ def add_cache(gm: fx.GraphModule, layout: Layout, policy: Policy) -> fx.GraphMod
 def widen(
     gm: fx.GraphModule, optional_io: OptionalIO, hidden_apart: bool = False
 ) -> fx.GraphModule:
-    """A step graph, with a cache or not -> a wide one."""
+    """Return the embeddings step: a step graph that also has the optional inputs and outputs."""
     return run(add_optional_io, clone(gm), optional_io, hidden_apart)
 
 
 def use_kernels(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
-    """A graph with a cache -> one that calls the native kernels wherever they serve."""
+    """Make a graph with a cache call the native kernels wherever they serve."""
     gm = run(fuse_attention, clone(gm), layout)
     gm = run(lower_nodes, gm, "kernels")
     return contracts.lowered(gm, "kernels")
 
 
 def lower_for_torch(gm: fx.GraphModule) -> fx.GraphModule:
-    """A graph with a cache -> one that torch can run as it is."""
+    """Lower a graph with a cache to one that torch can run as it is."""
     gm = run(lower_nodes, clone(gm), "torch")
     gm = run(update_in_place, gm)
     return contracts.lowered(gm, "torch")
 
 
 def split(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
-    """That graph -> one that calls blocks, for a compiler to take one by one."""
+    """Split a lowered graph into blocks, for a compiler to take one by one."""
     return gm if facts(gm).blocks else run(split_blocks, gm, layout)
 
 
-def with_matmul_variant(block: Block, way: MatmulVariant | None) -> fx.GraphModule:
-    """A block -> its graph for one kind of step."""
-    return block.graph if way is None else run(apply_matmul_variant, clone(block.graph), block, way)
+def with_matmul_variant(block: Block, variant: MatmulVariant | None) -> fx.GraphModule:
+    """Return a block's graph with the matmul variant for one kind of step."""
+    if variant is None:
+        return block.graph
+    return run(apply_matmul_variant, clone(block.graph), block, variant)
 
 
 def lower_for_onnx(gm: fx.GraphModule) -> fx.GraphModule:
-    """A graph with a cache -> one to translate. An export copies the weights anyway."""
+    """Lower a graph with a cache for translation to ONNX, which copies the weights anyway."""
     gm = run(transpose_weights, clone(gm))
     gm = run(join_projections, gm, True)
     gm = run(separate_experts, gm)
@@ -176,12 +179,12 @@ def lower_for_onnx(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def convert(gm: fx.GraphModule, old: torch.dtype, new: torch.dtype) -> fx.GraphModule:
-    """A graph with a cache, lowered or not -> the same in another floating type."""
+    """Convert a graph with a cache, lowered or not, to another floating type."""
     return gm if old == new else run(convert_type, clone(gm), old, new)
 
 
 def tidy_onnx(model: "ir.Model") -> "ir.Model":
-    """A graph as it was translated, one operation at a time -> the one that is saved."""
+    """Simplify an ONNX graph that was translated one operation at a time."""
     from onnx_ir.passes import Sequential, common  # an optional dependency
 
     from .lower.onnx import fold_weights, loop_peepholes, peepholes

@@ -7,8 +7,7 @@ any number of budgets and policies.
 from __future__ import annotations
 
 import functools
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -40,7 +39,6 @@ from .passes import (
     find_outliers,
     pipeline,
     simhash_embeddings,
-    verify_rows,
     whole_sequence,
 )
 from .policies import Policy, resolve_policy
@@ -52,7 +50,6 @@ from .verify import (
     logit_fingerprint,
     verified_optional_io,
     verified_sources,
-    verify_batches,
     verify_far,
     verify_quantized,
     verify_rewriting,
@@ -112,6 +109,8 @@ class Compiled:
 
 @dataclass(frozen=True)
 class Program:
+    """A model as verified graphs, which no setting affects. ``build`` gives it a cache."""
+
     model: Captured
     whole: fx.GraphModule  # over one whole sequence, with every site as an `attention` node
     step: fx.GraphModule  # over one step of a batch, still without a cache
@@ -120,7 +119,6 @@ class Program:
     original: Decoder  # to compare with
     source: nn.Module  # the user's model
     share: Share | None
-    doubts: tuple[str, ...]  # what could be tried, but not proved
     call: CallModel | None  # as given to `transform`
     watch: ModelWatch  # notices changes to the user's model
 
@@ -166,7 +164,7 @@ class Program:
         is_encoder_decoder = bool(facts(self.step).optional_io.sources)
         recall = plan_recall(settings.recall, layout, self.bounds.longest, is_encoder_decoder)
         layout = replace(layout, recall=recall.sizes)
-        # Rounding would hide an error, so a quantised cache's slots are verified unquantised.
+        # Quantization would hide an error, so a quantized cache is verified unquantized.
         exact = cache_spec.lay_out(layout.slots, layout.chunk, policy, None)
         without_warning = self.bounds._replace(context_length=None)
         with refusing(self.model.description.name, lines.of_model(self.source)):
@@ -214,7 +212,7 @@ class Program:
         recall_notes: list[str],
     ) -> Report:
         compared_at = self.bounds.longest or round(5 * layout.mean_budget)
-        notes = [*self.doubts, *(self.share.notes if self.share else ())]
+        notes = list(self.share.notes if self.share else ())
         if scans := len(self.step.graph.find_nodes(op="call_module")):
             notes.append(f"{scans} recurrent layers carry their own state, which is counted")
         notes += recall_notes
@@ -247,16 +245,17 @@ class Program:
 def analyse(
     model: nn.Module, mesh: DeviceMesh | None = None, call: CallModel | None = None
 ) -> Program:
+    """Capture a model, prove that it can have a cache, and check the result against it.
+
+    Raises ``UnsupportedModelError`` if any of that fails.
+    """
     if not isinstance(model, nn.Module):
         raise ValueError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
     if not (call is None or callable(call)):
         raise ValueError(f"call must be a function of the model and the ids, not {call!r}")
     ranks = None if mesh is None else Ranks(mesh)
     with refusing(type(model).__name__, lines.of_model(model)), patches.tuned_for(model):
-        program = _analyse(model, ranks, call)
-    for doubt in program.doubts:
-        warnings.warn(f"{program.model.description.name}: {doubt}", stacklevel=2)
-    return program
+        return _analyse(model, ranks, call)
 
 
 def _analyse(model: nn.Module, ranks: Ranks | None, call: CallModel | None) -> Program:
@@ -266,8 +265,9 @@ def _analyse(model: nn.Module, ranks: Ranks | None, call: CallModel | None) -> P
         )
     captured = capture_model(model, None if ranks is None else ranks.device, call)
     cells = list(map(pipeline.canonicalize_cell, captured.cells))
-    whole = past_branches(captured, pipeline.canonicalize(captured.traces.graph))
-    doubts = *_doubts(captured.traces.rows), *captured.doubts
+    whole = pipeline.canonicalize(captured.path.graph)
+    captured.tracer.prove(captured.path)
+    whole = past_branches(captured, whole)
     weights = captured.weights
     share = None
     if ranks is not None:
@@ -292,7 +292,6 @@ def _analyse(model: nn.Module, ranks: Ranks | None, call: CallModel | None) -> P
         original=original,
         source=model,
         share=share,
-        doubts=doubts,
         call=call,
         watch=watch,
     )
@@ -308,8 +307,6 @@ def _analyse(model: nn.Module, ranks: Ranks | None, call: CallModel | None) -> P
             facts(step).optional_io = verified_optional_io(
                 step, original, _arithmetic(step, cache_spec)
             )
-        if doubts:
-            verify_batches(step, original, _arithmetic(step, cache_spec))
     return program
 
 
@@ -318,15 +315,6 @@ def _note_on_weights(gm: fx.GraphModule) -> str:
     floats = sum(x.nbytes for x in distinct if x.is_floating_point())
     whole = format_bytes(sum(x.nbytes for x in distinct))
     return f"weights: {whole}, of which {format_bytes(floats)} are not quantized"
-
-
-def _doubts(trace: fx.GraphModule | str) -> Iterator[str]:
-    rows = trace if isinstance(trace, str) else verify_rows(trace)
-    if rows is not None:
-        yield (
-            "each row gets the logits that the model gives it alone. That the model gives the "
-            f"same in a batch was tried, but not proved: {rows}"
-        )
 
 
 def _arithmetic(step: fx.GraphModule, cache_spec: CacheSpec) -> torch.dtype:
@@ -353,7 +341,10 @@ def _agreement(
 def _observed(
     weights: Weights, step: fx.GraphModule, cache_spec: CacheSpec, share: Share | None
 ) -> Weights:
-    """The graph is run only when a cache is saved or moved, unless all ranks must run it."""
+    """Add the logit fingerprint to the weights.
+
+    The graph is run only when a cache is saved or moved, unless all ranks must run it.
+    """
 
     @functools.cache
     @plain_mode(*AUTOCASTING)

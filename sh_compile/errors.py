@@ -68,7 +68,9 @@ def refusing(model: str, line: str) -> Iterator[None]:
     except (MemoryError, OSError, Warning):
         raise
     except Exception as error:
-        reason = f"it has a form that sh_compile does not foresee ({first_line(error)})"
+        reason = "it has a form that sh_compile does not foresee"
+        if isinstance(error, ValueError | RuntimeError):  # others, such as IndexError, tell nothing
+            reason += f" ({first_line(error)})"
         raise UnsupportedModelError(model, "forward", reason, line) from error
 
 

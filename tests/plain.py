@@ -133,7 +133,7 @@ class SequenceFirst(nn.Module):
         return self.attention(x, x, x, attn_mask=mask)[0].transpose(0, 1)
 
 
-class Seq2SeqEncoder(nn.Module):
+class EncoderStack(nn.Module):
     def __init__(self, causal=True):
         super().__init__()
         layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 2 * WIDTH, batch_first=True)

@@ -1,38 +1,20 @@
-"""Learned sparse attention by transformers' conventions, with slow helpers of our own."""
+"""Learned sparse attention with transformers' helpers, and a slow reference for its choices."""
 
-import math
+import types
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers.masking_utils import build_attention_mask_from_topk
+from transformers.models.qwen4.modeling_qwen4 import (
+    prepare_compression_groups,
+    select_compression_indices,
+)
 
 from . import plain
 
 INDEX_HEADS, INDEX_WIDTH, SELECTED = 2, 6, 7  # so few heads that the ReLU makes many ties
-
-
-def prepare_compression_groups(states, counts, group_size):
-    whole = states.shape[1] // group_size * group_size
-    return states[:, :whole].unflatten(1, (-1, group_size)), None
-
-
-def select_compression_indices(scores, counts, budget, group_size):
-    """Lists of positions, for each row and query."""
-
-    def taken(ratings, query):
-        finished = (query + 1) // group_size
-        best = ratings[:finished].topk(min(budget // group_size, finished)).indices.tolist()
-        keys = [run * group_size + i for run in (*best, finished) for i in range(group_size)]
-        return [key for key in keys if key <= query]
-
-    return [[taken(ratings, query) for query, ratings in enumerate(row)] for row in scores]
-
-
-def build_attention_mask_from_topk(config, indices, query_states, length):
-    places = [(r, q, k) for r, row in enumerate(indices) for q, ks in enumerate(row) for k in ks]
-    mask = query_states.new_full((len(indices), length, length), -math.inf)
-    mask[torch.tensor(places).unbind(1)] = 0
-    return mask[:, None]
+CONFIG = types.SimpleNamespace(_attn_implementation="eager")
 
 
 class Indexer(nn.Module):
@@ -88,7 +70,7 @@ class Sparse(plain.Rotary):
 
     def forward(self, x):
         q, k, v = self.project(x)
-        mask = build_attention_mask_from_topk(None, self.indexer(x), q, x.shape[1])
+        mask = build_attention_mask_from_topk(CONFIG, self.indexer(x), q, x.shape[1])
         mask = mask if self.mask is None else self.mask(mask, plain.distances(q))
         return self.out(
             plain.merged(F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True))

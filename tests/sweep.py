@@ -1,6 +1,6 @@
 """Run every model type of the zoo through both back ends, and write the table of docs/models.md.
 
-    python -m tests.sweep [TYPE ...] [--again] [--jobs N] [--backend inductor]
+    python -m tests.sweep [TYPE ...] [--again] [--jobs N] [--backend inductor] [--without-onnx]
 
 The exit status is 1 if a type neither works nor is refused.
 """
@@ -26,7 +26,7 @@ from .zoo import ZOO, build
 CLASSES = ("attention-only", "encoder-family", "hybrid", "no-attention")
 
 
-def try_type(name, backend):
+def try_type(name, backend, onnx=True):
     model = build(name)
     found = {}
 
@@ -38,7 +38,8 @@ def try_type(name, backend):
         forms = [form for site in lm.report.sites for form in (*site.mask.split(", "), *site.notes)]
         forms = [re.sub(r" (of site )?\d+", "", form) for form in forms]
         forms = [form.replace("reads the slots", "shared keys") for form in forms]
-        forms += ["a warning"] * bool(program.doubts)
+        if program.model.description.why_no_generation:
+            forms.append("no generate")
         return ", ".join(sorted(set(forms) - {"causal", "exact at any length"}))
 
     def with_onnx():
@@ -49,6 +50,8 @@ def try_type(name, backend):
         return ""
 
     result = {"torch": attempt(with_torch)}
+    if not onnx:
+        return result
     return result | {"onnx": attempt(with_onnx) if "logits" in found else result["torch"]}
 
 
@@ -79,9 +82,14 @@ def tables(results, backend):
 def main():
     parser = parser_for(__doc__, ZOO)
     parser.add_argument("--backend", default="eager")
+    parser.add_argument("--without-onnx", action="store_true", help="and write no table")
     args = parser.parse_args()
-    work, table = (functools.partial(f, backend=args.backend) for f in (try_type, tables))
-    sweep(args, ZOO, work, args.backend, "models.md", table)
+    work = functools.partial(try_type, backend=args.backend, onnx=not args.without_onnx)
+    if args.without_onnx:
+        sweep(args, ZOO, work, label=f"{args.backend}-without-onnx")
+    else:
+        table = functools.partial(tables, backend=args.backend)
+        sweep(args, ZOO, work, label=args.backend, page="models.md", tables=table)
 
 
 if __name__ == "__main__":

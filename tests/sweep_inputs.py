@@ -27,7 +27,7 @@ WORKS = "works"
 TEXT_ONLY = "text works, the rest is refused"
 UNTRIED = "text works"
 BY_TOKEN = "input_ids", "attention_mask", *media.MARKED
-# Their positions number the pictures of the whole batch, so a row alone is another input.
+# Their positions number the images of the whole batch, so a row alone is another input.
 COUNTS_IMAGES = ("hunyuan_vl",)
 GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "num_beams": 1}
 
@@ -86,7 +86,7 @@ def check_multimodal(model, lm, given):
 
 
 def check_runs(model):
-    """On ids alone, or else with a picture."""
+    """On ids alone, or else with an image."""
     ids = random_ids(2, 9)
     has_encoder = model.config.is_encoder_decoder
     try:

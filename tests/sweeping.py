@@ -53,7 +53,7 @@ def parser_for(description, types):
     return parser
 
 
-def sweep(args, types, work, label, page, tables):
+def sweep(args, types, work, label, page=None, tables=None):
     """Exits with 1 if a type failed. The page is written once all ``types`` have a result."""
     if unknown := set(args.types) - set(types):
         sys.exit(f"unknown types: {', '.join(sorted(unknown))}")
@@ -67,7 +67,7 @@ def sweep(args, types, work, label, page, tables):
     _run(work, [n for n in args.types if not (folder / f"{n}.json").exists()], folder, args)
 
     results = {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
-    if set(results) == set(types):
+    if page and set(results) == set(types):
         renew_page(page, MARK, tables(results))
     failed = [n for n, r in results.items() if any(x["status"] == "FAILED" for x in r.values())]
     sys.exit(f"failed, see {folder}: {' '.join(sorted(failed))}" if failed else 0)

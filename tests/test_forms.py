@@ -20,12 +20,16 @@ from .forms import FORMS, Experts, with_attention, with_before, with_mixer
 from .plain import HEAD, HEADS, POSITIONS, WIDTH, Attention, Decoder, distances
 from .promises import MAX_KL, assert_close, assert_rows_independent, mean_kl, random_ids
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*tried, but not proved", "ignore:flex_attention")
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention")
 EXPORTED = "experts by_where", "a depthwise convolution", "learned keys with a bias and a window"
 SLOW = (
-    "experts by_mask", "experts by_sorting_copies", "flex with a mask", "a full convolution",
+    "experts by_mask",
+    "experts skipping_the_idle",
+    "experts by_sorting_copies",
+    "flex with a mask",
+    "a full convolution",
     "a mask compared with zero",
-)  # fmt: skip
+)
 
 
 def transform(model, budget=24, **settings):
@@ -34,7 +38,7 @@ def transform(model, budget=24, **settings):
 
 def on(back_end, name):
     is_slow = name in SLOW if back_end == "torch" else name not in EXPORTED
-    return pytest.param(back_end, name, marks=[pytest.mark.slow] * is_slow)
+    return pytest.param(back_end, name, marks=[pytest.mark.slow] if is_slow else [])
 
 
 @pytest.mark.parametrize(("back_end", "name"), [on(b, n) for b in ("torch", "onnx") for n in FORMS])
@@ -62,22 +66,22 @@ def test_the_forms_that_have_nodes_of_their_own_are_compiled():
     assert_close(logits, model(tokens))
 
 
-def test_an_expert_multiplies_only_its_own_tokens_and_may_be_rounded(monkeypatch):
+def test_an_expert_multiplies_only_its_own_tokens_and_may_be_quantized(monkeypatch):
     program = analyse(FORMS["experts by_where"]())
     tokens = random_ids(1, 20)
     multiplied = []
-    exact, rounded = (
+    exact, quantized = (
         build_model(program, CompileOptions.checked(24, backend="eager", weight_bits=bits))
         for bits in (None, 8)
     )
-    assert 0 < mean_kl(rounded(tokens).logits, exact(tokens).logits) <= MAX_KL
+    assert 0 < mean_kl(quantized(tokens).logits, exact(tokens).logits) <= MAX_KL
 
     def counting(rows, chosen, matmul, by_expert=experts.by_expert, **sizes):
         return by_expert(rows, chosen, lambda x, e: multiplied.extend(x) or matmul(x, e), **sizes)
 
     monkeypatch.setattr(experts, "by_expert", counting)
     exact(tokens)
-    assert len(multiplied) == 20 * 2 * 2  # tokens, experts for each, products in an expert
+    assert len(multiplied) == 20 * 2 * 2  # tokens, experts for each, matmuls in an expert
 
 
 def test_a_constant_that_was_tested_must_not_change():
@@ -85,11 +89,6 @@ def test_a_constant_that_was_tested_must_not_change():
     model.before.table[0] = 0
     with pytest.raises(ValueError, match="transform it again"):
         lm(random_ids(1, 5))
-
-
-def test_a_skip_of_idle_experts_is_a_doubt():
-    with pytest.warns(UserWarning, match="skips the experts"):
-        transform(FORMS["experts skipping_the_idle"]())
 
 
 def test_a_shortcut_that_computes_something_else_is_the_limit():
@@ -302,7 +301,7 @@ REFUSED = {
     "mixing the selected": (looping(mean_of_its_own), "size depends", "softmax(0)"),
     "numbers of the selected": (looping(by_number), "numbers of the tokens", "torch.where"),
     "a token selected twice": (looping(twice_over), "more than once", "index_add"),
-    "any without a selection": (looping(if_any), "branches or loops", "def forward"),
+    "any without a selection": (looping(if_any), "branches or loops", "(chosen < 4).any()"),
     "a test for several": (looping(if_several), "branches or loops", "numel() > 1"),
     "a count": (looping(by_their_count), "a number that depends", "torch.arange"),
     "other counts": (sorting(count=lambda x: forms.counted(3 - x)), "not where", ".split("),
@@ -354,5 +353,6 @@ def test_call_says_how_a_model_is_called(kind, call):
 
 def test_a_fault_in_a_pass_is_a_refusal(monkeypatch):
     monkeypatch.setattr("sh_compile.passes.pipeline.lift_masks", lambda gm: [][0])
-    with pytest.raises(UnsupportedModelError, match=r"does not foresee .IndexError.*plain\.py"):
+    with pytest.raises(UnsupportedModelError, match=r"does not foresee .*plain\.py") as caught:
         transform(Decoder(layers=1))
+    assert "IndexError" not in str(caught.value) and isinstance(caught.value.__cause__, IndexError)

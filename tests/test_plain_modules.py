@@ -45,7 +45,7 @@ WORKING = {
     "fused qkv": Decoder,
     "einops": lambda: Decoder(plain.Einops),
     "MultiheadAttention, sequence first": lambda: Decoder(plain.SequenceFirst),
-    "TransformerEncoder": lambda: Decoder(plain.Seq2SeqEncoder, layers=1),
+    "TransformerEncoder": lambda: Decoder(plain.EncoderStack, layers=1),
     "window": lambda: Decoder(windowed(7)),
     "window wider than the budget": lambda: Decoder(windowed(40)),
     "ALiBi": lambda: Decoder(scored(lambda s, distance: s - SLOPES * distance)),
@@ -100,7 +100,7 @@ def pruned(q, k, v):
 
 REFUSED = {
     "no attention": (lambda: Decoder(nn.Identity), "no attention was found"),
-    "not causal": (lambda: Decoder(lambda: plain.Seq2SeqEncoder(causal=False)), "not causal"),
+    "not causal": (lambda: Decoder(lambda: plain.EncoderStack(causal=False)), "not causal"),
     "one step ahead": (lambda: Decoder(masked(lambda d: d >= -1)), "not causal"),
     "far ahead": (lambda: Decoder(masked(lambda d: (d >= 0) | (d < -300))), "not causal"),
     "roll": (lambda: Decoder(before=lambda x: x.roll(1, 1)), "mixes positions"),

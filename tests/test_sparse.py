@@ -1,5 +1,6 @@
 """Learned sparse attention: against the original until the cache is full, then a slow reference."""
 
+import copy
 import functools
 import math
 from unittest import mock
@@ -14,6 +15,7 @@ from sh_compile.compiler import CompileOptions, analyse
 from sh_compile.evaluation.calibration import calibrate_program
 from sh_compile.evaluation.recording import record
 from sh_compile.evaluation.retention import persistence
+from sh_compile.frontend.hf.indexers import replace_indexers
 from sh_compile.integrations.factory import build_model
 from sh_compile.ops.selection import select_slots
 from sh_compile.passes import describe_lowerings, pipeline, whole_sequence
@@ -84,7 +86,7 @@ def test_an_indexer_that_would_take_every_slot_is_left_out():
     assert list(lowerings) == ["native kernel; ATen, for an indexer"]
 
 
-def test_a_rounded_cache_selects_by_keys_that_are_not_rounded():
+def test_a_quantized_cache_selects_by_keys_that_are_not_quantized():
     program = analysed(3)
     tokens = random_ids(1, 24)
     rounded, exact = (built(program, kv_bits=bits)(tokens) for bits in (8, None))
@@ -142,19 +144,22 @@ def test_other_indexers_are_refused(how, reason):
         analyse(sparse.decoder(2, layers=1, **how))
 
 
-@slow
-def test_helpers_that_do_something_else_under_the_same_name_are_not_replaced():
+def test_a_helper_that_only_shares_a_name_is_not_replaced():
     own = sparse.select_compression_indices
 
-    def worst(scores, counts, *args, **kwargs):
-        return own(-scores, counts, *args, **kwargs)
+    @functools.wraps(own)
+    def worst_from_1000_on(scores, counts, budget, group_size):
+        late = torch.arange(scores.shape[1])[:, None] >= 1000
+        return own(torch.where(late, -scores, scores), counts, budget, group_size)
 
-    with (
-        mock.patch.object(sparse, "select_compression_indices", worst),
-        mock.patch.object(sparse, "SELECTED", 2048),  # which no comparison of logits reaches
-        pytest.raises(UnsupportedModelError),
-    ):
-        analyse(sparse.decoder(2, layers=1))
+    model = sparse.decoder(2, layers=1)
+    replace_indexers(replaced := copy.deepcopy(model))
+    assert "forward" in vars(replaced.blocks[0].mixer.indexer)
+    with mock.patch.object(sparse, "select_compression_indices", worst_from_1000_on):
+        replace_indexers(model)
+        assert not any("forward" in vars(module) for module in model.modules())
+        with pytest.raises(UnsupportedModelError):
+            analyse(model)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import sh_compile
-from sh_compile import compiler
-from sh_compile.frontend import patches
+from sh_compile.frontend import patches, rows
 from sh_compile.ops.attention import attention
 from sh_compile.passes import pipeline
 from sh_compile.passes.ir.graphs import find
@@ -44,7 +43,7 @@ def late(x, start):
 @pytest.mark.parametrize(("dim", "reason"), [(1, "within 512 tokens"), (0, "other rows")])
 def test_it_sees_far_positions_and_other_rows(dim, reason, dtype, monkeypatch):
     monkeypatch.setattr(pipeline, "verify_locality", lambda gm: gm)
-    monkeypatch.setattr(compiler, "verify_rows", lambda gm: None)
+    monkeypatch.setattr(rows, "verify_rows", lambda gm: None)
     model = plain.Decoder(layers=1, after=lambda x: torch.where(late(x, 400), x.flip(dim), x))
     if dim == 1:  # a whole sequence in one step would reverse as the original does
         model.after = lambda x: torch.where(late(x, 400) & torch.compiler.is_exporting(), -x, x)
@@ -61,21 +60,6 @@ def test_the_path_that_is_captured_is_the_one_without_a_compiler():
     )
     tokens = random_ids(1, 700)
     assert_close(sh_compile.transform(model, 700, backend="eager")(tokens).logits, model(tokens))
-
-
-def checked_unless_compiling(x):
-    assert torch.compiler.is_compiling() or x.isfinite().all()
-    return x
-
-
-@pytest.mark.parametrize(
-    ("before", "doubt"),
-    [(checked_unless_compiling, "is_compiling"), (lambda x: torch.stack(list(x)), "loops over")],
-)
-def test_what_is_only_tried_is_said(before, doubt):
-    with pytest.warns(UserWarning, match=doubt):
-        lm = sh_compile.transform(plain.Decoder(layers=1, before=before), 24, backend="eager")
-    assert doubt in str(lm.report)
 
 
 def test_a_lack_of_memory_is_not_blamed_on_the_model():

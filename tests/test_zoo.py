@@ -11,7 +11,6 @@ from . import media, tiny, zoo
 from .models import original, transformed
 from .promises import MAX_KL, assert_close, assert_recalls, assert_works, mean_kl, random_ids
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*tried, but not proved")
 FORMS = {
     "gemma2": "sliding window, soft cap",
     "gpt_oss": "sinks as a column, experts",
@@ -31,6 +30,7 @@ SLOW = {
     "xglm": "bmm",
     "jamba": "Mamba",
     "jetmoe": "experts that sort the tokens, for the queries too",
+    "dbrx": "a loop over the experts that have tokens",
     "xmod": "rows selected by a constant",
     "xlm": "an assertion on lengths",
     "zaya": "a layer with state, which is no cell but has only shifts",
@@ -51,7 +51,7 @@ def test_works(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in RECALLS)) for name in FORMS]
+    "name", [x if x in RECALLS else pytest.param(x, marks=pytest.mark.slow) for x in FORMS]
 )
 def test_recalls(name):
     assert_recalls(transformed(name, 40, recall=True))
@@ -59,7 +59,7 @@ def test_recalls(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["fuyu", "vision-encoder-decoder"])
-def test_a_batch_of_pictures_gets_the_tokens_of_the_original(name):
+def test_a_batch_of_images_gets_the_tokens_of_the_original(name):
     """One gives its decoder positions that count padding. The other's encoder takes only pixels."""
     given = media.inputs(model := tiny.build(name)) | {"max_new_tokens": 8, "do_sample": False}
     lm = sh_compile.transform(model, 64, backend="eager")
@@ -131,6 +131,10 @@ def test_a_model_without_attention_is_refused():
 
 
 @pytest.mark.slow
-def test_a_generate_that_adds_tokens_is_named():
-    with pytest.warns(UserWarning, match="its own generate adds tokens"):
-        sh_compile.transform(original("xlm"), 24, backend="eager")
+def test_a_generate_that_adds_tokens_is_refused(tmp_path):
+    sh_compile.export_onnx(lm := transformed("xlm"), tmp_path)
+    for either in (lm, sh_compile.load(tmp_path)):
+        with pytest.raises(ValueError, match="its own generate appends a token"):
+            either.generate(random_ids(1, 5), max_new_tokens=2)
+    with pytest.raises(ValueError, match="its own generate appends a token"):
+        sh_compile.Session(tmp_path).generate([3, 4], max_new_tokens=2)

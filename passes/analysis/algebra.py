@@ -11,22 +11,23 @@ Affine = dict[Variable | None, float]  # the coefficient of each variable; None 
 
 
 def is_known(formula: Formula) -> bool:
+    """Return whether a formula is a constant, or one constant for each head."""
     return not isinstance(formula, Apply | Variable)
 
 
 def known(values: Tensor) -> Number | PerHead:
-    """A scalar, or a tensor with one value for each head, as a formula."""
+    """Return a scalar, or a tensor with one value for each head, as a formula."""
     flat = values.reshape(-1).tolist()
     return flat[0] if len(set(flat)) == 1 else PerHead(tuple(flat))
 
 
 def as_tensor(formula: Formula) -> Tensor:
-    """The inverse of ``known``."""
+    """Return a constant formula as a tensor. This is the inverse of ``known``."""
     return evaluate(formula, {"score": torch.zeros((), dtype=torch.float64)}, (), (-1,))
 
 
 def call(op: str, *args: Formula) -> Formula:
-    """``op(*args)``, simplified."""
+    """Return the formula ``op(*args)``, simplified."""
     if op != "table" and all(map(is_known, args)):
         return known(as_tensor(Apply(op, args)))
     if op == "where" and (isinstance(args[0], Number) or args[1] == args[2]):
@@ -52,7 +53,7 @@ def call(op: str, *args: Formula) -> Formula:
 
 
 def affine(formula: Formula) -> Affine | None:
-    """The formula as a weighted sum of variables, if it is one."""
+    """Return a formula as a weighted sum of variables, or None if it is not one."""
     if isinstance(formula, Variable):
         return {formula: 1}
     if isinstance(formula, Number):

@@ -1,4 +1,4 @@
-"""Questions about a graph that has been split into blocks."""
+"""Questions about a graph that has been split into blocks, each of which is compiled once."""
 
 import operator
 from collections import Counter
@@ -16,7 +16,7 @@ DEEP = 8  # layers
 
 
 def stored_projections(block: Block) -> Iterator[tuple[Projection, int]]:
-    """The products with a matrix of the model, each with the number of the input that has it."""
+    """Yield a block's matmuls with a weight, each with the number of the weight's input."""
     inputs = block.graph.graph.find_nodes(op="placeholder")
     numbers = {inputs[number]: number for number in block.stored}
     for p in find_projections(block.graph):
@@ -26,7 +26,7 @@ def stored_projections(block: Block) -> Iterator[tuple[Projection, int]]:
 
 
 def projection_weights(split: fx.GraphModule) -> list[Tensor]:
-    """All those matrices, as [outputs, inputs], in the order in which a step reads them."""
+    """Return the blocks' weight matrices as [outputs, inputs], in the order of a step."""
     found = [list(stored_projections(block)) for block in facts(split).blocks]
     weights = []
     for call in graphs.find(split, operator.call):
@@ -37,7 +37,7 @@ def projection_weights(split: fx.GraphModule) -> list[Tensor]:
 
 
 def worth_compiling(split: fx.GraphModule) -> list[int]:
-    """The blocks' numbers, without those that a deep model runs only once, such as its ends."""
+    """Return the blocks' numbers, without those that a deep model runs only once."""
     calls = Counter(map(_number, graphs.find(split, operator.call)))
     is_deep = max(calls.values()) >= DEEP
     return [number for number, count in calls.items() if count > 1 or not is_deep]

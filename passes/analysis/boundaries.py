@@ -1,4 +1,4 @@
-"""Where a step graph can take vectors and positions, and give hidden states.
+"""Where a step graph can take input embeddings and positions, and give hidden states.
 
 The frontend names the modules. Whether the graph can be cut at their edges is seen here.
 """
@@ -17,6 +17,8 @@ from ..ir.nodes import TOKENS, Size, dtype, is_size, is_tensor, sizes
 
 
 class Cuts(NamedTuple):
+    """The nodes at the module boundaries, or None where the graph cannot be cut."""
+
     embedded: Node | None  # [1, tokens, width], through which alone the ids reach the logits
     positions: Node | None  # [axes, 1, tokens], as the rotary embedding gets them
     hidden: Node | None  # [..., width], for the picked tokens

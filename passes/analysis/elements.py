@@ -8,6 +8,7 @@ does and runs nothing, so the formula holds at every position and not just at th
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,7 +45,7 @@ SYNONYMS = {
 
 
 def broadcast(index: Index, node: Node) -> Index:
-    """The index into an operand that was broadcast to the shape that ``index`` addresses."""
+    """Return the index into an operand that was broadcast to the shape of ``index``."""
     shape = sizes(node)
     trailing = index[len(index) - len(shape) :]
     return tuple(0 if size == Size(0, 1) else i for i, size in zip(trailing, shape, strict=True))
@@ -74,6 +75,7 @@ class Elements:
         self.varying = varying
         self.leaf = leaf
         self.tables: list[Tensor] = []
+        self.embedded: list[tuple[Formula, int]] = []  # each index into an embedding, and its rows
         self.at = functools.cache(self._at)
 
     def _at(self, node: Node, index: Index) -> Formula:
@@ -86,6 +88,8 @@ class Elements:
         if rule := getattr(self, f"_{op(node)}_at", None):
             found = rule(node, arguments(node), index)
             return _narrowed(found, node) if op(node) in ("arange", "cumsum") else found
+        if _is_on_scores(node):
+            raise refusal(node, "this operation on attention scores cannot be replayed")
         if node in self.from_tokens:
             raise refusal(node, "an attention mask or bias depends on the tokens themselves")
         raise refusal(node, "an attention mask or bias cannot be replayed position by position")
@@ -183,7 +187,7 @@ class Elements:
     _transpose_at = _t_at = _permute_at
 
     def _offset(self, x: Node, dim: int, offset: Any) -> Formula:
-        """An index into a dimension of ``x``, which counts from the end if it is negative."""
+        """Return an index into a dimension of ``x``, counted from the end if it is negative."""
         example = offset.meta["val"].node.hint if isinstance(offset, Node) else offset
         size = x.meta["val"].shape[dim]
         size = size if isinstance(size, int) else _from_sympy(x, size.node.expr)
@@ -201,6 +205,24 @@ class Elements:
         x = source(node)
         dim = named["dim"] % (len(index) + 1)
         return self.at(x, (*index[:dim], self._offset(x, dim, named["index"]), *index[dim:]))
+
+    def _slice_scatter_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        x = source(node)
+        part = source(node, 1)
+        dim = named["dim"]
+        if named["step"] != 1:
+            raise refusal(node, "an attention mask or bias is written at every so many places")
+        inner = list(index)
+        inner[dim] = call("sub", index[dim], self._offset(x, dim, named["start"] or 0))
+        size = part.meta["val"].shape[dim]
+        count = size if isinstance(size, int) else _from_sympy(part, size.node.expr)
+        is_written = call("ge", inner[dim], 0) if named["start"] else True
+        if named["end"] is not None and nodes.as_size(named["end"]).fixed < sys.maxsize:
+            is_written = call("bitwise_and", is_written, call("lt", inner[dim], count))
+        if isinstance(count, int):
+            inner[dim] = call("minimum", call("maximum", inner[dim], 0), count - 1)
+        written = self.at(part, broadcast(tuple(inner), part))
+        return call("where", is_written, _cast(written, part, node), self.at(x, index))
 
     def _cat_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
         dim = named["dim"]
@@ -255,7 +277,7 @@ class Elements:
         return call("mul", call("add", index[named["dim"]], 1), _cast(term, source(node), node))
 
     def _sum_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
-        """Only a count of nothing, such as that of the padding before the first token."""
+        """Replay a sum that is provably zero, such as a count of the padding."""
         dims = named.get("dim") or []
         rank = len(sizes(source(node)))
         if len(dims) == 1:
@@ -280,13 +302,15 @@ class Elements:
         return self.at(x, tuple(inner))
 
     def _embedding_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
-        return self.at(named["weight"], (self.at(named["indices"], index[:-1]), index[-1]))
+        row = self.at(named["indices"], index[:-1])
+        self.embedded.append((row, sizes(named["weight"])[0].fixed))
+        return self.at(named["weight"], (row, index[-1]))
 
 
 def _runs(
     shape: list[Size], index: Sequence[Formula]
 ) -> list[tuple[list[int], list[Formula], Size | None, Formula]]:
-    """Fixed sizes and their indices, up to each time dimension's size and index, or the end."""
+    """Split a shape and its index at each time dimension, into runs of fixed dimensions."""
     runs: list[tuple[list[int], list[Formula], Size | None, Formula]] = []
     fixed: list[int] = []
     indices: list[Formula] = []
@@ -299,6 +323,18 @@ def _runs(
             fixed.append(size.fixed)
             indices.append(i)
     return [*runs, (fixed, indices, None, 0)]
+
+
+def _is_on_scores(node: Node) -> bool:
+    """Return whether a node works on the matmul of queries and keys, and not only on a mask."""
+
+    def square_inputs(x: Node) -> list[Node]:
+        if op(x) == "getitem":
+            return x.all_input_nodes
+        return [n for n in x.all_input_nodes if len(nodes.time_dims(n)) == 2]
+
+    behind = graphs.reachable(square_inputs(node), square_inputs)
+    return any(op(x) in ("matmul", "bmm", "mm", "einsum") for x in behind)
 
 
 def _kind(node: Node) -> str:

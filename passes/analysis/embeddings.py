@@ -1,4 +1,4 @@
-"""Signatures of a model's token embeddings, by which recall tells which ids are alike."""
+"""SimHashes of a model's token embeddings, by which recall tells which ids are alike."""
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ SAMPLE = 16384  # about so many give the covariance
 
 
 def simhash_embeddings(gm: fx.GraphModule) -> np.ndarray:
-    """[vocabulary, BITS / 8] of an understood graph; from its largest table, or else zeros."""
+    """Return [vocabulary, BITS / 8] for a canonical graph's largest embedding table, or zeros."""
     ids = torch.arange(facts(gm).vocab_size, device=facts(gm).device)
     from_tokens = graphs.descendants(gm, [graphs.placeholder(gm, "tokens")])
     lookups = (n for n in gm.graph.nodes if op(n) == "embedding" and n.args[1] in from_tokens)
@@ -33,7 +33,7 @@ def simhash_embeddings(gm: fx.GraphModule) -> np.ndarray:
 
 
 def _whitening(sample: Tensor) -> Tensor:
-    """A random projection [width, BITS], after which no direction stands out.
+    """Return a random projection [width, BITS], after which no direction stands out.
 
     Otherwise a few directions, such as that of frequency, make all common tokens alike.
     """

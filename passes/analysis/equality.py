@@ -22,6 +22,7 @@ class Spellings:
         self.spellings: dict[Hashable, int] = {}
 
     def of(self, node: Node) -> int:
+        """Return a node's number."""
         for n in () if node in self.numbers else graphs.ancestors([node]):
             if n not in self.numbers:
                 self.numbers[n] = self.spellings.setdefault(self._spell(n), len(self.spellings))
@@ -45,6 +46,6 @@ class Spellings:
 
 
 def compute_the_same(a: fx.GraphModule, b: fx.GraphModule, longest: int) -> bool:
-    """Of two understood graphs, for sequences of up to this length."""
+    """Return whether two canonical graphs are spelled alike, for sequences up to this length."""
     spellings = Spellings(longest)
     return len({spellings.of(source(gm.graph.output_node())) for gm in (a, b)}) == 1

@@ -1,4 +1,7 @@
-"""The state that a graph calls for, whatever the budget."""
+"""Find the state that a graph's attention sites need, whatever the budget.
+
+A *store* holds the keys and values that one or more sites read.
+"""
 
 from typing import NamedTuple
 
@@ -30,7 +33,7 @@ class _Read(NamedTuple):
 
 
 def find_cache_spec(gm: fx.GraphModule) -> CacheSpec:
-    """Of an understood graph."""
+    """Return the cache spec of a canonical graph."""
     reads = {site: _Read.by(site) for site in graphs.find(gm, attention)}
     distinct = list(dict.fromkeys(reads.values()))
     provenance = Provenance(gm)

@@ -12,7 +12,7 @@ from ..ir.nodes import Size, measure, sizes, source, time_dims
 
 
 def growing_size(node: Node) -> Size | None:
-    """None unless each of the node's results has just one, a whole multiple, and all the same."""
+    """Return the one growing size of a node's results, if it is a multiple of the symbol."""
     val = node.meta["val"]
     found = set()
     for tensor in val if isinstance(val, tuple | list) else [val]:
@@ -22,7 +22,7 @@ def growing_size(node: Node) -> Size | None:
 
 
 def run_after_reshape(node: Node, run: int, size: Size) -> int | None:
-    """None if the reshape cuts through what belongs together."""
+    """Return the run after a reshape, or None if that cuts through what belongs together."""
 
     def behind(x: Node) -> int:
         return math.prod(s.fixed for s in sizes(x)[time_dims(x)[0] + 1 :])

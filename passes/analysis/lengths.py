@@ -13,7 +13,7 @@ SCANNED = 2**20  # a condition that cannot be proved is tried at every length up
 
 @functools.lru_cache(maxsize=1024)
 def holds_up_to(condition: sympy.Basic, first: int, last: int) -> int:
-    """The greatest length up to ``last`` for which it is known to hold from ``first`` on."""
+    """Return the greatest length up to ``last`` to which a condition holds from ``first`` on."""
     if first > last or _is_proved(condition, first, last):
         return last
     names = ", ".join([*map(str, condition.free_symbols), "*_"])

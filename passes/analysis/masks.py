@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sh_compile.ops.formula import (
     KEY,
+    LENGTH,
     QUERY,
     SCORE,
     Apply,
@@ -31,21 +32,23 @@ WHOLE_ROWS = 1024  # that are searched for a key, at most
 
 
 class MaskProver:
+    """Proves which keys a site's score formula hides."""
+
     def __init__(self, formula: Formula, tables: Sequence[Tensor]) -> None:
         self.formula = formula
         self.tables = tables
         self.diagonals = functools.cache(lambda number: _diagonals(tables[number]))
 
     def hides(self, near: int, far: int) -> bool:
-        """Whether the score is shown to vanish wherever ``near <= query - key <= far``."""
+        """Return whether the score is shown to vanish wherever ``near <= query - key <= far``."""
         return self._hidden(near, far)
 
     def find_window(self) -> int:
-        """The least distance from which on all keys are hidden, or ``FAR``."""
+        """Return the least distance from which on all keys are hidden, or ``FAR``."""
         return 1 + bisect.bisect_left(range(1, FAR), True, key=lambda d: self.hides(d, FAR))
 
     def shows_own_key(self, span: int | None) -> bool:
-        """Whether no mask is left for a query's own key, so that no row can be empty."""
+        """Return whether a query always sees its own key, so that no row can be empty."""
         for part in walk(self.assume(0, 0, span)):
             if isinstance(part, Apply) and part.op == "table" and isinstance(part.args[0], int):
                 part = float(self.tables[part.args[0]].double().abs().max())
@@ -55,14 +58,14 @@ class MaskProver:
         return True
 
     def find_span(self) -> int | None:
-        """The length of the aligned runs within which alone positions see each other."""
+        """Return the chunk length, if positions see each other only within aligned chunks."""
         spans = {span for part in walk(self.formula) if (span := _span(part))}
         return next((s for s in spans if self._hidden(0, FAR, s, same_span=False)), None)
 
     def assume(
         self, near: int, far: int, span: int | None = None, same_span: bool = True
     ) -> Formula:
-        """The formula, given that ``near <= query - key <= far``."""
+        """Return the formula, simplified on the assumption ``near <= query - key <= far``."""
 
         def rule(part: Formula) -> Formula:
             if not isinstance(part, Apply):
@@ -92,16 +95,18 @@ class MaskProver:
         return known(values) if values is not None and (values == values[0, 0]).all() else part
 
     def _bounds(self, part: Apply, near: int, far: int) -> Tensor | None:
-        """A table of (query, key) is finite, so each of its diagonals is checked in full.
+        """Return the least and greatest value on each diagonal of a table within the distances.
 
-        It may have heads before those two. The bounds are over all of them.
+        A table of (query, key) is finite, so it is checked in full. It may have heads before those
+        two dimensions, and the bounds are over all of them.
         """
         number, *index = part.args
         if len(index) < 2 or not all(map(is_known, index[:-2])):
             return None
         if (ends := _ends(call("sub", *index[-2:]), near, far)) is None:
             return None
-        if any(min((affine(i) or {None: -1}).values()) < 0 for i in index[-2:]):
+        shape = self.tables[number].shape[-2:]  # type: ignore[index]
+        if not all(map(_is_never_negative, index[-2:], shape)):
             return None  # it may count from the end
         first, bounds = self.diagonals(number)
         start, end = (int(min(max(d - first, 0), len(bounds) - 1)) for d in ends)
@@ -109,7 +114,7 @@ class MaskProver:
 
 
 def first_empty_row(formula: Formula, tables: Sequence[Tensor], queries: int) -> int:
-    """The first of so many queries that may see no key in some head, or else their number."""
+    """Return the first of so many queries that may see no key in some head, or their number."""
     device = tables[0].device if tables else None
 
     def sees_none(query: Tensor, keys: Tensor) -> Tensor:  # [Q, 1] and [Q, K] -> [Q]
@@ -126,7 +131,7 @@ def first_empty_row(formula: Formula, tables: Sequence[Tensor], queries: int) ->
 
 
 def _offset(formula: Formula, greatest: Callable[[Apply], float]) -> float:
-    """The number that a formula adds to the score, as a mask does; the greater of two choices."""
+    """Return the number that a formula adds to the score; of two choices, the greater."""
     if not isinstance(formula, Apply):
         return formula if isinstance(formula, Number) else 0
     terms = affine(formula) or {}
@@ -147,15 +152,39 @@ def _offset(formula: Formula, greatest: Callable[[Apply], float]) -> float:
     return 0
 
 
+def _is_never_negative(index: Formula, size: int) -> bool:
+    """Return whether an index into a dimension of this size is shown to be at least 0."""
+    if (terms := affine(index)) is None:
+        return False
+    # As in table[-T:]. The sequence's length is then limited to the table's.
+    if terms.get(LENGTH) == -1 and terms.get(None, 0) >= size:
+        del terms[LENGTH]
+    return all(coefficient >= 0 for coefficient in terms.values())
+
+
+def depends_on_distance_alone(part: Apply, tables: Sequence[Tensor]) -> bool:
+    """Return whether a table is read at (query + n, key + n), and is the same for every n."""
+    number, *index = part.args
+    if not isinstance(number, int) or len(index) < 2 or any(LENGTH in walk(i) for i in index[:-2]):
+        return False
+    table = tables[number]
+    offsets = [affine(call("sub", i, at)) for i, at in zip(index[-2:], (QUERY, KEY), strict=True)]
+    if offsets[0] is None or offsets[0] != offsets[1] or {QUERY, KEY} & offsets[0].keys():
+        return False
+    if not all(map(_is_never_negative, index[-2:], table.shape[-2:])):
+        return False
+    return torch.equal(table[..., 1:, 1:], table[..., :-1, :-1])
+
+
 def _diagonals(table: Tensor) -> tuple[int, Tensor]:
-    """The least ``row - column``, and from there on each diagonal's least and greatest value."""
+    """Return the least ``row - column``, and each diagonal's extremes from there on."""
     rows, columns = table.shape[-2:]
     bounds = [torch.stack(table.diagonal(-d, -2, -1).aminmax()) for d in range(1 - columns, rows)]
     return 1 - columns, torch.stack(bounds).cpu()
 
 
 def _ends(formula: Formula, near: int, far: int) -> tuple[float, float] | None:
-    """The least and greatest value of an affine formula, over those distances and any key."""
+    """Return the extremes of an affine formula, over those distances and any key."""
     terms = affine(formula)
     if terms is None or not set(terms) <= {QUERY, KEY, None}:
         return None
@@ -176,7 +205,7 @@ def _compare(part: Apply, near: int, far: int) -> Formula:
 
 
 def _span(part: Formula) -> int | None:
-    """``n``, if this compares ``query // n`` with ``key // n``."""
+    """Return ``n`` if the formula compares ``query // n`` with ``key // n``."""
     if not isinstance(part, Apply) or part.op not in ("eq", "ne"):
         return None
     a, b = part.args

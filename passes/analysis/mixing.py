@@ -29,7 +29,7 @@ Rule = Callable[[Node], dict[str, Dims]]
 
 
 def mixed_dims(node: Node) -> list[tuple[Node, set[int]]] | None:
-    """For each tensor that the node reads. None if there is no rule for it."""
+    """Return the dimensions that a node mixes in each tensor operand, or None without a rule."""
     if is_pointwise(node) or op(node) == "getitem":
         return []
     if node.target is previous:  # time is its own business, as it is attention's
@@ -54,14 +54,14 @@ def mixed_dims(node: Node) -> list[tuple[Node, set[int]]] | None:
 
 
 def mixes_time(node: Node) -> bool:
-    """Whether its rule says so. An operation may have no rule."""
+    """Return whether a node's rule says that it mixes time. Without a rule, return False."""
     return any(dim in time_dims(x) for x, dims in mixed_dims(node) or () for dim in dims)
 
 
 def fills_under_mask(node: Node) -> bool:
-    """Whether an ``index_put`` is ``x[mask] = number``."""
-    _, (mask, *others), value, accumulates = arguments(node).values()
-    return not (others or sizes(value) or accumulates) and dtype(mask) == torch.bool
+    """Return whether an ``index_put`` is ``x[mask] = number`` or ``x[..., mask] = number``."""
+    _, (*others, mask), value, accumulates = arguments(node).values()
+    return not (any(others) or sizes(value) or accumulates) and dtype(mask) == torch.bool
 
 
 def _fixed(**dims: Dims) -> Rule:

@@ -1,4 +1,4 @@
-"""Find the channels of the keys that would drown the others in rounding."""
+"""Find the channels of the keys that would drown the others when the cache is quantized."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,13 +14,16 @@ from ..ir import facts, steps
 TOKENS = 32
 PRIME = 7919
 FARTHEST = 2**15
-# Times a head's median channel. Those of SmolLM2-135M reach 26, and are rounded.
+# Times a head's median channel. Those of SmolLM2-135M reach 26, and are quantized.
 HUGE = 40
 LARGE = 5
 
 
 def find_outliers(gm: fx.GraphModule, cache_spec: CacheSpec, longest: int | None) -> CacheSpec:
-    """Of a step graph without a cache. Where a layer has a huge channel, all large ones count."""
+    """Return the cache spec with its outlier channels, from a step graph without a cache.
+
+    Where a layer has a huge channel, all of its large ones count.
+    """
     length = min(TOKENS, longest or TOKENS)
     positions = torch.linspace(0, (longest or FARTHEST) - 1, length, dtype=torch.float64).long()
     keys: list[Tensor] = []

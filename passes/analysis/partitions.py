@@ -37,6 +37,7 @@ Needed = dict[Node, Partition]  # the inputs left out are needed whole
 
 
 def needed(node: Node, part: Partition) -> Needed | None:
+    """Return the partitions of a node's inputs that give this one of its result, if known."""
     if (projection := as_projection(node)) is not None:
         if part.dim != len(sizes(node)) - 1:
             return None
@@ -56,7 +57,7 @@ def _broadcast(node: Node, part: Partition) -> Needed:
 
 
 def _reshape(node: Node, part: Partition) -> Needed | None:
-    """The same elements in the same order, if they are whole entries of some dimension."""
+    """Return the input's partition with the same elements, if they are whole entries of it."""
     x = source(node)
 
     def describe(n: Node, dim: int) -> tuple[int, int, bool]:
@@ -84,7 +85,7 @@ def _permute(node: Node, part: Partition) -> Needed:
 
 
 def picks_along(node: Node, part: Partition) -> bool:
-    """Whether the node only picks entries of this dimension, so that its part is its input's."""
+    """Return whether a node only picks entries of the partitioned dimension."""
     picks = op(node) in ("slice", "index_select")
     return picks and arguments(node)["dim"] % len(sizes(node)) == part.dim
 

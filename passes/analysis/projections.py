@@ -1,4 +1,4 @@
-"""Products of tokens with a weight. After ``unify_projections`` they have two forms:
+"""Matmuls of tokens with a weight. After ``unify_projections`` they have two forms:
 
 linear(x, W, bias)                W is [outputs, inputs], or t(W) of one stored the other way
 expert_linear(x, W, experts)      W is [experts, inputs, outputs]
@@ -18,6 +18,8 @@ _MATMULS = "linear", "expert_linear", "matmul", "attention", "attend", "budgeted
 
 @dataclass(frozen=True)
 class Projection:
+    """A matmul of each token's vector with a weight."""
+
     node: Node
     x: Node
     weight: Node
@@ -55,7 +57,7 @@ def as_projection(node: Node) -> Projection | None:
 
 
 def weighs_tokens(x: Node, weight: Node) -> bool:
-    """Whether ``x`` has a vector for each token and the weight is one matrix for all.
+    """Return whether ``x`` has a vector for each token and the weight is one matrix for all.
 
     Shapes are unknown only in what later passes have made of such operands.
     """
@@ -69,13 +71,13 @@ def find_projections(gm: fx.GraphModule) -> list[Projection]:
 
 
 def has_experts(gm: fx.GraphModule) -> bool:
-    """In any form. The sizes of their products depend on the data."""
+    """Return whether a graph has experts, whose matmuls have sizes that depend on the data."""
     names = "expert_linear", "rounded_expert_linear", "experts_by_kernel"
     return any(op(node) in names for node in gm.graph.nodes)
 
 
 def is_router(p: Projection) -> bool:
-    """Whether its result is ranked, to choose among experts."""
+    """Return whether a projection's result is ranked, to choose among experts."""
     return any(op(node) in ("topk", "sort", "argsort", "argmax") for node in _up_to_next(p))
 
 
@@ -85,12 +87,12 @@ def is_angle(p: Projection) -> bool:
 
 
 def is_head(p: Projection) -> bool:
-    """Whether its result becomes the logits of a step graph."""
+    """Return whether a projection's result becomes the logits of a step graph."""
     return steps.results(graphs.owner(p.node))[0] in _up_to_next(p)
 
 
 def _up_to_next(p: Projection) -> set[Node]:
-    """What is made of its result before that meets other weights or tokens."""
+    """Return what is made of a projection's result before it meets other weights or tokens."""
 
     def onward(node: Node) -> list[Node]:
         return [n for n in node.users if n.op == "call_function" and op(n) not in _MATMULS]
@@ -99,7 +101,7 @@ def _up_to_next(p: Projection) -> set[Node]:
 
 
 def whole_projections(gm: fx.GraphModule) -> list[str]:
-    """The modules whose projections were not sharded, with layer numbers as ``*``."""
+    """Return the modules whose projections were not sharded, with layer numbers as ``*``."""
     split = sharding.split_modules if (sharding := facts(gm).sharding) else ()
     paths = (graphs.module_path(projection.node) for projection in find_projections(gm))
     return list(dict.fromkeys(re.sub(r"\.\d+\b", ".*", p) for p in paths if p not in split))

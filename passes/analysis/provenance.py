@@ -25,6 +25,8 @@ MOVES = frozenset({
 
 
 class Provenance:
+    """Numbers the elements of one graph's tensors, so that equal numbers prove equal values."""
+
     def __init__(self, gm: fx.GraphModule) -> None:
         self.gm = gm
         self.varying = graphs.descendants(gm, [graphs.placeholder(gm, "tokens")], sizes=True)
@@ -32,22 +34,22 @@ class Provenance:
         self.issued = 0
 
     def of(self, node: Node) -> Any:
-        """The numbers of a node's elements, in a tensor of its shape."""
+        """Return the numbers of a node's elements, in a tensor of its shape."""
         if node not in self.numbers:
             self.numbers[node] = self._number(node)
         return self.numbers[node]
 
     def of_token(self, node: Node) -> Tensor:
-        """Those of the first token, without the time dimension."""
+        """Return the numbers of the first token's elements, without the time dimension."""
         return self.of(node).select(time_dims(node)[0], 0)
 
     def lineage(self, node: Node) -> list[Node]:
-        """The tensors with a vector for each token whose numbers went into a node's."""
+        """Return the tensors with a vector for each token whose numbers went into a node's."""
         timed = [n for n in sorted(graphs.reachable([node], self._parents)) if nodes.is_tensor(n)]
         return [n for n in timed if [size for size in sizes(n) if size.per_token] == [TOKENS]]
 
     def holder(self, node: Node, wanted: Tensor) -> Node | None:
-        """The smallest, earliest tensor behind ``node`` that holds just ``wanted`` for a token."""
+        """Return the smallest, earliest tensor behind ``node`` with just ``wanted`` for a token."""
         flat = wanted.flatten()
         holders = [n for n in self.lineage(node) if torch.equal(self.of_token(n).flatten(), flat)]
         return min(holders, key=lambda n: dtype(n).itemsize, default=None)

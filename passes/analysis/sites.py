@@ -1,10 +1,11 @@
-"""Finding attention by dataflow: SDPA, or a product with a softmax over a product.
+"""Find attention sites by dataflow: SDPA, or a matmul with a softmax over a matmul.
 
 The matcher starts at ``probabilities @ values`` and asks for one element of the probabilities.
 Whatever views and pointwise stages lie on the way back to ``queries @ keys`` become the site's
 score formula, so scaling, soft caps, biases and masks need no patterns of their own.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from ..ir.nodes import Size, arguments, dtype, named_dims, op, sizes, source, ti
 from .algebra import affine, as_tensor, call, known
 from .elements import Elements, Index, broadcast, ravel, unravel
 from .masks import FAR, MaskProver
+from .positions import index_ends
 
 PROBABILITY = Variable("probability")
 TAKEN = Variable("taken")  # whether the site's indexer gives the query this key
@@ -61,15 +63,18 @@ class Scores:
 
 @dataclass(frozen=True)
 class Site:
+    """One attention in a graph, as it was matched."""
+
     output: Operand
     value: Operand
     scores: Scores
     tables: Sequence[Tensor]  # that the formula reads
+    ends: Sequence[int]  # the lengths past which the model would read outside an embedding
 
 
 @dataclass(frozen=True)
 class Matmul:
-    """A matrix product in Einstein's notation."""
+    """A matmul in einsum notation."""
 
     operands: tuple[tuple[Node, str], tuple[Node, str]]
     result: str
@@ -103,14 +108,15 @@ def find_sites(gm: fx.GraphModule) -> list[Site]:
     tokens = graphs.placeholder(gm, "tokens")
     from_tokens = graphs.descendants(gm, [tokens])
     varying = graphs.descendants(gm, [tokens], sizes=True)
+    matcher = functools.partial(_Matcher, gm, from_tokens, varying)
     sites = []
     weights = {n for n in from_tokens if len(time_dims(n)) == 2}
     for node in gm.graph.nodes:
         if op(node) == "scaled_dot_product_attention" and _runs_over_tokens(source(node, 1)):
-            sites.append(_Matcher(gm, from_tokens, varying, node, -2, -1).match_sdpa())
-        elif (product := as_matmul(node)) and weights & set(node.all_input_nodes):
-            time, width = _time_and_width(node, product)
-            sites.append(_Matcher(gm, from_tokens, varying, node, time, width).match(product))
+            sites.append(matcher(node, time=-2, width=-1).match_sdpa())
+        elif (matmul := as_matmul(node)) and weights & set(node.all_input_nodes):
+            time, width = _time_and_width(node, matmul)
+            sites.append(matcher(node, time=time, width=width).match(matmul))
     return sites
 
 
@@ -118,18 +124,18 @@ def _runs_over_tokens(keys: Node) -> bool:
     return bool(sizes(keys)[-2].per_token)
 
 
-def _weights_and_values(product: Matmul) -> list[tuple[Node, str]]:
-    return sorted(product.operands, key=lambda operand: -len(time_dims(operand[0])))
+def _weights_and_values(matmul: Matmul) -> list[tuple[Node, str]]:
+    return sorted(matmul.operands, key=lambda operand: -len(time_dims(operand[0])))
 
 
-def _time_and_width(node: Node, product: Matmul) -> tuple[int, int]:
-    """The dimensions of the result of ``weights @ values``."""
-    (weights, w), (_, v) = _weights_and_values(product)
+def _time_and_width(node: Node, matmul: Matmul) -> tuple[int, int]:
+    """Return the time and width dimensions of the result of ``weights @ values``."""
+    (weights, w), (_, v) = _weights_and_values(matmul)
     widths = [c for c in v if c not in w]
-    times = [w[d] for d in time_dims(weights) if w[d] in product.result]
-    if len(widths) != 1 or len(times) != 1 or len(product.summed) != 1:
+    times = [w[d] for d in time_dims(weights) if w[d] in matmul.result]
+    if len(widths) != 1 or len(times) != 1 or len(matmul.summed) != 1:
         raise refusal(node, "this mixes positions, but not as attention weighs its values")
-    return product.result.index(times[0]), product.result.index(widths[0])
+    return matmul.result.index(times[0]), matmul.result.index(widths[0])
 
 
 class _Matcher:
@@ -141,6 +147,7 @@ class _Matcher:
         from_tokens: set[Node],
         varying: set[Node],
         output: Node,
+        *,
         time: int,
         width: int,
     ) -> None:
@@ -192,7 +199,7 @@ class _Matcher:
             if named.get("enable_gqa"):
                 group = sizes(node)[-3].fixed // sizes(x)[-3].fixed
                 inner[-3] = call("floor_divide", index[-3], group)
-            return self._operand(x, inner, -2, -1, learned)
+            return self._operand(x, inner, time=-2, width=-1, learned=learned)
 
         self.learned = max(sizes(named["key"])[-2].fixed, 0)
         output = operand(node)
@@ -212,21 +219,33 @@ class _Matcher:
             else:
                 score = call("add", score, entry)
         scores = Scores(query, key, self._if_taken(score), indexer=self.indexer)
-        return Site(output, value, scores, self.elements.tables)
+        return self._site(output, value, scores)
 
-    def match(self, product: Matmul) -> Site:
-        (weights, w), (values, v) = _weights_and_values(product)
-        summed = product.summed[0]
-        width = product.result[self.width]
+    def match(self, matmul: Matmul) -> Site:
+        (weights, w), (values, v) = _weights_and_values(matmul)
+        summed = matmul.summed[0]
+        width = matmul.result[self.width]
         self.learned = max(sizes(values)[v.index(summed)].fixed, 0)
-        by_letter = dict(zip(product.result, self.index, strict=True)) | {summed: self.key}
+        by_letter = dict(zip(matmul.result, self.index, strict=True)) | {summed: self.key}
         output = self._operand(self.node, self.index, self.time, self.width)
         value_index = broadcast(tuple(by_letter[c] for c in v), values)
-        value = self._operand(values, value_index, v.index(summed), v.index(width), self.learned)
+        value = self._operand(
+            values, value_index, time=v.index(summed), width=v.index(width), learned=self.learned
+        )
         weight = self.elements.at(weights, broadcast(tuple(by_letter[c] for c in w), weights))
         if weight != PROBABILITY or self.scores is None:
             raise refusal(self.node, "the attention weights are changed after the softmax")
-        return Site(output, value, self.scores, self.elements.tables)
+        return self._site(output, value, self.scores)
+
+    def _site(self, output: Operand, value: Operand, scores: Scores) -> Site:
+        # The formula counts a negative index from the end of a table, but an embedding refuses it.
+        tables = self.elements.tables
+        ends = [
+            end
+            for row, rows in self.elements.embedded
+            for end in index_ends(row, range(rows), tables)
+        ]
+        return Site(output=output, value=value, scores=scores, tables=tables, ends=ends)
 
     def _leaf(self, node: Node, index: Index) -> Formula | None:
         if len(time_dims(node)) != 2 or node not in self.elements.from_tokens:
@@ -235,8 +254,8 @@ class _Matcher:
             return self._softmax(node, index)
         if node.target is indexer:
             return self._taken(node, index)
-        if product := as_matmul(node):
-            return self._scores(node, product, index)
+        if matmul := as_matmul(node):
+            return self._scores(node, matmul, index)
         return None
 
     def _softmax(self, node: Node, index: Index) -> Formula:
@@ -265,7 +284,9 @@ class _Matcher:
             sums = (user for user in scores.users if op(user) == "logsumexp")
             normalizers = [user for user in sums if named_dims(user) == [dim]]
         formula = self._if_taken(formula)
-        self.scores = Scores(*self.query_and_key, formula, sinks, normalizers, self.indexer)
+        self.scores = Scores(
+            *self.query_and_key, formula, sinks=sinks, normalizers=normalizers, indexer=self.indexer
+        )
         return PROBABILITY
 
     def _taken(self, node: Node, index: Index) -> Formula:
@@ -275,7 +296,7 @@ class _Matcher:
         return TAKEN
 
     def _if_taken(self, formula: Formula) -> Formula:
-        """The formula for the keys that an indexer takes. It must hide all the others."""
+        """Return the formula for the keys that an indexer takes. It must hide all others."""
         if self.indexer is None:
             return formula
 
@@ -291,19 +312,20 @@ class _Matcher:
             raise refusal(self.node, "it attends to keys that its indexer has not taken")
         return given(True)
 
-    def _scores(self, node: Node, product: Matmul, index: Index) -> Formula:
+    def _scores(self, node: Node, matmul: Matmul, index: Index) -> Formula:
         if not self.in_softmax:
             raise refusal(node, "this attention has no softmax, so no key can be told unimportant")
-        if self.query_and_key is not None or len(product.summed) != 1:
+        if self.query_and_key is not None or len(matmul.summed) != 1:
             raise refusal(node, "the attention scores are more than one product of two vectors")
-        by_letter = dict(zip(product.result, index, strict=True)) | {product.summed[0]: 0}
+        by_letter = dict(zip(matmul.result, index, strict=True)) | {matmul.summed[0]: 0}
         found = {}
-        for x, letters in product.operands:
+        for x, letters in matmul.operands:
             inner = broadcast(tuple(by_letter[c] for c in letters), x)
             for role in {QUERY, self.key}.intersection(inner):
-                width = letters.index(product.summed[0])
-                learned = self.learned * (role != QUERY)
-                found[role] = self._operand(x, inner, inner.index(role), width, learned)
+                width = letters.index(matmul.summed[0])
+                learned = 0 if role == QUERY else self.learned
+                time = inner.index(role)
+                found[role] = self._operand(x, inner, time, width, learned=learned)
         if len(found) != 2:
             raise refusal(node, "the attention scores are shifted along time")
         self.query_and_key = found[QUERY], found[self.key]

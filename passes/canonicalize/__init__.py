@@ -1,1 +1,1 @@
-"""From a captured graph to one whose attention is in one form, and which is proved local."""
+"""From a captured graph to the canonical one: its attention in one form, the rest proved local."""

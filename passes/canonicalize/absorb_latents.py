@@ -22,6 +22,8 @@ from ..ir.nodes import arguments, aten, dtype, op, result_number, sizes, source
 
 @dataclass(frozen=True)
 class Latent:
+    """How a site's keys and values are expanded from a latent vector."""
+
     expansion: Node  # linear(latent, W), whose outputs are grouped by head
     key_rows: list[int]  # of one head's part of W
     value_rows: list[int]
@@ -54,7 +56,7 @@ def _match(site: Node, provenance: Provenance) -> Latent | None:
         return None
 
     def rows(numbers: Tensor) -> Tensor:
-        """For each column, the row that it is of every head's part of W, or -1."""
+        """Return, for each column, its row in every head's part of W, or -1."""
         row = numbers - first[0] - torch.arange(heads)[:, None] * (outputs // heads)
         regular = (row == row[0]).all(0) & (row[0] >= 0) & (row[0] < outputs // heads)
         return torch.where(regular, row[0], -1)

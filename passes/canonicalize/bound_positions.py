@@ -1,54 +1,111 @@
-"""Find the position at which a learned table runs out, and the size of the vocabulary.
+"""Find the position at which an index leaves its table, and the size of the vocabulary.
 
-The graph is not changed. The limit lets a call be refused before any work is done.
+The limit lets a call be refused before any work is done. An index may leave at either end:
+``embedding``, ``index_select`` and ``gather`` refuse a negative one, and ``table[index]`` counts it
+from the end. ONNX Runtime and Inductor count all of them from the end. So where the tokens decide,
+and no limit can help, an index that the original refuses is moved to where every back end does:
+
+    embedding(table, tokens - 5)    ->    embedding(table, where(tokens - 5 < 0, rows, tokens - 5))
 """
 
+import bisect
+from typing import NamedTuple
+
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.fx import Node
 
 from ..analysis.positions import PROBED, counts_positions, sums_over_time
-from ..ir import facts, graphs
-from ..ir.nodes import arguments, dtype, is_size, is_tensor, op, sizes, source, time_dims
+from ..analysis.ranges import Ranges
+from ..ir import before, facts, graphs
+from ..ir.nodes import (
+    Size,
+    arguments,
+    aten,
+    dtype,
+    is_size,
+    is_tensor,
+    op,
+    sizes,
+    source,
+    time_dims,
+)
+
+
+class Lookup(NamedTuple):
+    """A node's read of one dimension of a table, with an index for each token."""
+
+    node: Node
+    at: Node
+    rows: int
+
+    @property
+    def lowest(self) -> int:
+        return -self.rows if op(self.node) == "index" else 0
+
+    def is_shown_inside(self, ranges: Ranges) -> bool:
+        low, high = ranges.of(self.at)
+        return self.lowest <= low and high < self.rows
 
 
 def bound_positions(gm: fx.GraphModule) -> fx.GraphModule:
     tokens = graphs.placeholder(gm, "tokens")
-    lookups = [(node, *read) for node in gm.graph.nodes for read in _lookups(node)]
-    vocabularies = [rows for _, index, rows in lookups if _unviewed(index) is tokens]
+    lookups = [lookup for node in gm.graph.nodes for lookup in _lookups(node)]
+    vocabularies = [lookup.rows for lookup in lookups if _unviewed(lookup.at) is tokens]
     facts(gm).vocab_size = min(vocabularies, default=sizes(source(gm.graph.output_node()))[1].fixed)
-
-    def limit(node: Node, end: int) -> None:
-        facts(gm).limit_length(end, f"the position table of {graphs.module_path(node)} ends there")
 
     for node in gm.graph.nodes:
         if op(node) == "slice" and counts_positions(node):
             named = arguments(node)
             rows = sizes(source(node))[named["dim"]].fixed
-            limit(node, len(range(named["start"] or 0, rows, named["step"])))
+            _limit(gm, node, len(range(named["start"] or 0, rows, named["step"])), "ends there")
 
     from_tokens = graphs.descendants(gm, [tokens])
-    for node, index, rows in lookups:
-        behind = [n for n in graphs.ancestors([index]) if not is_size(n)]
+    varying = graphs.descendants(gm, [tokens], sizes=True)
+    ranges = Ranges(gm, varying, facts(gm).longest)
+    unproved = [lookup for lookup in lookups if not lookup.is_shown_inside(ranges)]
+    for lookup in unproved:
+        behind = [n for n in graphs.ancestors([lookup.at]) if not is_size(n)]
         if any(n in from_tokens and not _is_integer(n) for n in behind):
             continue  # chosen by the model, as experts are
-        if any(counts_positions(n) or sums_over_time(n) for n in behind):
-            if (first := _first_outside(gm, index, rows)) is not None:
-                limit(node, first)
-    return gm
+        if not any(counts_positions(n) or sums_over_time(n) for n in behind):
+            continue
+        tried = min(max(2 * lookup.rows + 1, PROBED), facts(gm).longest)
+        if (first := _first_outside(gm, lookup, tried)) is not None:
+            _limit(gm, lookup.node, first, "ends there")
+        elif lookup.at not in from_tokens:
+            shown = max(tried, _last_shown_inside(gm, lookup, varying))
+            if shown < facts(gm).longest:
+                _limit(gm, lookup.node, shown, "may end there")
+
+    for lookup in unproved:
+        if lookup.at in from_tokens and ranges.of(lookup.at).low < 0 == lookup.lowest:
+            _never_wrap(gm, lookup)
+    return graphs.finish(gm)
 
 
-def _lookups(node: Node) -> list[tuple[Node, int]]:
-    """The indices by which a node reads a table for each token, and the table's size."""
-    if op(node) not in ("embedding", "index", "index_select", "gather") or time_dims(source(node)):
+def _limit(gm: fx.GraphModule, node: Node, tokens: int, ending: str) -> None:
+    facts(gm).limit_length(tokens, f"the position table of {graphs.module_path(node)} {ending}")
+
+
+def _lookups(node: Node) -> list[Lookup]:
+    if op(node) not in ("embedding", "index", "index_select", "gather", "one_hot"):
         return []
-    named = arguments(node)
-    shape = sizes(source(node))
-    if op(node) == "index":
-        reads = list(zip(named["indices"], shape, strict=False))
+    reads: list[tuple[Node | None, Size]]
+    if op(node) == "one_hot":
+        reads = [(source(node), sizes(node)[-1])]
     else:
-        reads = [(named.get("index", named.get("indices")), shape[named.get("dim", 0)])]
-    return [(index, size.fixed) for index, size in reads if index is not None and time_dims(index)]
+        named = arguments(node)
+        shape = sizes(source(node))
+        if op(node) == "index":
+            reads = list(zip(named["indices"], shape, strict=False))
+        else:
+            reads = [(named.get("index", named.get("indices")), shape[named.get("dim", 0)])]
+    return [
+        Lookup(node, index, size.fixed)
+        for index, size in reads
+        if index is not None and time_dims(index) and not size.per_token
+    ]
 
 
 def _unviewed(node: Node) -> Node:
@@ -60,11 +117,31 @@ def _is_integer(node: Node) -> bool:
     return is_tensor(node) and not dtype(node).is_floating_point
 
 
-def _first_outside(gm: fx.GraphModule, index: Node, rows: int) -> int | None:
-    length = max(rows + 1, PROBED)  # an index may grow more slowly than the position
-    length = min(length, facts(gm).longest)
-    outside = torch.zeros(length, dtype=torch.bool)
-    for token in (0, facts(gm).vocab_size - 1):  # one may be padding, which some do not count
-        values = graphs.compute(gm, index, torch.full((1, length), token, device=facts(gm).device))
-        outside |= (values >= rows).movedim(time_dims(index)[0], 0).reshape(length, -1).any(1).cpu()
-    return int(outside.nonzero()[0]) if outside.any() else None
+def _first_outside(gm: fx.GraphModule, lookup: Lookup, length: int) -> int | None:
+    """Compute the index at each position up to ``length``, and return the first that is outside."""
+
+    def outside(token: int, count: int) -> Tensor:
+        tokens = torch.full((1, count), token, device=facts(gm).device)
+        values = graphs.compute(gm, lookup.at, tokens)
+        marks = (values < lookup.lowest) | (values >= lookup.rows)
+        return marks.movedim(time_dims(lookup.at)[0], 0).reshape(count, -1).any(1).cpu()
+
+    # One of the two may be padding, which some models do not count. A token that is outside from
+    # the first position on says nothing about positions.
+    found = [outside(token, length) for token in (0, facts(gm).vocab_size - 1)]
+    firsts = [int(marks.nonzero()[0]) for marks in found if marks.any() and not marks[0]]
+    return min(firsts, default=None)
+
+
+def _last_shown_inside(gm: fx.GraphModule, lookup: Lookup, varying: set[Node]) -> int:
+    def may_leave(length: int) -> bool:
+        return not lookup.is_shown_inside(Ranges(gm, varying, length))
+
+    return bisect.bisect_left(range(1, facts(gm).longest + 1), True, key=may_leave)
+
+
+def _never_wrap(gm: fx.GraphModule, lookup: Lookup) -> None:
+    with before(gm, lookup.node) as emit:
+        is_negative = emit(aten.lt.Scalar, lookup.at, 0)
+        checked = emit(aten.masked_fill.Scalar, lookup.at, is_negative, lookup.rows)
+    lookup.node.replace_input_with(lookup.at, checked)

@@ -32,7 +32,7 @@ def carry_shifts(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def _ends_shift(node: Node) -> bool:
-    """Whether it has one entry for each token, made by moving entries along time."""
+    """Return whether a node has an entry for each token, made by moving entries along time."""
     if len(dims := time_dims(node)) != 1 or sizes(node)[dims[0]] != TOKENS:
         return False
     moves = ("slice", "cat", "pad", "constant_pad_nd", "slice_scatter", "conv1d")

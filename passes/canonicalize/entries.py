@@ -39,7 +39,10 @@ class UnreadableError(Exception):
 
 
 class Reading(NamedTuple):
-    """Entry ``p + shift`` along ``dim`` for each p. Only those from first to last must be right."""
+    """A request for entry ``p + shift`` along ``dim``, for each p.
+
+    Only the entries from ``first`` to ``last`` must be right.
+    """
 
     dim: int
     shift: int
@@ -47,12 +50,14 @@ class Reading(NamedTuple):
     last: float = math.inf
 
     def moved(self, by: int, size: Size) -> "Reading":
-        """In a tensor of this size, whose entry ``i + by`` is entry i."""
+        """Return this reading in a tensor of this size, whose entry ``i + by`` is entry i."""
         last = self.last + by if size.per_token else min(self.last + by, size.fixed - 1)
         return Reading(self.dim, self.shift + by, max(self.first + by, 0), last)
 
 
 class Entries:
+    """Emits the nodes that compute a reading of a tensor."""
+
     def __init__(self, emit: Emitter, varying: set[Node], count: Size = TOKENS) -> None:
         """Results have ``count`` entries. A fixed number of them must not depend on any token."""
         self.emit = emit
@@ -61,7 +66,7 @@ class Entries:
         self.at = functools.cache(self._at)
 
     def anew(self, node: Node, reading: Reading) -> Node:
-        """By the rule for its operation."""
+        """Read a node by the rule for its operation, even if it has an entry for each token."""
         rule = getattr(self, f"_{op(node)}", self._entry_by_entry)
         return rule(node, reading)
 
@@ -89,14 +94,14 @@ class Entries:
         return self.emit.permute(self.emit.reshape(earlier, [TOKENS, *others]), order)
 
     def _before(self, edge: int, reading: Reading, early: Node, late: Node) -> Node:
-        """``early`` for the entries before ``edge``, and ``late`` for the others."""
+        """Take ``early`` for the entries before ``edge``, and ``late`` for the others."""
         is_early = self.emit(aten.lt.Scalar, self.emit.places(self.count), edge - reading.shift)
         ones = [1] * (len(sizes(late)) - 1 - reading.dim)
         is_early = self.emit.reshape(is_early, [self.count, *ones])
         return self.emit(aten.where.self, is_early, early, late)
 
     def _start(self, node: Node, dim: int) -> int:
-        """Of a slice, if that does not move with the end of the sequence."""
+        """Return the start of a slice, which must not move with the end of the sequence."""
         named = arguments(node)
         whole = sizes(source(node))[dim]
         start = as_size(named["start"] or 0)
@@ -133,7 +138,7 @@ class Entries:
         return found
 
     def _within(self, x: Node, reading: Reading) -> Node:
-        """Whatever follows ``x`` must be out of reach, or the end of the sequence would show."""
+        """Read a piece of a tensor. What follows it must be out of reach, or the end would show."""
         size = sizes(x)[reading.dim]
         if size.per_token and (size.per_token != 1 or reading.shift > size.fixed):
             raise UnreadableError
@@ -162,7 +167,7 @@ class Entries:
     _constant_pad_nd = _pad
 
     def _roll(self, node: Node, reading: Reading) -> Node:
-        """Only where what comes round from the end is not used."""
+        """Read a roll, but only where what comes round from the end is not used."""
         _, shifts, dims = arguments(node).values()
         if not mixes_time(node):
             return self._entry_by_entry(node, reading)
@@ -199,7 +204,7 @@ class Entries:
         stacked = emit(aten.stack.default, [emit.permute(tap, [2, 0, 1]) for tap in taps], 3)
         stacked = emit.reshape(stacked, [self.count, groups, 1, inputs * width])
         weight = emit.reshape(weight, [groups, outputs // groups, inputs * width])
-        if inputs == 1:  # many tiny products would be slow
+        if inputs == 1:  # many tiny matmuls would be slow
             y = emit(aten.sum.dim_IntList, emit(aten.mul.Tensor, stacked, weight), [3])
         else:
             y = emit(aten.einsum.default, "tgui,goi->tguo", [stacked, weight])

@@ -25,7 +25,7 @@ class Learned(NamedTuple):
 
 
 def set_apart(gm: fx.GraphModule, site: Site) -> tuple[Site, Learned | None]:
-    """The site on its tokens' keys and values alone, and the others."""
+    """Return the site on its tokens' keys and values alone, and its learned ones if any."""
     if not (count := site.value.learned):
         return site, None
     if LENGTH in walk(site.scores.formula):
@@ -49,9 +49,9 @@ def set_apart(gm: fx.GraphModule, site: Site) -> tuple[Site, Learned | None]:
 
 
 def attend_to_learned(
-    emit: Emitter, query: Node, keys: Node, values: Node, output: Node, lse: Node, **form: object
+    emit: Emitter, query: Node, keys: Node, values: Node, *, output: Node, lse: Node, **form: object
 ) -> tuple[Node, Node]:
-    """A site's output and log-sum-exp, with these [n, heads, width] taken in."""
+    """Return a site's output and log-sum-exp, with learned [n, heads, width] taken in."""
     query, keys, values = (emit.cast(x, dtype(output)) for x in (query, keys, values))
     raw = emit(aten.einsum.default, "thd,nhd->thn", [query, keys])
     scores = emit.shaped(raw.meta["val"], score_learned_keys, raw, emit.places(), **form)

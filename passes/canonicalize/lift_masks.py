@@ -18,7 +18,7 @@ from sh_compile.ops import formula as formulas
 from sh_compile.ops.attention import attention
 from sh_compile.ops.formula import KEY, LENGTH, QUERY, SCORE, Apply, Formula, Number, rewrite, walk
 from ..analysis.algebra import call
-from ..analysis.masks import FAR, MaskProver, first_empty_row
+from ..analysis.masks import FAR, MaskProver, depends_on_distance_alone, first_empty_row
 from ..analysis.positions import PROBED, table_ends
 from ..ir import facts, graphs
 from ..ir.graphs import refusal
@@ -33,6 +33,7 @@ def lift_masks(gm: fx.GraphModule) -> fx.GraphModule:
         reason = f"the mask or bias table of {graphs.module_path(node)} ends there"
         for tokens in table_ends(formula, tables):
             facts(gm).limit_length(tokens, reason)
+        formula = _cut_from_start(formula, tables)
         prover = MaskProver(formula, tables)
         if not prover.hides(-FAR, -1):
             raise refusal(node, "its attention is not causal: only a decoder can be given a cache")
@@ -58,13 +59,28 @@ def lift_masks(gm: fx.GraphModule) -> fx.GraphModule:
 def _limit_to_rows_with_a_key(
     gm: fx.GraphModule, node: Node, formula: Formula, tables: Sequence[Tensor]
 ) -> None:
-    """For a query that sees none, a model gives zeros, NaN or even a mean over the future."""
+    """Limit the length to the first query that sees no key.
+
+    There a model gives zeros, NaN or even a mean over the future.
+    """
     longest = facts(gm).longest
     if (tokens := first_empty_row(formula, tables, min(longest, PROBED))) < EXAMPLE_LENGTH:
         raise refusal(node, "its mask hides every key from some query")
     if tokens < longest:
         module = graphs.module_path(node)
         facts(gm).limit_length(tokens, f"the mask of {module} may leave a query no key from there")
+
+
+def _cut_from_start(formula: Formula, tables: Sequence[Tensor]) -> Formula:
+    """Read ``table[-T:, -T:]`` as ``table[:T, :T]``, where each diagonal holds one value."""
+
+    def rule(part: Formula) -> Formula:
+        if isinstance(part, Apply) and part.op == "table" and LENGTH in walk(part):
+            if depends_on_distance_alone(part, tables):
+                return Apply("table", (*part.args[:-2], QUERY, KEY))
+        return part
+
+    return rewrite(formula, rule)
 
 
 def _drop_length(node: Node, formula: Formula, tables: Sequence[Tensor]) -> Formula:

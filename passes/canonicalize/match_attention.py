@@ -29,8 +29,8 @@ from .learned_keys import Learned, attend_to_learned, set_apart
 
 
 @dataclass(frozen=True)
-class InputEmbeddings:
-    """Where to take [tokens, heads, width] from: some heads of an operand, or a whole tensor."""
+class StoredVectors:
+    """Where a site's keys or values come from: some heads of an operand, or a whole tensor."""
 
     operand: Operand
     holder: Node | None
@@ -38,12 +38,17 @@ class InputEmbeddings:
 
 
 def match_attention(gm: fx.GraphModule) -> fx.GraphModule:
-    if not (found := find_sites(gm)):
+    found = find_sites(gm)
+    if not found:
         reason = "no attention was found, so there is no cache to bound"
         if any(op(node) in ("softmax", "scaled_dot_product_attention") for node in gm.graph.nodes):
             reason = f"no attention was found along the tokens. {HOW_TO_CALL}"
         raise UnsupportedModelError(facts(gm).model, "forward", reason)
     sites, learned = zip(*(set_apart(gm, site) for site in found), strict=True)
+    for site in sites:
+        module = graphs.module_path(site.output.node)
+        for end in site.ends:
+            facts(gm).limit_length(end, f"the mask or bias table of {module} ends there")
     provenance = Provenance(gm)
     plans = [_kv_heads(site, provenance) for site in sites]
     shared: dict[bytes, Node] = {}
@@ -55,7 +60,8 @@ def match_attention(gm: fx.GraphModule) -> fx.GraphModule:
                 name = vectors.numbers.numpy().tobytes() + bytes(len(vectors.numbers))
                 stored.append(shared[name] if name in shared else _stored(emit, vectors))
                 shared[name] = stored[-1]
-            replacements |= _emit_site(emit, site, first, order, *stored)
+            k, v = stored
+            replacements |= _emit_site(emit, site, first, order=order, k=k, v=v)
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
     return graphs.finish(gm)
@@ -66,10 +72,8 @@ def _numbers(operand: Operand, provenance: Provenance) -> Tensor:
     return numbers.reshape(-1, numbers.shape[-1])[list(operand.heads)]
 
 
-def _kv_heads(
-    site: Site, provenance: Provenance
-) -> tuple[list[int], InputEmbeddings, InputEmbeddings]:
-    """The site's heads, ordered so that those with equal keys and values are adjacent."""
+def _kv_heads(site: Site, provenance: Provenance) -> tuple[list[int], StoredVectors, StoredVectors]:
+    """Return the heads ordered so that equal keys and values are adjacent, and those two."""
     keys = _numbers(site.scores.key, provenance)
     values = _numbers(site.value, provenance)
     groups: dict[bytes, list[int]] = {}
@@ -79,9 +83,9 @@ def _kv_heads(
         raise refusal(site.output.node, "its KV heads serve unequal numbers of query heads")
     leaders = [heads[0] for heads in groups.values()]
 
-    def vectors(operand: Operand, numbers: Tensor) -> InputEmbeddings:
+    def vectors(operand: Operand, numbers: Tensor) -> StoredVectors:
         holder = provenance.holder(operand.node, numbers[leaders])
-        return InputEmbeddings(_reorder(operand, leaders), holder, numbers[leaders])
+        return StoredVectors(_reorder(operand, leaders), holder, numbers[leaders])
 
     order = [head for heads in groups.values() for head in heads]
     return order, vectors(site.scores.key, keys), vectors(site.value, values)
@@ -98,21 +102,23 @@ def _by_head(emit: Emitter, operand: Operand) -> Node:
     return emit.select(node, 1, list(operand.heads))
 
 
-def _stored(emit: Emitter, vectors: InputEmbeddings) -> Node:
+def _stored(emit: Emitter, vectors: StoredVectors) -> Node:
     if vectors.holder is None:
         return _by_head(emit, vectors.operand)
     return emit.time_first(vectors.holder, tuple(vectors.numbers.shape))
 
 
 def _emit_site(
-    emit: Emitter, site: Site, learned: Learned | None, order: list[int], k: Node, v: Node
+    emit: Emitter, site: Site, learned: Learned | None, *, order: list[int], k: Node, v: Node
 ) -> dict[Node, Node]:
     q = _by_head(emit, _reorder(site.scores.query, order))
     tables = [emit.constant("table", table) for table in site.tables]
     like = q.meta["val"].to(precise(dtype(q)))
     vals = like.new_empty((*like.shape[:2], sizes(v)[2].fixed)), like.new_empty(like.shape[:2])
     score = repr(select_heads(site.scores.formula, order))
-    index, how = (x.args, x.kwargs) if (x := site.scores.indexer) else ((), {})
+    indexer = site.scores.indexer
+    index = indexer.args if indexer else ()
+    how = indexer.kwargs if indexer else {}
     node = emit.shaped(vals, attention, q, k, v, *index, score=score, tables=tables, **how)
     back = sorted(range(len(order)), key=order.__getitem__)
     output, lse = (emit.select(emit(operator.getitem, node, i), 1, back) for i in range(2))
@@ -120,7 +126,7 @@ def _emit_site(
     if learned is not None:
         query, keys, values = (_by_head(emit, x) for x in (site.scores.query, *learned))
         form = {"score": repr(site.scores.formula), "tables": tables}
-        output, lse = attend_to_learned(emit, query, keys, values, output, lse, **form)
+        output, lse = attend_to_learned(emit, query, keys, values, output=output, lse=lse, **form)
     if site.scores.sinks:  # softmax over [scores, sinks] leaves the scores this share
         sinks = emit(aten.cat.default, [_by_head(emit, sink) for sink in site.scores.sinks], 2)
         sinks = emit(aten.logsumexp.default, emit.cast(sinks, like.dtype), [2])

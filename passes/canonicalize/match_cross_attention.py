@@ -3,7 +3,8 @@
     softmax(q @ keys(source).mT * 0.25) @ values(source)
     ->  cross_attention(q, keys(source), values(source), None, 0.25)
 
-The source is an example that must leave no other trace, so whatever else reads it is refused.
+``source`` is an example of the encoder's output. It must leave no other trace in the graph, so
+whatever else reads it is refused.
 """
 
 from torch import fx
@@ -22,9 +23,8 @@ UNKNOWN = "it reads the encoder's output, other than by plain attention"
 
 
 def match_cross_attention(gm: fx.GraphModule) -> fx.GraphModule:
-    if not (
-        examples := [n for n in gm.graph.find_nodes(op="get_attr") if n.target == EXAMPLE_SOURCE]
-    ):
+    examples = [n for n in gm.graph.find_nodes(op="get_attr") if n.target == EXAMPLE_SOURCE]
+    if not examples:
         return gm
     tokens = graphs.placeholder(gm, "tokens")
     varying = graphs.descendants(gm, [tokens], sizes=True)
@@ -58,13 +58,14 @@ def match_cross_attention(gm: fx.GraphModule) -> fx.GraphModule:
     graphs.finish(gm)
     varying = graphs.descendants(gm, [tokens], sizes=True)
     for node in graphs.descendants(gm, examples) - varying:
-        for user in (n for n in node.users if n in varying and n.target is not cross_attention):
-            raise refusal(user, UNKNOWN)
+        readers = [n for n in node.users if n in varying and n.target is not cross_attention]
+        if readers:
+            raise refusal(readers[0], UNKNOWN)
     return gm
 
 
 def _formulas(elements: Elements, x: Node, keys: int) -> set[Formula]:
-    """Of scores or a mask [..., heads, tokens, keys]: those of all entries, for any query."""
+    """Return the formulas of all entries of scores or a mask [..., heads, tokens, keys]."""
     heads = range(sizes(x)[-3].fixed if len(sizes(x)) > 2 else 1)
     indices = (broadcast((0, head, QUERY, key), x) for head in heads for key in range(keys))
     return {MaskProver(elements.at(x, index), elements.tables).assume(0, FAR) for index in indices}
@@ -95,12 +96,12 @@ def _softmax_behind(node: Node) -> Node | None:
 def _spelled_out(
     gm: fx.GraphModule, node: Node, from_tokens: set[Node], varying: set[Node]
 ) -> tuple[Node, Node, Node, float]:
-    products: set[Node] = set()
+    matmuls: set[Node] = set()
 
     def leaf(x: Node, index: Index) -> Formula | None:
         if op(x) not in ("matmul", "bmm"):
             return None
-        products.add(x)
+        matmuls.add(x)
         return SCORE
 
     softmax = _softmax_behind(source(node))
@@ -109,7 +110,7 @@ def _spelled_out(
     elements = Elements(gm, from_tokens, varying, leaf)
     formulas = _formulas(elements, scores, sizes(scores)[-1].fixed)
     terms = affine(formulas.pop()) or {}
-    if formulas or set(terms) != {SCORE} or len(products) != 1 or len(sizes(scores)) < 3:
+    if formulas or set(terms) != {SCORE} or len(matmuls) != 1 or len(sizes(scores)) < 3:
         raise refusal(node, UNKNOWN)
-    (product,) = products
-    return source(product), source(product, 1), source(node, 1), terms[SCORE]
+    (matmul,) = matmuls
+    return source(matmul), source(matmul, 1), source(node, 1), terms[SCORE]

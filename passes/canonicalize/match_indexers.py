@@ -63,7 +63,7 @@ def _check_unpadded(gm: fx.GraphModule, node: Node, counts: Node) -> None:
 
 
 def _operands(ratings: Node) -> tuple[Node, Node, Node | None]:
-    """Queries [1, T, I, D], keys [1, 1, D, T] and any weights [1, T, 1, I]."""
+    """Return the queries [1, T, I, D], keys [1, 1, D, T] and any weights [1, T, 1, I]."""
     total = _unscaled(ratings)
     weights = None
     if op(total) == "matmul" and sizes(source(total))[:3] == [ONE, TOKENS, ONE]:
@@ -86,7 +86,7 @@ def _operands(ratings: Node) -> tuple[Node, Node, Node | None]:
 
 
 def _unscaled(node: Node) -> Node:
-    """Before positive factors, casts that do not round, and dimensions of 1 that are dropped."""
+    """Step back over positive factors, casts that do not round, and squeezes."""
     if op(node) in ("mul", "div"):
         is_positive = isinstance(factor := node.args[1], int | float) and factor > 0
         keeps_order = is_positive and not node.kwargs.get("rounding_mode")
@@ -98,7 +98,7 @@ def _unscaled(node: Node) -> Node:
 
 
 def _check_pooled(keys: Node, run: int) -> None:
-    """The model has a key for each run, and we one for each token. So none may know its place."""
+    """Refuse an index key that knows its place: the model has one a run, and we one a token."""
 
     def inputs(node: Node) -> list[Node]:
         return [] if is_size(node) or node.target is ENDING_RUNS else node.all_input_nodes

@@ -1,7 +1,8 @@
-"""Spell each thing in one way, so that later passes have fewer forms to know.
+"""Write each operation in one way, so that later passes have fewer forms to know.
 
 x.contiguous().view(s)                      x.reshape(s)
 x[-T:], of T rows                           x
+x[-T:] = y, of T rows                       y
 x[mask] = 0                                 where(mask, 0, x)
 mask == 0                                   logical_not(mask)
 ones_like(tokens)                     ->    full([1, T], 1)
@@ -57,7 +58,7 @@ def normalize(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def _refuse_uneven_sizes(gm: fx.GraphModule) -> None:
-    """The passes take every size to grow evenly, and ``min(T, 50)`` or ``T // 64`` only seem to."""
+    """Refuse sizes such as ``min(T, 50)``. The passes take every size to be linear in T."""
     longest = facts(gm).longest
     for node in gm.graph.nodes:
         shapes = (getattr(val, "shape", ()) for val in tree_leaves(node.meta.get("val")))
@@ -66,13 +67,22 @@ def _refuse_uneven_sizes(gm: fx.GraphModule) -> None:
                 line = measure(size)
                 even = sympy.Eq(expr, line.per_token * sum(expr.free_symbols) + line.fixed)
                 if holds_up_to(even, nodes.EXAMPLE_LENGTH, longest) < longest:
-                    uneven = "a size does not grow evenly with the number of tokens"
-                    cuts = line.per_token and type(expr).__name__ == "Min"
-                    raise graphs.refusal(node, "it cuts longer sequences short" if cuts else uneven)
+                    raise graphs.refusal(node, _why_uneven(node, expr, line))
+
+
+def _why_uneven(node: Node, size: sympy.Expr, line: Size) -> str:
+    if not line.per_token or type(size).__name__ != "Min":
+        return "a size does not grow evenly with the number of tokens"
+    if op(node) == "topk":
+        return "it takes a top-k along the tokens, other than through transformers' indexer helpers"
+    return "it cuts longer sequences short"
 
 
 def _refuse_counts_of_selected(gm: fx.GraphModule) -> None:
-    """From here on a count reads as the number of tokens, so it may only shape what it counts."""
+    """Refuse a count of selected tokens that does more than shape what it counts.
+
+    From here on such a count reads as the number of tokens.
+    """
     for count in (n for n in gm.graph.nodes if nodes.is_size(n) and is_selected(n)):
         for user in (n for n in count.users if not nodes.is_size(n)):
             if op(count) == "item" and op(user) == "split_with_sizes":  # for unsort_experts
@@ -137,7 +147,7 @@ def _view(emit: Emitter, node: Node) -> Node | None:
 
 
 def _squeeze(emit: Emitter, node: Node) -> Node | None:
-    """In a step of one token, it could take the time dimension too."""
+    """Make it a reshape, or in a step of one token it would take the time dimension too."""
     takes_time = set(named_dims(node)) & set(time_dims(source(node)))
     if not takes_time:
         return None
@@ -145,7 +155,8 @@ def _squeeze(emit: Emitter, node: Node) -> Node | None:
     return emit.shaped(node.meta["val"], aten.reshape.default, source(node), shape)
 
 
-def _slice(emit: Emitter, node: Node) -> Node | None:
+def _takes_all(node: Node) -> bool:
+    """Return whether a ``slice`` or ``slice_scatter`` covers its whole dimension at any length."""
     named = arguments(node)
     start = named["start"]
     end = named["end"]
@@ -157,8 +168,15 @@ def _slice(emit: Emitter, node: Node) -> Node | None:
         return fixed >= sys.maxsize or (per_token >= whole.per_token and fixed >= whole.fixed)
 
     from_first = start in (None, 0) or reaches(start, -1)
-    is_all = from_first and named["step"] == 1 and (end is None or reaches(end, 1))
-    return source(node) if is_all else None
+    return from_first and named["step"] == 1 and (end is None or reaches(end, 1))
+
+
+def _slice(emit: Emitter, node: Node) -> Node | None:
+    return source(node) if _takes_all(node) else None
+
+
+def _slice_scatter(emit: Emitter, node: Node) -> Node | None:
+    return _broadcast(emit, source(node, 1), node) if _takes_all(node) else None
 
 
 def _concat(emit: Emitter, node: Node) -> Node:
@@ -166,7 +184,7 @@ def _concat(emit: Emitter, node: Node) -> Node:
 
 
 def _copy(emit: Emitter, node: Node) -> Node:
-    """``destination.copy_(x)`` needs only the destination's shape and type."""
+    """Make ``destination.copy_(x)`` a broadcast, which needs only a shape and a type."""
     return _broadcast(emit, source(node, 1), node)
 
 
@@ -182,7 +200,7 @@ def _filled(emit: Emitter, node: Node) -> Node:
 
 
 def _select_scatter(emit: Emitter, node: Node) -> Node | None:
-    """Along time, as a slice of one."""
+    """Make a ``select_scatter`` along time a ``slice_scatter`` of one entry."""
     x, part, dim, index = arguments(node).values()
     if (dim := dim % len(sizes(x))) not in time_dims(x) or not isinstance(index, int) or index < 0:
         return None
@@ -199,7 +217,8 @@ def _index_put(emit: Emitter, node: Node) -> Node | None:
             return _broadcast(emit, value, node)
     if not fills_under_mask(node):
         return None
-    for _ in sizes(x)[len(sizes(mask)) :]:
+    *skipped, mask = arguments(node)["indices"]
+    for _ in sizes(x)[len(skipped) + len(sizes(mask)) :]:
         mask = emit(aten.unsqueeze.default, mask, -1)
     return emit.shaped(node.meta["val"], aten.where.self, mask, emit.cast(value, dtype(x)), x)
 
@@ -220,7 +239,7 @@ def _baddbmm(emit: Emitter, node: Node) -> Node:
 
 
 def _reduction(node: object, names: tuple[str, ...], of: object) -> int | None:
-    """The dimension, if ``node`` is such a reduction of ``of`` that keeps its one dimension."""
+    """Return the dimension, if ``node`` is such a reduction of ``of`` that keeps it."""
     if op(node) == "getitem" and isinstance(node, Node) and node.args[1] == 0:
         node = source(node)
     if not isinstance(node, Node) or op(node) not in names or node.args[0] is not of:
@@ -267,6 +286,7 @@ RULES: dict[str, Callable[[Emitter, Node], Node | None]] = {
     **dict.fromkeys(("concat", "concatenate"), _concat),
     "dropout": _dropout,
     "slice": _slice,
+    "slice_scatter": _slice_scatter,
     "squeeze": _squeeze,
     "copy": _copy,
     "fill": _filled,

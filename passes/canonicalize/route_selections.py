@@ -30,6 +30,7 @@ from ..ir.nodes import (
     is_selected,
     is_size,
     is_tensor,
+    named_dims,
     op,
     result_number,
     sizes,
@@ -39,11 +40,17 @@ from ..ir.nodes import (
 
 UNIT = Size(0, 1)
 TWICE = "it may select a token more than once for one expert"
+UNKNOWN = (
+    "a size depends on the tokens, and sh_compile cannot show that each selected token is computed "
+    "alone and put back in its own place"
+)
 FINDS = ("nonzero", "nonzero_numpy", "where")
 VIEWS = ("reshape", "squeeze", "unsqueeze", "permute", "transpose", "t")
 
 
 class Selection(NamedTuple):
+    """The tokens that a mask selects, with an entry for every candidate."""
+
     chosen: Node  # [candidates], bool
     coordinates: list[Node]  # in each dimension of the mask, for each candidate
     own: Node  # the one along time, by which each candidate names itself
@@ -64,7 +71,8 @@ def route_selections(gm: fx.GraphModule) -> fx.GraphModule:
                 router.rewrite(node)
     graphs.finish(gm)
     for selection in router.selections.values():
-        if users := list(selection.own.users):
+        users = list(selection.own.users)
+        if users:
             raise refusal(users[0], "it computes with the numbers of the tokens that it selects")
     return gm
 
@@ -76,6 +84,7 @@ class _Router:
         self.varying = graphs.descendants(gm, [graphs.placeholder(gm, "tokens")], sizes=True)
         self.spellings = Spellings()
         self.selections = dict[int, Selection]()
+        self.owns = dict[int, Node]()
         self.dense: dict[Node, Node] = {}  # with an entry for every candidate
         self.selection: dict[Node, Selection] = {}
 
@@ -85,8 +94,8 @@ class _Router:
         masks = [x for x in self._indices(node) if x is not None and dtype(x) == torch.bool]
         if op(node) in FINDS and len(node.args) == 1:
             masks = [source(node)]
-        found = {id(s): s for s in map(self._select, masks)}
-        found |= {id(s): s for s in map(self.selection.get, node.all_input_nodes) if s}
+        found = {s.own: s for s in map(self.selection.get, node.all_input_nodes) if s}
+        found |= {s.own: s for s in map(self._select, masks)}
         if len(found) != 1:
             raise _unknown(node)
         (selection,) = found.values()
@@ -116,16 +125,22 @@ class _Router:
         flat = emit.cast(mask, torch.bool)
         flat = emit.permute(flat, [time, *(d for d in range(len(shape)) if d != time)])
         flat = emit.reshape(flat, [shape[time], shape[others[0]] if others else 1])
-        own = emit.places(shape[time])
         slot = emit(
             aten.amax.default, emit(aten.mul.Tensor, flat, emit.places(sizes(flat)[1])), [1]
         )
         zero = emit(aten.mul.Tensor, slot, 0)
+        is_single = not others or _is_one_at_most(mask)
+        chosen = emit(aten.any.dim, flat, 1)
+        # Masks that list the same tokens in the same order share `own`, so their entries pair up.
+        order = number
+        if is_single and all(time < d for d in others):
+            order = self.spellings.of(_before_any(mask))
+        if order not in self.owns:
+            self.owns[order] = emit.places(shape[time])
+        own = self.owns[order]
         coordinates = [
             own if d == time else slot if d in others else zero for d in range(len(shape))
         ]
-        chosen = emit(aten.any.dim, flat, 1)
-        is_single = not others or _is_one_at_most(mask)
         self.selections[number] = Selection(chosen, coordinates, own, is_single)
         return self.selections[number]
 
@@ -134,24 +149,24 @@ class _Router:
         return stacked if op(node) == "nonzero" else self.emit(aten.unbind.int, stacked, 1)
 
     def _indices(self, node: Node) -> Sequence[Node | None]:
-        """For each dimension of what the node reads or writes, as far as it has any."""
+        """Return a node's index for each dimension that it reads or writes, if it has any."""
         if op(node) in ("index_select", "index_add"):
             named = arguments(node)
             return [*[None] * (named["dim"] % len(sizes(source(node)))), named["index"]]
         return arguments(node)["indices"] if op(node) in ("index", "index_put") else []
 
     def _columns(self, node: Node, selection: Selection) -> list[Node | None]:
-        """Its indices, with a mask spelled as coordinates."""
+        """Return a node's indices, with a mask written as coordinates."""
         columns: list[Node | None] = []
         for x in self._indices(node):
             if x is not None and dtype(x) == torch.bool:
-                columns += selection.coordinates
+                columns += self._select(x).coordinates
             else:
                 columns.append(x and _unstacked(self.dense.get(x, x)))
         return columns
 
     def _indexed(self, node: Node, selection: Selection) -> tuple[int, list[Node]]:
-        """The first indexed dimension, and the indices from there on."""
+        """Return the first indexed dimension, and the indices from there on."""
         columns = self._columns(node, selection)
         given = [x for x in columns if x is not None]
         first = columns.index(given[0])
@@ -165,7 +180,7 @@ class _Router:
         return first, given
 
     def _read(self, node: Node, selection: Selection) -> Node:
-        """``x[own, slot]`` -> each token's ``x[slot]``."""
+        """Rewrite ``x[own, slot]`` as each token's ``x[slot]``."""
         emit = self.emit
         x = source(node)
         first, given = self._indexed(node, selection)
@@ -217,14 +232,14 @@ class _Router:
         whole = (x for x in node.all_input_nodes if x not in self.dense)
         if not is_known or (reads_table and source(node) not in self.dense):
             raise _unknown(node)
-        if name == "scaled_dot_product_attention" or any(is_size(x) or time_dims(x) for x in whole):
+        if name == "scaled_dot_matmul_attention" or any(is_size(x) or time_dims(x) for x in whole):
             raise _unknown(node)
         if name in ("linear", "matmul", "mm") and args[1] not in self.varying:
             if source(node, 1) not in self.dense and len(sizes(source(node, 1))) == 2:
-                return self._product(name, selection, *args)
+                return self._matmul(name, selection, *args)
         return emit(node.target, *args, **kwargs)  # type: ignore[arg-type]
 
-    def _product(
+    def _matmul(
         self, name: str, selection: Selection, x: Any, weight: Any, bias: Any = None
     ) -> Node:
         emit = self.emit
@@ -242,7 +257,7 @@ class _Router:
 
 
 def _unknown(node: Node) -> UnsupportedModelError:
-    return refusal(node, "a size depends on the tokens, other than by selecting some for an expert")
+    return refusal(node, UNKNOWN)
 
 
 def _args(emit: Emitter, shape: Sequence[Size]) -> list[Node | int]:
@@ -254,12 +269,12 @@ def _only(x: Node, dim: int) -> list[Size]:
 
 
 def _along(emit: Emitter, vector: Node, x: Node) -> Node:
-    """Shaped to broadcast along the time of ``x``."""
+    """Reshape a vector to broadcast along the time dimension of ``x``."""
     return emit.reshape(vector, _only(x, time_dims(x)[0]))
 
 
 def _unstacked(node: Node) -> Node:
-    """The column itself, if this is one of several that were stacked."""
+    """Return the column itself, if a node is one of several that were stacked."""
     x = node
     column = 0
     if op(x) == "getitem" and op(source(x)) == "unbind":
@@ -274,8 +289,22 @@ def _unstacked(node: Node) -> Node:
     return columns[column] if sizes(columns[column]) == sizes(node) else node
 
 
+def _before_any(mask: Node) -> Node:
+    """Return ``x`` for ``x.any(-1)`` or ``x.sum(-1) > 0``, if it marks a token once at most.
+
+    Both masks then select the same tokens in the same order. Any other mask is returned as it is.
+    """
+    reduced = mask
+    if op(mask) in ("gt", "ne") and mask.args[1] == 0:
+        reduced = source(mask)
+    if op(reduced) not in ("any", "sum") or dtype(x := source(reduced)) != torch.bool:
+        return mask
+    after_time = min(named_dims(reduced)) > max(time_dims(x))
+    return x if after_time and _is_one_at_most(x) else mask
+
+
 def _is_one_at_most(mask: Node) -> bool:
-    """Whether it tests which of a token's top choices, which are distinct, is one expert."""
+    """Return whether a mask tests which of a token's distinct top choices is one expert."""
     x = mask
     is_tested = False
     is_picked = False

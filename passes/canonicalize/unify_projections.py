@@ -1,4 +1,4 @@
-"""Bring every product of tokens with a weight to one form, which ``analysis/projections.py`` reads.
+"""Bring every matmul of tokens with a weight to the form that ``analysis/projections.py`` reads.
 
 addmm(b, x, W)                  linear(x, t(W), b)
 x @ W                   ->      linear(x, t(W))

@@ -38,18 +38,22 @@ from ..ir.nodes import (
 
 
 class Index(NamedTuple):
+    """The order of a sort, divided by a number: ``order // divisor``."""
+
     order: Node
     divisor: int = 1
 
 
 class Sorted(NamedTuple):
-    """``plain[order]``."""
+    """A tensor in sorted order, which stands for ``plain[order]``."""
 
     order: Node
     plain: Node
 
 
 class Group(NamedTuple):
+    """The sorted entries of one expert."""
+
     order: Node
     expert: int
     among: int
@@ -181,7 +185,7 @@ def _times(size: Size, factor: int) -> Size:
 
 
 def _keys(node: Node) -> Node | None:
-    """The vector along time that this node puts in ascending order, if it does."""
+    """Return the vector along time that a node puts in ascending order, if it does."""
     is_order = op(node) == "getitem" and op(source(node)) == "sort" and result_number(node) == 1
     if not is_order and op(node) != "argsort":
         return None
@@ -196,7 +200,7 @@ def _divisor(node: Node) -> int | None:
 
 
 def _first_index(node: Node) -> Node | None:
-    """By which the node reads or writes its first dimension, and no other."""
+    """Return the index by which a node reads or writes its first dimension, and no other."""
     if op(node) in ("index_select", "index_add") and named_dims(node) == [0]:
         return arguments(node)["index"]
     if op(node) in ("index", "index_put") and len(indices := arguments(node)["indices"]) == 1:
@@ -205,7 +209,7 @@ def _first_index(node: Node) -> Node | None:
 
 
 def _is_count(number: Node | int, keys: Node | None, expert: int) -> bool:
-    """Whether it is ``sum(one_hot(keys), 0).tolist()[expert]``, however the keys are shaped."""
+    """Return whether a number is ``sum(one_hot(keys), 0).tolist()[expert]``."""
     if not isinstance(number, Node) or op(number) != "item" or op(x := source(number)) != "getitem":
         return False
     if op(source(x)) != "unbind" or result_number(x) != expert:
@@ -222,7 +226,7 @@ def _is_count(number: Node | int, keys: Node | None, expert: int) -> bool:
 
 
 def _marked(marks: Node) -> Node | None:
-    """The numbers for each of which ``marks`` has a 1 at that place of its last dimension."""
+    """Return the numbers of which ``marks`` is the one-hot encoding, if it is one."""
     if op(marks) == "one_hot":
         return source(marks)
     if op(marks) != "scatter":

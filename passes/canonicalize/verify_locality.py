@@ -32,7 +32,7 @@ SHAPED_BY_LENGTH = frozenset({"reshape", "expand", "full", "repeat"})
 
 def verify_locality(gm: fx.GraphModule) -> fx.GraphModule:
     # Where a dimension holds several entries for each token, how many of them are adjacent.
-    # None if they are all the same, so that any arrangement will do.
+    # None if they are all the same, so that any order will do.
     runs: dict[Node, int | None] = {graphs.placeholder(gm, "tokens"): 1}
     for node in gm.graph.nodes:
         if node.op != "call_function" or is_size(node):
@@ -52,7 +52,7 @@ def verify_locality(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def _is_length(node: object) -> bool:
-    """Whether this is a Python number computed from the number of tokens."""
+    """Return whether a node is a Python number computed from the number of tokens."""
     symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
     return isinstance(node, Node) and isinstance(node.meta.get("val"), symbolic)
 
@@ -64,7 +64,7 @@ def _time_size(node: Node) -> Size:
 
 
 def _start(node: Node) -> int | None:
-    if op(node) == "repeat":
+    if op(node) == "repeat" and time_dims(node):
         dim = time_dims(node)[0] - len(sizes(node))
         return sizes(source(node))[dim].fixed if -dim <= len(sizes(source(node))) else None
     return None

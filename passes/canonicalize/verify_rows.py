@@ -1,95 +1,69 @@
 """The static verifier for batches: a row's logits must not depend on the other rows.
 
-It reads a trace in which the number of rows is the symbolic size, so ``time_dims`` there gives the
-dimension of the rows. The rules are those by which ``verify_locality`` judges time.
+It reads a sketch in which the number of rows is the symbolic size, so ``time_dims`` there gives the
+dimension of the rows. The rules are those by which ``verify_locality`` judges time, and
+``picked_rows.py`` has those for tokens that are selected or sorted for experts.
 """
 
-from enum import Enum, auto
-from typing import NamedTuple
-
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from ..analysis.growing import growing_size, run_after_reshape
 from ..analysis.mixing import mixed_dims, mixes_time
+from ..analysis.sketches import overwritten
 from ..ir import graphs
 from ..ir.graphs import refusal
-from ..ir.nodes import (
-    Size,
-    arguments,
-    dtype,
-    is_pointwise,
-    is_selected,
-    is_tensor,
-    named_dims,
-    op,
-    source,
-    time_dims,
+from ..ir.nodes import arguments, dtype, is_pointwise, is_tensor, named_dims, source, time_dims
+from .picked_rows import PickedRows, summed_for_cuts
+from .row_kinds import (
+    BROADCASTS,
+    COPIES,
+    COUNTS,
+    MIXES,
+    RESHAPES,
+    Kind,
+    NoRuleError,
+    Rows,
+    name_of,
+    per_row,
+    takes_count,
+    values_read,
 )
 
-MIXES = "a row's logits depend on the other rows of its batch"
-COUNTS = "a row's logits depend on the number of rows in its batch, or on its place among them"
-
-RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "view_as", "reshape_as")
-COPIES = ("to", "type_as", "contiguous", "detach", "alias", "dropout", "copy", "fill", "zero")
-BROADCASTS = ("expand", "expand_as", "repeat", "broadcast_to")
-LIKE_ANOTHER = ("view_as", "reshape_as", "expand_as", "type_as")  # whose values they do not read
 FILLS = ("ones", "zeros", "empty", "full")
 PICKS = ("select", "slice", "index", "index_select")
 INDEXING = ("index", "index_select", "index_put", "index_add", "gather", "scatter", "scatter_add")
 
 
-class Kind(Enum):
-    ALIKE = auto()  # in all rows, as a mask is
-    NUMBERS = auto()  # of the rows, good only for each to pick itself
-    OFFSETS = auto()  # whole numbers made from those, as to index a batch that is flattened
-    OWN = auto()
-
-
-class Rows(NamedTuple):
-    kind: Kind
-    run: int = 1
-
-
-class NoRuleError(Exception):
-    pass
-
-
-def overwritten(x: Tensor, part: Tensor) -> Tensor:
-    """In a trace: ``x``, after ``part`` was written to the memory that they share."""
-    return x
-
-
-def verify_rows(gm: fx.GraphModule) -> str | None:
-    """Refuse what depends on a batch. Returns the operation for which no rule tells, if any."""
-    if not time_dims(source(gm.graph.output_node())):  # it answers for one row, and has no batches
-        return None
+def verify_rows(gm: fx.GraphModule) -> None:
+    """Refuse what depends on a batch. Raise ``NoRuleError`` where no rule can tell."""
+    logits = source(gm.graph.output_node())
+    if not time_dims(logits):  # it answers for one row, and has no batches
+        return
     known = {graphs.placeholder(gm, "tokens"): Rows(Kind.OWN)}
-    doubt = None
-    for node in graphs.ancestors(gm.graph.output_node().all_input_nodes):
-        try:
-            if node.op == "call_function" and (rows := _follow(node, known)) is not None:
-                known[node] = rows
-        except NoRuleError:
-            doubt = doubt or f"{node.target} in {graphs.module_path(node)} has no rule"
-            if is_selected(node) or growing_size(node) != Size(1, 0):
-                break  # the rows cannot be followed further
-            known[node] = Rows(Kind.OWN)
-    return doubt
+    summed = summed_for_cuts(gm)
+    picked = PickedRows(known, summed)
+    cuts_tokens = any(name_of(node) == "split_with_sizes" for node in gm.graph.nodes)
+    counted = [x for x in summed.values() if x is not None and cuts_tokens]
+    for node in graphs.ancestors([logits, *counted]):
+        if node.op != "call_function":
+            continue
+        if picked.concerns(node):
+            picked.follow(node)
+        elif (rows := _follow(node, known)) is not None:
+            known[node] = rows
+    if logits in picked.picked:
+        raise refusal(logits, MIXES)
 
 
 def _follow(node: Node, known: dict[Node, Rows]) -> Rows | None:
-    """What a node holds along the rows; None if it has no such dimension."""
-    if is_selected(node):
-        raise NoRuleError
-    name = op(node).removesuffix("_")
-    read = [source(node)] if name in LIKE_ANOTHER else node.all_input_nodes
-    inputs = {x: known[x] for x in read if x in known}
+    """Return what a node holds along the rows, or None if it has no such dimension."""
+    name = name_of(node)
+    inputs = {x: known[x] for x in values_read(node) if x in known}
     kinds = {rows.kind for rows in inputs.values()}
     is_fill = name.removeprefix("new_").removesuffix("_like") in FILLS
-    if _takes_count(node) and not (name == "arange" and growing_size(node)):
+    if takes_count(node) and not (name == "arange" and growing_size(node)):
         raise refusal(node, COUNTS)
     if is_fill or (kinds <= {Kind.ALIKE} and name in (*BROADCASTS, *RESHAPES, *PICKS)):
         return Rows(Kind.ALIKE) if time_dims(node) else None
@@ -98,6 +72,10 @@ def _follow(node: Node, known: dict[Node, Rows]) -> Rows | None:
     if kinds & {Kind.NUMBERS, Kind.OFFSETS}:
         return _with_numbers(node, name, inputs)
 
+    if node.target is overwritten and time_dims(node) and Kind.OWN in kinds:
+        part = inputs.get(written := source(node, 1))
+        if part is not None and part.kind is Kind.OWN and per_row(written) != per_row(node):
+            return Rows(Kind.OWN, _run_of_overwritten(node, part))
     runs = {rows.run for rows in inputs.values() if rows.kind is Kind.OWN}
     if (size := growing_size(node)) is None or len(runs) > 1:
         raise refusal(node, MIXES)
@@ -105,7 +83,7 @@ def _follow(node: Node, known: dict[Node, Rows]) -> Rows | None:
     if name in RESHAPES:
         run = run and run_after_reshape(node, run, size) if source(node) in inputs else run
     elif name == "repeat_interleave" and named_dims(node) == time_dims(source(node)):
-        run = run and run * size.per_token // _per_row(source(node))
+        run = run and run * size.per_token // per_row(source(node))
     elif _acts_along_rows(node, name):
         raise refusal(node, MIXES)
     if run is None:
@@ -113,26 +91,12 @@ def _follow(node: Node, known: dict[Node, Rows]) -> Rows | None:
     return Rows(Kind.OWN, run) if runs else Rows(Kind.ALIKE)
 
 
-def _per_row(node: Node) -> int:
-    size = growing_size(node)
-    assert size is not None
-    return size.per_token
-
-
-def _takes_count(node: Node) -> bool:
-    """Whether the number of rows is among its arguments, other than as a size."""
-    if not isinstance(node.target, torch._ops.OpOverload):
-        return False
-    named = arguments(node)
-    sizes = ["size", "sizes", "shape", "repeats", "output_size"]
-    if op(node) == "slice" and time_dims(node) == time_dims(source(node)):  # x[:B]
-        sizes.append("end")
-    values = tree_leaves([x for name, x in named.items() if name not in sizes])
-    return any(isinstance(x, torch.SymInt | torch.SymFloat) and _varies(x) for x in values)
-
-
-def _varies(x: torch.SymInt | torch.SymFloat) -> bool:
-    return bool(x.node.expr.free_symbols)
+def _run_of_overwritten(node: Node, part: Rows) -> int:
+    """Return the run of a tensor that was written through a view with other dimensions."""
+    written = source(node, 1)
+    if part.run != per_row(written) or time_dims(written) != [0] or time_dims(node) != [0]:
+        raise NoRuleError(node)
+    return per_row(node)
 
 
 def _with_numbers(node: Node, name: str, inputs: dict[Node, Rows]) -> Rows:
@@ -144,7 +108,7 @@ def _with_numbers(node: Node, name: str, inputs: dict[Node, Rows]) -> Rows:
         if kinds.get(own) is Kind.NUMBERS and others <= {Kind.ALIKE, Kind.OWN}:
             return Rows(Kind.OWN if Kind.OWN in others else Kind.ALIKE)
     if name in INDEXING and kinds.get(source(node)) in (Kind.ALIKE, Kind.OWN):
-        raise NoRuleError
+        raise NoRuleError(node)
     if name not in INDEXING and is_tensor(node) and dtype(node) in (torch.int32, torch.int64):
         moved = name in ("unsqueeze", "slice", "expand", *COPIES, *RESHAPES) and growing_size(node)
         return Rows(Kind.NUMBERS if moved and {*kinds.values()} == {Kind.NUMBERS} else Kind.OFFSETS)
@@ -159,7 +123,9 @@ def _acts_along_rows(node: Node, name: str) -> bool:
     ):
         return False
     if name == "slice":  # harmless if it takes all of them
-        before, after = (x.meta["val"].shape[time_dims(node)[0]] for x in (source(node), node))
+        before, after = (x.meta["val"].shape[named_dims(node)[0]] for x in (source(node), node))
+        if not set(named_dims(node)) & set(time_dims(source(node))):
+            return False
         return str(before) != str(after)
     if name == "recurrence":
         return time_dims(source(node)) != [0]
@@ -167,5 +133,5 @@ def _acts_along_rows(node: Node, name: str) -> bool:
         ends = (x for x in node.all_input_nodes if time_dims(x))
         return any(time_dims(x)[0] >= x.meta["val"].ndim - 2 for x in ends)
     if mixed_dims(node) is None:
-        raise NoRuleError
+        raise NoRuleError(node)
     return mixes_time(node)

@@ -18,7 +18,7 @@ from .nodes import TOKENS, Size, aten, dtype, is_tensor, sizes, time_dims
 
 
 class Emitter:
-    """Adds nodes, and works out their shapes if those of their arguments are known."""
+    """Adds nodes to a graph, and works out their shapes if those of their arguments are known."""
 
     def __init__(self, gm: fx.GraphModule, origin: Origin) -> None:
         self.gm = gm
@@ -43,6 +43,7 @@ class Emitter:
         return node
 
     def constant(self, name: str, value: Tensor) -> Node:
+        """Add a tensor to the graph's module, and return the node that reads it."""
         name = next(f"{name}_{i}" for i in range(2**31) if not hasattr(self.gm, f"{name}_{i}"))
         self.gm.register_buffer(name, value.to(facts(self.gm).device))
         node = self.gm.graph.get_attr(name)
@@ -52,6 +53,7 @@ class Emitter:
         return node
 
     def size(self, size: Size) -> Node | int:
+        """Return a size as an argument: a number, or a node that computes it from the length."""
         if not size.per_token:
             return size.fixed
         node = find(self.gm, aten.sym_size.int)[0]
@@ -59,7 +61,7 @@ class Emitter:
         return self(operator.add, node, size.fixed) if size.fixed else node
 
     def places(self, count: Size = TOKENS) -> Node:
-        """``arange``: by default the tokens' positions."""
+        """Add an ``arange``, by default of the tokens' positions."""
         return self(aten.arange.default, self.size(count), device=facts(self.gm).device)
 
     def reshape(self, node: Node, shape: Iterable[Size | int]) -> Node:
@@ -76,7 +78,7 @@ class Emitter:
         return node if order == sorted(order) else self(aten.permute.default, node, order)
 
     def time_first(self, node: Node, shape: Sequence[int]) -> Node:
-        """A tensor with a vector for each token, as [tokens, *shape]."""
+        """Reshape a tensor with a vector for each token to [tokens, *shape]."""
         (time,) = time_dims(node)
         rank = len(sizes(node))
         if math.prod(size.fixed for size in sizes(node)[:time]) > 1:
@@ -84,7 +86,7 @@ class Emitter:
         return self.reshape(node, [TOKENS, *shape])
 
     def select(self, node: Node, dim: int, index: list[int]) -> Node:
-        """``index_select``, as a slice where one will do."""
+        """Add an ``index_select``, or a slice where one will do."""
         if index != list(range(index[0], index[0] + len(index))):
             chosen = self.constant("index", torch.tensor(index))
             return self(aten.index_select.default, node, dim, chosen)
@@ -95,6 +97,6 @@ class Emitter:
 
 @contextmanager
 def before(gm: fx.GraphModule, node: Node, group: Group | None = None) -> Iterator[Emitter]:
-    """Add nodes before ``node``, as a part of its module."""
+    """Yield an emitter that adds nodes before ``node``, as a part of its module."""
     with gm.graph.inserting_before(node):
         yield Emitter(gm, Origin(origin(node).module, group, line=origin(node).line))

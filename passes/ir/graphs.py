@@ -21,11 +21,12 @@ def placeholder(gm: fx.GraphModule, name: str) -> Node:
 
 
 def find(gm: fx.GraphModule, target: Callable[..., Any]) -> list[Node]:
+    """Return the nodes that call ``target``, in graph order."""
     return list(gm.graph.find_nodes(op="call_function", target=target))
 
 
 def substitute(node: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """Compute a node's value by another call."""
+    """Replace a node by another call that computes the same value."""
     with node.graph.inserting_before(node):
         new = node.graph.call_function(target, args, kwargs)
     node.replace_all_uses_with(new, propagate_meta=True)
@@ -33,7 +34,7 @@ def substitute(node: Node, target: Callable[..., Any], *args: Any, **kwargs: Any
 
 
 def descendants(gm: fx.GraphModule, roots: Iterable[Node], *, sizes: bool = False) -> set[Node]:
-    """The roots and whatever is computed from their values, or with ``sizes`` their shapes too."""
+    """Return the roots and all that is computed from their values, or also from their sizes."""
     found = set(roots)
     for node in gm.graph.nodes:
         if (sizes or not is_size(node)) and not found.isdisjoint(node.all_input_nodes):
@@ -44,7 +45,7 @@ def descendants(gm: fx.GraphModule, roots: Iterable[Node], *, sizes: bool = Fals
 def reachable(
     roots: Iterable[Vertex], neighbours: Callable[[Vertex], Iterable[Vertex]]
 ) -> set[Vertex]:
-    """The roots, their neighbours, and so on."""
+    """Return the roots, their neighbours, and so on."""
     found = set()
     todo = list(roots)
     while todo:
@@ -55,7 +56,7 @@ def reachable(
 
 
 def ancestors(nodes: Iterable[Node]) -> list[Node]:
-    """The nodes and all that they are computed from, in graph order."""
+    """Return the nodes and all that they are computed from, in graph order."""
     return sorted(reachable(nodes, lambda node: node.all_input_nodes))
 
 
@@ -66,6 +67,7 @@ def owner(node: Node) -> fx.GraphModule:
 
 
 def attribute(gm: fx.GraphModule, node: Node) -> Any:
+    """Return the tensor that a ``get_attr`` node reads."""
     return operator.attrgetter(str(node.target))(gm)
 
 
@@ -85,11 +87,12 @@ def compute(gm: fx.GraphModule, node: Node, tokens: Tensor | None = None) -> Any
 
 
 def module_path(node: Node) -> str:
-    """The innermost module of the user's model that made a node."""
+    """Return the path of the innermost module of the user's model that made a node."""
     return origin(node).module or facts(owner(node)).model
 
 
 def refusal(node: Node, reason: str) -> UnsupportedModelError:
+    """Return the error that refuses the model, naming the node's module, operation and line."""
     name = str(node.target) if str(node.target).startswith("aten.") else op(node)
     return UnsupportedModelError(module_path(node), name, reason, origin(node).line)
 
@@ -100,6 +103,7 @@ def add_input(gm: fx.GraphModule, name: str) -> Node:
 
 
 def finish(gm: fx.GraphModule) -> fx.GraphModule:
+    """Remove dead code and regenerate the module's code, as each pass does last."""
     # A later pass may need the number of tokens, even if the model does not.
     length = [n for n in find(gm, aten.sym_size.int)[:1] if source(n).target == "tokens"]
     gm.graph.eliminate_dead_code(lambda n: n.op in ("placeholder", "output") or n in length)
@@ -109,7 +113,7 @@ def finish(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def clone(gm: fx.GraphModule) -> fx.GraphModule:
-    """A graph that can be rewritten without changing this one. The weights are shared."""
+    """Return a copy of a graph that can be rewritten on its own. The weights are shared."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(gm.graph, {}))
     copy = fx.GraphModule(gm, graph)

@@ -20,6 +20,8 @@ Shape = tuple[int | None, ...]  # None where the size differs from step to step
 
 @dataclass(frozen=True)
 class Sharding:
+    """What one rank of a sharded model computes."""
+
     kv_heads: tuple[tuple[int, ...] | None, ...]  # this rank's of each site; None if it has all
     split_modules: frozenset[str]
 
@@ -35,7 +37,7 @@ class Block:
 
 @dataclass(frozen=True)
 class ModuleBoundaries:
-    """The modules of the user's model at whose edges a graph can be given more than ids."""
+    """The modules at whose edges a graph can take embeddings or give hidden states."""
 
     embedding: tuple[str, ...] = ()  # all paths of the one module
     rotary: tuple[str, ...] = ()
@@ -44,7 +46,7 @@ class ModuleBoundaries:
 
 @dataclass
 class Facts:
-    """About a whole graph. Each field is immutable, so that a copy of the graph may share it."""
+    """What is known of a whole graph. The values are immutable, so copies may share them."""
 
     # From capture:
     model: str  # its name, for messages
@@ -79,7 +81,7 @@ class Facts:
 
 @dataclass(frozen=True)
 class Origin:
-    """Whose work a node is."""
+    """Where a node comes from, in the user's model or in the cache."""
 
     module: str = ""  # the innermost one of the user's model
     group: Group | None = None  # if it works on one group of heads

@@ -1,4 +1,4 @@
-"""Reading one node.
+"""Helpers that read one node: its operation, its arguments and its sizes.
 
 A graph is captured for one sequence, so it has one symbolic size, the number of tokens. A *time
 dimension* is one whose size grows with it.
@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 
 class Size(NamedTuple):
-    """``per_token * tokens + fixed``."""
+    """The size of a dimension, as ``per_token * tokens + fixed``."""
 
     per_token: int
     fixed: int
@@ -29,7 +29,7 @@ TOKENS = Size(1, 0)
 
 
 def op(node: object) -> str:
-    """The name of a node's operation, without namespace or overload."""
+    """Return the name of a node's operation, without namespace or overload."""
     if not isinstance(node, Node):
         return ""
     if node.op != "call_function":
@@ -39,21 +39,21 @@ def op(node: object) -> str:
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """An ATen node's arguments by name, with the defaults filled in."""
+    """Return an ATen node's arguments by name, with the defaults filled in."""
     schema = node.target._schema  # type: ignore[union-attr]
     named = {a.name: a.default_value for a in schema.arguments}
     return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
 
 
 def source(node: Node, position: int = 0) -> Node:
-    """An argument that is known to be a node."""
+    """Return a positional argument that is known to be a node."""
     argument = node.args[position]
     assert isinstance(argument, Node)
     return argument
 
 
 def result_number(getitem: Node) -> int:
-    """Which of another node's results this one takes."""
+    """Return which of another node's results a ``getitem`` takes."""
     number = getitem.args[1]
     assert isinstance(number, int)
     return number
@@ -68,7 +68,7 @@ def is_size(node: object) -> bool:
 
 
 def is_selected(node: Node) -> bool:
-    """Whether its size depends on the values of the tokens, as that of ``x[mask]`` does."""
+    """Return whether a node's size depends on the tokens' values, as that of ``x[mask]`` does."""
     return has_free_unbacked_symbols(node.meta.get("val"))
 
 
@@ -120,13 +120,14 @@ def sizes(node: Node) -> list[Size]:
 
 
 def time_dims(node: Node) -> list[int]:
+    """Return the dimensions whose size grows with the number of tokens."""
     if not is_tensor(node):
         return []
     return [dim for dim, size in enumerate(sizes(node)) if size.per_token]
 
 
 def named_dims(node: Node, like: Node | None = None) -> list[int]:
-    """The dimensions of its input, or of ``like``, that an operation names; or else all."""
+    """Return the dimensions of its input, or of ``like``, that an operation names; or else all."""
     rank = len(sizes(like or source(node)))
     named = arguments(node)
     dims = named.get("dim", named.get("dims"))
@@ -134,7 +135,7 @@ def named_dims(node: Node, like: Node | None = None) -> list[int]:
 
 
 def permutation(node: Node) -> list[int]:
-    """For ``permute``, ``transpose`` or ``t``: the input's dimension for each of the result's."""
+    """Return the input's dimension for each of the result's, for any kind of transpose."""
     named = arguments(node)
     order = list(range(len(sizes(node))))
     a = named.get("dim0", 0)
@@ -144,7 +145,7 @@ def permutation(node: Node) -> list[int]:
 
 
 class SiteForm(NamedTuple):
-    """The keyword arguments of an ``attention`` node."""
+    """The keyword arguments of an ``attention`` node. A *site* is one attention in a graph."""
 
     score: str
     tables: Sequence[Node]
@@ -161,5 +162,5 @@ def site_form(site: Node) -> SiteForm:
 
 
 def site_index(site: Node) -> list[Node]:
-    """The queries, keys and weights of its indexer, which follow the site's own; or nothing."""
+    """Return the queries, keys and weights of a site's indexer, or nothing if it has none."""
     return [source(site, i) for i in range(3, len(site.args))]

@@ -21,7 +21,7 @@ class _Name(str):
 
 
 def show_graph(gm: fx.GraphModule, numbers: Numbers | None = None) -> str:
-    """Inputs and weights go by their own names, and results by their operation and a count.
+    """Return a graph as text, with each result named by its operation and a count.
 
     Calls that share ``numbers`` give a node the same name, so that a diff shows only what changed.
     """
@@ -70,7 +70,7 @@ _changes = ContextVar[dict[str, Change] | None]("changes", default=None)
 
 @contextmanager
 def watch_passes() -> Iterator[dict[str, Change]]:
-    """Yields a dictionary that fills with each pass's name, and the last change that it made."""
+    """Yield a dictionary that fills with each pass's name and the last change that it made."""
     changes: dict[str, Change] = {}
     token = _changes.set(changes)
     try:
@@ -85,6 +85,7 @@ def run(
     *args: Arguments.args,
     **kwargs: Arguments.kwargs,
 ) -> fx.GraphModule:
+    """Run a pass, and record its change if ``watch_passes`` is active."""
     if (changes := _changes.get()) is None:
         return rewrite(gm, *args, **kwargs)
     before = show_graph(gm, numbers := Numbers())

@@ -1,4 +1,7 @@
-"""The inputs and results of a step graph, which ``sh_compile.layout.signature`` declares."""
+"""The inputs and results of a step graph, which runs on a few tokens of each row of a batch.
+
+``sh_compile.layout.signature`` declares them.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -26,7 +29,7 @@ def inputs(gm: fx.GraphModule) -> StepInputs[Node]:
 
 
 def results(gm: fx.GraphModule) -> tuple[Node, dict[str, Node]]:
-    """The logits, and the new value of each state tensor."""
+    """Return the node of the logits, and that of each state tensor's new value."""
     returned: Any = gm.graph.output_node().args[0]
     return returned[0], dict(returned[1])
 
@@ -36,6 +39,7 @@ def set_results(gm: fx.GraphModule, logits: Node, updates: dict[str, Node]) -> N
 
 
 def update(gm: fx.GraphModule, state: Node, value: Node) -> None:
+    """Make the step return ``value`` as the new contents of a state tensor."""
     logits, updates = results(gm)
     set_results(gm, logits, updates | {str(state.target): value})
 
@@ -57,7 +61,7 @@ def add_state(gm: fx.GraphModule, state: Sequence[StateTensor]) -> None:
 
 
 def real_and_positions(gm: fx.GraphModule) -> tuple[Node, Node]:
-    """The nodes of ``real_tokens`` and ``token_positions``, which come first in the graph."""
+    """Return the nodes of ``real_tokens`` and ``token_positions``, first in the graph."""
 
     def place(last: Node, target: Callable[..., Tensor], *args: Node) -> Node:
         node = (graphs.find(gm, target) or [gm.graph.call_function(target, args)])[0]
@@ -74,7 +78,10 @@ def real_and_positions(gm: fx.GraphModule) -> tuple[Node, Node]:
 def first_step(
     tokens: Tensor, pick: Tensor, state: Iterable[StateTensor], slots: int = 0
 ) -> list[Tensor]:
-    """The inputs on which new rows take in all of ``tokens`` [B, T], and are shown ``slots``."""
+    """Return the inputs of a step that prefills empty rows with ``tokens`` [B, T].
+
+    The step sees ``slots`` slots of each head.
+    """
     rows, count = tokens.shape
     zeros = tokens.new_zeros
     given = StepInputs(tokens, zeros(rows), zeros(rows), zeros(rows) + count, pick.to(tokens))
@@ -83,12 +90,12 @@ def first_step(
 
 
 def whole_sequence(gm: fx.GraphModule, tokens: Tensor, pick: Tensor) -> list[Tensor]:
-    """For a step graph without a cache, and ``tokens`` [T]."""
+    """Return the inputs on which a step graph without a cache runs all of ``tokens`` [T]."""
     return first_step(tokens[None].to(facts(gm).device), pick, facts(gm).recurrent)
 
 
 def example_extras(gm: fx.GraphModule, layout: Layout, tokens: Tensor) -> list[Tensor]:
-    """What follows the state, if the graph is wide."""
+    """Return examples of the optional inputs, which follow the state in an embeddings step."""
     inputs = len(gm.graph.find_nodes(op="placeholder")) - bool(facts(gm).blocks)
     if inputs == len(StepInputs._fields) + len(layout.tensors):
         return []
@@ -108,6 +115,6 @@ def example_extras(gm: fx.GraphModule, layout: Layout, tokens: Tensor) -> list[T
 def example_step(
     layout: Layout, device: torch.device | str, rows: int, tokens: int, slots: int
 ) -> list[Tensor]:
-    """For one with a cache, and up to so many tokens and slots."""
+    """Return example inputs of a step with a cache, for up to so many tokens and slots."""
     ids = torch.zeros(rows, min(tokens, layout.longest_step), dtype=torch.int64, device=device)
     return first_step(ids, torch.arange(ids.numel()), layout.tensors, slots)

@@ -1,1 +1,1 @@
-"""From an understood graph to one rank's part of it."""
+"""From a canonical graph to one rank's share of it."""

@@ -34,6 +34,8 @@ Block = dict[Node, dict[Partition, Needed]]  # the nodes that are computed in pa
 
 @dataclass(frozen=True)
 class Rank:
+    """One process among those that share a model."""
+
     number: int
     of: int
     group: str  # the name of the process group
@@ -57,7 +59,8 @@ def shard_blocks(gm: fx.GraphModule, rank: Rank) -> fx.GraphModule:
         starts = list(filter(as_projection, block))
         # Two projections in a row, as in a low-rank adapter, are not worth a collective.
         if starts and any(op(node) == "attention" or is_pointwise(node) for node in block):
-            _BlockSplitter(gm, rank, block, made, kv_heads).split(projection, wanted)
+            splitter = _BlockSplitter(gm, rank, block=block, made=made, kv_heads=kv_heads)
+            splitter.split(projection, wanted)
             split_modules |= set(map(graphs.module_path, [end, *starts]))
             for node in sorted([end, *block], reverse=True):
                 gm.graph.erase_node(node)
@@ -78,15 +81,18 @@ def _splits_to_slices(gm: fx.GraphModule) -> None:
 
 
 def _trace_back(end: Node, wanted: Needed) -> Block:
-    """From the last node to the first, so that all of a node's users are known when it is met."""
+    """Find the nodes that can be computed in parts, from the last to the first.
+
+    In that order, all of a node's users are known when it is met.
+    """
     asked = {node: {part: None} for node, part in wanted.items()}
     in_part = {(end, node) for node in wanted}
     block: Block = {}
     while asked:
         node = max(asked)
-        cache_spec = {part: partitions.needed(node, part) for part in asked.pop(node)}
-        known = {part: needed for part, needed in cache_spec.items() if needed is not None}
-        if len(known) == len(cache_spec) and all((user, node) in in_part for user in node.users):
+        needs = {part: partitions.needed(node, part) for part in asked.pop(node)}
+        known = {part: needed for part, needed in needs.items() if needed is not None}
+        if len(known) == len(needs) and all((user, node) in in_part for user in node.users):
             block[node] = known
             for needed in known.values():
                 for x, part in needed.items():

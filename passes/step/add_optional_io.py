@@ -1,11 +1,12 @@
-"""Make a step wide: let it take vectors, offsets and an encoder's keys, and give hidden states.
+"""Make the embeddings step, which has the optional inputs and outputs beside a step's own.
 
     x = embedding(tokens)               x = where(tokens < 0, vectors[-1 - tokens], embedding(...))
     rotary(positions)           ->      rotary(positions + offsets)
     cross_attention(q, example...)      cross_attention(q, source_keys, source_values, source_bias)
     return head(h)                      return cat([head(h), h], 1)
 
-A step on ids alone does none of this, so it has a graph of its own.
+It takes input embeddings, offsets of positions or the encoder KV, and gives hidden states. A step
+on ids alone does none of this, so it has a graph of its own.
 """
 
 from torch import fx
@@ -21,7 +22,7 @@ from ..ir.nodes import aten, dtype, source
 def add_optional_io(
     gm: fx.GraphModule, optional_io: OptionalIO, apart: bool = False
 ) -> fx.GraphModule:
-    """The graph takes both extras, but uses only those of these ports.
+    """Add inputs for embeddings and offsets, and use those that ``optional_io`` names.
 
     With ``apart``, the hidden states are a result of their own, beside the new state.
     """
@@ -29,9 +30,10 @@ def add_optional_io(
     tokens = steps.inputs(gm).tokens
     vectors, offsets = (graphs.add_input(gm, name) for name in OptionalInputs._fields[:2])
     assert all(cut for cut, size in zip(cuts, optional_io, strict=False) if size), (
-        "a pass hid a seam"
+        "a pass hid a module boundary"
     )
-    facts(gm).fake_mode, facts(gm).optional_io = None, optional_io
+    facts(gm).fake_mode = None
+    facts(gm).optional_io = optional_io
     if optional_io.width and (x := cuts.embedded):
         packed = next(user for user in tokens.users if user.target is aten.reshape.default)
         with before(gm, packed) as emit:
@@ -56,11 +58,11 @@ def add_optional_io(
             else:
                 steps.set_results(gm, emit(aten.cat.default, [logits, hidden], 1), updates)
     if optional_io.sources:
-        _take_source(gm, optional_io)
+        _take_encoder_kv(gm, optional_io)
     return graphs.finish(gm)
 
 
-def _take_source(gm: fx.GraphModule, optional_io: OptionalIO) -> None:
+def _take_encoder_kv(gm: fx.GraphModule, optional_io: OptionalIO) -> None:
     bias, *arrays = [graphs.add_input(gm, name) for name in optional_io.source_dims()]
     sites = graphs.find(gm, cross_attention)
     for site, keys, values in zip(sites, arrays[::2], arrays[1::2], strict=True):

@@ -18,7 +18,7 @@ from ..ir.nodes import aten, source
 
 
 def isolate_sites(gm: fx.GraphModule, recordings: Sequence[Sequence[Tensor]]) -> fx.GraphModule:
-    """``recordings`` has the tensors that each site takes. The new graph shares them."""
+    """Make each site read its inputs from ``recordings``, whose tensors the graph shares."""
     facts(gm).fake_mode = None
     replayed: dict[Node, Node] = {}
     outputs = []
@@ -28,8 +28,8 @@ def isolate_sites(gm: fx.GraphModule, recordings: Sequence[Sequence[Tensor]]) ->
             for number, tensor in enumerate(tensors):
                 if (old := source(site, number)) not in replayed:
                     table = emit.constant("recording", tensor)
-                    lookup = aten.index_select.default, table, 0, rows
-                    replayed[old] = emit.shaped(old.meta["val"], *lookup)
+                    like = old.meta["val"]
+                    replayed[old] = emit.shaped(like, aten.index_select.default, table, 0, rows)
             site.args = tuple(replayed[source(site, number)] for number in range(len(tensors)))
         with before(gm, site.next) as emit:
             output = emit.shaped(site.meta["val"][0], operator.getitem, site, 0)

@@ -34,7 +34,7 @@ def pick_logits(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def _tail(gm: fx.GraphModule) -> list[Node]:
-    """The longest run of last nodes that has no state, and whose inputs can be picked from."""
+    """Return the longest run of last nodes that has no state, and inputs to pick from."""
     nodes = list(gm.graph.nodes)[:-1]
     stateful = (attention, slots.running_sum, carry_previous, cross_attention)
     last = max(i for i, n in enumerate(nodes) if n.op == "call_module" or n.target in stateful)

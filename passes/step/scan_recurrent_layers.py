@@ -38,17 +38,17 @@ def scan_recurrent_layers(gm: fx.GraphModule, cells: Sequence[fx.GraphModule]) -
         real, _ = steps.real_and_positions(gm)
         with before(gm, node) as emit:
             cell = cells[arguments(node)["cell"]]
-            node.replace_all_uses_with(_inline(emit, node, cell, f"scan_{number}", real))
+            node.replace_all_uses_with(_inline(emit, node, cell, name=f"scan_{number}", real=real))
     return graphs.finish(gm)
 
 
-def _inline(emit: Emitter, node: Node, cell: fx.GraphModule, name: str, real: Node) -> Node:
+def _inline(emit: Emitter, node: Node, cell: fx.GraphModule, *, name: str, real: Node) -> Node:
     """Copy the work around a cell's loop into the graph, and call the loop between."""
     gm = emit.gm
     x, *state = cell.graph.find_nodes(op="placeholder")
     returned: Any = cell.graph.output_node().args[0]
     y, *new_state = returned
-    loop = _find_loop(cell, x, state, y, new_state)
+    loop = _find_loop(cell, x=x, state=state, y=y, new_state=new_state)
     copies: dict[Node, Any] = {x: emit.reshape(source(node), [TOKENS, 1, sizes(source(node))[2]])}
 
     def copy(n: Node) -> Node:
@@ -76,7 +76,7 @@ def _inline(emit: Emitter, node: Node, cell: fx.GraphModule, name: str, real: No
 
 
 def _find_loop(
-    cell: fx.GraphModule, x: Node, state: list[Node], y: Node, new_state: list[Node]
+    cell: fx.GraphModule, *, x: Node, state: list[Node], y: Node, new_state: list[Node]
 ) -> Loop:
     from_input = graphs.descendants(cell, [x])
     from_state = graphs.descendants(cell, state)
@@ -104,7 +104,7 @@ def _read_outside(nodes: set[Node]) -> list[Node]:
 
 
 def _is_by_row(node: Node) -> bool:
-    """Only such a tensor can cross the edge of the loop, where tokens become rows."""
+    """Return whether a tensor can cross the edge of the loop, where tokens become rows."""
     return time_dims(node) == [0] and sizes(node)[0] == TOKENS
 
 

@@ -52,7 +52,7 @@ def run(args: Namespace) -> None:
             say(f"Wrote {args.plot}")
 
     assert lm.graph_module is not None
-    for when, graph in (("before", program.model.traces.graph), ("after", lm.graph_module)):
+    for when, graph in (("before", program.model.path.graph), ("after", lm.graph_module)):
         if args.graph in (when, "both"):
             content[f"graph_{when}"] = show_graph(graph)
             sections.append(f"# The graph {when} rewriting\n{content[f'graph_{when}']}")

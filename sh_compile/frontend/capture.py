@@ -1,7 +1,7 @@
 """Capture a model's cache-free forward pass over one sequence, as a functional ATen graph."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +10,22 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_map
 
-from ..errors import UnsupportedModelError, first_line
-from ..passes import EXAMPLE_LENGTH, VIEW_RULES, Facts, Origin, facts, set_facts, set_origin
+from ..errors import UnsupportedModelError
+from ..passes import (
+    EXAMPLE_LENGTH,
+    VIEW_RULES,
+    Facts,
+    Origin,
+    ancestors,
+    facts,
+    set_facts,
+    set_origin,
+)
 from ..report import Limit
 from . import lines, patches
 from .decoder import Decoder, device_of, module_name
 from .lengths import traced_lengths
+from .scratch import Assignment
 from .tracing import ASKS_FOR_VALUES
 from .values import refuse_questions
 
@@ -24,6 +34,10 @@ FIXES_LENGTH = (
     "it loops over the tokens or fixes their number. Compute all positions at once, as with "
     "torch.arange(tokens), and keep their number out of range() and int()"
 )
+HASHES_LENGTH = (
+    "it looks something up by the number of tokens, in a dictionary or a cached function, and a "
+    "trace cannot tell what it finds there. Keep the one mask or table in an attribute instead"
+)
 WRITES = (
     "the forward pass changes this tensor. If it is a cache, switch that off, or attend to the "
     "keys and values that were just computed and store nothing"
@@ -31,14 +45,21 @@ WRITES = (
 
 
 def capture(
-    decoder: Decoder, name: str, limits: Sequence[Limit] = (), length: int = EXAMPLE_LENGTH
+    decoder: Decoder,
+    name: str,
+    limits: Sequence[Limit] = (),
+    length: int = EXAMPLE_LENGTH,
+    is_fixed: bool = False,
 ) -> fx.GraphModule:
-    """``forward(tokens [1, T]) -> logits``. Its facts say for which lengths the graph holds."""
+    """Return ``forward(tokens [1, T]) -> logits``. Its facts say for which lengths it holds.
+
+    With ``is_fixed``, T is no symbol but ``length`` itself.
+    """
     for module in decoder.modules():
         if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder):
             _read_mask_as_given(module)
     example = torch.arange(length, device=device_of(decoder))[None] % 2
-    program = _export(decoder, (example,), ({1: Dim.DYNAMIC},), name)
+    program = _export(decoder, (example,), None if is_fixed else ({1: Dim.DYNAMIC},), name)
     gm = _to_graph_module(program, name)
     (tokens,) = gm.graph.find_nodes(op="placeholder")
     refuse_questions(gm, tokens)
@@ -46,6 +67,8 @@ def capture(
     output = gm.graph.output_node()
     output.args = (output.args[0][0],)  # type: ignore[index]
     gm.recompile()
+    if is_fixed:
+        return gm
     traced, facts(gm).unproved_lengths = traced_lengths(program, tokens.meta["val"].shape[1])
     facts(gm).branch = traced
     facts(gm).limit = min(filter(None, [traced, *limits]), key=lambda x: x.tokens, default=None)
@@ -53,10 +76,24 @@ def capture(
 
 
 def capture_cell(cell: nn.Module, example: tuple[Any, ...], name: str) -> fx.GraphModule:
-    """``forward(x [B, 1, W], *state) -> (y, *new state)``, for any number of rows."""
+    """Return ``forward(x [B, 1, W], *state) -> (y, *new state)``, for any number of rows."""
     shapes = tree_map(lambda _: {0: Dim.DYNAMIC}, example)
-    refuse_questions(gm := _to_graph_module(_export(cell, example, shapes, name), name))
+    gm = _to_graph_module(_export(cell, example, shapes, name), name)
+    refuse_questions(gm)
     return gm
+
+
+def has_extreme_sizes(gm: fx.GraphModule) -> bool:
+    """Return whether a graph takes the ``max`` or ``min`` of the length and something else."""
+    return any(node.target in (torch.sym_max, torch.sym_min) for node in gm.graph.nodes)
+
+
+def refuse_replaced_buffers(gm: fx.GraphModule, assigned: Collection[Assignment]) -> None:
+    """Refuse a forward pass that reads a buffer and stores another: that is state, and no table."""
+    replaced = {x.path for x in assigned if x.replaces_buffer}
+    for node in ancestors([gm.graph.output_node()]):
+        if node.op == "get_attr" and node.target in replaced:
+            raise UnsupportedModelError(str(node.target), "setattr", WRITES)
 
 
 def _export(module: nn.Module, args: tuple[Any, ...], shapes: Any, name: str) -> ExportedProgram:
@@ -70,16 +107,18 @@ def _export(module: nn.Module, args: tuple[Any, ...], shapes: Any, name: str) ->
         ):
             program = torch.export.export(module, args, dynamic_shapes=shapes)
             _refuse_writes(program)
-            # Functionalising takes twice as long as the export, and most models do not need it.
+            # Functionalizing takes twice as long as the export, and most models do not need it.
             return program if _is_functional(program) else program.run_decompositions({})
     except UnsupportedModelError:
         raise
     except Exception as error:
-        reason = first_line(error)
+        reason = f"it cannot be traced ({lines.describe_failure(error)})"
         line = lines.of_error(error)
         if "specialized it to be a constant" in str(error):
             reason = FIXES_LENGTH
             line = next(iter(fixing), line)
+        elif "unhashable type: non-nested SymInt" in str(error):
+            reason = HASHES_LENGTH
         elif "data-dependent" in str(error):
             reason = ASKS_FOR_VALUES
         culprit = _culprit(error, module) or name
@@ -87,7 +126,7 @@ def _export(module: nn.Module, args: tuple[Any, ...], shapes: Any, name: str) ->
 
 
 def _refuse_writes(program: ExportedProgram) -> None:
-    """To a weight, a buffer or an attribute, or to a view of one."""
+    """Refuse a write in place to a weight, a buffer or an attribute, or to a view of one."""
     stored = {s.arg.name: s.target for s in program.graph_signature.input_specs if s.target}
     for node in program.graph.nodes:
         schema = getattr(node.target, "_schema", None)
@@ -103,7 +142,7 @@ def _refuse_writes(program: ExportedProgram) -> None:
 
 
 def _is_functional(program: ExportedProgram) -> bool:
-    """Whether it changes no tensor, and has only operations that ``normalize`` expects."""
+    """Return whether it changes no tensor, and has only operations that ``normalize`` expects."""
 
     def is_plain(target: Any) -> bool:
         if not isinstance(target, torch._ops.OpOverload):
@@ -119,7 +158,7 @@ def _is_functional(program: ExportedProgram) -> bool:
 
 
 def _to_graph_module(program: ExportedProgram, name: str) -> fx.GraphModule:
-    """The program's graph, with weights as attributes that share the model's memory."""
+    """Return the program's graph, with weights as attributes that share the model's memory."""
     for spec in program.graph_signature.output_specs:
         if spec.kind != OutputKind.USER_OUTPUT:
             target = str(spec.target).removeprefix("model.")
@@ -161,7 +200,7 @@ def _check_static(node: fx.Node, module: str, line: str) -> None:
 
 
 def _culprit(error: BaseException, root: nn.Module) -> str | None:
-    """The innermost module that was running when the error was raised."""
+    """Return the innermost module that was running when the error was raised."""
     paths = {id(module): path for path, module in root.named_modules()}
     found = None
     trace = error.__traceback__
@@ -172,7 +211,7 @@ def _culprit(error: BaseException, root: nn.Module) -> str | None:
 
 
 def _read_mask_as_given(module: nn.Module) -> None:
-    """Without a hint, torch's stacks compare the mask with a causal one, which cannot be traced."""
+    """Keep torch's transformer stacks from comparing a mask with a causal one, untraceably."""
     forward = module.forward
     hint = "is_causal" if isinstance(module, nn.TransformerEncoder) else "tgt_is_causal"
 

@@ -16,10 +16,10 @@ def is_library(frame: FrameType) -> bool:
 class IsCompiling(int):
     """An answer that equals False, and is false to the model's own code but true to libraries."""
 
-    admits = was_asked = False  # by the model's own code
+    was_asked = False  # by the model's own code
 
     def __bool__(self) -> bool:
         if is_library(sys._getframe(1)):
             return True
         self.was_asked = True
-        return self.admits
+        return False

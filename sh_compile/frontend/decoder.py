@@ -17,7 +17,7 @@ CallModel = Callable[[nn.Module, Tensor], Any]
 
 
 def weight_sharing_copy(model: nn.Module) -> nn.Module:
-    """A copy in evaluation mode that shares the weights, and that we may change as we like."""
+    """Return a copy in evaluation mode that shares the weights, and that we may change."""
     memo: dict[int, Any] = {}
     modules = list(model.modules())
     for module in modules:
@@ -37,7 +37,7 @@ def weight_sharing_copy(model: nn.Module) -> nn.Module:
 
 
 def _shared(x: Tensor) -> Tensor:
-    """A tensor that was made in inference mode cannot be traced, but another on its memory can."""
+    """Return the tensor, or an alias if it was made in inference mode and cannot be traced."""
     if type(x) not in (Tensor, nn.Parameter) or not x.is_inference():
         return x
     alias = torch.empty(0, dtype=x.dtype, device=x.device)
@@ -46,6 +46,7 @@ def _shared(x: Tensor) -> Tensor:
 
 
 def call_plain(model: nn.Module, tokens: Tensor) -> Any:
+    """Call a model on ids, with a mask of ones if its ``forward`` demands one."""
     mask = inspect.signature(model.forward).parameters.get("attention_mask")
     if mask is not None and mask.default is mask.empty:
         return model(tokens, attention_mask=torch.ones_like(tokens))
@@ -76,7 +77,7 @@ class Decoder(nn.Module):
 
 
 def module_name(path: str) -> str:
-    """A path within a ``Decoder``, as the user knows it."""
+    """Return a module's path within a ``Decoder`` as the user knows it."""
     return path.removeprefix("model").removeprefix(".")
 
 

@@ -11,7 +11,7 @@ from ..report import Limit
 def traced_lengths(
     program: ExportedProgram, length: torch.SymInt
 ) -> tuple[Limit | None, tuple[int, ...]]:
-    """Up to which length the trace holds, and the short lengths for which it may not."""
+    """Return up to which length a trace holds, and the short lengths for which it may not."""
     symbol = length.node.expr
     env = length.node.shape_env
     guards = {guard.expr for guard in env.guards}
@@ -21,14 +21,14 @@ def traced_lengths(
     top = good = int(min(bounds.upper, LONGEST))
     for guard in guards:
         # table[:T] is contiguous just when it is the whole table. That is no branch of the model's.
-        last = top - isinstance(guard, sympy.Ne)
+        last = top - 1 if isinstance(guard, sympy.Ne) else top
         if (end := holds_up_to(guard, length.node.hint, last)) < last:
             good = min(good, end)
 
-    def is_doubtful(tokens: int) -> bool:
+    def is_unproved(tokens: int) -> bool:
         at = {symbol: sympy.Integer(tokens)}
         return tokens < bounds.lower or not all(guard.xreplace(at) for guard in guards)
 
     reason = "the model's code takes another path for longer sequences"
     limit = Limit(good, reason) if good < LONGEST else None
-    return limit, tuple(filter(is_doubtful, range(1, EXAMPLE_LENGTH)))
+    return limit, tuple(filter(is_unproved, range(1, min(length.node.hint, EXAMPLE_LENGTH + 1))))

@@ -1,15 +1,20 @@
 """Where in a model's own code something happened, as FILE:NUMBER."""
 
+import dis
 import inspect
 import re
 import sys
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+from types import FrameType
 
 import torch
 from torch import fx, nn
 
+from ..errors import first_line
+
+SLIPS = LookupError, AssertionError, AttributeError, StopIteration
 PACKAGE = Path(__file__).parents[1]
 LIBRARY = Path(torch.__file__).parent
 NOT_ITS_OWN = tuple(f"{folder}/" for folder in (PACKAGE, LIBRARY, LIBRARY.with_name("einops")))
@@ -18,7 +23,10 @@ STANDARD = str(Path(inspect.__file__).parent)
 
 
 def _innermost(frames: Iterable[tuple[str, object]]) -> str:
-    """The frames come innermost first. Those past the nearest call of ours are the caller's."""
+    """Return the model's innermost line among frames that are given innermost first.
+
+    The frames past the nearest call of ours are the caller's, and not the model's.
+    """
     for file, number in frames:
         if file == OUR_CALL:
             break
@@ -29,21 +37,30 @@ def _innermost(frames: Iterable[tuple[str, object]]) -> str:
 
 
 def of_error(error: BaseException) -> str:
+    """Return the model's line at which an error was raised."""
     frames = [(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
     return _innermost(reversed(frames))
 
 
+def comes_from_model(error: BaseException) -> bool:
+    """Return whether an error was raised within a call of the user's model."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_filename == OUR_CALL for frame, _ in frames)
+
+
 def of_caller() -> str:
+    """Return the model's line that is running now."""
     return _innermost((f.f_code.co_filename, n) for f, n in traceback.walk_stack(sys._getframe()))
 
 
 def of_node(node: fx.Node) -> str:
+    """Return the model's line that made an exported node."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     return _innermost(reversed(frames))
 
 
 def of_model(model: object) -> str:
-    """The start of its ``forward``."""
+    """Return the first line of a model's ``forward``."""
     forward = inspect.unwrap(model.forward) if isinstance(model, nn.Module) else None
     code = getattr(forward, "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
@@ -54,3 +71,31 @@ def own_frame(stack: traceback.StackSummary) -> traceback.StackSummary:
     line = _innermost((frame.filename, frame.lineno) for frame in reversed(stack))
     own = [frame for frame in stack if f"{frame.filename}:{frame.lineno}" == line]
     return traceback.StackSummary.from_list(own[-1:])
+
+
+def asking_frame(frame: FrameType) -> FrameType:
+    """Return the innermost frame, from this one outward, that is neither ours nor torch's."""
+    while frame.f_back and frame.f_code.co_filename.startswith(NOT_ITS_OWN):
+        frame = frame.f_back
+    return frame
+
+
+def raised_on_purpose(error: BaseException) -> bool:
+    """Return whether an error comes from a ``raise`` or an ``assert`` in the model's own code."""
+    trace = error.__traceback__
+    while trace is not None and trace.tb_next is not None:
+        trace = trace.tb_next
+    if trace is None or error.__context__ is not None:
+        return False
+    code = trace.tb_frame.f_code
+    is_raise = dis.opname[code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+    return is_raise and bool(_innermost([(code.co_filename, trace.tb_lineno)]))
+
+
+def describe_failure(error: BaseException) -> str:
+    """Quote an error, unless it is a slip inside the tracer, which would tell a user nothing."""
+    frames = [(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
+    is_the_models = bool(_innermost(frames[-1:]))
+    if is_the_models or not isinstance(error, SLIPS):
+        return first_line(error)
+    return "the tracer has no rule for what this line does"

@@ -25,9 +25,11 @@ from torch.nn.attention import flex_attention
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from . import flex, lines
-from .compiling import IsCompiling
+from .compiling import IsCompiling, is_library
 
 Function = Callable[..., Any]
+PYTHON_MAX = max
+PYTHON_MIN = min
 
 # torch.compile holds this lock while it compiles, and so never reads a patched function. It also
 # saves and restores the same global flags as torch.export.
@@ -142,20 +144,47 @@ Condition = Callable[[torch.SymBool, types.FrameType], bool | None]
 
 @contextlib.contextmanager
 def answering_conditions(answer: Condition) -> Iterator[None]:
-    """Call ``answer`` with each condition on sizes that Python code tests, and the testing frame.
+    """Call ``answer`` with each condition on sizes that code outside torch tests, and its frame.
 
     If it returns None, torch decides as usual.
     """
-    plain = torch.SymBool.__bool__
+    with LOCK:
+        plain = torch.SymBool.__bool__
+        thread = threading.get_ident()
+        of_a_size = torch.SymInt.__bool__.__code__  # which `if size:` goes through
 
-    def asked(condition: torch.SymBool) -> bool:
-        frame = sys._getframe()
-        while frame.f_globals is globals() and frame.f_back:
-            frame = frame.f_back
-        given = answer(condition, frame)
-        return plain(condition) if given is None else given
+        def asked(condition: torch.SymBool) -> bool:
+            frame = sys._getframe(2 if sys._getframe(1).f_code is of_a_size else 1)
+            is_torch = frame.f_globals.get("__name__", "").partition(".")[0] == "torch"
+            is_ours = threading.get_ident() == thread and not is_torch
+            given = answer(condition, frame) if is_ours else None
+            return plain(condition) if given is None else given
 
-    with _replaced(torch.SymBool, "__bool__", asked):
+        # An export keeps an `assert` that it cannot decide, which it knows by the first frame that
+        # is not in its own files. So this frame must pass for one of those.
+        asked.__code__ = asked.__code__.replace(co_filename=plain.__code__.co_filename)
+        with _set(torch.SymBool, "__bool__", asked):
+            yield
+
+
+@contextlib.contextmanager
+def branching_on_extremes() -> Iterator[None]:
+    """Make ``max`` and ``min`` of sizes branch in the model's own code, as Python's own do.
+
+    An export replaces them by functions that give a symbolic maximum or minimum.
+    """
+
+    def in_own_code(python: Function, exported: Function) -> Function:
+        def extreme(*args: Any, **kwargs: Any) -> Any:
+            caller = sys._getframe(2)  # past _by_thread's
+            return (exported if is_library(caller) else python)(*args, **kwargs)
+
+        return extreme
+
+    with (
+        _replaced(builtins, "max", in_own_code(PYTHON_MAX, builtins.max)),
+        _replaced(builtins, "min", in_own_code(PYTHON_MIN, builtins.min)),
+    ):
         yield
 
 

@@ -18,6 +18,7 @@ from .tracing import ASKS_FOR_VALUES
 
 
 def refuse_questions(gm: fx.GraphModule, tokens: Node | None = None) -> None:
+    """Refuse a graph in which Python code has asked for a value that it needs."""
     varying = descendants(gm, [tokens] if tokens else [], sizes=True)
     for node in gm.graph.nodes:
         if op(node) in ("item", "_local_scalar_dense"):
@@ -32,7 +33,7 @@ def refuse_questions(gm: fx.GraphModule, tokens: Node | None = None) -> None:
 
 
 def _always_holds(test: Node, number: Node) -> bool:
-    """Whether it is what is left of ``assert number <= bound``, and the number cannot be more."""
+    """Return whether a node is what is left of ``assert number <= bound``, which cannot fail."""
     if test.target is not operator.le or test.args[0] is not number or test.users:
         return False
     most = upper_bound(source(number))
@@ -41,7 +42,7 @@ def _always_holds(test: Node, number: Node) -> bool:
 
 
 def upper_bound(x: Node) -> int | torch.SymInt | None:
-    """A bound on each entry of a tensor that counts."""
+    """Return a bound on each entry of a tensor that counts, or None."""
     if (kind := getattr(x.meta["val"], "dtype", None)) == torch.bool:
         return 1
     if kind != torch.int64 or op(x) not in ("sum", "max", "amax", "to", "_to_copy"):

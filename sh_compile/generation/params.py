@@ -16,6 +16,8 @@ from pydantic import (
 )
 
 GENERATION_CONFIG = "generation_config.json"
+# A setting of our own in it: the reason, if to generate from the model's logits would be wrong.
+NO_GENERATION = "why_no_generation"
 # To give one of these is to ask for sampling.
 SAMPLING_FIELDS = "temperature", "top_k", "top_p", "min_p"
 # For these, None means an empty list. For all others it means no change.
@@ -27,6 +29,7 @@ IGNORED_FIELDS = (
     "decoder_start_token_id", "use_cache", "cache_implementation", "cache_config", "max_cache_len",
     "return_dict_in_generate", "output_scores", "output_logits", "disable_compile",
     "compile_config", "prefill_chunk_size", "low_memory", "continuous_batching_config",
+    NO_GENERATION,  # which `SamplingParams.from_config` refuses, with its own reason
 )  # fmt: skip
 # Those that change none at 1. Any other field changes none if it is zero or empty.
 FACTOR_FIELDS = (
@@ -73,6 +76,8 @@ class SamplingParams(BaseModel):
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         """Take the settings that a ``generation_config.json`` has. It must ask for sampling."""
+        if reason := config.get(NO_GENERATION):
+            raise ValueError(reason)
         known = {name: config[name] for name in cls.model_fields if config.get(name) is not None}
         return cls().updated({"do_sample": False} | known)
 

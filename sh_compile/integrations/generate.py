@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, MaxLengthCriteria
 
 from ..distributed.ranks import Ranks
+from ..generation.params import NO_GENERATION
 from ..runtime import NO_EMBEDDINGS, Engine, pin_per_row
 from .decoding import Decoding
 from .input_processor import InputProcessor, ProcessedInputs
@@ -49,6 +50,8 @@ class BudgetedGenerationMixin(GenerationMixin):
 
         ``pin`` is the number of first tokens that are never evicted, or one number for each row.
         """
+        if reason := getattr(self.generation_config, NO_GENERATION, None):
+            raise ValueError(reason)
         multimodal = self.input_processor.multimodal
         refused = set(REFUSED) - (multimodal.inputs if multimodal else {self.main_input_name})
         given = dict(zip(_POSITIONAL_ARGUMENTS, args, strict=False)) | kwargs

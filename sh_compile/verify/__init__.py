@@ -2,7 +2,7 @@
 
 from .changes import ReferenceLogits
 from .copies import Expected, expect
-from .far import verify_batches, verify_far
+from .far import verify_far
 from .fingerprint import logit_fingerprint
 from .numerics import TOLERANCES, arithmetic, logit_error, verify_numerics
 from .optional_io import verified_optional_io, verified_sources

@@ -1,4 +1,4 @@
-"""A folder that has just been written against the graph that it came from.
+"""Check a folder that has just been written against the graph that it came from.
 
 What to expect is noted first, so that the two need not be in memory at once.
 """
@@ -22,6 +22,8 @@ LARGEST_FIRST = 4096  # slots; the time of a row's first eviction may grow with 
 
 
 class Expected(NamedTuple):
+    """What a written copy of a model must reproduce."""
+
     model: str  # its name, for messages
     logits: Tensor
     rounded: Tensor  # the same, with other rounding
@@ -29,8 +31,9 @@ class Expected(NamedTuple):
     kept: dict[tuple[int, bool], Tensor]  # the positions after an eviction of each kind
 
     def verify(self, copy: Engine, culprit: str) -> None:
-        pair = _logits(copy), self.logits
-        if difference := verify_numerics(*pair, self.noise, lambda: self.rounded):
+        if difference := verify_numerics(
+            _logits(copy), self.logits, self.noise, lambda: self.rounded
+        ):
             raise UnsupportedModelError(self.model, culprit, difference)
         for key, kept in self.kept.items():
             heads = zip(_kept(copy, *key), kept, strict=True)
@@ -40,19 +43,21 @@ class Expected(NamedTuple):
 
 
 def expect(engine: Engine, report: Report, evictions: bool = True) -> Expected:
-    # In a quantised cache, and in the inputs of rounded weights, a last bit can mean another level.
+    """Run an engine, and return what a copy of it must give."""
+    # In a quantized cache or matmul, a last bit can mean another level.
     has_levels = report.kv_bits or report.weight_bits
     own = torch.bfloat16 if has_levels else getattr(torch, engine.layout.dtype)
-    with OtherRounding(noise := arithmetic(own, engine.device.name)):
+    noise = arithmetic(own, engine.device.name)
+    with OtherRounding(noise):
         rounded = _logits(engine)
     kinds = {kind: key for key, kind in eviction_kinds(engine.layout).items() if evictions}
     tried = (key for kind, key in kinds.items() if not kind.first or kind.slots <= LARGEST_FIRST)
     kept = {key: _kept(engine, *key) for key in tried}
-    return Expected(report.model, _logits(engine), rounded, noise, kept)
+    return Expected(report.model, _logits(engine), rounded=rounded, noise=noise, kept=kept)
 
 
 def _logits(engine: Engine) -> Tensor:
-    """Of a batch, and of a single row."""
+    """Return the logits of a batch and of a single row, joined."""
     tokens = random_tokens(engine, exact_length(engine, 16))
     batches = tokens, tokens[:1, :5]
     logits = [stepwise_logits(engine, x, _cache(engine, len(x)))[0] for x in batches]
@@ -60,7 +65,7 @@ def _logits(engine: Engine) -> Tensor:
 
 
 def _cache(engine: Engine, rows: int) -> Cache:
-    """In an encoder-decoder, each row has a source of another length."""
+    """Return an empty cache. In an encoder-decoder, each row's encoder KV has another length."""
     cache = engine.new_cache(rows)
     seeded = torch.Generator().manual_seed(0)
     shapes = engine.runner.optional_io.sources
@@ -74,7 +79,7 @@ def _cache(engine: Engine, rows: int) -> Cache:
 
 
 def _with_optional_io(engine: Engine, tokens: Tensor) -> Iterator[Tensor]:
-    """The logits after a vector with offsets."""
+    """Yield the logits of a prompt with an input embedding and offsets, if the model takes any."""
     optional_io = engine.runner.optional_io
     vectors = InputEmbeddings()
     tokens = tokens[:, :3].clone()

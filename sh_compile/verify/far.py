@@ -1,37 +1,26 @@
-"""A step graph without a cache against the original, on a long sequence in a batch."""
+"""Check a step graph without a cache against the original, on a long sequence in a batch."""
 
 import functools
 
 import torch
 from torch import Tensor, fx
 
-from ..errors import UnsupportedModelError, first_line
+from ..errors import UnsupportedModelError
 from ..frontend.decoder import Decoder
 from ..passes import facts, whole_sequence
 from .numerics import verify_numerics
-from .rewriting import VERIFIED_LENGTH, first_logits
+from .rewriting import VERIFIED_LENGTH, failed, first_logits
 
 LONGEST, LONGEST_SCAN = 512, 96  # a recurrent layer takes the tokens one by one
 # Capture's time grows with a graph's nodes, and the check's with weights times tokens. At this
 # rate it adds a sixth or so, on a CPU.
 WORK_PER_NODE = 1.2e7
-BATCHES = 3, 5, 16, 65
 TRIES = 3  # rounding may send a token to another expert, but not in every text
 
 
 def verify_far(step: fx.GraphModule, original: Decoder, dtype: torch.dtype, longest: int) -> None:
-    _verify(step, original, dtype, (2, min(affordable_length(step, original), longest)))
-
-
-def verify_batches(step: fx.GraphModule, original: Decoder, dtype: torch.dtype) -> None:
-    """For a model whose rows could not be proved independent."""
-    for rows in BATCHES:
-        _verify(step, original, dtype, (rows, min(4, facts(step).longest)))
-
-
-def _verify(
-    step: fx.GraphModule, original: Decoder, dtype: torch.dtype, shape: tuple[int, int]
-) -> None:
+    """Refuse the model unless the graph gives its logits, on as many tokens as are affordable."""
+    shape = 2, min(affordable_length(step, original), longest)
     found = facts(step)
     seeded = torch.Generator().manual_seed(1)
     for _ in range(TRIES):
@@ -40,7 +29,7 @@ def _verify(
             if (reason := _difference(step, original, tokens, dtype)) is None:
                 return
         except (IndexError, RuntimeError) as error:
-            raise UnsupportedModelError(found.model, "forward", first_line(error)) from error
+            raise failed(found.model, error) from error
     raise UnsupportedModelError(found.model, "forward", reason or "")
 
 
@@ -65,12 +54,13 @@ def _difference(
 
 
 def _compare(ours: Tensor, original: Decoder, tokens: Tensor, dtype: torch.dtype) -> str | None:
-    """Piece by piece, so that a median cannot hide what begins late."""
+    """Compare piece by piece, so that a median cannot hide a difference that begins late."""
     expected = first_logits(original, tokens)
     again = functools.cache(functools.partial(first_logits, original, tokens))
     for start in range(0, len(expected), VERIFIED_LENGTH):
         piece = slice(max(min(start, len(expected) - VERIFIED_LENGTH), 0), start + VERIFIED_LENGTH)
-        pair = ours[-len(expected) :][piece], expected[piece]
-        if difference := verify_numerics(*pair, dtype, lambda at=piece: again()[at]):  # type: ignore[misc]
+        own = ours[-len(expected) :][piece]
+        difference = verify_numerics(own, expected[piece], dtype, lambda at=piece: again()[at])  # type: ignore[misc]
+        if difference:
             return f"within {tokens.shape[1]} tokens, {difference}"
     return None

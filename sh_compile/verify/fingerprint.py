@@ -1,4 +1,4 @@
-"""A few logits by which to know a model's graph again, however a later release spells it.
+"""The logit fingerprint: a few logits by which any release can know a model's graph again.
 
 Saved caches and export folders hold them, so the tokens and the entries must stay as they are.
 """
@@ -17,7 +17,7 @@ LEAST_NOISE = 3e-5  # of the logit scale; the kernels of other machines differ b
 
 
 def logit_fingerprint(step: fx.GraphModule, dtype: torch.dtype) -> LogitFingerprint:
-    """Of a step graph without a cache."""
+    """Return the fingerprint of a step graph without a cache."""
     at = torch.arange(min(TOKENS, facts(step).longest))
     tokens = (at + 1) * PRIME % facts(step).vocab_size
 

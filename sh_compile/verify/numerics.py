@@ -15,7 +15,7 @@ MOST_TOLERANCES = 200  # up to this
 
 
 def arithmetic(dtype: torch.dtype, device: torch.device | str) -> torch.dtype:
-    """The type whose rounding to expect. If the user has turned TF32 on, that is float16's."""
+    """Return the type whose rounding to expect. With TF32 turned on, that is float16."""
     tf32 = (
         torch.device(device).type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     )
@@ -23,7 +23,7 @@ def arithmetic(dtype: torch.dtype, device: torch.device | str) -> torch.dtype:
 
 
 def logit_error(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
-    """The distance between two [tokens, vocabulary] tensors, as a share of the logit scale."""
+    """Return the distance of two [tokens, vocabulary] tensors, as a share of the logit scale."""
     actual = actual.double().cpu()
     expected = expected.double().cpu()
     barred = expected.isinf() | (expected <= torch.finfo(dtype).min)  # tokens never to be chosen
@@ -38,7 +38,7 @@ def logit_error(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
 def verify_numerics(
     actual: Tensor, expected: Tensor, dtype: torch.dtype, again: Callable[[], Tensor] | None = None
 ) -> str | None:
-    """How the logits differ, if it is by more than rounding explains.
+    """Return how the logits differ, if it is by more than rounding explains.
 
     ``again`` computes ``expected`` anew. Some models magnify rounding, and that shows by how much.
     """
@@ -55,7 +55,7 @@ def verify_numerics(
 
 
 class OtherRounding(TorchDispatchMode):
-    """Moves products and attention scores by up to a last bit, as another kernel might."""
+    """Moves matmul results and attention scores by up to a last bit, as another kernel might."""
 
     MATMULS = "mm", "addmm", "bmm", "baddbmm"
 

@@ -1,4 +1,4 @@
-"""A wide step against a transformers model that is given vectors, positions or a source."""
+"""Check the embeddings step against a transformers model that is given more than ids."""
 
 from typing import Any
 
@@ -20,7 +20,10 @@ LENGTH = 6
 
 @torch.no_grad()
 def verified_optional_io(step: fx.GraphModule, original: Decoder, dtype: torch.dtype) -> OptionalIO:
-    """Those that give the original's results. A model that lacks one loses nothing else."""
+    """Return the optional inputs and outputs that give the original's results.
+
+    A model that lacks one loses nothing else.
+    """
     try:
         if (optional_io := find_cuts(step).optional_io) == OptionalIO():
             return optional_io
@@ -40,7 +43,7 @@ def verified_optional_io(step: fx.GraphModule, original: Decoder, dtype: torch.d
 def verified_sources(
     step: fx.GraphModule, original: Decoder, dtype: torch.dtype, device: Device
 ) -> OptionalIO:
-    """For an encoder-decoder, on two sources of unequal lengths. It is refused if that fails."""
+    """Check an encoder-decoder on two encoder outputs of unequal lengths, or refuse it."""
     found = facts(step)
     model = original.model
     ids = torch.randint(found.vocab_size, (2, LENGTH), generator=torch.Generator().manual_seed(2))
@@ -56,12 +59,14 @@ def verified_sources(
         raise UnsupportedModelError(
             found.model, "forward", "it caches other keys than it attends to"
         )
-    wide = pipeline.widen(step, optional_io)
+    embeddings_step = pipeline.widen(step, optional_io)
     stacked = EncoderKVBatch.of(sources, device).arrays
 
     def logits(row: int) -> Tensor:
         own = (x[row, None] for x in stacked)
-        return wide(*whole_sequence(step, ids[row], torch.arange(LENGTH)), None, None, *own)[0]
+        return embeddings_step(
+            *whole_sequence(step, ids[row], torch.arange(LENGTH)), None, None, *own
+        )[0]
 
     ours = torch.cat([logits(0), logits(1)])
     if difference := verify_numerics(ours, expected, dtype):
@@ -70,6 +75,7 @@ def verified_sources(
 
 
 def _both(step: fx.GraphModule, model: Any, optional_io: OptionalIO) -> tuple[Tensor, Any]:
+    """Return the embeddings step's result and the model's, on the same embeddings and offsets."""
     found = facts(step)
     seeded = torch.Generator().manual_seed(2)
     ids, other = torch.randint(found.vocab_size, (2, LENGTH), generator=seeded).to(found.device)
@@ -86,5 +92,5 @@ def _both(step: fx.GraphModule, model: Any, optional_io: OptionalIO) -> tuple[Te
         given["position_ids"] = (at + offsets.T)[:, None]
     settings = {"use_cache": False, "return_dict": True, "output_hidden_states": True}
     expected = model(**given, attention_mask=torch.ones_like(at)[None], **settings)
-    wide = pipeline.widen(step, optional_io)
-    return wide(*whole_sequence(step, ids, at[1:]), vectors, offsets)[0], expected
+    embeddings_step = pipeline.widen(step, optional_io)
+    return embeddings_step(*whole_sequence(step, ids, at[1:]), vectors, offsets)[0], expected

@@ -1,4 +1,4 @@
-"""A model with its cache against the original, in a padded batch of short sequences."""
+"""Check a model with its cache against the original, in a padded batch of short sequences."""
 
 import contextlib
 import functools
@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from ..errors import UnsupportedModelError, first_line
+from ..errors import UnsupportedModelError
+from ..frontend import lines
 from ..frontend.decoder import Decoder, device_of
 from ..frontend.patches import quietly
 from ..passes import Facts
@@ -25,16 +26,25 @@ def verify_rewriting(engine: Engine, original: Decoder, found: Facts) -> None:
     try:
         pairs = list(paired_logits(engine, original, tokens, found.unproved_lengths))
     except (IndexError, RuntimeError) as error:
-        raise UnsupportedModelError(found.model, "forward", first_line(error)) from error
+        raise failed(found.model, error) from error
     dtype = arithmetic(getattr(torch, engine.layout.dtype), found.device)
     for ours, expected, again in pairs:
         if difference := verify_numerics(ours, expected, dtype, again):
             raise UnsupportedModelError(found.model, "forward", difference)
 
 
+def failed(model: str, error: Exception) -> UnsupportedModelError:
+    """Return the refusal for an error during a comparison. It says which of the two has failed."""
+    if lines.comes_from_model(error):
+        message = str(error).strip().partition("\n")[0]
+        reason = f"the model itself fails on random tokens ({message})"
+        return UnsupportedModelError(model, "forward", reason, lines.of_error(error))
+    return UnsupportedModelError(model, "forward", "its rewritten graph fails on random tokens")
+
+
 @torch.no_grad()
 def first_logits(original: Decoder, tokens: Tensor) -> Tensor:
-    """Of the first row: [tokens, vocabulary], or only the last token's if the model gives that."""
+    """Return the first row's logits [tokens, vocabulary], or only its last token's."""
     with quietly():
         logits = original(tokens.to(device_of(original)))
     if len(tokens) > 1 and len(logits) not in (len(tokens), tokens.numel()):
@@ -43,7 +53,7 @@ def first_logits(original: Decoder, tokens: Tensor) -> Tensor:
 
 
 def exact_length(engine: Engine, most: int) -> int:
-    """The length up to which nothing is evicted."""
+    """Return the length, at most ``most``, up to which nothing is evicted."""
     return min([most, *engine.budgets, limit.tokens if (limit := engine.bounds.limit) else most])
 
 
@@ -55,7 +65,7 @@ def random_tokens(engine: Engine, length: int) -> Tensor:
 def stepwise_logits(
     engine: Engine, tokens: Tensor, cache: Cache | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Logits from a padded batch, in two calls of prefill and two of decode, and its mask."""
+    """Return a padded batch's logits from two prefill and two decode calls, and its mask."""
     rows, length = tokens.shape
     mask = torch.arange(length) >= (torch.arange(rows)[:, None] * 3) % length
     cuts = sorted({0, length // 3, max(length - 2, 0), length - 1, length})
@@ -68,7 +78,7 @@ def stepwise_logits(
 def paired_logits(
     engine: Engine, original: Decoder, tokens: Tensor, short_lengths: Iterable[int] = ()
 ) -> Iterator[Pair]:
-    """[tokens, vocabulary] each, for each row and for some short prefixes."""
+    """Yield our logits and the original's, for each row and for some short prefixes."""
     ours, mask = stepwise_logits(engine, tokens)
 
     def pair(row: int, prefix: int | None = None) -> Pair:

@@ -1,6 +1,8 @@
 """Fuzz the compiler with random decoders, or the stored formats with random damage.
 
 python -m tests.fuzz decoders|files [--count N] [--seed FIRST] [--jobs N]
+
+It prints its counts as it goes, with the seed from which an interrupted run can go on.
 """
 
 import argparse
@@ -32,10 +34,10 @@ def main():
         with multiprocessing.get_context("spawn").Pool(
             args.jobs, differential.prepare, (), 250
         ) as pool:
-            for verdict in pool.imap_unordered(work, range(args.seed, args.seed + args.count)):
+            for verdict in pool.imap(work, range(args.seed, args.seed + args.count)):
                 counts[verdict] += 1
-                if counts.total() % 100 == 0 or counts.total() == args.count:
-                    print(dict(counts), flush=True)
+                if counts.total() % 25 == 0 or counts.total() == args.count:
+                    print(f"before seed {args.seed + counts.total()}: {dict(counts)}", flush=True)
     sys.exit(any(verdict.startswith("FAILED") for verdict in counts))
 
 

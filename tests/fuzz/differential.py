@@ -26,8 +26,8 @@ def draw(seed):
     chance = random.Random(seed)
     described = {}
     for part, kinds in PARTS.items():
-        audio, *traps = kinds.values()
-        choices = chance.choice(traps) if traps and chance.random() < TRAP else audio
+        sound, *traps = kinds.values()
+        choices = chance.choice(traps) if traps and chance.random() < TRAP else sound
         described[part] = chance.choice(list(choices))
     return described
 
@@ -45,16 +45,16 @@ def verdict(described):
         with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as folder:
             try:
                 lm = sh_compile.transform(model, LENGTH, "window", backend="eager", chunk=128)
-            except sh_compile.UnsupportedModelError:
-                return REFUSED
+            except sh_compile.UnsupportedModelError as error:
+                return _refusal(described, error)
             if described["gate"] == "zero weight":
                 model.gate.fill_(0.7)
             if fault := _difference(model, lm):
                 return f"torch: {fault}"
             try:
                 sh_compile.export_onnx(lm, folder)
-            except sh_compile.UnsupportedModelError:
-                return REFUSED
+            except sh_compile.UnsupportedModelError as error:
+                return _refusal(described, error)
             if fault := _difference(model, sh_compile.load_onnx(folder)):
                 return f"ONNX: {fault}"
             if fault := fault_after_changes(model, lm, _difference, seed=str(described)):
@@ -64,13 +64,22 @@ def verdict(described):
     return ACCEPTED
 
 
+def _refusal(described, error):
+    """A refusal is a fault if the decoder has no trap, or if it comes from a crash in a pass."""
+    is_crash = "does not foresee" in error.reason or "tracer has no rule" in error.reason
+    if is_crash or not traps_in(described):
+        return "".join(traceback.format_exception(error))
+    return REFUSED
+
+
 def _difference(model, lm):
-    """One long row, and a batch that ends just past the onset, through prefill and decode."""
+    """Compare a long row, a batch that ends just past the onset, and a text of one rare token."""
     longest = min(LENGTH, lm.report.limit.tokens if lm.report.limit else LENGTH)
     seeded = torch.Generator().manual_seed(0)
-    for shape in ((1, longest), (ROWS, min(model.onset + 10, longest))):
+    for shape in ((1, longest), (ROWS, min(model.onset + 10, longest)), (1, 6)):
         tokens = torch.randint(VOCAB, shape, generator=seeded)
-        tokens[:, -3] = VOCAB - 1
+        rare = slice(None) if shape == (1, 6) else -3
+        tokens[:, rare] = VOCAB - 1
         cache = lm.new_cache(len(tokens))
         calls = tokens.tensor_split([shape[1] // 3, -2, -1], 1)
         ours = torch.cat([lm(x, cache=cache).logits for x in calls], 1)

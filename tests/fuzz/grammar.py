@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from . import habits
+
 VOCAB = 50
 WIDTH = 16
 HEADS = 2
@@ -101,7 +103,7 @@ def tabled(m, x, hidden):
     return F.scaled_dot_product_attention(y, y.cos(), y.sin(), added).transpose(1, 2).flatten(2)
 
 
-# From x [B, T, W], what to add to it. The kinds that end in "mixing" are traps.
+# From x [B, T, W], what to add to it. All kinds but the first are traps.
 MIXERS = {
     "local": {
         "nothing": lambda m, x: 0 * x,
@@ -127,7 +129,9 @@ MIXERS = {
         "tested table": lambda m, x: x if m.table[0].any() else -x,
         "flex": lambda m, x: flexed(m, x, ahead=0),
         "summed tables": lambda m, x: tabled(m, x, m.future),
+        **habits.SOUND,
     },
+    "unsound habit": habits.TRAPS,
     "time mixing": {
         "last token first": lambda m, x: torch.cat([x[:, -1:], x[:, :-1]], 1),
         "padded at the end": lambda m, x: F.pad(x[:, :-1], (0, 0, 0, 1)),
@@ -258,6 +262,12 @@ def by_learned_keys(q, k, v, shown, bias):
     return F.scaled_dot_product_attention(q, k, v, added)
 
 
+def by_adding_in_place(q, k, v, shown, bias):
+    scores = bias(q @ k.mT)
+    scores[:, :, :, -q.shape[2] :] += torch.where(shown, 0, -math.inf)
+    return scores.softmax(-1) @ v
+
+
 def by_length(q, k, v, shown, bias):
     """The same in two spellings, if the mask is causal and there is no bias; otherwise a trap."""
     if q.shape[2] <= 40:
@@ -265,17 +275,32 @@ def by_length(q, k, v, shown, bias):
     return by_sdpa(q, k, v, shown, bias)
 
 
-SPELLINGS = by_matmul, by_sdpa, by_einsum, by_bmm, by_exp, by_learned_keys, by_length
+SPELLINGS = (
+    by_matmul,
+    by_sdpa,
+    by_einsum,
+    by_bmm,
+    by_exp,
+    by_learned_keys,
+    by_adding_in_place,
+    by_length,
+)
 LAYOUTS = {"layout": {f.__name__: f for f in SPELLINGS}}
 HEAD_FORMS = {"heads": dict.fromkeys(["plain", "shared", "rotary", "normed"])}
 PLACES = {"place": dict.fromkeys(["before", "after", "logits"])}
 
 # For each part of a description, its choices by kind. The first kind is sound.
 PARTS = {
-    "layout": LAYOUTS, "heads": HEAD_FORMS, "mask": MASKS, "bias": BIASES, "mixer": MIXERS,
-    "gate": {"gate": GATES}, "place": PLACES, "branch": BRANCHES,
+    "layout": LAYOUTS,
+    "heads": HEAD_FORMS,
+    "mask": MASKS,
+    "bias": BIASES,
+    "mixer": MIXERS,
+    "gate": {"gate": GATES},
+    "place": PLACES,
+    "branch": BRANCHES,
     "onset": {"onset": dict.fromkeys(ONSETS)},
-}  # fmt: skip
+}
 
 
 def kind_of(part, name):
@@ -300,6 +325,11 @@ class Decoder(nn.Module):
         self.register_buffer("future", (gaps < 0) * torch.finfo().min)
         self.register_buffer("holed", self.future.clone())
         self.holed[self.onset, self.onset + 1] = 0
+        self.sparse = habits.Sparse()
+        self.kept = {}
+        if described["mixer"] in habits.KEEP_A_MASK:
+            with torch.no_grad():
+                self(torch.zeros(1, habits.EARLIER_CALL, dtype=torch.int64))
 
     def part(self, name):
         return PARTS[name][kind_of(name, self.described[name])][self.described[name]]

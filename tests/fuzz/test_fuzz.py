@@ -16,8 +16,8 @@ def test_a_decoder_is_right_or_refused(seed):
 
 def test_the_fuzzer_finds_a_hole_and_shrinks_it(monkeypatch):
     monkeypatch.setattr(pipeline, "verify_locality", lambda gm: gm)
-    audio = {"layout": "by_matmul", "mask": "short window", "bias": "alibi", "branch": "none"}
-    described = differential.draw(0) | audio | {"mixer": "reversed", "gate": "late", "onset": 600}
+    sound = {"layout": "by_matmul", "mask": "short window", "bias": "alibi", "branch": "none"}
+    described = differential.draw(0) | sound | {"mixer": "reversed", "gate": "late", "onset": 600}
     assert "logits are off" in differential.verdict(described)
     assert differential.shrink(described)["bias"] == "none"
 

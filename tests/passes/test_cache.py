@@ -35,7 +35,7 @@ def test_sites_share_a_causal_mask():
     assert count(with_cache("rotary"), "slot_mask") == 1
 
 
-def test_a_quantised_cache_is_written_as_codes():
+def test_a_quantized_cache_is_written_as_packed_integers():
     check(with_cache("rotary", bits=4), "rotate(", "encode_together(", "write_slots(g0_key_scales")
 
 

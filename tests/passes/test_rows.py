@@ -7,9 +7,8 @@ from torch import nn
 
 from sh_compile.errors import UnsupportedModelError
 from sh_compile.frontend.decoder import Decoder
-from sh_compile.frontend.rows import UntracedError, trace_rows
+from sh_compile.frontend.rows import prove_rows
 from sh_compile.frontend.tracing import Tracing
-from sh_compile.passes import verify_rows
 
 TABLE = torch.randn(50, 8, generator=torch.Generator().manual_seed(0))
 
@@ -23,6 +22,41 @@ def written_through_a_view(x):
 def with_a_loss_that_is_not_returned(x):
     x.mean()
     return x
+
+
+def for_an_expert(x, then=torch.sin, order=lambda x: x.flatten(0, 1)):
+    rows = x.flatten(0, 1)
+    (own,) = torch.where(order(x)[:, 0] > 0)
+    return rows.index_add(0, own, then(rows[own])).view_as(x)
+
+
+def written_flat(x):
+    y = torch.zeros_like(x)
+    rows = x.flatten(0, 1)
+    y.view(-1, 8)[rows[:, 0] > 0] = rows[rows[:, 0] > 0].sin()
+    return x + y
+
+
+def by_coordinates(x, then=lambda y, row: y):
+    y = x.clone()
+    row, token = (x[..., 0] > 0).nonzero().unbind(1)
+    y[row, token] = then(x[row, token].sin(), row)
+    return y
+
+
+def in_groups(x, back=lambda order: order):
+    signs = (x[..., 0] > 0).long()
+    order = signs.flatten().argsort()
+    counts = F.one_hot(signs, 2).sum((0, 1)).tolist()
+    a, b = x.flatten(0, 1)[order].split(counts)
+    return x.flatten(0, 1).index_add(0, back(order), torch.cat([a.sin(), b[:].cos()])).view_as(x)
+
+
+def chosen_rows(x, then):
+    y = x.clone()
+    is_chosen = torch.ones(len(x)) == 1
+    y[is_chosen] = then(x[is_chosen])
+    return y
 
 
 # Of x [B, T, 8].
@@ -49,6 +83,15 @@ DEPENDENT = {
     "table cut to the rows": lambda x: x + TABLE[: len(x), None],
     "written through a view": written_through_a_view,
     "branch": lambda x: -x if len(x) > 8 else x,
+    "a path for one row": lambda x: x.sin() if len(x) == 1 else x,
+    "selected by another row": lambda x: for_an_expert(
+        x, order=lambda x: x.transpose(0, 1).flatten(0, 1)
+    ),
+    "selected and pooled": lambda x: for_an_expert(x, lambda y: y.cumsum(0)),
+    "selected with its row's number": lambda x: by_coordinates(x, lambda y, row: y + row[:, None]),
+    "sorted and put back in order": lambda x: in_groups(x, back=lambda order: order.sort().values),
+    "rows sorted": lambda x: x[x[:, 0, 0].argsort()],
+    "chosen rows pooled": lambda x: chosen_rows(x, lambda y: y - y.mean(0)),
 }
 INDEPENDENT = {
     "mean over time": lambda x: x - x.mean(1, keepdim=True),
@@ -57,13 +100,18 @@ INDEPENDENT = {
     "a row of a mask": lambda x: x * torch.ones_like(x)[0],
     "each picks itself": lambda x: x[torch.arange(len(x))[:, None], torch.arange(13).flip(0)],
     "a repeated table": lambda x: x + TABLE[:13].repeat(len(x), 1, 1),
+    "selected for an expert": for_an_expert,
+    "selected and written through a view": written_flat,
+    "selected by coordinates": by_coordinates,
+    "sorted by expert": in_groups,
+    "rows chosen by a constant": lambda x: chosen_rows(x, torch.sin),
     "dead code": with_a_loss_that_is_not_returned,
 }
 
 
-def traced(function):
+def prove(function):
     decoder = Decoder(nn.Identity(), lambda _, tokens: function(TABLE[tokens]))
-    return trace_rows(Tracing(decoder).decoder, "Model")
+    return prove_rows(Tracing(decoder), decoder, "Model")
 
 
 @pytest.mark.parametrize("name", DEPENDENT | INDEPENDENT)
@@ -73,15 +121,19 @@ def test_a_rule_follows_from_the_arguments(name):
     alone = torch.cat(list(map(function, x.split(1))))
     assert torch.allclose(function(x), alone, atol=1e-5) == (name in INDEPENDENT)
     if name in INDEPENDENT:
-        assert verify_rows(traced(function)) is None
+        assert prove(function)
     else:
         with pytest.raises(UnsupportedModelError, match="rows"):
-            verify_rows(traced(function))
+            prove(function)
 
 
-def test_what_cannot_be_told_is_said():
-    assert "has no rule" in verify_rows(traced(lambda x: torch.fft.fft(x).real))
-    with pytest.raises(UntracedError, match="loops over the rows"):
-        traced(lambda x: torch.stack([row.sin() for row in x]))
-    with pytest.raises(UntracedError, match="single row"):
-        traced(lambda x: x.sin() if len(x) == 1 else x)
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: torch.fft.fft(x).real, "has no rule"),
+        (lambda x: torch.stack([row.sin() for row in x]), "loops over the rows"),
+    ],
+)
+def test_what_cannot_be_proved_is_refused(function, reason):
+    with pytest.raises(UnsupportedModelError, match=reason):
+        prove(function)

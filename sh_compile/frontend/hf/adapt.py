@@ -1,9 +1,8 @@
-"""Make a model ready for capture. All changes are made to a shadow, never to the user's model."""
+"""Make a model ready for capture. Only a weight-sharing copy is changed, never the user's model."""
 
 import contextlib
 import copy
 import inspect
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from ...errors import UnsupportedModelError
+from ...generation.params import NO_GENERATION
 from ...passes import ModuleBoundaries
 from ...report import Limit
 from ..decoder import CallModel, Decoder, call_plain, device_of, weight_sharing_copy
@@ -39,19 +39,26 @@ class Description:
     generation_config: GenerationConfig
 
     @property
+    def why_no_generation(self) -> str | None:
+        """The reason, if to generate from the model's logits would be wrong."""
+        return getattr(self.generation_config, NO_GENERATION, None)
+
+    @property
     def message_ends(self) -> list[int]:
         ends = self.generation_config.eos_token_id
         return [ends] if isinstance(ends, int) else list(ends or ())
 
 
 class Adapted(NamedTuple):
+    """A copy of a model that can be captured."""
+
     decoder: Decoder
     cells: dict[str, Cell]  # the recurrent layers, which the decoder now lacks
     limits: list[Limit]  # up to which it is the model
 
 
 def as_decoder(model: nn.Module, call: CallModel | None = None) -> Decoder:
-    """A shadow of the model that computes what the model does, with an indexer's ties settled."""
+    """Return a weight-sharing copy that computes what the model does, with stable indexer ties."""
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     reset_rope(own := weight_sharing_copy(model))
     settle_ties(own)
@@ -62,14 +69,25 @@ def as_decoder(model: nn.Module, call: CallModel | None = None) -> Decoder:
 
 
 def describe(model: nn.Module) -> Description:
+    """Return a model's name, context length and configurations."""
     inner = _pretrained(model)
     config = PreTrainedConfig() if inner is None else copy.deepcopy(inner.config)
     settings = getattr(inner, "generation_config", None) or GenerationConfig()
+    if inner is not None and (reason := _why_no_generation(inner)):
+        settings = copy.deepcopy(settings)
+        setattr(settings, NO_GENERATION, reason)
+        settings._from_model_config = False  # or loading it would drop that setting
     model = model if inner is None else inner
-    return Description(type(model).__name__, _context_length(model), config, settings)
+    return Description(
+        name=type(model).__name__,
+        context_length=_context_length(model),
+        config=config,
+        generation_config=settings,
+    )
 
 
 def adapt(model: nn.Module, description: Description, call: CallModel | None = None) -> Adapted:
+    """Return a copy with traceable kernels, fixed RoPE, and stand-ins for what cannot be traced."""
     decoder = as_decoder(model, call)
     name = description.name
     _check_placement(decoder.model, name)
@@ -88,23 +106,24 @@ def is_encoder_decoder(model: nn.Module) -> bool:
     return isinstance(model, PreTrainedModel) and model.config.is_encoder_decoder
 
 
-def own_generation(model: nn.Module) -> Iterator[str]:
-    """A doubt, if the model's ``generate`` feeds it other ids than the text's, as XLM's does."""
-    if (inner := _pretrained(model)) is None or is_encoder_decoder(inner):
-        return
-    ids = torch.ones(1, 3, dtype=torch.int64, device=device_of(inner))
+def _why_no_generation(model: PreTrainedModel) -> str | None:
+    """Return a reason if the model's ``generate`` feeds it more than the text, as XLM's does."""
+    if is_encoder_decoder(model):
+        return None
+    ids = torch.ones(1, 3, dtype=torch.int64, device=device_of(model))
     fed = ids
     with contextlib.suppress(Exception), quietly():  # it cannot generate, or needs more for that
-        fed = inner.prepare_inputs_for_generation(ids, use_cache=False)["input_ids"]
-    if fed is not None and fed.shape[1] > ids.shape[1]:
-        yield (
-            "its own generate adds tokens to the text at each step. Ours does not, so it has the "
-            "same logits, but writes other tokens"
-        )
+        fed = model.prepare_inputs_for_generation(ids, use_cache=False)["input_ids"]
+    if fed is None or fed.shape[1] <= ids.shape[1]:
+        return None
+    return (
+        f"{type(model).__name__} cannot generate here: its own generate appends a token at each "
+        "step and takes it back, so ours would choose other tokens. Call it for its logits"
+    )
 
 
 def boundaries_of(model: nn.Module) -> ModuleBoundaries:
-    """Only transformers has a convention for them."""
+    """Return a model's module boundaries. Only transformers has a convention for them."""
     try:
         return (
             ModuleBoundaries()
@@ -116,6 +135,7 @@ def boundaries_of(model: nn.Module) -> ModuleBoundaries:
 
 
 def encoder_of(model: nn.Module) -> Encoder | None:
+    """Return what the model runs before its decoder, if it is multimodal or has an encoder."""
     if is_encoder_decoder(model):
         return Seq2SeqEncoder(model)
     if (inner := _pretrained(model)) is None or inner.config.get_text_config() is inner.config:
@@ -126,7 +146,7 @@ def encoder_of(model: nn.Module) -> Encoder | None:
 
 
 def _pretrained(model: nn.Module) -> PreTrainedModel | None:
-    """The transformers model, if ``model`` is one or is PEFT's wrapper of one."""
+    """Return the transformers model, if ``model`` is one or is PEFT's wrapper of one."""
     if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
         model = model.get_base_model()  # type: ignore[operator]
     return model if isinstance(model, PreTrainedModel) else None

@@ -28,7 +28,7 @@ def without_weights(build: Callable[[], PreTrainedModel]) -> PreTrainedModel:
 
 
 class Checkpoint:
-    """``model`` is a copy of a meta model that can be captured, and ``read`` fills in its graph.
+    """Holds ``model``, a copy of a meta model that can be captured; ``read`` gives its weights.
 
     Each of its matrices is a stand-in that takes no memory. They hold NaN, so that a value which
     is used before it has been read cannot pass the numerical verifier.
@@ -41,7 +41,7 @@ class Checkpoint:
                 "folder or the hub, where its safetensors checkpoint is"
             )
         if getattr(model.config, "quantization_config", None):
-            raise ValueError(f"{model.name_or_path} is quantised, and cannot be read in parts")
+            raise ValueError(f"{model.name_or_path} is quantized, and cannot be read in parts")
         self.name = model.name_or_path
         self.device = device
         self.model: Any = weight_sharing_copy(model)
@@ -52,6 +52,7 @@ class Checkpoint:
         self._replace_meta_tensors(twin)
 
     def read(self, weight: Tensor, cut: Cut | None) -> Tensor:
+        """Return the real values of a stand-in, or of the part of it that ``cut`` takes."""
         if (name := self.names.get(weight.data_ptr())) is None:
             return read_from_memory(weight, cut)
         if cut is not None:
@@ -112,13 +113,13 @@ def _files(model: PreTrainedModel) -> list[Path]:
 
 
 def _mapped(path: Path, key: str) -> Tensor:
-    """A view of the file. Only the pages that are touched are read, and they go with the view."""
+    """Return a view of a tensor in the file. Only the pages that are touched are read."""
     with safetensors.safe_open(path, "pt") as file:
         return file.get_tensor(key)
 
 
 def _loaders(model: PreTrainedModel, files: list[Path]) -> dict[str, Callable[[], Tensor]]:
-    """For each of the model's names, how to get that tensor, renamed as transformers does it."""
+    """Return a loader for each of the model's tensors, renamed as transformers does it."""
     homes: dict[str, Path] = {}
     for path in files:
         try:
@@ -134,7 +135,7 @@ def _loaders(model: PreTrainedModel, files: list[Path]) -> dict[str, Callable[[]
     sources: dict[str, list[tuple[str, str]]] = {}  # first result -> keys and their patterns
 
     def converted(first: str, name: str) -> Tensor:
-        """A weight that is stored in another arrangement, such as one tensor for each expert."""
+        """Load a weight that is stored in another layout, such as a tensor for each expert."""
         converter = copy.deepcopy(by_pattern[sources[first][0][1]])
         for key, pattern in sources[first]:
             converter.add_tensor(first, key, pattern, functools.partial(_mapped, homes[key], key))

@@ -1,6 +1,6 @@
-"""What a transformers model does before its decoder. That stays the model's own code.
+"""The encoder: whatever a transformers model does before its decoder, in the model's own code.
 
-A folder has the weights of this part, or graphs in their place. The code comes from transformers.
+A folder has the encoder's weights, or subgraphs in their place. The code comes from transformers.
 """
 
 import abc
@@ -20,6 +20,8 @@ REDO = "Export again, with such an input as example=."
 
 
 class Encoder(abc.ABC):
+    """A weight-sharing copy of a model, of which only what precedes the decoder is run."""
+
     NAME: ClassVar[str]
 
     def __init__(self, model: Any) -> None:
@@ -27,19 +29,19 @@ class Encoder(abc.ABC):
 
     @abc.abstractmethod
     def examples(self) -> Iterator[Inputs]:
-        """Inputs that the model may take, by its configuration, in several sizes."""
+        """Yield inputs that the model may take, by its configuration, in several sizes."""
 
     @abc.abstractmethod
     def results(self, inputs: Inputs) -> list[Tensor]:
-        """All that the decoder is given."""
+        """Run the encoder, and return all that the decoder is given."""
 
     @abc.abstractmethod
     def parts(self) -> dict[str, nn.Module]:
-        """The modules that a graph may replace, by name. Some lie within others."""
+        """Return the submodules that a subgraph may replace, by name. Some lie within others."""
 
     @abc.abstractmethod
     def weights(self, with_submodules: bool) -> dict[str, Tensor]:
-        """What it reads of the model's state, itself or also in its parts."""
+        """Return the model's tensors that it reads, with or without those of its submodules."""
 
     @property
     def class_name(self) -> str:
@@ -48,7 +50,7 @@ class Encoder(abc.ABC):
         return name
 
     def in_float32(self) -> Self:
-        """A copy on the CPU."""
+        """Return a copy in float32 on the CPU."""
         model = weight_sharing_copy(self.model)
         for module in model.modules():  # whose own ``to`` would change the user's weights
             for name, x in [*module.named_parameters("", False), *module.named_buffers("", False)]:
@@ -66,7 +68,10 @@ class Encoder(abc.ABC):
         dtype: torch.dtype,
         device: torch.device | str,
     ) -> Self:
-        """The other weights take no memory. They hold NaN, so no result can depend on them."""
+        """Build an encoder from a folder's weights.
+
+        The decoder's weights take no memory. They hold NaN, so no result can depend on them.
+        """
         kind = getattr(transformers, class_name, None)
         if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
             raise ValueError(f"this version of transformers has no model {class_name}")
@@ -81,7 +86,7 @@ class Encoder(abc.ABC):
         return cls(model.to(device))
 
     def disable_submodules(self) -> None:
-        """Until each that has a graph is given that as its ``forward``."""
+        """Make each submodule refuse its input, until it is given a subgraph as its ``forward``."""
         for name, module in self.parts().items():
 
             def refuse(*_: Any, name: str = name, **__: Any) -> NoReturn:

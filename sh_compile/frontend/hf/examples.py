@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 # Rows, and how large the input is where that can vary. The first is traced; both are verified.
 SIZES = (2, 2), (1, 5)
-TEXT = 4  # tokens on either side of a picture
-KINDS = "mm_token_type_ids", "token_type_ids"  # inputs that mark a picture's tokens
+TEXT = 4  # tokens on either side of an image
+KINDS = "mm_token_type_ids", "token_type_ids"  # inputs that mark an image's tokens
 
 
 def encoder_config(model: Any) -> Any:
@@ -19,6 +19,7 @@ def encoder_config(model: Any) -> Any:
 
 
 def for_encoder(model: Any) -> Iterator[dict[str, Tensor]]:
+    """Yield example inputs of an encoder-decoder's encoder."""
     config = encoder_config(model)
     name = model.main_input_name
     for rows, size in SIZES:
@@ -34,7 +35,7 @@ def for_encoder(model: Any) -> Iterator[dict[str, Tensor]]:
 
 
 def for_multimodal(model: Any) -> Iterator[dict[str, Tensor]]:
-    """Each row has a picture, in the first form that the tower takes."""
+    """Yield prompts with an image in each row, in the first form that the vision encoder takes."""
     is_grid = "image_grid_thw" in inspect.signature(model.forward).parameters
     for rows, size in SIZES:
         for images in _images(model.config.vision_config, rows, size, is_grid):
@@ -48,7 +49,7 @@ def for_multimodal(model: Any) -> Iterator[dict[str, Tensor]]:
 
 @torch.no_grad()
 def _prompt(model: Any, rows: int, images: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With as many tokens for each picture as the tower makes vectors."""
+    """Return a prompt with as many tokens for each image as the vision encoder makes embeddings."""
     given = {name: x.to(model.device) for name, x in images.items()}
     features = model.get_image_features(**given, return_dict=True).pooler_output
     mark = model.config.image_token_id

@@ -14,15 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers import masking_utils
 
 from ...ops.selection import BEST_KEYS, ENDING_RUNS
+from .identity import is_from_transformers
 
 Helpers = Mapping[str, Callable[..., Any]]
 
 
 @dataclass(frozen=True)
 class _Selection:
-    """In place of the indices, and no tensor: a model that computes with them is refused."""
+    """Stands in for the indices. It is no tensor, so a model that computes with it is refused."""
 
     taken: Tensor  # [B, N, N]
 
@@ -68,10 +70,13 @@ STAND_INS: Helpers = dict(
 
 def replace_indexers(model: nn.Module) -> None:
     """Let the indexers, and the modules that make masks of their choice, call the stand-ins."""
-    files = {id(_forward(indexer).__globals__) for indexer in _indexers(model)}
-    for module in model.modules():
-        if _calls(module) and id((own := _forward(module)).__globals__) in files:
-            names = own.__globals__ | dict(STAND_INS)
+    indexers = set(_indexers(model))
+    for module in model.modules() if indexers else ():
+        helpers = _helpers(module)
+        if module in indexers or {helper.__name__ for helper in helpers.values()} == {TO_MASK}:
+            own = _forward(module)
+            stand_ins = {name: STAND_INS[helper.__name__] for name, helper in helpers.items()}
+            names = own.__globals__ | stand_ins
             new = types.FunctionType(own.__code__, names, None, own.__defaults__, own.__closure__)
             new.__kwdefaults__ = own.__kwdefaults__
             module.forward = types.MethodType(new, module)
@@ -105,27 +110,44 @@ class _StableTopK(TorchFunctionMode):
 
 
 def _forward(module: nn.Module) -> Any:
-    """Without its decorators, which rename old arguments or switch gradients off."""
+    """Return a module's ``forward`` without its decorators, which only adapt the call."""
     return inspect.unwrap(inspect.getattr_static(module, "forward"))
 
 
-def _calls(module: nn.Module) -> set[str]:
-    """The helpers that it names; none if it has been given another forward than its class's."""
+def _helpers(module: nn.Module) -> Helpers:
+    """Return the helpers of transformers that a module's forward calls, by its names for them."""
     if "forward" in vars(module) or not inspect.isfunction(own := _forward(module)):
-        return set()
-    return set(STAND_INS).intersection(own.__code__.co_names)
+        return {}
+    named: dict[str, Any] = {name: own.__globals__.get(name) for name in own.__code__.co_names}
+    return {name: x for name, x in named.items() if _is_helper(x)}
+
+
+def _is_helper(function: Any) -> bool:
+    """Return whether it is transformers' own function, with no argument that a stand-in ignores."""
+    if not is_from_transformers(function) or function.__name__ not in STAND_INS:
+        return False
+
+    def named(x: Callable[..., Any]) -> list[tuple[str, object]]:
+        parameters = inspect.signature(x).parameters.values()
+        return [(p.name, p.default) for p in parameters if p.kind is not p.VAR_KEYWORD]
+
+    return named(function) == named(STAND_INS[function.__name__])
 
 
 def _indexers(model: nn.Module) -> Iterator[nn.Module]:
-    """Each model's file has its own helpers, and some do other things under the same names."""
+    """Yield the indexers. Each model's file has its own helpers, and not all do the same."""
     for module in model.modules():
+        theirs = {helper.__name__: helper for helper in _helpers(module).values()}
         for pair in (BY_TOKEN, BY_RUN):
-            if _calls(module) >= set(pair) and _agree(_forward(module).__globals__, *pair):
+            if theirs.keys() - {TO_MASK} == set(pair) and _agree(theirs, *pair):
                 yield module
 
 
 def _agree(theirs: Helpers, prepare: str, select: str) -> bool:
-    """Whether helpers give the stand-ins' mask. Real budgets are too large for the verifier."""
+    """Return whether helpers give the stand-ins' mask on a small example.
+
+    Real budgets are too large for the numerical verifier to reach.
+    """
     tokens = 23
     seeded = torch.Generator().manual_seed(0)
     queries, states = torch.randn(2, 1, tokens, 4, generator=seeded, device="cpu").double()
@@ -140,6 +162,7 @@ def _agree(theirs: Helpers, prepare: str, select: str) -> bool:
         return helpers[TO_MASK](config, chosen, queries, tokens) == 0
 
     try:
-        return torch.equal(mask(theirs), mask(STAND_INS))
+        to_mask = {TO_MASK: getattr(masking_utils, TO_MASK)}
+        return torch.equal(mask({**to_mask, **theirs}), mask(STAND_INS))
     except Exception:  # they take other arguments
         return False

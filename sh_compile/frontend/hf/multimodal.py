@@ -1,6 +1,7 @@
-"""What a transformers model does with pictures and the like, before its text decoder.
+"""What a transformers model does with images and audio, before its text decoder.
 
-That part stays the model's own code. It runs on a shadow whose decoder only notes what it is given.
+That stays the model's own code. It runs on a weight-sharing copy whose decoder only notes what it
+is given.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ CACHES = ("past_key_values", "cache")
 
 
 def find_boundaries(model: nn.Module, inner: Any) -> ModuleBoundaries:
-    """``inner`` is the transformers model, which ``model`` is or wraps."""
+    """Return the module boundaries of ``model``, which is or wraps the model ``inner``."""
 
     def paths(wanted: object) -> tuple[str, ...]:
         modules = model.named_modules(remove_duplicate=False)
@@ -43,8 +44,10 @@ def find_boundaries(model: nn.Module, inner: Any) -> ModuleBoundaries:
 
 
 class Embedded(NamedTuple):
+    """What a multimodal model gives its decoder for a prompt."""
+
     vectors: Tensor  # [B, T, width]
-    is_own: Tensor  # [B, T]: whether a vector is just the embedding of its id
+    is_own: Tensor  # [B, T]: whether an embedding is just that of its id
     positions: Tensor | None  # [axes, B, T], if the model gives its decoder any
 
 
@@ -53,10 +56,12 @@ class _ReachedError(Exception):
 
 
 class MultimodalEncoder(Encoder):
+    """Turns a prompt with images or audio into the decoder's input embeddings."""
+
     NAME = "towers"
 
     def __init__(self, model: Any) -> None:
-        """It keeps the token embeddings, but not the decoder's layers or the head."""
+        """Keep the token embeddings, and drop the decoder's layers and the head."""
         super().__init__(model)
         body = self.model.get_decoder()
         head = self.model.get_output_embeddings()
@@ -81,12 +86,13 @@ class MultimodalEncoder(Encoder):
         if not (shown is None or (isinstance(shown, Tensor) and torch.equal(shown.long(), mask))):
             raise ValueError(
                 f"{names} is not supported: the model then builds its own mask, as for attention "
-                "in both directions within a picture, and this cache is causal"
+                "in both directions within an image, and this cache is causal"
             )
         vectors = given.pop("inputs_embeds", None)
         positions = given.pop("position_ids", None)
-        for name in (name for name in given if name not in SETTINGS):
-            raise ValueError(f"{names} is not supported: the model gives its decoder {name}")
+        others = [name for name in given if name not in SETTINGS]
+        if others:
+            raise ValueError(f"{names} is not supported: the model gives its decoder {others[0]}")
         if vectors is None or vectors.shape[:2] != tokens.shape:
             raise ValueError(f"{names} is not supported: the model adds tokens of its own")
         if vectors.isnan().any():
@@ -106,7 +112,7 @@ class MultimodalEncoder(Encoder):
         own = {name: x for name, x in inputs.items() if name not in FOR_TEXT}
         vectors, is_own, at = self(tokens, inputs.get("attention_mask", tokens >= 0), own)
         if is_own.all():
-            raise ValueError("the example has no picture or sound")
+            raise ValueError("the example has no image or audio")
         return [vectors[~is_own], vectors[is_own], *([] if at is None else [at])]
 
     def parts(self) -> dict[str, nn.Module]:
@@ -126,7 +132,7 @@ class MultimodalEncoder(Encoder):
     ) -> dict[str, Any]:
         with self.lock:
             for module in (m for m in self.model.modules() if hasattr(m, "rope_deltas")):
-                module.rope_deltas = None  # of the last call's pictures
+                module.rope_deltas = None  # of the last call's images
             try:
                 self.model(input_ids=tokens, attention_mask=mask, use_cache=False, **inputs)
             except _ReachedError as reached:

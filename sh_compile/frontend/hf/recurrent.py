@@ -108,7 +108,7 @@ def _states(cache: Cache) -> dict[Place, Tensor]:
 
 
 def _with_states(cache: Cache, states: dict[Place, Tensor]) -> Cache:
-    """A copy of a used cache that holds the given tensors, and shares nothing that changes."""
+    """Return a copy of a used cache that holds these states, and shares nothing that changes."""
     cache = copy.copy(cache)
     for writer in WRITERS:
         vars(cache).pop(writer, None)
@@ -166,7 +166,7 @@ class Cell(nn.Module):
         return output[0] if isinstance(output, tuple) else output, *(after[p] for p in self.places)
 
     def stand_in(self, number: int) -> Callable[..., Any]:
-        """What to call in place of the layer while the rest of the model is captured."""
+        """Return what to call in place of the layer while the rest of the model is captured."""
         key = self.call.hidden
         output = self.output
         like = output[0] if isinstance(output, tuple) else output

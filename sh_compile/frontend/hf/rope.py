@@ -3,12 +3,14 @@
 Keys in a cache cannot follow that. So the short frequencies are kept, up to where they end.
 """
 
+import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from ...report import Limit
+from .identity import is_from_transformers
 
 
 class _Switch(NamedTuple):
@@ -21,6 +23,14 @@ class _Switch(NamedTuple):
         return f"{self.layer}_{attribute}" if self.layer else attribute
 
 
+def _switches_as_transformers_does(module: nn.Module) -> bool:
+    """Return whether transformers' code reads the module's ``rope_type``, and not the user's."""
+    forward = inspect.getattr_static(type(module), "forward")
+    while not is_from_transformers(forward) and hasattr(forward, "__wrapped__"):
+        forward = forward.__wrapped__
+    return is_from_transformers(forward)
+
+
 def _switches(model: nn.Module) -> Iterator[_Switch]:
     for path, module in model.named_modules():
         yield from _own_switches(path, module)
@@ -28,6 +38,8 @@ def _switches(model: nn.Module) -> Iterator[_Switch]:
 
 def _own_switches(path: str, module: nn.Module) -> Iterator[_Switch]:
     kinds = vars(module).get("rope_type")
+    if kinds is None or not _switches_as_transformers_does(module):
+        return
     for layer, kind in list(kinds.items()) if isinstance(kinds, dict) else [(None, kinds)]:
         if isinstance(kind, str) and ("dynamic" in kind or kind == "longrope"):
             yield _Switch(path, module, layer, kind)
@@ -50,7 +62,7 @@ def short_rope_attributes(module: nn.Module) -> dict[str, object]:
 
 
 def reset_rope(model: nn.Module) -> None:
-    """An earlier long sequence may have left the long frequencies behind."""
+    """Restore the short frequencies, which an earlier long sequence may have replaced."""
     for s in _switches(model):
         setattr(s.rope, s.name("inv_freq"), getattr(s.rope, s.name("original_inv_freq")).clone())
         if s.kind != "longrope":
@@ -58,6 +70,7 @@ def reset_rope(model: nn.Module) -> None:
 
 
 def pin_rope(model: nn.Module) -> list[Limit]:
+    """Keep each RoPE at its short frequencies, and return the lengths up to which that is right."""
     limits = []
     for path, rope, layer, kind in _switches(model):
         settings = rope.config.rope_parameters[layer] if layer else rope.config.rope_parameters

@@ -24,6 +24,7 @@ class _Encoded(BaseModelOutput):
 
 
 def example_source(model: Any, rows: int, tokens: int) -> Tensor:
+    """Return a random tensor shaped like the encoder's output."""
     config = examples.encoder_config(model)
     width = getattr(config, "text_config", config).hidden_size
     seeded = torch.Generator().manual_seed(tokens)
@@ -35,7 +36,7 @@ def add_example_source(model: Any) -> None:
 
 
 def call_decoder(model: Any, tokens: Tensor, encoded: Tensor | None = None, **keywords: Any) -> Any:
-    """By default on the example source."""
+    """Run the model's decoder on an encoder's output, by default on the stored example."""
     if encoded is None:
         encoded = getattr(model, EXAMPLE_SOURCE).expand(tokens.shape[0], -1, -1)
     return model(
@@ -47,7 +48,7 @@ def call_decoder(model: Any, tokens: Tensor, encoded: Tensor | None = None, **ke
 
 
 class _Sources(nn.Module):
-    """One step of the model's own decoder makes the keys, and shows which of them it hides."""
+    """Computes the encoder KV: one step of the model's decoder makes it, and shows its mask."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -55,7 +56,7 @@ class _Sources(nn.Module):
         self.training = False
 
     def forward(self, encoded: Tensor, attention_mask: Tensor | None = None) -> list[Tensor]:
-        """Which tokens are shown, [B, S], and then each site's keys and values."""
+        """Return which tokens are shown, [B, S], and then each site's keys and values."""
         given: dict[str, Any] = {}
         start = torch.ones(encoded.shape[0], 1, dtype=torch.int64, device=encoded.device)
         with self.model.get_decoder().register_forward_pre_hook(
@@ -71,6 +72,8 @@ class _Sources(nn.Module):
 
 
 class Seq2SeqEncoder(Encoder):
+    """Runs an encoder-decoder's encoder, and makes the keys and values for cross-attention."""
+
     NAME = "encoder"
 
     def __init__(self, model: Any) -> None:
@@ -86,6 +89,7 @@ class Seq2SeqEncoder(Encoder):
 
     @torch.no_grad()
     def sources(self, encoded: Tensor, mask: Tensor | None) -> list[EncoderKV]:
+        """Return each row's encoder KV, without its padding."""
         if mask is None and self.model.main_input_name == "input_ids":
             mask = torch.ones_like(encoded[..., 0], dtype=torch.int64)
         with self.lock:
@@ -111,7 +115,7 @@ class Seq2SeqEncoder(Encoder):
     @torch.inference_mode(False)
     @torch.enable_grad()
     def weights(self, with_submodules: bool) -> dict[str, Tensor]:
-        """Of the decoder, those by which the sources have a gradient."""
+        """Return the encoder's weights, and those of the decoder that the encoder KV depends on."""
         if not with_submodules:
             return {}
         state = self.model.state_dict()
