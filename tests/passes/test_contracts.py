@@ -16,7 +16,7 @@ from .checks import with_cache
 
 
 def through_all_stages():
-    whole = pipeline.canonicalize(program("lfm2").model.traces.graph)
+    whole = pipeline.canonicalize(program("lfm2").model.path.graph)
     step = pipeline.make_step(
         whole, list(map(pipeline.canonicalize_cell, program("lfm2").model.cells))
     )
@@ -48,7 +48,7 @@ def test_a_stage_leaves_the_graph_that_it_is_given():
     cached = with_cache("gpt2")
     rank = Rank(0, 2, "group")
     stages = [
-        (found.model.traces.graph, pipeline.canonicalize),
+        (found.model.path.graph, pipeline.canonicalize),
         (found.whole, lambda gm: pipeline.shard(gm, rank, read_from_memory)),
         (found.whole, pipeline.make_step),
         (found.step, pipeline.repack),
