@@ -254,7 +254,7 @@ def analyse(
     if not (call is None or callable(call)):
         raise ValueError(f"call must be a function of the model and the ids, not {call!r}")
     ranks = None if mesh is None else Ranks(mesh)
-    with refusing(type(model).__name__, lines.of_model(model)), patches.tuned_for(model):
+    with refusing(type(model).__name__, lines.of_model(model)):
         return _analyse(model, ranks, call)
 
 

@@ -1,15 +1,19 @@
+# ruff: noqa: E402  (the environment is set before torch is imported)
+import gc
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already share the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.disable()  # while torch is imported and the tests are collected
 
 import hypothesis
 import pytest
 import torch
+from _pytest import runner
 
 from . import models
-from .garbage import collect_seldom
+from .garbage import collect_seldom, with_room_for_frames
 from .gpu import standin
 
 hypothesis.settings.register_profile(
@@ -22,8 +26,17 @@ def pytest_addoption(parser):
     parser.addoption("--renew", action="store_true", help="rewrite the snapshots of graphs")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item, nextitem):
+    with_room_for_frames(lambda: runner.pytest_runtest_protocol(item, nextitem))
+    gc.collect()
+    collect_seldom()  # what a test leaves behind is shared models and imported modules
+    return True
+
+
 def pytest_collection_finish():
     collect_seldom()
+    gc.enable()
 
 
 def pytest_runtest_setup(item):

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from sh_compile.errors import UnsupportedModelError
+from .lazy import LazyGraphModule
 from .meta import Facts, facts, origin
 from .nodes import aten, is_size, op, source
 
@@ -116,6 +117,6 @@ def clone(gm: fx.GraphModule) -> fx.GraphModule:
     """Return a copy of a graph that can be rewritten on its own. The weights are shared."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(gm.graph, {}))
-    copy = fx.GraphModule(gm, graph)
+    copy = LazyGraphModule(gm, graph)
     copy.meta = {name: replace(x) for name, x in gm.meta.items() if isinstance(x, Facts)}
     return copy

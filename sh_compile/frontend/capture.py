@@ -101,7 +101,6 @@ def _export(module: nn.Module, args: tuple[Any, ...], shapes: Any, name: str) ->
         with (
             patches.tracing(),
             patches.noting_fixed_sizes() as fixing,
-            patches.keeping_lines(),
             torch.inference_mode(False),
             torch.no_grad(),
         ):

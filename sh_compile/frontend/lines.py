@@ -66,11 +66,11 @@ def of_model(model: object) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
 
 
-def own_frame(stack: traceback.StackSummary) -> traceback.StackSummary:
-    """Return only the innermost frame of the model's own code, if the stack has one."""
-    line = _innermost((frame.filename, frame.lineno) for frame in reversed(stack))
-    own = [frame for frame in stack if f"{frame.filename}:{frame.lineno}" == line]
-    return traceback.StackSummary.from_list(own[-1:])
+def own_frame() -> traceback.StackSummary:
+    """Return a stack of only the innermost frame of the model's own code, if one is running."""
+    file, _, number = of_caller().rpartition(":")
+    frames = [traceback.FrameSummary(file, int(number), "forward", line="")] if file else []
+    return traceback.StackSummary.from_list(frames)
 
 
 def asking_frame(frame: FrameType) -> FrameType:

@@ -7,6 +7,7 @@ made it, so another thread may run the original model, or a transformed one, mea
 
 import builtins
 import contextlib
+import functools
 import logging
 import sys
 import threading
@@ -17,14 +18,15 @@ from typing import Any, TextIO
 
 import torch
 from torch import fx, nn
-from torch._dynamo import config as dynamo_config
 from torch._dynamo.convert_frame import compile_lock
-from torch._subclasses import FakeTensor
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import _symbolic_trace
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.sym_node import SymNode
 from torch.nn.attention import flex_attention
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from . import flex, lines
+from . import flex, lines, shape_cache, size_cache
 from .compiling import IsCompiling, is_library
 
 Function = Callable[..., Any]
@@ -34,21 +36,32 @@ PYTHON_MIN = min
 # torch.compile holds this lock while it compiles, and so never reads a patched function. It also
 # saves and restores the same global flags as torch.export.
 LOCK = compile_lock
-MODULES_TO_CACHE = 64  # about four layers; with symbolic sizes, a miss costs more than no cache
+_caching = False  # read and written under the lock
 
 
 @contextlib.contextmanager
 def exclusive() -> Iterator[None]:
-    """Keep other threads from tracing. torch's tracers and symbolic sizes share global state."""
-    with LOCK:
+    """Keep other threads from tracing, and cache this thread's work on symbolic shapes.
+
+    torch's tracers and symbolic sizes share global state.
+    """
+    with LOCK, contextlib.ExitStack() as stack:
+        if not _caching:
+            stack.enter_context(_set(sys.modules[__name__], "_caching", True))
+            stack.enter_context(_caching_shapes())
         yield
 
 
 @contextlib.contextmanager
-def tuned_for(model: nn.Module) -> Iterator[None]:
-    """Switch off torch's cache of fake results unless the model has enough layers to repay it."""
-    is_deep = sum(1 for _ in model.modules()) >= MODULES_TO_CACHE
-    with LOCK, dynamo_config.patch(fake_tensor_cache_enabled=is_deep):
+def _caching_shapes() -> Iterator[None]:
+    """Put our caches of symbolic sizes and of fake results in the place of torch's own."""
+    compute = shape_cache.cached(FakeTensorMode._dispatch_impl)
+    with contextlib.ExitStack() as stack:
+        for name in size_cache.OPERATIONS:
+            operation = size_cache.cached(name, getattr(SymNode, name))
+            stack.enter_context(_replaced(SymNode, name, operation))
+        for name in ("_dispatch_impl", "_cached_dispatch_impl"):
+            stack.enter_context(_replaced(FakeTensorMode, name, compute))
         yield
 
 
@@ -90,6 +103,7 @@ def tracing() -> Iterator[None]:
         )
         for flag in flags:
             stack.enter_context(_rewired(flag, elsewhere=lambda: False))
+        stack.enter_context(_with_short_notes())
         yield
 
 
@@ -188,13 +202,21 @@ def branching_on_extremes() -> Iterator[None]:
         yield
 
 
-def keeping_lines() -> contextlib.AbstractContextManager[None]:
-    """Make an export note the model's own line in each node, also outside ``forward`` methods."""
+@contextlib.contextmanager
+def _with_short_notes() -> Iterator[None]:
+    """Make a trace note less in each node: the model's own line, and no memory format.
 
-    def own_frame(tracer: object, stack: Any) -> Any:
-        return lines.own_frame(stack)
-
-    return _set(fx.proxy.TracerBase, "_filter_traceback_frames", own_frame)
+    torch would read the whole stack, keep only ``forward`` methods, and test three formats.
+    """
+    own_line = types.SimpleNamespace(summary=lines.own_frame)
+    extract = _by_thread(lambda: own_line, fx.proxy.CapturedTraceback.extract)
+    describe = functools.partial(proxy_tensor._extract_tensor_metadata, include_contiguity=False)
+    with (
+        _set(fx.proxy, "CapturedTraceback", types.SimpleNamespace(extract=extract)),
+        _replaced(fx.proxy.TracerBase, "_filter_traceback_frames", lambda tracer, stack: stack),
+        _replaced(proxy_tensor, "_extract_tensor_metadata", describe),
+    ):
+        yield
 
 
 @contextlib.contextmanager

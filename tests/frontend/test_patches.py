@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import fx, nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.sym_node import SymNode
 from torch.nn.attention import flex_attention as flex
 
 import sh_compile
@@ -27,7 +29,9 @@ def transform(model):
 def patchable():
     functions = flex.flex_attention, flex.create_block_mask, torch.compiler.is_compiling
     owners = torch.SymInt, torch.SymBool, nn.Module, logging.Logger, fx.proxy.TracerBase
+    owners += SymNode, FakeTensorMode
     return [
+        fx.proxy.CapturedTraceback,
         builtins.len,
         sys.stderr,
         [entry for entry in warnings.filters if entry[2].__name__ == "Here"],

@@ -40,7 +40,6 @@ class Recorder(TorchDispatchMode):
         self.builder = Builder()
         self.device = device
         self.fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
-        self.fake_mode.cache_enabled = False  # with two symbolic sizes, a hit is slower than a miss
         self.names = {id(weight): name for name, weight in weights.items()}
         self.values: dict[int, tuple[Tensor, ir.Value]] = {}  # holds the tensor, to hold its id
         self.symbols: dict[str, torch.SymInt] = {}

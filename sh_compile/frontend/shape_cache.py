@@ -1,0 +1,253 @@
+"""Remembers the shapes of the results of operations on fake tensors.
+
+With symbolic sizes, torch takes a millisecond or more to work out one result, and a model repeats
+the same operations in every layer and in every trace. torch's own cache lasts for one trace, and
+with several symbolic sizes it costs more than it saves.
+
+An operation may also add a guard to the shape environment, or rest on an earlier one. So the key
+holds all that the environment knows, and a call that adds to it is never remembered.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import SymInt
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from torch.fx.experimental import _config as tracing_config
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from . import size_cache
+
+Dispatch = Callable[..., Any]
+
+MOST_RESULTS = 50_000
+CONSTANTS = {int, float, bool, str, type(None), torch.dtype, torch.device}
+CONSTANTS |= {torch.layout, torch.memory_format}
+IMPURE = {torch.Tag.data_dependent_output, torch.Tag.inplace_view}
+
+
+class _UncacheableError(Exception):
+    """A call has an operand or a result that a key or an entry cannot describe."""
+
+
+@dataclass(frozen=True)
+class _GivenSize:
+    """A size of a result that is the very size of an operand, by its number among them."""
+
+    number: int
+
+
+_Size = int | _GivenSize | dict[str, Any]  # the last is a new symbolic size, as its fields
+
+
+class _Operands:
+    """The tensors and symbolic sizes of one call, numbered in the order of its key."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        self.mode = mode
+        self.tensors: list[FakeTensor] = []
+        self.sizes: list[SymInt] = []
+        self.numbers: dict[int, int] = {}  # of the sizes, by the identity of their nodes
+
+    def describe(self, x: Any) -> object:
+        kind = type(x)
+        if kind in CONSTANTS:
+            return kind, x  # because 1 == 1.0 == True
+        if kind is SymInt:
+            return self._describe_size(x)
+        if kind is FakeTensor:
+            _check_plain(x, self.mode)
+            self.tensors.append(x)
+            sizes = (*x.shape, *x.stride(), x.storage_offset())
+            described = [n if type(n) is int else self._describe_size(n) for n in sizes]
+            return x.dtype, x.fake_device, x.requires_grad, *described
+        if isinstance(x, list | tuple):
+            return list, *map(self.describe, x)
+        raise _UncacheableError
+
+    def _describe_size(self, size: Any) -> object:
+        node = size.node
+        if id(node) in self.numbers:
+            return (self.numbers[id(node)],)
+        if type(node) is not SymNode or node._hint is None:
+            raise _UncacheableError
+        self.numbers[id(node)] = len(self.sizes)
+        self.sizes.append(size)
+        return size_cache.describe(node)
+
+    def store_size(self, size: Any) -> _Size:
+        if type(size) is int:
+            return size
+        if id(size.node) in self.numbers:
+            return _GivenSize(self.numbers[id(size.node)])
+        if type(size.node) is not SymNode or size.node._hint is None:
+            raise _UncacheableError
+        return size_cache.stored(size.node)
+
+    def restore_size(self, size: _Size) -> int | SymInt:
+        if isinstance(size, int):
+            return size
+        if isinstance(size, _GivenSize):
+            return self.sizes[size.number]
+        return SymInt(size_cache.restored(size, self.mode.shape_env))
+
+
+@dataclass(frozen=True)
+class _Result:
+    """One tensor that an operation returns, in terms of its operands."""
+
+    dtype: torch.dtype
+    device: torch.device
+    shape: Sequence[_Size]
+    strides: Sequence[_Size]
+    offset: _Size
+    base: int | None  # the number of the operand whose memory it shares
+    is_base: bool  # whether it is that operand itself
+
+    @classmethod
+    def of(cls, x: Any, operands: _Operands) -> "_Result":
+        _check_plain(x, operands.mode)
+        memory = x.untyped_storage()._cdata
+        bases = [
+            n
+            for n, given in enumerate(operands.tensors)
+            if given.untyped_storage()._cdata == memory
+        ]
+        offset = operands.store_size(x.storage_offset())
+        base = operands.tensors[bases[0]] if bases else None
+        if len(bases) > 1 or (base is None and offset != 0):
+            raise _UncacheableError
+        if x is not base and (x.requires_grad or (base is not None and base.dtype != x.dtype)):
+            raise _UncacheableError
+        return cls(
+            dtype=x.dtype,
+            device=x.fake_device,
+            shape=[operands.store_size(size) for size in x.shape],
+            strides=[operands.store_size(stride) for stride in x.stride()],
+            offset=offset,
+            base=bases[0] if bases else None,
+            is_base=x is base,
+        )
+
+    def restore(self, operands: _Operands) -> FakeTensor:
+        base = None if self.base is None else operands.tensors[self.base]
+        if base is not None and self.is_base:
+            return base
+        mode = operands.mode
+        shape = [operands.restore_size(size) for size in self.shape]
+        strides = [operands.restore_size(stride) for stride in self.strides]
+        assert mode.shape_env is not None
+        with in_kernel_invocation_manager(mode), mode.shape_env.suppress_guards():
+            if base is None:
+                meta = torch.ops.aten.empty_strided.default(
+                    shape, strides, dtype=self.dtype, device=torch.device("meta")
+                )
+            else:
+                offset = operands.restore_size(self.offset)
+                meta = torch.ops.aten.as_strided.default(base, shape, strides, offset)
+        return FakeTensor(mode, meta, self.device)
+
+
+_Entry = _Result | tuple[type, list[_Result]]
+_entries: dict[object, _Entry] = {}
+_states: dict[object, object] = {}  # for each state of a shape environment, a token for the keys
+_last_state = weakref.WeakKeyDictionary[ShapeEnv, tuple[object, object]]()
+
+
+def cached(dispatch: Dispatch) -> Dispatch:
+    """Wrap the ``FakeTensorMode`` method that works out a result, so that it does each once."""
+
+    def compute(mode: FakeTensorMode, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        env = mode.shape_env
+        if env is None or not _is_pure(op) or mode.propagate_real_tensors or get_proxy_mode():
+            return dispatch(mode, op, types, args, kwargs)
+        operands = _Operands(mode)
+        try:
+            given = operands.describe(args), *kwargs, operands.describe(tuple(kwargs.values()))
+        except _UncacheableError:
+            return dispatch(mode, op, types, args, kwargs)
+        state = _state(env)
+        key = op, given, state, _modes()
+        entry = _entries.get(key)
+        if isinstance(entry, _Result):
+            return entry.restore(operands)
+        if entry is not None:
+            kind, results = entry
+            return kind(result.restore(operands) for result in results)
+        result = dispatch(mode, op, types, args, kwargs)
+        if _state(env) is state:
+            _remember(key, result, operands)
+        return result
+
+    return compute
+
+
+def _remember(key: object, result: Any, operands: _Operands) -> None:
+    if len(_entries) >= MOST_RESULTS:
+        _entries.clear()
+        _states.clear()
+    try:
+        if type(result) in (list, tuple):
+            _entries[key] = type(result), [_Result.of(x, operands) for x in result]
+        else:
+            _entries[key] = _Result.of(result, operands)
+    except _UncacheableError:
+        pass
+
+
+@functools.cache
+def _is_pure(op: Any) -> bool:
+    """Return whether an operation is one of torch's own, and neither reads values nor writes."""
+    return (
+        isinstance(op, torch._ops.OpOverload)
+        and op.namespace in ("aten", "prims")
+        and not op._schema.is_mutable
+        and IMPURE.isdisjoint(op.tags)
+    )
+
+
+def _check_plain(x: Any, mode: FakeTensorMode) -> None:
+    """Raise unless a tensor is told in full by its type, device, sizes and strides."""
+    if type(x) is not FakeTensor or x.fake_mode is not mode or x.constant is not None:
+        raise _UncacheableError
+    if x.layout != torch.strided or x.is_conj() or x.is_neg():
+        raise _UncacheableError
+
+
+def _state(env: ShapeEnv) -> object:
+    """Return a token that two environments share only if they know the same about their sizes."""
+    ranges = tuple(env.var_to_range.items())
+    progress = ranges, len(env.guards), env._get_key()  # all but the ranges only ever grow
+    last, token = _last_state.get(env, (None, None))
+    if progress != last:
+        asserted = (x.expr for some in env.deferred_runtime_asserts.values() for x in some)
+        state = (
+            env.settings,
+            ranges,
+            frozenset(guard.expr for guard in env.guards),
+            frozenset(env.replacements.items()),
+            frozenset(env.divisible),
+            frozenset(asserted),
+        )
+        token = _states.setdefault(state, object())
+        _last_state[env] = progress, token
+    return token
+
+
+def _modes() -> tuple[object, ...]:
+    """Return the switches of torch that bear on a result, or on the guards that it needs."""
+    return (
+        torch.get_default_dtype(),
+        torch._C._get_default_device(),
+        torch.is_inference_mode_enabled(),
+        torch.is_grad_enabled(),
+        torch.compiler._is_exporting_flag,
+        tracing_config.backed_size_oblivious,
+        ShapeEnv._suppress_guards_tls(),
+    )
