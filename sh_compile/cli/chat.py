@@ -19,7 +19,7 @@ class Chat:
 
     def add_turn(self, text: str, attachment: str = "") -> None:
         """Answer a new turn. ``attachment`` is a file's text, which comes first."""
-        self._tokens_before_last_turn = self.conversation.cache.seen[0]
+        self._tokens_before_last_turn = len(self.conversation.ids)
         self._answer(text, attachment)
 
     def run(self, read_line: Callable[[], str]) -> None:

@@ -29,11 +29,12 @@ class Conversation:
         self._params = params
         self._seeds = random.Random(seed)
         self._has_warned = False
+        self._unfed: list[int] = []
 
     @property
     def ids(self) -> list[int]:
-        """The tokens so far, without the last reply's last one, which is never fed."""
-        return self.cache.sequences[0].ids.array.tolist()
+        """The tokens so far: the cache's, and the last reply's last one, which it has not seen."""
+        return self.cache.sequences[0].ids.array.tolist() + self._unfed
 
     def reply(self, prompt: list[int]) -> str:
         """Print and return the reply to a whole history, which may depart from the last one."""
@@ -43,6 +44,7 @@ class Conversation:
         scheduler.add(Request(id=0, prompt=np.array(prompt), choices={0: params}, pin=pin))
 
         known = shared_length(self.ids, prompt)
+        known = min(known, self.cache.seen[0])
         new = max(len(prompt) - known, 1)
         pieces = []
         recalled: set[tuple[int, int]] = set()
@@ -55,6 +57,7 @@ class Conversation:
                     continue
                 prefilling.close()
                 recalled.update(self.cache.recalled[0])
+                self._unfed = [outputs[0].token]
                 pieces.append(outputs[0].text)
                 _print(outputs[0].text)
         _print("\n")
@@ -68,7 +71,7 @@ class Conversation:
             text = CONTROL_CHARACTERS.sub("\ufffd", text)
             beginning = textwrap.shorten(text, 72, placeholder=" ...")
             say(f"recalled tokens {start} to {stop}: {beginning}")
-        has_evicted = any(len(ids) > budget for budget in self.engine.budgets)
+        has_evicted = any(self.cache.seen[0] > budget for budget in self.engine.budgets)
         if has_evicted and self.engine.recaller is None and not self._has_warned:
             self._has_warned = True
             say(
