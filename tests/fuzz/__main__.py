@@ -29,11 +29,11 @@ def main():
     counts = Counter()
     with tempfile.TemporaryDirectory() as folder:
         work = differential.attempt
+        workers = {"initializer": differential.prepare, "maxtasksperchild": 250}
         if args.target == "files":
             work = functools.partial(damage.attempt, damage.write_files(Path(folder)))
-        with multiprocessing.get_context("spawn").Pool(
-            args.jobs, differential.prepare, (), 250
-        ) as pool:
+            workers = {}  # they trace nothing, and so neither need warming up nor grow
+        with multiprocessing.get_context("spawn").Pool(args.jobs, **workers) as pool:
             for verdict in pool.imap(work, range(args.seed, args.seed + args.count)):
                 counts[verdict] += 1
                 if counts.total() % 25 == 0 or counts.total() == args.count:
