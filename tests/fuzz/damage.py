@@ -22,7 +22,7 @@ CHAT = [{"role": "user", "content": "Who came, and when? Ça va: 1 + 1"}]
 TOKENS = random_ids(2, 70)
 
 
-def write_files(folder):
+def write_files(folder, saved=True):
     """Write a model's files in ``own``, and a fine-tune's with other budgets in ``other``."""
     for name, first in (("own", 40), ("other", 44)):
         model = zoo.build("llama", vocab_size=257)
@@ -31,7 +31,8 @@ def write_files(folder):
         sh_compile.Plan([[first] * 2, [48] * 2], 4).save(place / "plan.json")
         lm = sh_compile.transform(model, place / "plan.json", backend="eager", recall=True)
         sh_compile.export_onnx(lm, place / "export", models.byte_tokenizer())
-        lm.save_pretrained(place / "saved", models.byte_tokenizer())
+        if saved:
+            lm.save_pretrained(place / "saved", models.byte_tokenizer())
         lm(TOKENS[:, :60], cache=lm.new_cache(2, pin=3)).cache.save(place / "cache")
     return folder
 
@@ -89,7 +90,8 @@ def _damage(path, others, chance):
 @torch.no_grad()
 def verdict(folder, seed):
     chance = random.Random(seed)
-    kind = chance.choice(["plan.json", "cache", "export", "export", "saved"])
+    kinds = ["plan.json", "cache", "export", "export", "saved"]
+    kind = chance.choice([kind for kind in kinds if (folder / "own" / kind).exists()])
     with tempfile.TemporaryDirectory() as scratch:
         copy = shutil.copytree(folder / "own", Path(scratch, "own"))
         files = sorted(p for p in copy.rglob("*") if p.is_file())

@@ -22,6 +22,7 @@ def test_the_fuzzer_finds_a_hole_and_shrinks_it(monkeypatch):
     assert differential.shrink(described)["bias"] == "none"
 
 
-def test_damage_is_noticed_or_harmless(tmp_path):
-    folder = damage.write_files(tmp_path)
+@pytest.mark.parametrize("saved", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_damage_is_noticed_or_harmless(tmp_path, saved):
+    folder = damage.write_files(tmp_path, saved)
     assert {damage.verdict(folder, seed) for seed in range(30)} <= set(damage.ALLOWED)
