@@ -8,7 +8,7 @@ from ..generation.serving import Served, text
 from ..models import pretrained, transformed
 from ..promises import random_ids
 from . import standin
-from .models import KINDS, shared_on_gpu
+from .models import KINDS, on_gpu, shared_on_gpu
 
 pytestmark = pytest.mark.gpu
 PROMPT = "The ferry crossed the river six times a day. " * 3
@@ -41,6 +41,16 @@ def test_a_token_of_generate_waits_once(name, options, counted):
         assert output.shape[1] == 30 + tokens
 
     assert len(waits_for_more_tokens(generate, counted)) <= 20
+
+
+def test_so_does_a_token_with_recall(counted):
+    lm = on_gpu("llama", 60, recall=True)
+    prompt = random_ids(2, 80).cuda()
+
+    def generate(tokens):
+        lm.generate(prompt, max_new_tokens=tokens, do_sample=False, eos_token_id=10**6)
+
+    assert len(waits_for_more_tokens(generate, counted, 40)) <= 40
 
 
 def test_beam_search_does_not_wait_for_each_state_tensor(counted):

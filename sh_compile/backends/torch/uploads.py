@@ -1,5 +1,6 @@
 """Takes a step's inputs from numpy to a GPU in one copy, for which the CPU does not wait."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,7 +37,8 @@ class InputBuffer:
         # It gets a storage of its own. Of a view, Dynamo would guard the base and the offset.
         storage = self.memory.untyped_storage()[start : start + like.nbytes]
         tensor = self.memory.new_empty(0, dtype=getattr(torch, like.dtype.name))
-        return tensor.set_(storage, 0, like.shape)
+        strides = [math.prod(like.shape[dim + 1 :]) for dim in range(like.ndim)]
+        return tensor.set_(storage, 0, like.shape, strides)
 
 
 def upload(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
