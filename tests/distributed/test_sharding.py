@@ -20,7 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import sh_compile
 from sh_compile import Plan
 from sh_compile.cli import main
-from sh_compile.cli.parallel import on_first_rank
+from sh_compile.cli.tensor_parallel import AllRanks
 from sh_compile.passes.ir.graphs import find
 from sh_compile.passes.shard.shard_blocks import ALL_REDUCE
 from .. import models, zoo
@@ -133,7 +133,7 @@ def check_that_a_user_may_pause(mesh, folder):
     impatient = dist.new_group(timeout=timedelta(seconds=2))
     tell = functools.partial(dist.broadcast_object_list, group=impatient)
     with mock.patch.object(dist, "broadcast_object_list", tell):
-        assert on_first_rank(typed) == "a line"
+        assert AllRanks().read_input(typed) == "a line"
 
 
 CHECKS = [
