@@ -29,14 +29,21 @@ HYBRIDS = {
     "lfm2": {"intermediate_size": 4096, "layer_types": ["conv", "conv", "conv", "full_attention"]},
     "bamba": {"intermediate_size": 4096, "attn_layer_indices": [3], "mamba_n_heads": 32},
     "qwen3_5_text": {
-        "intermediate_size": 3584, "head_dim": 128,
-        "linear_num_key_heads": 16, "linear_num_value_heads": 16,
+        "intermediate_size": 3584,
+        "head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
     },
-}  # fmt: skip
+}
 MIXTRAL = {
-    "vocab_size": 1024, "hidden_size": 256, "intermediate_size": 448, "num_hidden_layers": 2,
-    "num_attention_heads": 8, "num_key_value_heads": 2, "num_local_experts": 8,
-}  # fmt: skip
+    "vocab_size": 1024,
+    "hidden_size": 256,
+    "intermediate_size": 448,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "num_local_experts": 8,
+}
 
 
 def transformed(kind: str, budget: int, **config: Any) -> Any:
@@ -48,7 +55,7 @@ def transformed(kind: str, budget: int, **config: Any) -> Any:
 
 
 def seconds(lm: Any, rows: int, tokens: int, calls: int = 1) -> float:
-    """The least of three, for a call."""
+    """Return the seconds that one call takes, as the best of three runs."""
     ids = torch.randint(1000, (calls, rows, tokens))
     times = []
     for _ in range(3):
@@ -68,7 +75,8 @@ def prefill_alone(folder: str) -> tuple[float, int]:
 
 
 def experts(folder: str) -> None:
-    sh_compile.export_onnx(lm := transformed("mixtral", 768, **MIXTRAL), folder)
+    lm = transformed("mixtral", 768, **MIXTRAL)
+    sh_compile.export_onnx(lm, folder)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         ours, added = pool.submit(prefill_alone, folder).result()
     size = sum(x.nbytes for x in lm.graph_module.state_dict().values())

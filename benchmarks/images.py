@@ -1,7 +1,7 @@
-"""What a cache for a fifth of the tokens costs a model that describes pictures (docs/inputs.md).
+"""What a cache for a fifth of the tokens costs a model that describes images (docs/inputs.md).
 
-    pip install scikit-image  # for its sample pictures
-    python benchmarks/images.py [PICTURE ...]
+    pip install scikit-image  # for its sample images
+    python benchmarks/images.py [IMAGE ...]
 
 Each setting is fed the original's own answer, and is compared with it token by token.
 """
@@ -26,18 +26,18 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "Describe this picture."
 POLICIES = "merge", "window"
 GREEDY = {"max_new_tokens": 64, "do_sample": False}
-BLIND = "the original, without the picture"
+BLIND = "the original, without the image"
 
 
 def samples() -> list[Path]:
-    """Of two views or forms of one picture, only the first."""
+    """Return scikit-image's samples, with only the first of two views or forms of one image."""
     folder = Path(find_spec("skimage").origin).with_name("data")
     found = sorted(path for path in folder.iterdir() if path.suffix in (".png", ".jpg"))
     return [path for path in found if not path.stem.endswith(("_right", "_RGB"))]
 
 
 def answer(model: torch.nn.Module, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    """The prompt's vectors, so that the tower runs once, and the answer's ids and logits."""
+    """Return the prompt's embeddings, for reuse, and the reply's ids and logits."""
     given = []
     with model.get_decoder().register_forward_pre_hook(
         lambda _, args, kwargs: given.append(kwargs["inputs_embeds"]), with_kwargs=True
@@ -49,7 +49,7 @@ def answer(model: torch.nn.Module, inputs: dict[str, Tensor]) -> tuple[Tensor, T
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pictures", nargs="*", type=Path)
+    parser.add_argument("images", nargs="*", type=Path)
     images = parser.parse_args().images or samples()
     processor = AutoProcessor.from_pretrained(MODEL)
     model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
@@ -78,9 +78,11 @@ def main() -> None:
         logits[BLIND].append(model(torch.cat([blind, ids[:, :-1]], 1)).logits[0, -len(expected) :])
         for policy in reversed(POLICIES):
             lm = budgeted(lengths[-1] // 5, policy)
-            read = lm(inputs_embeds=prompt, logits_to_keep=1)
-            logits[policy] += [read.logits[0], lm(ids[:, :-1], cache=read.cache.clone()).logits[0]]
-        own = lm.generate(inputs_embeds=prompt, cache=read.cache, **GREEDY)  # by the first policy
+            prefilled = lm(inputs_embeds=prompt, logits_to_keep=1)
+            forced = lm(ids[:, :-1], cache=prefilled.cache.clone())
+            logits[policy] += [prefilled.logits[0], forced.logits[0]]
+        # The loop ends on the first policy, which also generates an answer of its own.
+        own = lm.generate(inputs_embeds=prompt, cache=prefilled.cache, **GREEDY)
         print(
             f"{path.name}\n  original:{decode(ids[0])!r}\n  a fifth: {decode(own[0])!r}", flush=True
         )
@@ -93,7 +95,7 @@ def main() -> None:
         same = (p.argmax(1) == q.argmax(1)).double().mean()
         rows.append([name, f"{kl:.3f}", f"{same:.1%}"])
     prompts = f"prompts of {min(lengths)} to {max(lengths)} tokens"
-    print(f"{len(images)} pictures, {prompts}, {len(p)} answer tokens\n{format_table(rows)}")
+    print(f"{len(images)} images, {prompts}, {len(p)} answer tokens\n{format_table(rows)}")
 
 
 if __name__ == "__main__":

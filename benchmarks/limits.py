@@ -4,9 +4,22 @@ import functools
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from systems import Workload, load
+
+
+class Machine(NamedTuple):
+    bandwidth: float  # bytes read in a second
+    flops: float  # floating-point operations in a second
+
+
+class Limit(NamedTuple):
+    """The roofline of a workload: the best that any system could do."""
+
+    step_seconds: float
+    prefill_tokens_per_second: float
 
 
 def best_seconds(function: Callable[[], torch.Tensor]) -> float:
@@ -18,15 +31,15 @@ def best_seconds(function: Callable[[], torch.Tensor]) -> float:
     return min(times)
 
 
-def measure_machine(device: str, threads: int) -> tuple[float, float]:
-    """Bytes read in a second, and floating-point operations in a second."""
+def measure_machine(device: str, threads: int) -> Machine:
+    """Time the sum of a large tensor, and a large matmul."""
     torch.set_num_threads(threads)
     dtype, side = (torch.float32, 1536) if device == "cpu" else (torch.bfloat16, 8192)
     large = torch.ones(2**28, dtype=dtype, device=device)
     square = torch.ones(side, side, dtype=dtype, device=device)
-    return (
-        large.nbytes / best_seconds(large.sum),
-        2 * side**3 / best_seconds(lambda: square @ square),
+    return Machine(
+        bandwidth=large.nbytes / best_seconds(large.sum),
+        flops=2 * side**3 / best_seconds(lambda: square @ square),
     )
 
 
@@ -37,12 +50,12 @@ def _shapes(work: Workload) -> torch.nn.Module:
 
 def best_possible(
     work: Workload,
-    bandwidth: float,
-    rate: float,
+    machine: Machine,
+    *,
     bits: int | None = None,
     cache_bits: int | None = None,
-) -> tuple[float, float]:
-    """Seconds a decode step, and prompt tokens a second, with a cache of the workload's budget.
+) -> Limit:
+    """Return the limit of decode and of prefill, with a cache of the workload's budget.
 
     A step must read every weight and the cache once. A prompt token needs two operations for each
     weight of the layers, and four for each number of the keys that each query head attends to.
@@ -59,4 +72,4 @@ def best_possible(
     operations = 2 * layers + 4 * slots * config.hidden_size * config.num_hidden_layers
     own = 8 * head.element_size()
     read = ((layers + head.numel()) * (bits or own) + cache * (cache_bits or own)) / 8
-    return read / bandwidth, rate / operations
+    return Limit(read / machine.bandwidth, machine.flops / operations)

@@ -2,7 +2,7 @@
 
     python benchmarks/long_texts.py TEXT [TEXT ...] [--only SECTION ...]
 
-Tokens are from past 40% of each text.
+Tokens are from past 42% of each text.
 """
 
 import argparse
@@ -39,11 +39,11 @@ def tokens_of(name: str, texts: list[str]) -> list[torch.Tensor]:
 
 
 def losses(model: Callable, cache: object, tokens: torch.Tensor) -> torch.Tensor:
-    """Of each token but the first, read into ``cache``."""
+    """Prefill the tokens into ``cache``, and return the loss of each but the first."""
     each = []
-    for piece, targets in zip(
-        *(x.split(PIECE, 1) for x in (tokens[:, :-1], tokens[:, 1:])), strict=True
-    ):
+    pieces = tokens[:, :-1].split(PIECE, 1)
+    shifted = tokens[:, 1:].split(PIECE, 1)
+    for piece, targets in zip(pieces, shifted, strict=True):
         output = model(piece.to(model.device), **{CACHE: cache})
         cache = output[CACHE]
         each.append(
@@ -63,11 +63,10 @@ def perplexity(name: str, budget: int, texts: list[str], device: str) -> None:
     for tokens in tokens_of(name, texts):
         before = tokens[:, : 10 * limit]
         passage = tokens[:, 10 * limit : 11 * limit]
-        far = losses(lm, cache := lm(before, logits_to_keep=1).cache, passage)
-        row, scored = (
-            cache.sequences[0],
-            slice(limit // 8, None),
-        )  # alone, the first have no context
+        cache = lm(before, logits_to_keep=1).cache
+        far = losses(lm, cache, passage)
+        row = cache.sequences[0]
+        scored = slice(limit // 8, None)  # in the passage alone, the first tokens have no context
         restart = limit - 1 - row.position + row.num_leading + lm.engine.recaller.restarts.kept
         alone = losses(lm, None, passage), losses(model, None, passage)
         parts = scored, slice(restart, restart + AFTER)
@@ -87,7 +86,8 @@ def memory_and_search(texts: list[str], device: str) -> None:
     lm.generate(tokens[:, :1200], **reply)
     peak_bytes(device)
     for length in (10_000, 100_000):
-        lm.generate(tokens[:, :length], cache=(cache := lm.new_cache()), **reply)
+        cache = lm.new_cache()
+        lm.generate(tokens[:, :length], cache=cache, **reply)
         print(f"peak for a prompt of {length} tokens: {peak_bytes(device) / 1e6:.0f} MB; {cache}")
 
     def median_ms(work: Callable[[int], object]) -> float:

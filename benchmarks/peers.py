@@ -32,7 +32,8 @@ def run(*command: object) -> str:
 def python_for(peer: str) -> Path:
     home = ROOT / f".venv-{peer}"
     python = home / "bin" / "python"
-    if not (ready := home / ".ready").exists():
+    ready = home / ".ready"
+    if not ready.exists():
         run(sys.executable, "-m", "venv", home)
         for packages in ([f"torch=={version('torch').partition('+')[0]}"], PACKAGES[peer]):
             run(python, "-m", "pip", "install", "--no-compile", *packages)
@@ -43,17 +44,17 @@ def python_for(peer: str) -> Path:
 
 
 def llama_cpp_source(python: Path) -> Path:
-    """It has the Python bindings, and in ``build/bin`` the libraries and the server."""
+    """Return the folder of the Python bindings. Its ``build/bin`` has the libraries and server."""
     return python.parents[1] / f"llama_cpp_python-{LLAMA_CPP}"
 
 
 def _build_llama_cpp(python: Path) -> None:
-    """For this processor: packaged builds leave out its vector instructions."""
+    """Build llama.cpp for this processor, whose vector instructions packaged builds leave out."""
     home = python.parents[1]
     source = llama_cpp_source(python)
     cmake = python.with_name("cmake")
-    only_source = "--no-deps", "--no-binary", "llama-cpp-python", "--dest", home
-    run(python, "-m", "pip", "download", *only_source, f"llama-cpp-python=={LLAMA_CPP}")
+    download_source = [python, "-m", "pip", "download", "--no-binary", "llama-cpp-python"]
+    run(*download_source, "--no-deps", "--dest", home, f"llama-cpp-python=={LLAMA_CPP}")
     with tarfile.open(f"{source}.tar.gz") as archive:
         archive.extractall(home, filter="data")
     off = (f"-DLLAMA_{name}=OFF" for name in ("USE_PREBUILT_UI", "OPENSSL", "BUILD_TESTS"))
@@ -65,7 +66,8 @@ def converted(peer: str, model: str, bits: int | None) -> Path:
     """The folder that a peer loads, with weights of so many bits or in float32."""
     folder = RESULTS / f"{peer}-{bits or 32}-{Path(model).name}"
     python = python_for(peer)
-    if peer in CONVERTERS and not (ready := folder / ".ready").exists():
+    ready = folder / ".ready"
+    if peer in CONVERTERS and not ready.exists():
         folder.mkdir(parents=True, exist_ok=True)
         CONVERTERS[peer](python, model, bits, folder)
         ready.touch()

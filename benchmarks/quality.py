@@ -15,17 +15,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, astuple
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from sh_compile import Plan
-from sh_compile.cli.eval import table
+from sh_compile.cli.eval import format_results
 from sh_compile.cli.text import read_text
 from sh_compile.compiler import CompileOptions, analyse
 from sh_compile.evaluation import plots
 from sh_compile.evaluation.calibration import calibrate_program
-from sh_compile.evaluation.facts import plant
-from sh_compile.evaluation.quality import Candidate, Estimate, Result, compare, evaluate
+from sh_compile.evaluation.needles import NEEDLES_PER_SAMPLE, insert_needles
+from sh_compile.evaluation.quality import Candidate, Estimate, Result, compare_logits, evaluate
 from sh_compile.files import write_json
 from sh_compile.integrations.factory import build_model
 from sh_compile.integrations.hub import load_model, load_tokenizer
@@ -47,7 +48,15 @@ def paragraphs(text: str) -> str:
     return re.sub(r"(?<=\S)\n(?=\S)", " ", text) if wrapped else text
 
 
+class Setting(NamedTuple):
+    budget: int | str  # slots, or the path of a plan
+    policy: str = "merge"
+    kv_bits: int | None = None
+
+
 class Study:
+    """One analysed model, and the texts that it is measured on. Recall is off throughout."""
+
     def __init__(self, name: str, texts: list[str]) -> None:
         self.name = name
         self.texts = texts
@@ -55,16 +64,17 @@ class Study:
         self.tokenizer = load_tokenizer(name)
 
     def passages(self, places: Sequence[float], length: int) -> torch.Tensor:
-        starts = [(t, t.index("\n", int(len(t) * at)) + 1) for t in self.texts for at in places]
-        pieces = [text[start : start + 8 * length] for text, start in starts]
-        return torch.tensor([self.tokenizer.encode(p, verbose=False)[:length] for p in pieces])
+        """Cut a passage at the first line break after each of these shares of each text."""
+        passages = []
+        for text, place in product(self.texts, places):
+            start = text.index("\n", int(len(text) * place)) + 1
+            ids = self.tokenizer.encode(text[start : start + 8 * length], verbose=False)
+            passages.append(ids[:length])
+        return torch.tensor(passages)
 
-    def build(
-        self, budget: int | str, policy: str = "merge", bits: int | None = None
-    ) -> BudgetedModel:
-        return build_model(
-            self.program, CompileOptions.checked(budget, policy, bits, "eager", recall=False)
-        )
+    def build(self, setting: Setting) -> BudgetedModel:
+        options = CompileOptions.checked(**setting._asdict(), backend="eager", recall=False)
+        return build_model(self.program, options)
 
     def plan(self, mean: int, length: int, places: Sequence[float] = CALIBRATION) -> str:
         path = RESULTS / f"plan-{mean}.json"
@@ -78,18 +88,25 @@ class Study:
     def measure(
         self,
         title: str,
-        settings: Sequence[tuple[int | str, str, int | None]],
+        settings: Sequence[Setting],
         places: Sequence[float],
+        *,
         length: int = 1024,
         facts: int = 0,
     ) -> list[Result]:
-        candidates = [Candidate(Path(str(s[0])).name, s[1], self.build(*s)) for s in settings]
-        hosts = self.passages(torch.linspace(0.42, 0.92, 7).tolist(), length)[: facts // 2]
-        quizzes = [plant(passage, self.tokenizer, seed) for seed, passage in enumerate(hosts)]
+        candidates = [
+            Candidate(Path(str(setting.budget)).name, setting.policy, self.build(setting))
+            for setting in settings
+        ]
+        haystacks = self.passages(torch.linspace(0.42, 0.92, 7).tolist(), length)
+        needle_samples = [
+            insert_needles(haystack, self.tokenizer, seed)
+            for seed, haystack in enumerate(haystacks[: facts // NEEDLES_PER_SAMPLE])
+        ]
         original = self.program.original
         passages = self.passages(places, length)
-        results = evaluate(original, candidates, passages, quizzes)
-        print(f"\n{self.name}, {length} tokens, {title}\n{table(results)}", flush=True)
+        results = evaluate(original, candidates, passages, needle_samples)
+        print(f"\n{self.name}, {length} tokens, {title}\n{format_results(results)}", flush=True)
         name = f"quality-{Path(self.name).name}-{length}-{title}.json"
         write_json(RESULTS / name, list(map(asdict, results)))
         return results
@@ -98,38 +115,40 @@ class Study:
 def five_times(study: Callable[[str], Study]) -> None:
     smol = study(SMOL)
     plan = smol.plan(205, 1024)
-    settings = [(205, "merge", None), (205, "merge", 4), (plan, "merge", None), (plan, "merge", 4)]
+    settings = [Setting(205), Setting(205, kv_bits=4), Setting(plan), Setting(plan, kv_bits=4)]
     smol.measure("others", settings[:3], OTHERS)
-    settings += [(205, policy, None) for policy in POLICIES[1:]]
+    settings += [Setting(205, policy) for policy in POLICIES[1:]]
     results = smol.measure("reference", settings, REFERENCE, facts=40)
     plots.plot_quality(results, f"{SMOL}, 1024 tokens, 205 slots a head", RESULTS / "quality.png")
 
 
 def other_models(study: Callable[[str], Study]) -> None:
     for name in OTHER_MODELS:
-        extra = [(205, "merge", 4)] * (name == GPT2)
-        study(name).measure("reference", [(205, p, None) for p in POLICIES] + extra, REFERENCE)
-        if extra:
-            study(name).measure("others", [(205, "merge", None), *extra], OTHERS)
+        settings = [Setting(205, policy) for policy in POLICIES]
+        if name == GPT2:
+            settings.append(Setting(205, kv_bits=4))
+        study(name).measure("reference", settings, REFERENCE)
+        if name == GPT2:
+            study(name).measure("others", [Setting(205), Setting(205, kv_bits=4)], OTHERS)
 
 
 def twenty_times(study: Callable[[str], Study]) -> None:
     smol = study(SMOL)
     plan = smol.plan(576, 2048, CALIBRATION[:1])
-    nbytes = smol.build(plan, bits=4).new_cache().nbytes
-    half_precision = smol.build(plan).engine.layout.full_cache_bytes(4000) // 2
+    nbytes = smol.build(Setting(plan, kv_bits=4)).new_cache().nbytes
+    half_precision = smol.build(Setting(plan)).engine.layout.full_cache_bytes(4000) // 2
     print(
         f"mean {Plan.load(plan).mean:.0f} slots: 1/{half_precision / nbytes:.2f} of a float16 cache"
     )
     for title, places in (("reference", REFERENCE), ("others", OTHERS)):
-        smol.measure(title, [(plan, "merge", 4)], places, length=4000)
+        smol.measure(title, [Setting(plan, kv_bits=4)], places, length=4000)
 
 
 @torch.no_grad()
 def drift(study: Callable[[str], Study], budget: int = 205) -> None:
-    """Whether rounding piles up as slots are merged again and again."""
+    """Measure whether quantization error piles up as slots are merged again and again."""
     smol = study(SMOL)
-    models = {bits: smol.build(budget, bits=bits) for bits in (None, 8, 4)}
+    models = {bits: smol.build(Setting(budget, kv_bits=bits)) for bits in (None, 8, 4)}
     spans = {"1 to 4": (1, 4), "1 to 16": (1, 16), "13 to 16": (13, 16)}  # in budgets
     kl = collections.defaultdict(list)
     for pair in smol.passages(REFERENCE, 16 * budget).split(2):
@@ -139,9 +158,11 @@ def drift(study: Callable[[str], Study], budget: int = 205) -> None:
             for (name, reference), (span, (start, end)) in product(
                 references.items(), spans.items()
             ):
-                rows = (x[:, start * budget : end * budget] for x in (logits, reference, pair))
-                kl[bits, name, span] += [compare(*row)[1] for row in zip(*rows, strict=True)]
-            references.setdefault("unquantised", logits)
+                scored = slice(start * budget, end * budget)
+                for actual, expected, ids in zip(logits, reference, pair, strict=True):
+                    comparison = compare_logits(actual[scored], expected[scored], ids[scored])
+                    kl[bits, name, span].append(comparison.kl)
+            references.setdefault("unquantized", logits)
     for (bits, name, span), values in kl.items():
         mean, error = astuple(Estimate.of(values))
         print(f"bits {bits}, KL to the {name} cache, {span} budgets: {mean:.4f} ± {error:.4f}")
@@ -149,16 +170,19 @@ def drift(study: Callable[[str], Study], budget: int = 205) -> None:
 
 @torch.no_grad()
 def weights(study: Callable[[str], Study], length: int = 384) -> None:
-    """Nothing is evicted. The native kernels run, so the products' inputs are rounded too."""
+    """Measure quantized weights, with nothing evicted. The kernels quantize activations too."""
     for size in ("135M", "360M", "1.7B"):
         model = study(SMOL.replace("135M", size))
         passages = model.passages(REFERENCE, length)
         expected = model.program.original(passages)
         for bits in (8, 4):
-            lm = build_model(model.program, CompileOptions.checked(length, weight_bits=bits))
+            options = CompileOptions.checked(length, weight_bits=bits, recall=False)
+            lm = build_model(model.program, options)
             lm.engine.runner.first_tokens = passages.numel() + 1000  # so that nothing is compiled
             rows = zip(lm(passages).logits[:, :-1], expected[:, :-1], passages[:, 1:], strict=True)
-            loss, kl, _ = map(Estimate.of, zip(*(compare(*row) for row in rows), strict=True))
+            comparisons = [compare_logits(ours, theirs, ids) for ours, theirs, ids in rows]
+            loss = Estimate.of([comparison.extra_loss for comparison in comparisons])
+            kl = Estimate.of([comparison.kl for comparison in comparisons])
             print(
                 f"{size}, {bits} bits: KL {astuple(kl)}, log perplexity ratio {astuple(loss)}",
                 flush=True,

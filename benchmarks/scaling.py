@@ -51,7 +51,7 @@ def ids(rows: int, length: int) -> torch.Tensor:
 
 
 class Decoding:
-    """A batch that has read its prompts, and takes a turn in ``generate`` when called."""
+    """A batch that has prefilled its prompts, and takes a turn in ``generate`` when called."""
 
     def __init__(
         self, lm: transformers.PreTrainedModel, lengths: list[int], copies: int = 1
@@ -60,9 +60,10 @@ class Decoding:
         self.tokens = ids(len(lengths), max(lengths) + 1)
         self.mask = torch.arange(max(lengths) + 1) >= max(lengths) - torch.tensor(lengths)[:, None]
         self.cache = lm(self.tokens[:, :-1], self.mask[:, :-1], logits_to_keep=1)[CACHE]
-        if copies > 1:  # equal rows need to be read only once
+        if copies > 1:  # equal rows need to be prefilled only once
             self.cache = self.cache.select_rows([0] * copies)
-            self.tokens, self.mask = self.tokens.repeat(copies, 1), self.mask.repeat(copies, 1)
+            self.tokens = self.tokens.repeat(copies, 1)
+            self.mask = self.mask.repeat(copies, 1)
         self(2)  # compiles
 
     def __call__(self, steps: int = TURN) -> float:
@@ -114,10 +115,15 @@ def long_sequences(args: argparse.Namespace) -> None:
 
 def bits_and_plans(args: argparse.Namespace) -> None:
     for name in BACK_ENDS:
-        sides = {"float32": (800,), "8-bit": (800, 8), "4-bit": (800, 4), "plan": (str(args.plan),)}
+        sides = {
+            "float32": (800, None),
+            "8-bit": (800, 8),
+            "4-bit": (800, 4),
+            "plan": (str(args.plan), None),
+        }
         decodings = {}
-        for side, settings in sides.items():
-            lm = build(name, *settings)
+        for side, (budget, bits) in sides.items():
+            lm = build(name, budget, bits)
             decodings[side] = Decoding(lm, [max(lm.engine.budgets) + 160], 4)
         compare(f"budget 800, {name}", **decodings)
 
@@ -127,7 +133,7 @@ def in_a_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def read_a_prompt(back_end: str, length: int) -> tuple[float, int]:
+def prefill_a_prompt(back_end: str, length: int) -> tuple[float, int]:
     config = transformers.LlamaConfig(
         vocab_size=20_000,
         hidden_size=256,
@@ -136,7 +142,7 @@ def read_a_prompt(back_end: str, length: int) -> tuple[float, int]:
         num_attention_heads=4,
         max_position_embeddings=131072,
     )
-    lm = sh_compile.transform(transformers.LlamaForCausalLM(config), 512)
+    lm = sh_compile.transform(transformers.LlamaForCausalLM(config), 512, recall=False)
     with tempfile.TemporaryDirectory() as folder:
         if back_end == "onnx":
             sh_compile.export_onnx(lm, folder)
@@ -150,7 +156,7 @@ def read_a_prompt(back_end: str, length: int) -> tuple[float, int]:
 def long_prompts(args: argparse.Namespace) -> None:
     for name in BACK_ENDS:
         for length in (4000, 40_000):
-            seconds, peak = in_a_fresh_process(read_a_prompt, name, length)
+            seconds, peak = in_a_fresh_process(prefill_a_prompt, name, length)
             print(f"{length} tokens, {name}: {seconds:.2f} s, peak {peak / 1e6:.0f} MB", flush=True)
 
 

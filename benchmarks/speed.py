@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import peers
 import torch
-from limits import best_possible, measure_machine
+from limits import Limit, Machine, best_possible, measure_machine
 from quality import paragraphs
 from systems import RANDOM_8B, SYSTEMS, Workload, load
 from turns import Timed, take_turns
@@ -41,7 +41,8 @@ WORKLOADS = {
 }
 ON_CUDA = Workload(RANDOM_8B, batch=8, prompt=16000, budget=3200, device="cuda")
 TURN = 0.5  # seconds
-PASSAGES = 3, 384  # on which the KL is taken: so many, of so many tokens
+KL_PASSAGES = 3
+KL_PASSAGE_TOKENS = 384
 Result = dict[str, Any]  # step, prefill, peak and perhaps kl, or an error
 
 
@@ -52,8 +53,8 @@ def prepare(name: str, work: Workload, ours: Path) -> tuple[Path, Path, dict[str
     if system.peer is None:
         folder = ours / f"{name}-{Path(work.model).name}-{work.budget}"
         if system.command and not folder.exists():
-            settings = "--budget", work.budget, "-o", folder
-            peers.run(sys.executable, "-m", "sh_compile", *system.command, work.model, *settings)
+            command = [sys.executable, "-m", "sh_compile", *system.command, work.model]
+            peers.run(*command, "--budget", work.budget, "-o", folder)
         return Path(sys.executable), folder, environment
     python = peers.python_for(system.peer)
     if system.peer == "llama_cpp":
@@ -76,18 +77,21 @@ def measure(systems: list[str], work: Workload, ours: Path) -> dict[str, Result]
                 results[system] = {"error": str(error)}
                 continue
             logits[system] = scratch / "logits.npy"
-            given = system, json.dumps(asdict(work)), folder, logits[system]
-            processes[system] = process = Timed([python, HERE / "systems.py", *given], environment)
+            workload = json.dumps(asdict(work))
+            command = [python, HERE / "systems.py", system, workload, folder, logits[system]]
+            process = Timed(command, environment)
+            processes[system] = process
             stack.callback(process.close)
             process.run()
-        for _ in range(3):
+        for _ in ("prefill", "decode", "report"):
             take_turns(processes.values(), TURN if len(processes) > 1 else None)
         for system, process in processes.items():
             results[system] = result = process.result
             if "error" not in result:
                 _, prompt, steps, _ = process.seconds
                 result |= {"step": steps / work.steps, "prefill": work.batch * work.prompt / prompt}
-                result |= {"kl": kl(work, logits[system])} if logits[system].exists() else {}
+                if logits[system].exists():
+                    result["kl"] = kl(work, logits[system])
     return results
 
 
@@ -105,10 +109,8 @@ def kl(work: Workload, logits: Path) -> float:
 
 def with_passages(work: Workload, path: str) -> Workload:
     ids = load_tokenizer(work.model).encode(paragraphs(read_text(path)), verbose=False)
-    count, length = PASSAGES
-    np.save(
-        saved := peers.RESULTS / "passages.npy", [x[:length] for x in np.array_split(ids, count)]
-    )
+    saved = peers.RESULTS / "passages.npy"
+    np.save(saved, [piece[:KL_PASSAGE_TOKENS] for piece in np.array_split(ids, KL_PASSAGES)])
     return replace(work, passages=str(saved))
 
 
@@ -119,31 +121,34 @@ def with_text(work: Workload, path: str) -> Workload:
     return replace(work, text=str(ids))
 
 
-def row(title: str, result: Result, best: Result, limit: tuple[float, float]) -> str:
+def row(title: str, result: Result, best: Result, limit: Limit) -> str:
     if "error" in result:
         return f"| {title} | does not run: {result['error']} |"
     step, prefill, peak = (result[name] for name in ("step", "prefill", "peak"))
     cells = [
-        f"{1000 * step:.1f} | {best['step'] / step:.2f}x | {limit[0] / step:.0%}",
+        f"{1000 * step:.1f} | {best['step'] / step:.2f}x | {limit.step_seconds / step:.0%}",
         f"{prefill:.0f} | {prefill / best['prefill']:.2f}x | {peak / 1e9:.2f}",
-        *([f"{result['kl']:.4f}"] if "kl" in result else []),
     ]
+    if "kl" in result:
+        cells.append(f"{result['kl']:.4f}")
     return f"| {' | '.join([title, *cells])} |"
 
 
-def report(work: Workload, results: dict[str, Result], machine: tuple[float, float]) -> None:
+def report(work: Workload, results: dict[str, Result], machine: Machine) -> None:
     """Each column is compared with the peer that is best in it."""
     others = [r for name, r in results.items() if not name.startswith("ours") and "error" not in r]
     best = {
         "step": min((r["step"] for r in others), default=float("nan")),
         "prefill": max((r["prefill"] for r in others), default=float("nan")),
     }
-    titles = ["system", "decode, ms a step", "vs best peer", "of limit", "prefill, tokens/s"]
-    titles += ["vs best peer", "peak, GB", *["KL"] * bool(work.passages)]
+    titles = ["system", "decode, ms a step", "vs best peer", "of roofline", "prefill, tokens/s"]
+    titles += ["vs best peer", "peak, GB"]
+    if work.passages:
+        titles.append("KL")
     print(f"\n{work}\n\n| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
     for name, result in results.items():
         system = SYSTEMS[name]
-        limit = best_possible(work, *machine, system.bits, system.cache_bits)
+        limit = best_possible(work, machine, bits=system.bits, cache_bits=system.cache_bits)
         print(row(system.title, result, best, limit), flush=True)
     for name, result in results.items():
         if batch := result.get("largest_batch"):
@@ -158,7 +163,7 @@ def main() -> None:
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--largest-batch", action="store_true", help="find it too, on a GPU")
-    parser.add_argument("--text", help="take the prompts from past 40%% of this file")
+    parser.add_argument("--text", help="take the prompts from past 42%% of this file")
     parser.add_argument("--kl-text", default=str(peers.ROOT / "examples/story.txt"))
     scratch = tempfile.TemporaryDirectory()  # by default anew in each run, as the code may change
     parser.add_argument("--folders", default=scratch.name, help="keep our own folders there")
@@ -173,9 +178,10 @@ def main() -> None:
     systems = args.systems or systems
     peers.RESULTS.mkdir(exist_ok=True)
 
-    machine = bandwidth, rate = measure_machine(args.device, Workload.threads)
+    machine = measure_machine(args.device, Workload.threads)
     print(
-        f"This machine reads {bandwidth / 1e9:.1f} GB/s and multiplies at {rate / 1e9:.0f} GFLOP/s."
+        f"This machine reads {machine.bandwidth / 1e9:.1f} GB/s "
+        f"and multiplies at {machine.flops / 1e9:.0f} GFLOP/s."
     )
     for name, work in workloads.items():
         work = with_text(work, args.text) if args.text else work

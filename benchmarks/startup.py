@@ -20,7 +20,6 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PROMPT = "The ferry crossed the river"
 TURNS = 5
-COMMAND = "-m", "sh_compile"
 
 ONE_TOKEN = f"""
 import sys, transformers
@@ -33,8 +32,11 @@ SAVED = "import sh_compile; model = sh_compile.load(sys.argv[1])"
 FIRST_COMPILE = f"""
 import sys, time, torch, transformers, sh_compile
 model = transformers.AutoModelForCausalLM.from_pretrained({SMOL!r}, dtype="float32")
-transform, start = sh_compile.transform, time.perf_counter()
-lm, ids, times = transform(model, 800), 100 + torch.arange(int(sys.argv[1]))[None], []
+transform = sh_compile.transform  # imports the compiler, which is not timed
+start = time.perf_counter()
+lm = transform(model, 800, recall=False)
+ids = 100 + torch.arange(int(sys.argv[1]))[None]
+times = []
 for new in (1, 16):
     lm.generate(ids, max_new_tokens=new, eos_token_id=None)
     times.append(time.perf_counter() - start)
@@ -47,7 +49,8 @@ BARE = """
 import json, sys, numpy as np, onnxruntime as ort
 manifest = json.load(open(f"{sys.argv[1]}/manifest.json"))
 options = ort.SessionOptions()
-options.execution_order, options.enable_mem_pattern = ort.ExecutionOrder.PRIORITY_BASED, False
+options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+options.enable_mem_pattern = False
 session = ort.InferenceSession(f"{sys.argv[1]}/model.onnx", options)
 tensors = [t for group in manifest["layout"]["groups"] for t in group["tensors"]]
 given = {t["name"]: np.ones([1, *t["shape"]], t["dtype"]) for t in tensors}
@@ -56,8 +59,8 @@ chunk = manifest["step"]["max_tokens"]
 given |= {"tokens": np.ones((1, chunk), int), "count": np.array([chunk])}
 binding = session.io_binding()
 values = {name: ort.OrtValue.ortvalue_from_numpy(x) for name, x in given.items()}
-for port in session.get_inputs():
-    binding.bind_ortvalue_input(port.name, values[port.name])
+for graph_input in session.get_inputs():
+    binding.bind_ortvalue_input(graph_input.name, values[graph_input.name])
 binding.bind_output("logits")
 for name in manifest["step"]["in_place"]:
     binding.bind_ortvalue_output(f"new_{name}", values[name])
@@ -81,16 +84,22 @@ def python(*arguments: object, checkout: Path = HERE.parent, **variables: str) -
         )
         _, status, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - start
-        out.seek(0), err.seek(0)
+        out.seek(0)
+        err.seek(0)
         if status:
             sys.exit(err.read())
         return Run(seconds, usage.ru_maxrss * 1024, out.read())
 
 
+def sh_compile(*arguments: object) -> Run:
+    return python("-m", "sh_compile", *arguments)
+
+
 def folder(command: str) -> Path:
-    """Kept in benchmarks/results."""
-    if not (path := HERE / "results" / f"startup-{command}").exists():
-        took = python(*COMMAND, command, SMOL, "--budget", 800, "--recall", "-o", path).seconds
+    """Return the folder that ``export`` or ``save`` writes. It is kept in benchmarks/results."""
+    path = HERE / "results" / f"startup-{command}"
+    if not path.exists():
+        took = sh_compile(command, SMOL, "--budget", 800, "--recall", "-o", path).seconds
         print(f"sh-compile {command}: {took:.0f} s", flush=True)
     return path
 
@@ -104,7 +113,7 @@ def first_token(args: argparse.Namespace) -> None:
             bare = {"PATH": empty, "TORCHINDUCTOR_CACHE_DIR": empty}
             runs = (
                 python("-c", ONE_TOKEN.format(load=STOCK), SMOL, HF_HUB_OFFLINE="1"),
-                python(*COMMAND, "generate", exported, "--prompt", PROMPT, "--max-new-tokens", 1),
+                sh_compile("generate", exported, "--prompt", PROMPT, "--max-new-tokens", 1),
                 python("-c", ONE_TOKEN.format(load=SAVED), saved, **bare),
             )
         times.append([run.seconds for run in runs])
@@ -118,11 +127,15 @@ def first_compile(args: argparse.Namespace) -> None:
     for tokens in (40, 1000):
         for checkout in filter(None, [args.baseline, HERE.parent]):
             with tempfile.TemporaryDirectory() as cache:
-                for which in ("empty", "warm")[: 1 + (checkout == HERE.parent)]:
-                    where = {"checkout": checkout, "TORCHINDUCTOR_CACHE_DIR": cache}
-                    one, more = map(
-                        float, python("-c", FIRST_COMPILE, tokens, **where).output.split()
+                for which in ("empty", "warm") if checkout == HERE.parent else ("empty",):
+                    run = python(
+                        "-c",
+                        FIRST_COMPILE,
+                        tokens,
+                        checkout=checkout,
+                        TORCHINDUCTOR_CACHE_DIR=cache,
                     )
+                    one, more = map(float, run.output.split())
                     print(
                         f"{checkout}, {tokens} tokens, {which} cache: the first token after "
                         f"{one:.0f} s, and a reply after {more:.0f} s",
@@ -137,9 +150,9 @@ def session_memory(args: argparse.Namespace) -> None:
 
 def large_export(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as path:
-        export = python(*COMMAND, "export", LARGE, "--budget", 800, "--recall", "-o", path)
-        question = "--chat", "--prompt", "What is the capital of France?", "--max-new-tokens", 12
-        answer = python(*COMMAND, "generate", path, *question)
+        export = sh_compile("export", LARGE, "--budget", 800, "--recall", "-o", path)
+        prompt = "What is the capital of France?"
+        answer = sh_compile("generate", path, "--chat", "--prompt", prompt, "--max-new-tokens", 12)
         weights = Path(path, "model.onnx.data").stat().st_size
     print(
         f"{LARGE}, {weights / 1e9:.2f} GB: exported in {export.seconds:.0f} s, with a peak of "

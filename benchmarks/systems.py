@@ -134,7 +134,8 @@ def genai(work: Workload, folder: str) -> Loaded:
         parameters = og.GeneratorParams(model)
         length = prompts.shape[1] + steps + 1
         options = {"max_length": length, "min_length": length, "batch_size": len(prompts)}
-        options |= {"chunk_size": 256} if len(prompts) == 1 else {}  # it chunks only one row
+        if len(prompts) == 1:  # it chunks the prefill of only one row
+            options["chunk_size"] = 256
         parameters.set_search_options(do_sample=False, **options)
         generator = og.Generator(model, parameters)
         generator.append_tokens(prompts.astype(np.int32))
@@ -157,15 +158,21 @@ def openvino(work: Workload, folder: str, **properties: Any) -> Loaded:
     import openvino as ov
     import openvino_genai as og
 
-    blocks, scheduler = work.budget // 32, og.SchedulerConfig()  # it evicts blocks of 32 tokens
-    sizes = 32, 32 * max(blocks // 4, 1), 32 * blocks
+    blocks = work.budget // 32  # it evicts blocks of 32 tokens
+    recent_blocks = max(blocks // 4, 1)
+    scheduler = og.SchedulerConfig()
     scheduler.use_cache_eviction = True
-    scheduler.cache_eviction_config = og.CacheEvictionConfig(*sizes, og.AggregationMode.NORM_SUM)
+    scheduler.cache_eviction_config = og.CacheEvictionConfig(
+        32,  # the first tokens, which are never evicted
+        32 * recent_blocks,
+        32 * blocks,
+        og.AggregationMode.NORM_SUM,
+    )
     properties["INFERENCE_NUM_THREADS"] = work.threads
     pipeline = og.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
 
     def generate(prompts: np.ndarray, steps: int, tick: Tick) -> None:
-        # Rows begin to decode while later ones are still read, so all get tokens to spare.
+        # Rows begin to decode while later ones are still prefilled, so all get tokens to spare.
         spare = prompts.size // scheduler.max_num_batched_tokens + 2 * len(prompts)
         config = og.GenerationConfig(max_new_tokens=steps + 1 + spare, ignore_eos=True)
         rows = [pipeline.add_request(i, ov.Tensor(p[None]), config) for i, p in enumerate(prompts)]
@@ -208,7 +215,7 @@ def llama_cpp(work: Workload, folder: str, flash_attention: bool) -> Loaded:
     vocabulary = lc.llama_vocab_n_tokens(lc.llama_model_get_vocab(model))
 
     def decode(entries: list[tuple[int, int, int]], wanted: int) -> np.ndarray:
-        """(row, position, token) for each, and the logits of so many last ones."""
+        """Run entries of (row, position, token), and return the logits of the last ``wanted``."""
         batch.n_tokens = len(entries)
         for i, (row, position, token) in enumerate(entries):
             batch.token[i] = token
@@ -219,20 +226,22 @@ def llama_cpp(work: Workload, folder: str, flash_attention: bool) -> Loaded:
         assert lc.llama_decode(context, batch) == 0
         return np.ctypeslib.as_array(lc.llama_get_logits(context), (wanted, vocabulary))
 
-    def read(row: int, ids: np.ndarray, wanted: int = 1) -> np.ndarray:
+    def prefill(row: int, ids: np.ndarray, wanted: int = 1) -> np.ndarray:
         lc.llama_memory_seq_rm(lc.llama_get_memory(context), row, -1, -1)
         entries = [(row, position, token) for position, token in enumerate(ids.tolist())]
-        return [decode(entries[i : i + most], wanted) for i in range(0, len(ids), most)][-1].copy()
+        for first in range(0, len(entries), most):
+            logits = decode(entries[first : first + most], wanted)
+        return logits.copy()
 
     def generate(prompts: np.ndarray, steps: int, tick: Tick) -> None:
-        tokens = [int(read(row, ids).argmax()) for row, ids in enumerate(prompts)]
+        tokens = [int(prefill(row, ids).argmax()) for row, ids in enumerate(prompts)]
         tick()
         for position in range(prompts.shape[1], prompts.shape[1] + steps):
             entries = [(row, position, token) for row, token in enumerate(tokens)]
             tokens = decode(entries, len(entries)).argmax(1).tolist()
             tick()
 
-    return Loaded(generate, lambda ids: read(0, ids, len(ids)))
+    return Loaded(generate, lambda ids: prefill(0, ids, len(ids)))
 
 
 def ours_torch(work: Workload, folder: str, recall: bool = False) -> Loaded:
@@ -278,23 +287,23 @@ class System(NamedTuple):
     peer: str | None = None  # in `peers.py`
     bits: int | None = None  # of its weights, if they are not floats
     cache_bits: int | None = None
-    command: tuple[str, ...] = ()  # of ours, that writes its folder
+    command: tuple[str, ...] = ()  # the sh-compile command that writes its folder
 
 
 def _openvino(cache: str) -> Callable[[Workload, str], Loaded]:
     return functools.partial(openvino, INFERENCE_PRECISION_HINT="f32", KV_CACHE_PRECISION=cache)
 
 
-_LLAMA, _FLASH = (functools.partial(llama_cpp, flash_attention=on) for on in (False, True))
-_QUANTIZED = "--weight-bits", "8"
+_LLAMA = functools.partial(llama_cpp, flash_attention=False)
+_FLASH = functools.partial(llama_cpp, flash_attention=True)
 SYSTEMS = {
     "stock": System("transformers, full cache", stock),
     "static": System("transformers, static cache, torch.compile", static),
-    "kvpress": System("kvpress, SnapKV", kvpress, "kvpress"),
-    "genai": System("onnxruntime-genai, full cache", genai, "genai"),
-    "openvino": System("OpenVINO GenAI, eviction", _openvino("f32"), "openvino"),
+    "kvpress": System("kvpress, SnapKV", kvpress, peer="kvpress"),
+    "genai": System("onnxruntime-genai, full cache", genai, peer="genai"),
+    "openvino": System("OpenVINO GenAI, eviction", _openvino("f32"), peer="openvino"),
     "openvino_8_bit": System(
-        "OpenVINO GenAI, eviction, 8-bit cache", _openvino("u8"), "openvino", None, 8
+        "OpenVINO GenAI, eviction, 8-bit cache", _openvino("u8"), peer="openvino", cache_bits=8
     ),
     "ours_torch": System("sh_compile, torch.compile", ours_torch),
     "ours_onnx": System("sh_compile, ONNX Runtime", ours_loaded, command=("export", "--no-recall")),
@@ -304,23 +313,33 @@ SYSTEMS = {
     "ours_onnx_recall": System(
         "sh_compile, ONNX Runtime, recall", ours_loaded, command=("export", "--recall")
     ),
-    "llama_cpp": System("llama.cpp, full cache", _LLAMA, "llama_cpp", 8, 16),
-    "llama_cpp_flash": System("llama.cpp, flash attention", _FLASH, "llama_cpp", 8, 16),
-    "genai_int8": System("onnxruntime-genai, full cache", genai, "genai", 8),
-    "openvino_int8": System("OpenVINO GenAI, eviction", openvino, "openvino", 8, 8),
+    "llama_cpp": System("llama.cpp, full cache", _LLAMA, peer="llama_cpp", bits=8, cache_bits=16),
+    "llama_cpp_flash": System(
+        "llama.cpp, flash attention", _FLASH, peer="llama_cpp", bits=8, cache_bits=16
+    ),
+    "genai_int8": System("onnxruntime-genai, full cache", genai, peer="genai", bits=8),
+    "openvino_int8": System(
+        "OpenVINO GenAI, eviction", openvino, peer="openvino", bits=8, cache_bits=8
+    ),
     "openvino_int8_f32": System(
-        "OpenVINO GenAI, eviction, without bfloat16", _openvino("u8"), "openvino", 8, 8
+        "OpenVINO GenAI, eviction, without bfloat16",
+        _openvino("u8"),
+        peer="openvino",
+        bits=8,
+        cache_bits=8,
     ),
     "ours_session": System(
-        "sh_compile, ONNX Runtime", ours_session, None, 8, None, ("export", *_QUANTIZED)
+        "sh_compile, ONNX Runtime",
+        ours_session,
+        bits=8,
+        command=("export", "--no-recall", "--weight-bits", "8"),
     ),
     "ours_saved": System(
         "sh_compile, torch, 8-bit cache",
         ours_loaded,
-        None,
-        8,
-        8,
-        ("save", *_QUANTIZED, "--kv-bits", "8"),
+        bits=8,
+        cache_bits=8,
+        command=("save", "--no-recall", "--weight-bits", "8", "--kv-bits", "8"),
     ),
 }
 

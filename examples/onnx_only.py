@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 folder = Path(sys.argv[1])
 prompt = sys.argv[2]
-new_tokens = int((*sys.argv, 32)[3])
+new_tokens = int(sys.argv[3]) if len(sys.argv) > 3 else 32
 manifest = json.loads((folder / "manifest.json").read_text())
 layout = manifest["layout"]
 step = manifest["step"]
@@ -22,10 +22,11 @@ limit = manifest["report"]["limit"]
 session = functools.cache(lambda file: ort.InferenceSession(folder / file))
 
 state = {}  # for one row
-for t in [t for group in layout["groups"] for t in group["tensors"]] + layout["carried"]:
-    state[t["name"]] = np.zeros([1, *t["shape"]], t["dtype"])
-    if t["initial"] == "slot":
-        state[t["name"]][:] = np.arange(t["shape"][1])
+cache_tensors = [tensor for group in layout["groups"] for tensor in group["tensors"]]
+for tensor in cache_tensors + layout["carried"]:
+    state[tensor["name"]] = np.zeros([1, *tensor["shape"]], tensor["dtype"])
+    if tensor["initial"] == "slot":
+        state[tensor["name"]][:] = np.arange(tensor["shape"][1])
 
 
 def make_room(seen: int) -> int:
@@ -53,12 +54,13 @@ def feed(tokens: list[int], seen: int) -> np.ndarray:
         count = min(make_room(seen), len(tokens))
         given = {"tokens": [tokens[:count]], "seen": [seen], "count": [count], "pick": [count - 1]}
         given["start"] = [seen]  # only an export with recall asks for it
-        inputs = {p["name"]: np.asarray((state | given)[p["name"]]) for p in step["inputs"]}
+        available = state | given
+        inputs = {spec["name"]: np.asarray(available[spec["name"]]) for spec in step["inputs"]}
         logits, *results = session(step["file"]).run(None, inputs)
-        for port, result in zip(step["outputs"][1:], results, strict=True):
-            state[port["name"].removeprefix("new_")] = result
+        for output, result in zip(step["outputs"][1:], results, strict=True):
+            state[output["name"].removeprefix("new_")] = result
         tokens = tokens[count:]
-        seen = seen + count
+        seen += count
     return logits[0]
 
 

@@ -1,4 +1,4 @@
-"""Read a long text into a small cache once, and then ask a batch of questions about it."""
+"""Prefill a long text into a small cache once, and then ask a batch of questions about it."""
 
 import sys
 from pathlib import Path

@@ -13,20 +13,36 @@ if TYPE_CHECKING:
     from .session import Session
 
 __all__ = [
-    "Plan", "Session", "UnsupportedModelError", "accept_edits", "calibrate", "export_onnx", "load",
-    "load_onnx", "transform",
-]  # fmt: skip
+    "Plan",
+    "Session",
+    "UnsupportedModelError",
+    "accept_edits",
+    "calibrate",
+    "export_onnx",
+    "load",
+    "load_onnx",
+    "transform",
+]
 
-# Imported on first use, because torch and transformers take seconds.
-_HOMES = {"Plan": ".layout.budget", "Session": ".session", "calibrate": ".evaluation.calibration"}
-_HOMES["accept_edits"] = ".loading"
-_HOMES |= dict.fromkeys(("export_onnx", "load", "load_onnx", "transform"), ".api")
+# These are imported on first use, because torch and transformers take seconds to import.
+_LAZY_SUBMODULES = ("policies", "testing")
+_LAZY_ATTRIBUTES = {
+    "Plan": ".layout.budget",
+    "Session": ".session",
+    "accept_edits": ".loading",
+    "calibrate": ".evaluation.calibration",
+    "export_onnx": ".api",
+    "load": ".api",
+    "load_onnx": ".api",
+    "transform": ".api",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name], __name__), name)
-    if name in ("policies", "testing"):
+    if name in _LAZY_ATTRIBUTES:
+        module = importlib.import_module(_LAZY_ATTRIBUTES[name], __name__)
+        return getattr(module, name)
+    if name in _LAZY_SUBMODULES:
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

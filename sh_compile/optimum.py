@@ -12,7 +12,7 @@ import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import HFValidationError
 
-from .api import export_made, load_onnx, transform
+from .api import build_and_export, load_onnx, transform
 from .errors import first_line, import_extra
 from .files import PathLike, atomic_folder, restore_folder
 from .integrations.hub import find_tokenizer, load_model, save_settings
@@ -69,7 +69,7 @@ class ShCompileModelForCausalLM(OptimizedModel):
             model = load_model(str(model_id), dtype, trust_remote_code, **hub)
             return transform(model, backend="eager", **settings)
 
-        export_made(
+        build_and_export(
             transformed,
             scratch.name,
             find_tokenizer(str(model_id), trust_remote_code, **hub),

@@ -3,7 +3,7 @@
 import contextlib
 from argparse import Namespace
 
-from ..api import export_made
+from ..api import build_and_export
 from ..integrations.hub import find_tokenizer
 from ..integrations.model import BudgetedModel
 from ..loading import is_compiled_folder
@@ -26,5 +26,5 @@ def run(args: Namespace) -> None:
             converting.enter_context(stage("Converting to ONNX and verifying"))
             return lm
 
-        export_made(make, args.output, find_tokenizer(args.model, args.trust_remote_code))
+        build_and_export(make, args.output, find_tokenizer(args.model, args.trust_remote_code))
     save.announce(args.output)

@@ -1,89 +1,121 @@
-"""The part of ``sh-compile eval`` that asks questions."""
+"""The long-context tasks of ``sh-compile eval``: which ones to run, and the table of scores."""
 
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from ..evaluation.answers import FULL, Mark, averages, examine
-from ..evaluation.documents import TASKS, Document, documents
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..evaluation.answers import FULL, Score, mean_scores, score_document
+from ..evaluation.documents import TASKS, Document, build_documents
+from ..evaluation.prefilled import prefill_with
+from ..evaluation.prompts import PromptFormat, bos_ids
 from ..evaluation.quality import Candidate, cut_passages
-from ..evaluation.readers import Wording, opening_ids, reader_of
 from ..evaluation.squad import read_squad, squad_documents
 from ..progress import stage
 from ..report import format_table
 
-Exam = Iterator[Mark]  # about one document; the work is done as the marks are taken
+# The scores on one document. The models run only as it is iterated.
+PendingScores = Iterator[Score]
 
-ASKING = 256  # positions for the template, a question and its answer
+RESERVED_POSITIONS = 256  # beside a document: for the chat template, a question and its answer
 
 
-class Tasks:
-    """Made before the model is loaded, so that a mistake in the arguments is found at once."""
+class TaskSuite:
+    """The tasks that the arguments ask for.
+
+    It is made before the model is loaded, so that a mistake in the arguments is found at once.
+    """
 
     def __init__(self, args: Namespace) -> None:
         self.args = args
         self.articles = read_squad(args.squad) if args.squad else []
-        implied = args.recall or args.plot_recall or args.task_lengths
-        self.names = args.tasks or (["facts"] if implied else [])
-        if self.names == ["all"]:
-            self.names = list(TASKS)
-        unknown = sorted(set(self.names) - set(TASKS))
-        if unknown:
-            raise ValueError(
-                f"unknown task {unknown[0]!r}: give all, or some of {', '.join(TASKS)}"
-            )
-        if args.plot_recall and not set(self.names) - {"count", "summary"}:
-            raise ValueError("--plot-recall needs a task whose answer stands at some depth")
+        self.names = _task_names(args)
 
     def prepare(
-        self, model: Any, candidates: Sequence[Candidate], tokenizer: Any, text: str, length: int
-    ) -> list[Exam]:
-        """Only a model that recalls is asked about a document past the position limit."""
+        self,
+        original: PreTrainedModel,
+        candidates: Sequence[Candidate],
+        *,
+        tokenizer: PreTrainedTokenizerBase,
+        text: str,
+        default_length: int,
+    ) -> list[PendingScores]:
+        """Build all the documents from ``text``, and run no model yet.
+
+        Only models with recall are asked about a document that exceeds the position limit.
+        """
         if not (self.names or self.articles):
             return []
-        wording = Wording(tokenizer)
+        prompt_format = PromptFormat(tokenizer)
         engine = candidates[0].lm.engine
-        work = []
-        most = (engine.bounds.longest or sys.maxsize) - ASKING
-        for tokens in self.args.task_lengths or [min(length, max(most, ASKING))]:
-            if tokens > most and engine.layout.recall is None:
+        max_length = (engine.bounds.longest or sys.maxsize) - RESERVED_POSITIONS
+        default_length = min(default_length, max(max_length, RESERVED_POSITIONS))
+        pending = []
+        for length in self.args.task_lengths or [default_length]:
+            names = self.names
+            systems = {}
+            if length <= max_length:
+                systems[FULL] = prefill_with(original)
+            elif engine.layout.recall is None:
                 raise ValueError(
-                    f"questions about {tokens} tokens do not fit into this model's "
+                    f"questions about {length} tokens do not fit into this model's "
                     f"{engine.bounds.longest} positions: use fewer, or --recall"
                 )
-            systems = {FULL: reader_of(model)} if tokens <= most else {}
-            systems |= {c.name: reader_of(c.lm) for c in candidates}
-            names = [name for name in self.names if name != "summary" or FULL in systems]
-            asked = self._documents(names, wording, text, tokens)
-            work += [examine(systems, wording, document) for document in asked]
-        return work
+            else:  # a summary is scored against the original's
+                names = [name for name in names if name != "summary"]
+            for candidate in candidates:
+                systems[candidate.name] = prefill_with(candidate.lm)
+            for document in self._documents(names, prompt_format, text, length):
+                pending.append(score_document(systems, prompt_format, document))
+        return pending
 
     def _documents(
-        self, names: list[str], wording: Wording, text: str, length: int
+        self, names: list[str], prompt_format: PromptFormat, text: str, length: int
     ) -> Iterator[Document]:
-        tokenizer = wording.tokenizer
-        opening = len(opening_ids(wording.tokenizer))
+        tokenizer = prompt_format.tokenizer
+        cases = self.args.cases
         if names:
-            passages = cut_passages(tokenizer, text, opening + length, self.args.passages)
-            yield from documents(names, passages[:, opening:].tolist(), tokenizer, self.args.cases)
+            num_bos = len(bos_ids(tokenizer))  # the prompt format brings its own
+            passages = cut_passages(tokenizer, text, num_bos + length, self.args.passages)
+            yield from build_documents(names, passages[:, num_bos:].tolist(), tokenizer, cases)
         if self.articles:
-            yield from squad_documents(self.articles, wording.encode, length, self.args.cases)
+            yield from squad_documents(self.articles, prompt_format.encode, length, cases)
 
 
-def take(exams: Sequence[Exam]) -> list[Mark]:
-    marks: list[Mark] = []
-    with stage(f"Asking about {len(exams)} documents") as advance:
-        for done, exam in enumerate(exams, 1):
-            marks += exam
-            advance(done, len(exams))
-    return marks
+def _task_names(args: Namespace) -> list[str]:
+    """Return the checked names of the synthetic tasks. Some flags imply the task ``facts``."""
+    if args.tasks == ["all"]:
+        names = list(TASKS)
+    elif args.tasks:
+        names = args.tasks
+    elif args.recall or args.plot_recall or args.task_lengths:
+        names = ["facts"]
+    else:
+        names = []
+    unknown = sorted(set(names) - set(TASKS))
+    if unknown:
+        raise ValueError(f"unknown task {unknown[0]!r}: give all, or some of {', '.join(TASKS)}")
+    if args.plot_recall and set(names) <= {"count", "summary"}:
+        raise ValueError("--plot-recall needs a task whose answer stands at some depth")
+    return names
 
 
-def table(marks: Sequence[Mark]) -> str:
-    systems = list(dict.fromkeys(mark.system for mark in marks))
-    rows = [
-        [measure, str(length), *(str(each.get(s, "-")) for s in systems)]
-        for (measure, length), each in averages(marks).items()
-    ]
-    return format_table([["task", "tokens", *systems], *rows])
+def run_tasks(pending: Sequence[PendingScores]) -> list[Score]:
+    """Run the models on every document, under a progress bar, and return all the scores."""
+    scores: list[Score] = []
+    with stage(f"Asking about {len(pending)} documents") as advance:
+        for done, document_scores in enumerate(pending, 1):
+            scores.extend(document_scores)
+            advance(done, len(pending))
+    return scores
+
+
+def format_scores(scores: Sequence[Score]) -> str:
+    """Tabulate the mean scores: a row for each measure and length, a column for each system."""
+    systems = list(dict.fromkeys(score.system for score in scores))
+    rows = [["task", "tokens", *systems]]
+    for (measure, length), by_system in mean_scores(scores).items():
+        means = [str(by_system.get(system, "-")) for system in systems]
+        rows.append([measure, str(length), *means])
+    return format_table(rows)

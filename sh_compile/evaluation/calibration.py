@@ -1,12 +1,16 @@
-"""Spread a mean budget over layers and KV heads, by what eviction costs each on sample text.
+"""Spreads a mean budget over layers and KV heads, by what eviction costs each on sample text.
 
 Each head is replayed with the real policy at a few budgets while all others stay exact. The error
 in its output, projected on the gradient of the log-likelihood of labels sampled from the model, and
 squared, estimates the KL divergence that it causes. Slots then go where they save the most.
+
+A *slot* holds one token's key and value in one head. A *site* is one attention operation, and a
+*store* is the cached keys and values that one or more sites attend to.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,14 +24,20 @@ from ..layout.budget import Plan, smallest_share
 from ..passes import pipeline
 from ..policies import Policy
 from ..runtime import Bounds, Engine, Weights
+from .quality import Progress
 from .recording import Recording, record
 
-RUNGS = 7  # budgets at which each head is measured
-PASSAGES = 6
-ECHOES = 6
-ECHO_LENGTH = 12
+NUM_TRIAL_BUDGETS = 7  # at which each head's cost is measured; it is interpolated between them
+MAX_PASSAGES = 6
+MAX_QUOTATIONS = 6  # at the end of a passage
+QUOTATION_TOKENS = 12
 
-Progress = Callable[[int, int], None]
+
+class _ExactRun(NamedTuple):
+    """A passage that was run with nothing evicted. Both fields have one entry for each site."""
+
+    recordings: list[Recording]
+    gradients: Sequence[Tensor]  # of the log-likelihood, with respect to the site's output
 
 
 def calibrate(
@@ -38,131 +48,152 @@ def calibrate(
     chunk: int | None = None,
     progress: Progress | None = None,
 ) -> Plan:
-    """A plan for ``transform(model, budget=plan)`` whose heads have ``budget`` slots on average.
+    """Return a plan for ``transform(model, budget=plan)``, which gives each KV head its own budget.
 
-    ``token_ids`` is one long text, from which up to six passages are taken, or the passages
-    themselves as [passages, tokens]. They must be longer than the budget. ``progress`` is called
-    with the work done and the work in all.
+    Args:
+        model: The original model, as ``transform`` takes it.
+        token_ids: One long text, from which up to six passages are taken, or the passages
+            themselves as [passages, tokens]. They must be longer than the budget.
+        budget: The mean number of slots for each KV head.
+        policy: The eviction policy that the plan will be used with.
+        chunk: Slots freed at a time. The plan keeps it.
+        progress: Is called with the work done and the work in all.
     """
     check_count("budget", budget)
-    settings = CompileOptions.checked(budget, policy, chunk=chunk)
-    return calibrate_program(analyse(model), torch.as_tensor(token_ids), settings, progress)
+    options = CompileOptions.checked(budget, policy, chunk=chunk)
+    return calibrate_program(analyse(model), torch.as_tensor(token_ids), options, progress)
 
 
 def calibrate_program(
-    program: Program, token_ids: Tensor, settings: CompileOptions, progress: Progress | None = None
+    program: Program, token_ids: Tensor, options: CompileOptions, progress: Progress | None = None
 ) -> Plan:
-    mean = settings.budget
-    policy = settings.policy
-    assert isinstance(mean, int)
-    chunk = settings.chunk or policy.default_chunk(mean)
-    passages = _passages(program, token_ids, mean)
-    least = smallest_share(mean, chunk, policy)
-    most = min(passages.shape[1], 5 * mean)
-    shares = list(range(least, most, chunk))
-    picks = np.geomspace(1, len(shares), RUNGS).round().astype(int) - 1
-    rungs = sorted({shares[i] for i in picks})
+    """Calibrate a model that has already been analysed. ``options.budget`` is the mean budget."""
+    mean_budget = options.budget
+    policy = options.policy
+    assert isinstance(mean_budget, int)
+    chunk = options.chunk or policy.default_chunk(mean_budget)
+    passages = _passages(program, token_ids, mean_budget)
+
+    # A head may get any of `budgets`, but is measured only at `trials`.
+    smallest = smallest_share(mean_budget, chunk, policy)
+    budgets = list(range(smallest, min(passages.shape[1], 5 * mean_budget), chunk))
+    indices = np.geomspace(1, len(budgets), NUM_TRIAL_BUDGETS).round().astype(int) - 1
+    trials = sorted({budgets[index] for index in indices})
 
     generator = torch.Generator().manual_seed(0)
-    heads = [store.heads for store in program.cache_spec.stores]
-    costs = torch.zeros(sum(heads), len(rungs), dtype=torch.float64)
+    heads_by_store = [store.heads for store in program.cache_spec.stores]
+    costs = torch.zeros(sum(heads_by_store), len(trials), dtype=torch.float64)
     for number, passage in enumerate(passages):
-        echoing = _with_echoes(passage, generator)
-        recordings, gradients = _sensitivities(program, echoing, mean, generator)
-        for rung, slots in enumerate(rungs):
-            costs[:, rung] += _costs(program, recordings, gradients, slots, chunk, policy)
+        exact = _run_exactly(program, _with_quotations(passage, generator), mean_budget, generator)
+        for trial, slots in enumerate(trials):
+            costs[:, trial] += _costs(program, exact, slots=slots, chunk=chunk, policy=policy)
             if progress is not None:
-                progress(number * len(rungs) + rung + 1, len(passages) * len(rungs))
+                progress(number * len(trials) + trial + 1, len(passages) * len(trials))
 
-    # Costs fall roughly as a power of the budget. More slots never hurt, whatever the noise says.
-    logs = costs.flip(1).cummax(1).values.flip(1).clamp_min(1e-30).log().numpy()
-    curves = np.exp([np.interp(np.log(shares), np.log(rungs), log) for log in logs])
-    levels = iter(_allot(curves, (mean - shares[0]) // chunk * len(curves)))
-    return Plan(tuple(tuple(shares[next(levels)] for _ in range(n)) for n in heads), chunk)
+    curves = _interpolate(costs, trials, budgets)
+    spare_chunks = (mean_budget - smallest) // chunk * len(curves)
+    by_head = iter(budgets[index] for index in _allocate(curves, spare_chunks))
+    by_store = tuple(tuple(next(by_head) for _ in range(heads)) for heads in heads_by_store)
+    return Plan(by_store, chunk)
 
 
-def _passages(program: Program, token_ids: Tensor, mean: int) -> Tensor:
-    token_ids = token_ids[None] if token_ids.ndim == 1 else token_ids
+def _passages(program: Program, token_ids: Tensor, mean_budget: int) -> Tensor:
+    """Return the passages [count, length] to calibrate on. A single text is cut into several."""
+    if token_ids.ndim == 1:
+        token_ids = token_ids[None]
     tokens, _ = check_tokens(token_ids, None, program.bounds.vocab_size)
     length = min(tokens.shape[1], program.bounds.longest or tokens.shape[1])
     if len(tokens) == 1:
-        length = min(length, 5 * mean)
-        count = min(PASSAGES, tokens.shape[1] // length)
+        length = min(length, 5 * mean_budget)
+        count = min(MAX_PASSAGES, tokens.shape[1] // length)
         starts = torch.linspace(0, tokens.shape[1] - length, count).long()
         tokens = tokens[0, starts[:, None] + torch.arange(length)]
-    if length <= mean + 1:
+    if length <= mean_budget + 1:
         raise ValueError(
-            f"calibration needs passages longer than the budget of {mean}, but the text and the "
-            f"model allow only {length} tokens"
+            f"calibration needs passages longer than the budget of {mean_budget}, but the text and "
+            f"the model allow only {length} tokens"
         )
     return tokens[:, :length]
 
 
-def _with_echoes(passage: Tensor, generator: torch.Generator) -> Tensor:
-    """End the passage with quotations from its first half.
+def _with_quotations(passage: Tensor, generator: torch.Generator) -> Tensor:
+    """Return a copy of the passage whose end is replaced by quotations from its first half.
 
-    Prose seldom needs a distant token exactly, so the heads that fetch one would look idle.
+    Prose seldom needs a distant token exactly, so retrieval heads would otherwise look idle.
     """
-    passage, length = passage.clone(), len(passage)
-    for echo in range(min(ECHOES, length // (8 * ECHO_LENGTH))):
-        start = int(torch.randint(length // 2 - ECHO_LENGTH, (), generator=generator))
-        end = length - echo * ECHO_LENGTH
-        passage[end - ECHO_LENGTH : end] = passage[start : start + ECHO_LENGTH]
+    passage = passage.clone()
+    length = len(passage)
+    for number in range(min(MAX_QUOTATIONS, length // (8 * QUOTATION_TOKENS))):
+        start = int(torch.randint(length // 2 - QUOTATION_TOKENS, (), generator=generator))
+        end = length - number * QUOTATION_TOKENS
+        passage[end - QUOTATION_TOKENS : end] = passage[start : start + QUOTATION_TOKENS]
     return passage
 
 
-def _sensitivities(
-    program: Program, passage: Tensor, mean: int, generator: torch.Generator
-) -> tuple[list[Recording], Sequence[Tensor]]:
+def _run_exactly(
+    program: Program, passage: Tensor, first_scored: int, generator: torch.Generator
+) -> _ExactRun:
+    """Run a passage with full attention, and backpropagate from labels sampled from its logits."""
     with torch.inference_mode(False), torch.enable_grad():
-        logits, recordings = record(program, passage.clone(), torch.arange(mean, len(passage)))
+        scored = torch.arange(first_scored, len(passage))
+        logits, recordings = record(program, passage.clone(), scored)
         log_p = logits.float().log_softmax(-1)
         labels = torch.multinomial(log_p.detach().exp().cpu(), 1, generator=generator)
         likelihood = log_p.gather(1, labels.to(log_p.device)).sum()
-        return recordings, torch.autograd.grad(likelihood, [r.output for r in recordings])
+        outputs = [recording.output for recording in recordings]
+        return _ExactRun(recordings, torch.autograd.grad(likelihood, outputs))
 
 
 @torch.no_grad()
-def _costs(
-    program: Program,
-    recordings: list[Recording],
-    gradients: Sequence[Tensor],
-    slots: int,
-    chunk: int,
-    policy: Policy,
-) -> Tensor:
-    """For each KV head of each store, the cost of giving it so many slots."""
+def _costs(program: Program, exact: _ExactRun, *, slots: int, chunk: int, policy: Policy) -> Tensor:
+    """Estimate, for each KV head of each store, the KL that a budget of ``slots`` causes."""
+    # The graph holds only the sites, on their recorded inputs. Its token ids are positions in them.
     cache_spec = replace(program.cache_spec, recurrent=())
-    length = len(gradients[0])
-    layout = cache_spec.lay_out(
-        [[slots] * store.heads for store in cache_spec.stores], chunk, policy, None
-    )
-    graph = pipeline.replay_sites(program.step, [r.inputs for r in recordings])
-    runner = TorchRunner.of(pipeline.add_cache(graph, layout, policy), layout, policy, "eager")
+    length = len(exact.gradients[0])
+    budgets = [[slots] * store.heads for store in cache_spec.stores]
+    layout = cache_spec.lay_out(budgets, chunk, policy, None)
+    inputs = [recording.inputs for recording in exact.recordings]
+    graph = pipeline.add_cache(pipeline.replay_sites(program.step, inputs), layout, policy)
+    runner = TorchRunner.of(graph, layout, policy, "eager")
     engine = Engine(runner, layout, Weights.known_as("recordings"), Bounds(length))
-    rows = torch.arange(length)[None]
-    outputs = engine.feed(engine.new_cache(1), rows, rows >= 0, keep=0)[0]
+    positions = torch.arange(length)[None]
+    mask = torch.ones_like(positions, dtype=torch.bool)
+    joined = engine.feed(engine.new_cache(1), positions, mask, keep=0)[0]
+    outputs = joined.split([gradient[0].numel() for gradient in exact.gradients], 1)
 
     costs = [torch.zeros(store.heads, dtype=torch.float64) for store in cache_spec.stores]
-    by_site = outputs.split([gradient[0].numel() for gradient in gradients], 1)
-    sites = zip(cache_spec.sites, by_site, recordings, gradients, strict=True)
-    for store, output, exact, gradient in sites:
-        effect = (output - exact.output.flatten(1)) * gradient.flatten(1)
-        costs[store] += effect.unflatten(1, (len(costs[store]), -1)).sum(2).square().sum(0).cpu()
+    sites = zip(cache_spec.sites, outputs, exact.recordings, exact.gradients, strict=True)
+    for store, output, recording, gradient in sites:
+        effect = (output - recording.output.flatten(1)) * gradient.flatten(1)
+        by_head = effect.unflatten(1, (len(costs[store]), -1)).sum(2)  # [tokens, KV heads]
+        costs[store] += by_head.square().sum(0).cpu()
     return torch.cat(costs)
 
 
-def _allot(curves: np.ndarray, units: int) -> list[int]:
-    """Hand out units one run at a time, to the head whose cost falls most for each."""
-    heads, top = curves.shape
-    levels = np.zeros(heads, dtype=int)
-    while units:
-        runs = np.arange(top) - levels[:, None]
-        saving = (curves[np.arange(heads), levels][:, None] - curves) / np.maximum(runs, 1)
-        saving[(runs < 1) | (runs > units)] = -1
-        head, level = np.unravel_index(saving.argmax(), saving.shape)
-        if saving[head, level] < 0:
+def _interpolate(costs: Tensor, trials: list[int], budgets: list[int]) -> np.ndarray:
+    """Turn costs [heads, trials] into [heads, budgets], as piecewise powers of the budget."""
+    # More slots never hurt, whatever the noise says.
+    falling = costs.flip(1).cummax(1).values.flip(1)
+    log_costs = falling.clamp_min(1e-30).log().numpy()
+    return np.exp([np.interp(np.log(budgets), np.log(trials), head) for head in log_costs])
+
+
+def _allocate(curves: np.ndarray, spare_chunks: int) -> list[int]:
+    """Return how many of the spare chunks of slots each head gets.
+
+    ``curves[head, n]`` is a head's cost with n of them. Each round makes the grant that saves the
+    most for each chunk. A grant may be of several, since a curve can be flat before it falls.
+    """
+    num_heads, num_budgets = curves.shape
+    granted = np.zeros(num_heads, dtype=int)
+    while spare_chunks:
+        extra = np.arange(num_budgets) - granted[:, None]  # [heads, budgets]
+        current = curves[np.arange(num_heads), granted]
+        saving = (current[:, None] - curves) / np.maximum(extra, 1)
+        saving[(extra < 1) | (extra > spare_chunks)] = -1
+        head, chunks = np.unravel_index(saving.argmax(), saving.shape)
+        if saving[head, chunks] < 0:
             break
-        units -= int(level - levels[head])
-        levels[head] = level
-    return levels.tolist()
+        spare_chunks -= int(chunks - granted[head])
+        granted[head] = chunks
+    return granted.tolist()

@@ -1,55 +1,73 @@
-"""Documents with something planted in them, and the questions that ask for it."""
+"""Synthetic long-context tasks: documents, and the questions that are asked about them.
+
+Most tasks insert made-up sentences (needles) into a passage of real text (the haystack). Published
+figures rest on the order of the random draws.
+"""
 
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal, NamedTuple
 
-from .facts import FIRST_NAMES, SURNAMES
+from transformers import PreTrainedTokenizerBase
 
-# A fact up to its answer, a question in its own words, one in other words, and the answer's kind.
+from .needles import FIRST_NAMES, SURNAMES
+
+AnswerKind = Literal["number", "person", "town", "word"]
+
+
+class Fact(NamedTuple):
+    """The template of a needle, whose answer is drawn at random."""
+
+    prefix: str  # the sentence up to its answer
+    question: str  # in the sentence's own words
+    reworded: str  # the question in other words
+    answer_kind: AnswerKind
+
+
 FACTS = (
-    ("The secret key of the iron vault is", "What is the secret key of the iron vault?",
-     "Which number unlocks the vault?", "number"),
-    ("The name of the lighthouse keeper is", "What is the name of the lighthouse keeper?",
-     "Who looks after the lighthouse?", "person"),
-    ("The telephone number of the bakery is", "What is the telephone number of the bakery?",
-     "How can I phone the baker?", "number"),
-    ("The royal astronomer was born in", "Where was the royal astronomer born?",
-     "Which town is the birthplace of the king's astronomer?", "town"),
-    ("The password of the north gate is", "What is the password of the north gate?",
-     "Which word must one say to get through the northern gate?", "word"),
-    ("The chess tournament was won by", "Who won the chess tournament?",
-     "Who came first at chess?", "person"),
-    ("The serial number of the telescope is", "What is the serial number of the telescope?",
-     "Which digits identify the telescope?", "number"),
-    ("The stolen violin was found in", "Where was the stolen violin found?",
-     "In which town did the missing violin turn up?", "town"),
-    ("The physician's parrot is called", "What is the physician's parrot called?",
-     "What did the doctor name his bird?", "word"),
-    ("The glass bridge was designed by", "Who designed the glass bridge?",
-     "Which architect drew the plans for the bridge of glass?", "person"),
-    ("The population of the island is", "What is the population of the island?",
-     "How many people live on the island?", "number"),
-    ("The copper mine lies near", "Where does the copper mine lie?",
-     "Close to which town is copper dug?", "town"),
-    ("The fastest racehorse is named", "What is the fastest racehorse named?",
-     "Which horse is the quickest in a race?", "word"),
-    ("The author of the banned pamphlet is", "Who is the author of the banned pamphlet?",
-     "Who wrote the forbidden pamphlet?", "person"),
-    ("The winning lottery ticket has the number", "What number has the winning lottery ticket?",
-     "Which ticket got the prize in the lottery?", "number"),
-    ("The wool market has moved to", "Where has the wool market moved to?",
-     "In which town is wool sold now?", "town"),
-    ("The admiral's submarine is called", "What is the admiral's submarine called?",
-     "What name did the admiral give to his underwater boat?", "word"),
-    ("The orchard was bought by", "Who bought the orchard?",
-     "Who purchased the fruit trees?", "person"),
-    ("The postal code of the monastery is", "What is the postal code of the monastery?",
-     "Which zip code do letters to the monks need?", "number"),
-    ("The annual kite festival is held in", "Where is the annual kite festival held?",
-     "In which town do people gather every year to fly kites?", "town"),
+    Fact("The secret key of the iron vault is", "What is the secret key of the iron vault?",
+         "Which number unlocks the vault?", "number"),
+    Fact("The name of the lighthouse keeper is", "What is the name of the lighthouse keeper?",
+         "Who looks after the lighthouse?", "person"),
+    Fact("The telephone number of the bakery is", "What is the telephone number of the bakery?",
+         "How can I phone the baker?", "number"),
+    Fact("The royal astronomer was born in", "Where was the royal astronomer born?",
+         "Which town is the birthplace of the king's astronomer?", "town"),
+    Fact("The password of the north gate is", "What is the password of the north gate?",
+         "Which word must one say to get through the northern gate?", "word"),
+    Fact("The chess tournament was won by", "Who won the chess tournament?",
+         "Who came first at chess?", "person"),
+    Fact("The serial number of the telescope is", "What is the serial number of the telescope?",
+         "Which digits identify the telescope?", "number"),
+    Fact("The stolen violin was found in", "Where was the stolen violin found?",
+         "In which town did the missing violin turn up?", "town"),
+    Fact("The physician's parrot is called", "What is the physician's parrot called?",
+         "What did the doctor name his bird?", "word"),
+    Fact("The glass bridge was designed by", "Who designed the glass bridge?",
+         "Which architect drew the plans for the bridge of glass?", "person"),
+    Fact("The population of the island is", "What is the population of the island?",
+         "How many people live on the island?", "number"),
+    Fact("The copper mine lies near", "Where does the copper mine lie?",
+         "Close to which town is copper dug?", "town"),
+    Fact("The fastest racehorse is named", "What is the fastest racehorse named?",
+         "Which horse is the quickest in a race?", "word"),
+    Fact("The author of the banned pamphlet is", "Who is the author of the banned pamphlet?",
+         "Who wrote the forbidden pamphlet?", "person"),
+    Fact("The winning lottery ticket has the number",
+         "What number has the winning lottery ticket?",
+         "Which ticket got the prize in the lottery?", "number"),
+    Fact("The wool market has moved to", "Where has the wool market moved to?",
+         "In which town is wool sold now?", "town"),
+    Fact("The admiral's submarine is called", "What is the admiral's submarine called?",
+         "What name did the admiral give to his underwater boat?", "word"),
+    Fact("The orchard was bought by", "Who bought the orchard?",
+         "Who purchased the fruit trees?", "person"),
+    Fact("The postal code of the monastery is", "What is the postal code of the monastery?",
+         "Which zip code do letters to the monks need?", "number"),
+    Fact("The annual kite festival is held in", "Where is the annual kite festival held?",
+         "In which town do people gather every year to fly kites?", "town"),
 )  # fmt: skip
 TOWNS = ("Velmora", "Tarnwick", "Osterby", "Quenham", "Lisgrave", "Drummel", "Yarrowby", "Zenforth")
 WORDS = ("Marzipan", "Thimble", "Juniper", "Saffron", "Walnut", "Tornado", "Biscuit", "Cobalt")
@@ -61,127 +79,162 @@ LOOK_ALIKES = (
 )
 BIRDS = ("heron", "swan", "falcon", "stork", "raven")
 COUNTS = ("two", "three", "four", "five", "six")
-QUOTED, CUE = 150, 20  # the tokens of a quotation, and of its beginning, which is given
+QUOTE_PREFIX_TOKENS = 20  # the beginning of a quotation, which the model is given
+QUOTE_TARGET_TOKENS = 150  # the rest of it, which the model must produce
 
 
 @dataclass(frozen=True)
 class Question:
+    """One question about a document, with what is needed to score a reply to it."""
+
     task: str
     text: str
-    answers: tuple[str, ...] = ()  # a reply must hold one of them
-    opening: Sequence[int] = ()  # with which the reply is made to begin
-    expected: Sequence[int] = ()  # how the reply should go on, token for token
+    answers: tuple[str, ...] = ()  # a generated reply is right if it holds one of them
+    reply_prefix: Sequence[int] = ()  # the tokens with which the reply is made to begin
+    target: Sequence[int] = ()  # the tokens that should follow, for teacher-forced tasks
     depth: float | None = None  # the share of the document that comes before the answer
 
 
 @dataclass(frozen=True)
 class Document:
+    """A context, which is prefilled once, and the questions that are asked about it."""
+
     tokens: list[int]
     questions: list[Question]
 
 
-class Planter:
-    """Makes documents of a passage's length. Each method is for one or two tasks."""
+class DocumentBuilder:
+    """Builds a task's document, as long as the haystack. Each public method is for one task."""
 
-    def __init__(self, passage: list[int], tokenizer: Any, seed: int) -> None:
-        self.passage = passage
+    def __init__(self, haystack: list[int], tokenizer: PreTrainedTokenizerBase, seed: int) -> None:
+        self.haystack = haystack
         self.tokenizer = tokenizer
         self.rng = random.Random(seed)
 
     def facts(self) -> Document:
-        chosen = self.rng.sample(FACTS, self._room(len(FACTS)))
-        answers = [self._answer(kind) for *_, kind in chosen]
-        tokens, depths = self._plant([f"{f[0]} {a}." for f, a in zip(chosen, answers, strict=True)])
+        """Insert unrelated facts, and ask for each twice: in its own words, and reworded."""
+        facts = self.rng.sample(FACTS, self._num_needles(len(FACTS)))
+        answers = [self._draw_answer(fact.answer_kind) for fact in facts]
+        needles = [f"{fact.prefix} {answer}." for fact, answer in zip(facts, answers, strict=True)]
+        tokens, depths = self._insert(needles)
         questions = []
-        for (cue, own, other, _), answer, depth in zip(chosen, answers, depths, strict=True):
-            questions.append(Question("facts", own, (answer,), self._encode(cue), depth=depth))
-            questions.append(Question("reworded", other, (answer,), depth=depth))
+        for fact, answer, depth in zip(facts, answers, depths, strict=True):
+            prefix = self._encode(fact.prefix)
+            questions += [
+                Question("facts", fact.question, (answer,), reply_prefix=prefix, depth=depth),
+                Question("reworded", fact.reworded, (answer,), depth=depth),
+            ]
         return Document(tokens, questions)
 
     def look_alikes(self) -> Document:
-        """Families of eight facts that differ in one word."""
-        families = LOOK_ALIKES[: max(self._room(24) // len(COLOURS), 1)]
-        things = [family.format(colour) for family in families for colour in COLOURS]
-        facts = [(thing, f"T{thing[1:]} is", self._answer("number")) for thing in things]
-        tokens, depths = self._plant([f"{cue} {answer}." for _, cue, answer in facts])
+        """Insert families of eight facts that differ in one word, and ask for each fact."""
+        num_families = max(self._num_needles(24) // len(COLOURS), 1)
+        subjects = [
+            family.format(colour) for family in LOOK_ALIKES[:num_families] for colour in COLOURS
+        ]
+        prefixes = [f"{subject.capitalize()} is" for subject in subjects]
+        answers = [self._draw_answer("number") for _ in subjects]
+        needles = [f"{prefix} {answer}." for prefix, answer in zip(prefixes, answers, strict=True)]
+        tokens, depths = self._insert(needles)
         questions = [
-            Question("look-alike", f"What is {thing}?", (answer,), self._encode(cue), depth=depth)
-            for (thing, cue, answer), depth in zip(facts, depths, strict=True)
+            Question(
+                "look-alike",
+                f"What is {subject}?",
+                answers=(answer,),
+                reply_prefix=self._encode(prefix),
+                depth=depth,
+            )
+            for subject, prefix, answer, depth in zip(
+                subjects, prefixes, answers, depths, strict=True
+            )
         ]
         return Document(tokens, questions)
 
     def chains(self) -> Document:
-        """One fact says which ship a person commands, and another where that ship is bound."""
-        count = max(self._room(2 * len(WORDS)) // 2, 1)
-        links = list(
-            zip(*(self.rng.sample(x, count) for x in (SURNAMES, WORDS, TOWNS)), strict=True)
-        )
-        ends = [f"The ship {ship} is bound for {town}." for _, ship, town in links]
-        beginnings = [f"Captain {name} commands the ship {ship}." for name, ship, _ in links]
-        tokens, depths = self._plant(ends + beginnings)
+        """Ask two-hop questions: one needle names a captain's ship, and another its destination."""
+        count = max(self._num_needles(2 * len(WORDS)) // 2, 1)
+        captains = self.rng.sample(SURNAMES, count)
+        ships = self.rng.sample(WORDS, count)
+        towns = self.rng.sample(TOWNS, count)
+        chains = list(zip(captains, ships, towns, strict=True))
+        first_hops = [f"Captain {captain} commands the ship {ship}." for captain, ship, _ in chains]
+        second_hops = [f"The ship {ship} is bound for {town}." for _, ship, town in chains]
+        tokens, depths = self._insert(second_hops + first_hops)
         questions = [
             Question(
                 "chain",
-                f"Where is the ship of Captain {name} bound for?",
-                (town,),
-                self._encode(f"Captain {name} commands"),
+                f"Where is the ship of Captain {captain} bound for?",
+                answers=(town,),
+                reply_prefix=self._encode(f"Captain {captain} commands"),
                 depth=depth,
             )
-            for (name, _, town), depth in zip(links, depths, strict=False)
+            for captain, town, depth in zip(captains, towns, depths[:count], strict=True)
         ]
         return Document(tokens, questions)
 
     def counts(self) -> Document:
-        birds = BIRDS[: max(self._room(20) // 4, 1)]
-        counts = [self.rng.randrange(len(COUNTS)) for _ in birds]
-        sightings = [bird for bird, n in zip(birds, counts, strict=True) for _ in range(n + 2)]
-        tokens, _ = self._plant([f"A {bird} flew past." for bird in sightings])
-        questions = [
-            Question("count", f"How many times did a {bird} fly past?", (COUNTS[n], str(n + 2)))
-            for bird, n in zip(birds, counts, strict=True)
-        ]
+        """Insert the same sentence two to six times, and ask how often it came."""
+        birds = BIRDS[: max(self._num_needles(20) // 4, 1)]
+        needles = []
+        questions = []
+        for bird in birds:
+            index = self.rng.randrange(len(COUNTS))
+            count = index + 2
+            needles += [f"A {bird} flew past."] * count
+            text = f"How many times did a {bird} fly past?"
+            questions.append(Question("count", text, answers=(COUNTS[index], str(count))))
+        tokens, _ = self._insert(needles)
         return Document(tokens, questions)
 
     def quotations(self) -> Document:
-        length = len(self.passage)
-        questions = []
-        if length < 2 * (CUE + QUOTED):
+        """Ask the model to continue spans of the unchanged haystack, word for word."""
+        length = len(self.haystack)
+        span = QUOTE_PREFIX_TOKENS + QUOTE_TARGET_TOKENS
+        if length < 2 * span:
             raise ValueError(f"passages of {length} tokens are too short to quote from")
-        for start in self._places(self._room(20), length * 9 // 10 - CUE - QUOTED):
-            cue = self.passage[start : start + CUE]
-            rest = self.passage[start + CUE :][:QUOTED]
-            asked = "Quote from the text above, word for word."
-            questions.append(Question("quotation", asked, (), cue, rest, start / length))
-        return Document(self.passage, questions)
+        questions = []
+        for start in self._draw_positions(self._num_needles(20), end=length * 9 // 10 - span):
+            quotation = self.haystack[start : start + span]
+            question = Question(
+                "quotation",
+                "Quote from the text above, word for word.",
+                reply_prefix=quotation[:QUOTE_PREFIX_TOKENS],
+                target=quotation[QUOTE_PREFIX_TOKENS:],
+                depth=start / length,
+            )
+            questions.append(question)
+        return Document(self.haystack, questions)
 
     def summary(self) -> Document:
-        return Document(self.passage, [Question("summary", "Summarise the text above.")])
+        """Ask for a summary of the unchanged haystack."""
+        return Document(self.haystack, [Question("summary", "Summarise the text above.")])
 
-    def _room(self, most: int) -> int:
-        """How many sentences may be planted, for the passage to stay mostly what it is."""
-        return min(max(len(self.passage) // 100, 1), most)
+    def _num_needles(self, most: int) -> int:
+        """Allow one needle for 100 tokens, so that the haystack stays mostly real text."""
+        return min(max(len(self.haystack) // 100, 1), most)
 
-    def _places(self, count: int, end: int) -> list[int]:
-        """One in each of so many equal parts, in random order."""
-        first = len(self.passage) // 50
-        places = [
+    def _draw_positions(self, count: int, end: int) -> list[int]:
+        """Return one position in each of ``count`` equal ranges before ``end``, in random order."""
+        first = len(self.haystack) // 50
+        positions = [
             first + int((i + self.rng.random()) * (end - first) / count) for i in range(count)
         ]
-        return self.rng.sample(places, count)
+        return self.rng.sample(positions, count)
 
-    def _plant(self, sentences: list[str]) -> tuple[list[int], list[float]]:
-        """The document, and the depth of each sentence. The last tenth gets none."""
-        planted = [self._encode(f"\n{s}\n") for s in sentences]
-        length = len(self.passage)
-        if (own := length - sum(map(len, planted))) < length // 4:
+    def _insert(self, needles: list[str]) -> tuple[list[int], list[float]]:
+        """Return the document's tokens and each needle's depth. The last tenth gets no needle."""
+        encoded = [self._encode(f"\n{needle}\n") for needle in needles]
+        length = len(self.haystack)
+        num_kept = length - sum(map(len, encoded))
+        if num_kept < length // 4:
             raise ValueError(f"passages of {length} tokens are too short to plant facts in")
-        tokens = self.passage[:own]
-        places = self._places(len(planted), own * 9 // 10)
-        for place, ids in sorted(zip(places, planted, strict=True), reverse=True):
-            tokens[place:place] = ids
-        return tokens, [place / own for place in places]
+        tokens = self.haystack[:num_kept]
+        positions = self._draw_positions(len(encoded), end=num_kept * 9 // 10)
+        for position, ids in sorted(zip(positions, encoded, strict=True), reverse=True):
+            tokens[position:position] = ids
+        return tokens, [position / num_kept for position in positions]
 
-    def _answer(self, kind: str) -> str:
+    def _draw_answer(self, kind: AnswerKind) -> str:
         if kind == "number":
             return str(self.rng.randrange(10_000, 100_000))
         if kind == "person":
@@ -192,29 +245,35 @@ class Planter:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
 
-TASKS: dict[str, Callable[[Planter], Document]] = {
-    "facts": Planter.facts,
-    "reworded": Planter.facts,
-    "look-alike": Planter.look_alikes,
-    "chain": Planter.chains,
-    "quotation": Planter.quotations,
-    "count": Planter.counts,
-    "summary": Planter.summary,
+TASKS: dict[str, Callable[[DocumentBuilder], Document]] = {
+    "facts": DocumentBuilder.facts,
+    "reworded": DocumentBuilder.facts,
+    "look-alike": DocumentBuilder.look_alikes,
+    "chain": DocumentBuilder.chains,
+    "quotation": DocumentBuilder.quotations,
+    "count": DocumentBuilder.counts,
+    "summary": DocumentBuilder.summary,
 }
 
 
-def documents(
-    tasks: Sequence[str], passages: Sequence[list[int]], tokenizer: Any, cases: int
+def build_documents(
+    tasks: Sequence[str],
+    haystacks: Sequence[list[int]],
+    tokenizer: PreTrainedTokenizerBase,
+    cases: int,
 ) -> Iterator[Document]:
-    """Enough for so many questions of each task. There is one summary of each passage at most."""
-    for make in dict.fromkeys(TASKS[task] for task in tasks):
-        asked = Counter[str]()
-        for seed in range(min(cases, len(passages)) if make is Planter.summary else cases):
-            document = make(Planter(passages[seed % len(passages)], tokenizer, seed))
-            wanted = []
-            for q in document.questions:
-                asked[q.task] += 1
-                wanted += [q] * (q.task in tasks and asked[q.task] <= cases)
-            if not wanted:
+    """Yield documents until each task has ``cases`` questions, or each haystack has one summary."""
+    # Tasks with the same builder share their documents.
+    for build in dict.fromkeys(TASKS[task] for task in tasks):
+        most_documents = min(cases, len(haystacks)) if build is DocumentBuilder.summary else cases
+        num_asked = Counter[str]()
+        for seed in range(most_documents):
+            document = build(DocumentBuilder(haystacks[seed % len(haystacks)], tokenizer, seed))
+            questions = []
+            for question in document.questions:
+                if question.task in tasks and num_asked[question.task] < cases:
+                    num_asked[question.task] += 1
+                    questions.append(question)
+            if not questions:
                 break
-            yield Document(document.tokens, wanted)
+            yield Document(document.tokens, questions)

@@ -1,46 +1,50 @@
-"""The pictures: quality against bytes, what each layer keeps, and recall by depth."""
+"""The plots of ``eval`` and ``inspect``: quality against bytes, retention, and recall by depth."""
 
 import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from ..errors import import_extra
 from ..files import FileKind, PathLike, atomic_file, check_writable
-from .answers import Mark
+from .answers import Score
 from .documents import TASKS
 from .quality import Result
 from .retention import Persistence
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure  # an optional dependency
+
 FORMATS = (".png", ".svg", ".pdf")
-DEPTHS = 5  # rows in the picture of recall
+DEPTH_BINS = 5  # rows in the heat map of recall
 # In each of these formats, matplotlib names itself as the maker.
 PLOT_FILE = FileKind("a plot", lambda path: b"Matplotlib v" in path.read_bytes())
 
 
 def check_can_plot(path: PathLike) -> None:
-    """Fail before the measuring, not after."""
+    """Raise unless a plot can be written to ``path``. Call it before a long measurement."""
     import_extra("matplotlib", "plot")
     if Path(path).suffix.lower() not in FORMATS:
         raise ValueError(f"cannot plot to {path}: its name must end in {', '.join(FORMATS)}")
     check_writable(path, PLOT_FILE)
 
 
-def _figure(title: str, width: float, height: float) -> Any:
+def _figure(title: str, width: float, height: float) -> "Figure":
     figure = import_extra("matplotlib.figure", "plot").Figure((width, height), layout="constrained")
     figure.suptitle(title, parse_math=False)
     return figure
 
 
-def _save(figure: Any, path: PathLike) -> None:
+def _save(figure: "Figure", path: PathLike) -> None:
     with atomic_file(path, PLOT_FILE) as scratch:
         figure.savefig(scratch, format=Path(path).suffix[1:].lower(), dpi=110)
 
 
 def plot_quality(results: Sequence[Result], title: str, path: PathLike) -> None:
+    """Plot each metric against the cache's size. The first result must be the full cache's."""
     full, *others = results
     panels = {"perplexity_ratio": "perplexity / full cache's", "kl": "KL divergence"}
     if full.recall is not None:
@@ -71,11 +75,13 @@ def plot_quality(results: Sequence[Result], title: str, path: PathLike) -> None:
 
 
 def plot_retention(kept: Tensor, layers: Sequence[Persistence], title: str, path: PathLike) -> None:
+    """Plot ``retention.kept_over_time`` as a heat map for each site, above their persistence."""
     sites, _, tokens = kept.shape
     columns = min(sites, 6)
     rows = math.ceil(sites / columns)
     figure = _figure(title, max(2.1 * columns + 1, 7), 1.8 * rows + 3.2)
-    top, bottom = figure.subfigures(2, 1, height_ratios=[1.8 * rows + 0.5, 2.4])
+    heights = [1.8 * rows + 0.5, 2.4]
+    top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=heights).flatten()
 
     grid = top.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).flatten()
     for site, axes in enumerate(grid[:sites]):
@@ -99,23 +105,24 @@ def plot_retention(kept: Tensor, layers: Sequence[Persistence], title: str, path
     _save(figure, path)
 
 
-def plot_recall(marks: Sequence[Mark], title: str, path: PathLike) -> None:
-    """For each system, the mean score of the tasks that have a right answer at some depth."""
-    cells: dict[tuple[str, int, int], list[float]] = {}
-    for m in marks:
-        if m.depth is not None and m.measure in TASKS:
-            cells.setdefault((m.system, int(m.depth * DEPTHS), m.length), []).append(m.value)
-    systems = list(dict.fromkeys(s for s, *_ in cells))
-    lengths = sorted({n for *_, n in cells})
+def plot_recall(scores: Sequence[Score], title: str, path: PathLike) -> None:
+    """Plot a needle-in-a-haystack heat map for each system: mean score by depth and length."""
+    cells: dict[tuple[str, int, int], list[float]] = {}  # by (system, depth's bin, length)
+    for score in scores:
+        if score.depth is not None and score.measure in TASKS:
+            cell = (score.system, int(score.depth * DEPTH_BINS), score.length)
+            cells.setdefault(cell, []).append(score.value)
+    systems = list(dict.fromkeys(system for system, _, _ in cells))
+    lengths = sorted({length for _, _, length in cells})
     figure = _figure(title, max((0.7 * len(lengths) + 1.2) * len(systems) + 1, 7), 3.4)
     grid = figure.subplots(1, len(systems), sharey=True, squeeze=False)[0]
     for axes, system in zip(grid, systems, strict=True):
-        scores = [
+        means = [
             [statistics.fmean(cells.get((system, depth, n), [math.nan])) for n in lengths]
-            for depth in range(DEPTHS)
+            for depth in range(DEPTH_BINS)
         ]
         extent = -0.5, len(lengths) - 0.5, 100, 0
-        image = axes.imshow(scores, "viridis", vmin=0, vmax=1, aspect="auto", extent=extent)
+        image = axes.imshow(means, "viridis", vmin=0, vmax=1, aspect="auto", extent=extent)
         axes.set_xticks(range(len(lengths)), map(str, lengths))
         axes.set_title(system, fontsize=9, parse_math=False)
     grid[0].set_ylabel("depth, % of the document")

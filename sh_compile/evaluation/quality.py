@@ -1,4 +1,4 @@
-"""Compare rewritten models with the original, teacher-forced, on passages of text."""
+"""Compares transformed models with the original, teacher-forced, on passages of text."""
 
 from __future__ import annotations
 
@@ -6,26 +6,32 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ..frontend.decoder import Decoder, device_of
 from ..integrations.model import BudgetedModel
 from ..integrations.tokenizing import TransformersTokenizer
-from .facts import Quiz
-from .readers import BudgetedReader, opening_ids
+from .needles import NeedleSample
+from .prefilled import PrefilledBudgetedModel
+from .prompts import bos_ids
 
-BATCH_TOKENS = 4096  # in the passages that are run together
-ID_BYTES = 4  # what a cache keeps of every token
-BLOCK = 256  # positions whose distributions are compared at a time
+BATCH_TOKENS = 4096  # in all the passages of one batch
+ID_BYTES = 4  # a cache keeps the id of every token, evicted or not
+POSITIONS_PER_BLOCK = 256  # distributions are compared in blocks, to bound the memory
+
+Progress = Callable[[int, int], None]  # is called with the work done, and the work in all
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """The mean of some samples, with its standard error."""
+
     mean: float
-    error: float | None  # the standard error; None from a single sample
+    error: float | None  # None for a single sample
 
     @classmethod
     def of(cls, samples: Sequence[float]) -> Estimate:
@@ -33,60 +39,94 @@ class Estimate:
         return cls(statistics.fmean(samples), error)
 
     def exp(self) -> Estimate:
-        return Estimate(math.exp(self.mean), self.error and self.error * math.exp(self.mean))
+        """Return the exponential of the mean, with its error to first order."""
+        mean = math.exp(self.mean)
+        return Estimate(mean, None if self.error is None else self.error * mean)
 
     def __str__(self) -> str:
         return f"{self.mean:.3f}" + ("" if self.error is None else f" ± {self.error:.3f}")
 
 
+class Comparison(NamedTuple):
+    """How a model's logits differ from the original's, as means over the positions of a text."""
+
+    extra_loss: float  # in cross-entropy on the text, which is the log of the perplexity ratio
+    kl: float  # KL(original || model)
+    top1: float  # the share of positions at which both have the same likeliest token
+
+
 @dataclass(frozen=True)
 class Result:
+    """One row of the table that ``sh-compile eval`` prints. The fields are keys in its JSON."""
+
     budget: str
     policy: str
     kv_bits: int | None
-    cache_bytes: int
+    cache_bytes: int  # for one passage
     perplexity_ratio: Estimate
     kl: Estimate
     top1: Estimate
-    recall: Estimate | None
+    recall: Estimate | None  # the share of needles recalled, if there were any
 
 
 @dataclass
 class Candidate:
+    """A transformed model under evaluation, with its labels and its measurements so far."""
+
     budget: str
     policy: str
     lm: BudgetedModel
-    samples: list[tuple[float, ...]] = field(default_factory=list)  # one for each passage
-    recalled: list[bool] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)  # one for each passage
+    recalled: list[bool] = field(default_factory=list)  # one for each needle
 
     @property
     def name(self) -> str:
-        bits = f", {self.lm.report.kv_bits}-bit" if self.lm.report.kv_bits else ""
-        return (
-            f"{self.budget} {self.policy}{bits}{', recall' if self.lm.engine.layout.recall else ''}"
-        )
+        """The label of its column in the table of tasks, such as "800 merge, 4-bit, recall"."""
+        name = f"{self.budget} {self.policy}"
+        if self.lm.report.kv_bits:
+            name += f", {self.lm.report.kv_bits}-bit"
+        if self.lm.engine.layout.recall:
+            name += ", recall"
+        return name
 
     @property
-    def start(self) -> int:
-        """The first position that is scored: the mean budget."""
+    def first_scored(self) -> int:
+        """The first position that is scored. It is the mean budget, where eviction begins."""
         return round(self.lm.engine.layout.mean_budget)
+
+    def result(self, length: int) -> Result:
+        """Average the measurements, which were made on passages of ``length`` tokens."""
+        extra_loss = Estimate.of([comparison.extra_loss for comparison in self.comparisons])
+        return Result(
+            budget=self.budget,
+            policy=self.policy,
+            kv_bits=self.lm.report.kv_bits,
+            cache_bytes=self.lm.report.cache_bytes + ID_BYTES * length,
+            perplexity_ratio=extra_loss.exp(),
+            kl=Estimate.of([comparison.kl for comparison in self.comparisons]),
+            top1=Estimate.of([comparison.top1 for comparison in self.comparisons]),
+            recall=_share_recalled(self.recalled),
+        )
 
 
 def cut_passages(
-    tokenizer: Any, text: str, length: int, count: int, shorten: bool = False
+    tokenizer: PreTrainedTokenizerBase, text: str, length: int, count: int, *, shorten: bool = False
 ) -> Tensor:
-    """Up to ``count`` passages [count, length], spread evenly over the text and not overlapping.
+    """Return up to ``count`` passages [count, length], spread evenly and not overlapping.
 
-    With ``shorten``, a text that is too short for one gives a shorter passage.
+    Each begins with BOS if the tokenizer adds one. With ``shorten``, a text that is too short for
+    one passage gives a shorter passage instead of an error.
     """
-    opening = opening_ids(tokenizer)
+    bos = bos_ids(tokenizer)
     tokens = TransformersTokenizer(tokenizer).encode(text, special=False)
-    own = length - len(opening)
-    own = min(own, len(tokens)) if shorten else own
-    if len(tokens) < own:
-        raise ValueError(f"the text has {len(tokens)} tokens, but a passage needs {own}")
-    starts = torch.linspace(0, len(tokens) - own, min(count, len(tokens) // own)).long().tolist()
-    return torch.tensor([opening + tokens[start : start + own] for start in starts])
+    width = length - len(bos)
+    if shorten:
+        width = min(width, len(tokens))
+    if len(tokens) < width:
+        raise ValueError(f"the text has {len(tokens)} tokens, but a passage needs {width}")
+    count = min(count, len(tokens) // width)
+    starts = torch.linspace(0, len(tokens) - width, count).long().tolist()
+    return torch.tensor([bos + tokens[start : start + width] for start in starts])
 
 
 @torch.no_grad()
@@ -94,76 +134,115 @@ def evaluate(
     original: Decoder,
     candidates: Sequence[Candidate],
     passages: Tensor,
-    quizzes: Sequence[Quiz] = (),
-    progress: Callable[[int, int], None] = lambda done, total: None,
+    needle_samples: Sequence[NeedleSample] = (),
+    *,
+    progress: Progress | None = None,
 ) -> list[Result]:
-    """The full cache's result, then each candidate's. Errors are over passages, and over facts."""
+    """Measure the candidates on passages [count, length], and on needle samples of that length.
+
+    Returns the full cache's result, and then each candidate's. Standard errors are over passages,
+    and for recall over needles.
+    """
     length = passages.shape[1]
-    device = device_of(original)
     for candidate in candidates:
         candidate.lm.engine.bounds.check(length)  # the original's limit, which recall does not lift
-        if candidate.start >= length - 1:
+        if candidate.first_scored >= length - 1:
             raise ValueError(
                 f"passages of {length} tokens fit in the budget {candidate.budget}, so there is "
                 "nothing to measure: use longer ones"
             )
-    total = len(passages) + len(quizzes)
-    rows = max(BATCH_TOKENS // length, 1)
-    for first in range(0, len(passages), rows):
-        batch = passages[first : first + rows]
-        expected = [original(passage[None].to(device))[0] for passage in batch]
-        for c in candidates:
-            actual = c.lm(batch, logits_to_keep=length - c.start).logits.to(device)
-            for ours, theirs, passage in zip(actual, expected, batch, strict=True):
-                c.samples.append(compare(ours[:-1], theirs[c.start : -1], passage[c.start + 1 :]))
-        progress(first + len(batch), total)
-    recalled: list[bool] = []
-    for first in range(0, len(quizzes), rows):
-        some = quizzes[first : first + rows]
-        tail = max(quiz.tail for quiz in some)
-        for quiz in some:
-            recalled += quiz.recalled(original(quiz.tokens[None].to(device))[0, -tail:])
-        for c in candidates:
-            for quiz, logits in zip(some, _last_logits(c.lm, some, tail), strict=True):
-                c.recalled += quiz.recalled(logits)
-        progress(len(passages) + first + len(some), total)
 
-    full_bytes = candidates[0].lm.engine.layout.full_cache_bytes(length)
-    one = Estimate(1.0, None)
-    zero = Estimate(0.0, None)
-    results = [Result("full", "", None, full_bytes, one, zero, one, _share(recalled))]
-    for c in candidates:
-        loss, kl, top1 = map(Estimate.of, zip(*c.samples, strict=True))
-        setting = (
-            c.budget,
-            c.policy,
-            c.lm.report.kv_bits,
-            c.lm.report.cache_bytes + ID_BYTES * length,
-        )
-        results.append(Result(*setting, loss.exp(), kl, top1, _share(c.recalled)))
-    return results
+    total = len(passages) + len(needle_samples)
+    batch_size = max(BATCH_TOKENS // length, 1)
+    for first in range(0, len(passages), batch_size):
+        batch = passages[first : first + batch_size]
+        _measure_passages(original, candidates, batch)
+        if progress is not None:
+            progress(first + len(batch), total)
+    recalled_by_original: list[bool] = []
+    for first in range(0, len(needle_samples), batch_size):
+        samples = needle_samples[first : first + batch_size]
+        recalled_by_original += _measure_needles(original, candidates, samples)
+        if progress is not None:
+            progress(len(passages) + first + len(samples), total)
+
+    full = Result(
+        budget="full",
+        policy="",
+        kv_bits=None,
+        cache_bytes=candidates[0].lm.engine.layout.full_cache_bytes(length),
+        perplexity_ratio=Estimate(1.0, None),
+        kl=Estimate(0.0, None),
+        top1=Estimate(1.0, None),
+        recall=_share_recalled(recalled_by_original),
+    )
+    return [full, *(candidate.result(length) for candidate in candidates)]
 
 
-def _last_logits(lm: BudgetedModel, quizzes: Sequence[Quiz], tail: int) -> Sequence[Tensor]:
+def _measure_passages(original: Decoder, candidates: Sequence[Candidate], batch: Tensor) -> None:
+    """Add a ``Comparison`` for each passage of the batch to each candidate."""
+    device = device_of(original)
+    references = [original(passage[None].to(device))[0] for passage in batch]
+    for candidate in candidates:
+        start = candidate.first_scored
+        logits = candidate.lm(batch, logits_to_keep=batch.shape[1] - start).logits.to(device)
+        for actual, expected, passage in zip(logits, references, batch, strict=True):
+            comparison = compare_logits(actual[:-1], expected[start:-1], passage[start + 1 :])
+            candidate.comparisons.append(comparison)
+
+
+def _measure_needles(
+    original: Decoder, candidates: Sequence[Candidate], samples: Sequence[NeedleSample]
+) -> list[bool]:
+    """Record which needles each candidate recalls, and return which ones the original does."""
+    device = device_of(original)
+    logits_to_keep = max(sample.logits_to_keep for sample in samples)
+    recalled_by_original = []
+    for sample in samples:
+        logits = original(sample.tokens[None].to(device))[0, -logits_to_keep:]
+        recalled_by_original += sample.recalled(logits)
+    for candidate in candidates:
+        final_logits = _final_logits(candidate.lm, samples, logits_to_keep)
+        for sample, logits in zip(samples, final_logits, strict=True):
+            candidate.recalled += sample.recalled(logits)
+    return recalled_by_original
+
+
+def _final_logits(
+    lm: BudgetedModel, samples: Sequence[NeedleSample], logits_to_keep: int
+) -> Sequence[Tensor]:
+    """Return, for each sample, the logits of enough final positions to cover its answers."""
     if lm.engine.layout.recall is None:
-        return lm(torch.stack([quiz.tokens for quiz in quizzes]), logits_to_keep=tail).logits
-    # Only generate recalls. The answers are its reply, with one token more for the last logits.
-    cuts = ((quiz.tokens.tolist(), quiz.answers[0].start) for quiz in quizzes)
-    return [BudgetedReader(lm, ids[:cut]).logits([], [*ids[cut:], 0]) for ids, cut in cuts]
+        batch = torch.stack([sample.tokens for sample in samples])
+        return lm(batch, logits_to_keep=logits_to_keep).logits
+    # Only generate recalls, so everything from the first answer on is forced as its reply.
+    logits = []
+    for sample in samples:
+        ids = sample.tokens.tolist()
+        prompt_length = sample.answers[0].start
+        target = [*ids[prompt_length:], 0]  # one token more, to get the last position's logits
+        logits.append(PrefilledBudgetedModel(lm, ids[:prompt_length]).forced_logits([], target))
+    return logits
 
 
-def compare(actual: Tensor, expected: Tensor, targets: Tensor) -> tuple[float, ...]:
-    """The mean extra loss, KL divergence and top-1 agreement of logits [positions, vocabulary]."""
+def compare_logits(actual: Tensor, expected: Tensor, targets: Tensor) -> Comparison:
+    """Compare logits [positions, vocabulary] with the original's. ``targets`` are the next ids."""
     sums = torch.zeros(3, dtype=torch.float64)
-    blocks = (x.split(BLOCK) for x in (actual, expected, targets))
-    for ours, theirs, target in zip(*blocks, strict=True):
-        q = ours.float().log_softmax(-1)
-        p = theirs.float().log_softmax(-1)
-        gap = torch.where(p.isfinite(), p - q, 0)
-        loss = gap.gather(1, target[:, None].to(gap.device)).sum()
-        sums += torch.stack([loss, (p.exp() * gap).sum(), (p.argmax(1) == q.argmax(1)).sum()]).cpu()
-    return tuple((sums / len(targets)).tolist())
+    for actual_block, expected_block, target_block in zip(
+        actual.split(POSITIONS_PER_BLOCK),
+        expected.split(POSITIONS_PER_BLOCK),
+        targets.split(POSITIONS_PER_BLOCK),
+        strict=True,
+    ):
+        log_q = actual_block.float().log_softmax(-1)
+        log_p = expected_block.float().log_softmax(-1)
+        log_ratio = torch.where(log_p.isfinite(), log_p - log_q, 0)
+        extra_loss = log_ratio.gather(1, target_block[:, None].to(log_ratio.device)).sum()
+        kl = (log_p.exp() * log_ratio).sum()
+        agreements = (log_p.argmax(1) == log_q.argmax(1)).sum()
+        sums += torch.stack([extra_loss, kl, agreements]).cpu()
+    return Comparison._make((sums / len(targets)).tolist())
 
 
-def _share(recalled: list[bool]) -> Estimate | None:
+def _share_recalled(recalled: list[bool]) -> Estimate | None:
     return Estimate.of(list(map(float, recalled))) if recalled else None

@@ -1,4 +1,8 @@
-"""Which tokens each layer keeps over time, and whether attention persists as the paper claims."""
+"""Measures which tokens each layer keeps over time, and how far attention persists.
+
+Persistence is the hypothesis of Scissorhands (Liu et al., 2023): tokens that drew much attention
+before will draw it again. A *site* is one attention operation, usually one for each layer.
+"""
 
 from dataclasses import dataclass
 
@@ -15,37 +19,50 @@ SNAPSHOTS = 96
 
 @dataclass(frozen=True)
 class Persistence:
-    """A token is *pivotal* for a half of the text if one of its queries rates it above 1/t."""
+    """How far the two halves of a text attend to the same tokens of the first half, at one site.
 
-    ratio: float  # of the first half's tokens pivotal for the second, the share pivotal for both
-    pivotal: float  # the share of them pivotal for the first; near 1, `ratio` says little
+    A token is *pivotal* for a half if one of that half's queries, the t-th of the text, gives it an
+    attention weight above 1/t. The fields are keys in the JSON that ``inspect`` writes.
+    """
+
+    ratio: float  # of the tokens pivotal for the second half, the share pivotal for both
+    pivotal: float  # the share pivotal for the first half; near 1, `ratio` says little
 
 
 @torch.no_grad()
 def kept_over_time(lm: BudgetedModel, tokens: Tensor) -> Tensor:
-    """[sites, snapshots, tokens]: the share of a site's KV heads that hold each position."""
+    """Prefill ``tokens`` in pieces, and take a snapshot of the cache after each.
+
+    Returns [sites, snapshots, tokens]: the share of a site's KV heads that hold each position.
+    """
     cache = lm.new_cache()
     sites = range(len(lm.report.sites))
     snapshots = []
-    for part in tokens.tensor_split(min(SNAPSHOTS, len(tokens))):
-        lm(part[None], cache=cache, logits_to_keep=1)
-        held = [cache.positions(site)[0].cpu() for site in sites]
-        shares = [h[h >= 0].bincount(minlength=len(tokens)) / len(h) for h in held]
+    for piece in tokens.tensor_split(min(SNAPSHOTS, len(tokens))):
+        lm(piece[None], cache=cache, logits_to_keep=1)
+        shares = []
+        for site in sites:
+            positions = cache.positions(site)[0].cpu()  # [heads, slots], negative where empty
+            heads_holding = positions[positions >= 0].bincount(minlength=len(tokens))
+            shares.append(heads_holding / len(positions))
         snapshots.append(torch.stack(shares))
     return torch.stack(snapshots, 1)
 
 
 @torch.no_grad()
 def persistence(program: Program, tokens: Tensor) -> list[Persistence]:
-    """For each site, pooled over its query heads."""
+    """Return each site's persistence under full attention, pooled over its query heads."""
     half = len(tokens) // 2
+    _, recordings = record(program, tokens, pick=torch.tensor([0]))
     results = []
-    for recording in record(program, tokens, torch.tensor([0]))[1]:
-        query, key, _, *index = recording.inputs
-        p = whole_scores(query, key, *index, **recording.form).softmax(-1)[..., :half]
-        rated = p * torch.arange(1, len(tokens) + 1, device=p.device)[:, None] > 1
-        early = rated[..., :half, :].any(-2)
-        late = rated[..., half:, :].any(-2)
+    for recording in recordings:
+        query, key, _, *indexer_inputs = recording.inputs
+        scores = whole_scores(query, key, *indexer_inputs, **recording.options)
+        weights = scores.softmax(-1)[..., :half]  # [..., queries, keys of the first half]
+        t = torch.arange(1, len(tokens) + 1, device=weights.device)[:, None]
+        above_uniform = weights * t > 1
+        early = above_uniform[..., :half, :].any(-2)
+        late = above_uniform[..., half:, :].any(-2)
         ratio = (early & late).sum() / late.sum() if late.any() else torch.nan
         results.append(Persistence(float(ratio), float(early.float().mean())))
     return results

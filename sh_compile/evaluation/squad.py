@@ -1,7 +1,5 @@
-"""Documents and questions from a file in the style of SQuAD."""
+"""The task ``squad``: documents and questions from a file in the style of SQuAD."""
 
-import itertools
-import operator
 import random
 from collections.abc import Callable, Sequence
 
@@ -11,7 +9,7 @@ from ..files import PathLike, parse_json
 from .documents import Document, Question
 
 
-class _Pair(BaseModel):
+class _QuestionAnswer(BaseModel):
     question: str
     # SQuAD has a list of answers, which is empty if the paragraph has none.
     answer: str = Field(
@@ -20,8 +18,10 @@ class _Pair(BaseModel):
 
 
 class Paragraph(BaseModel):
+    """A paragraph of an article, with the questions about it, under SQuAD's own names."""
+
     context: str
-    qas: list[_Pair]
+    qas: list[_QuestionAnswer]
 
 
 class _Article(BaseModel):
@@ -29,7 +29,7 @@ class _Article(BaseModel):
 
 
 def read_squad(path: PathLike) -> list[list[Paragraph]]:
-    """The paragraphs of each article. The file is a list of articles, or has one as ``data``."""
+    """Return each article's paragraphs. The file is a list of articles, or has one as ``data``."""
     content = parse_json(path)
     try:
         listed = content.get("data") if isinstance(content, dict) else content
@@ -46,25 +46,51 @@ def read_squad(path: PathLike) -> list[list[Paragraph]]:
 def squad_documents(
     articles: Sequence[list[Paragraph]], encode: Callable[[str], list[int]], length: int, cases: int
 ) -> list[Document]:
-    """The paragraphs in a row, cut to ``length``, with so many questions from all over them."""
-    texts = [list[int]()]
-    questions = list[tuple[int, Question]]()
-    for paragraph in (p for article in articles for p in article):
-        depth = len(texts[-1]) / length
-        texts[-1] += encode(f"{paragraph.context}\n\n")
-        if len(texts[-1]) > length:  # the paragraph is cut, and not asked about
-            texts.append([])
-            continue
-        for pair in (pair for pair in paragraph.qas if pair.answer):
-            opening = encode("The answer is")
-            answer = encode(f" {pair.answer}")
-            questions.append(
-                (len(texts) - 1, Question("squad", pair.question, (), opening, answer, depth))
-            )
-    if not (questions := [(n, q) for n, q in questions if len(texts[n]) > length]):
+    """Join paragraphs into documents of ``length`` tokens, and draw ``cases`` of their questions.
+
+    A paragraph that is cut at a document's end is not asked about. Neither are the paragraphs that
+    are left over after the last full document.
+    """
+    contexts = list[list[int]]()
+    candidates = list[tuple[int, Question]]()  # each question, after the index of its context
+    tokens = list[int]()  # of the context that is being filled
+    pending = list[Question]()  # about that context
+    for article in articles:
+        for paragraph in article:
+            depth = len(tokens) / length
+            tokens += encode(f"{paragraph.context}\n\n")
+            if len(tokens) <= length:
+                pending += _questions_about(paragraph, encode, depth)
+                continue
+            candidates += [(len(contexts), question) for question in pending]
+            contexts.append(tokens[:length])
+            tokens = []
+            pending = []
+    if not candidates:
         raise ValueError(
             f"the SQuAD file's paragraphs give no document of {length} tokens with a question"
         )
-    chosen = sorted(random.Random(0).sample(range(len(questions)), min(cases, len(questions))))
-    asked = itertools.groupby((questions[i] for i in chosen), key=operator.itemgetter(0))
-    return [Document(texts[n][:length], [q for _, q in some]) for n, some in asked]
+
+    drawn = random.Random(0).sample(range(len(candidates)), min(cases, len(candidates)))
+    by_context: dict[int, list[Question]] = {}
+    for index in sorted(drawn):
+        context, question = candidates[index]
+        by_context.setdefault(context, []).append(question)
+    return [Document(contexts[context], questions) for context, questions in by_context.items()]
+
+
+def _questions_about(
+    paragraph: Paragraph, encode: Callable[[str], list[int]], depth: float
+) -> list[Question]:
+    """Return those of a paragraph's questions that have an answer."""
+    return [
+        Question(
+            "squad",
+            pair.question,
+            reply_prefix=encode("The answer is"),
+            target=encode(f" {pair.answer}"),
+            depth=depth,
+        )
+        for pair in paragraph.qas
+        if pair.answer
+    ]

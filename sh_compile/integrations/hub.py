@@ -1,4 +1,8 @@
-"""Models, tokenizers and settings, from the hub or a folder."""
+"""Loads transformers' models, tokenizers and configs, from the Hugging Face Hub or a folder.
+
+A ``load_`` function raises a ValueError that names the cause, and a ``find_`` function returns
+None. ``hub_kwargs`` go to ``from_pretrained``: ``revision``, ``token`` and so on.
+"""
 
 import contextlib
 import functools
@@ -8,18 +12,29 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+)
 
 from ..errors import first_line
 from ..files import PathLike, parse_json
 from ..frontend.hf.checkpoint import without_weights
 from ..layout.formats.editable import without_marks
 
-TASKS = "ImageTextToText", "Seq2SeqLM", "SpeechSeq2Seq"
+AUTO_CLASSES_WITH_ENCODER = (
+    "AutoModelForImageTextToText",
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForSpeechSeq2Seq",
+)
 
 
 def _cause(name: str, error: Exception) -> str:
-    """The libraries do not say which of a folder's files is not JSON."""
+    """Describe why loading failed. Unlike transformers, name the file if one is not valid JSON."""
     try:
         for path in sorted(Path(name).glob("*.json")):
             parse_json(path)
@@ -29,6 +44,7 @@ def _cause(name: str, error: Exception) -> str:
 
 
 def cannot_load(name: str, error: Exception) -> ValueError:
+    """Return the error to raise when transformers cannot load a model, with its likely cause."""
     if "trust_remote_code" in str(error):
         cause = "it runs code of its own; pass --trust-remote-code if you trust that code"
     elif not os.path.isdir(name) and isinstance(error, OSError) and "safetensors" not in str(error):
@@ -39,41 +55,59 @@ def cannot_load(name: str, error: Exception) -> ValueError:
 
 
 def load_model(
-    name: str, dtype: torch.dtype, trust_remote_code: bool = False, whole: bool = False, **hub: Any
+    name: str,
+    dtype: torch.dtype,
+    trust_remote_code: bool = False,
+    with_encoder: bool = False,
+    **hub_kwargs: Any,
 ) -> PreTrainedModel:
-    """With ``whole``, a model that has an encoder, or has no class for text alone, comes whole."""
+    """Load a causal LM from safetensors, and refuse a checkpoint that lacks a weight.
+
+    ``with_encoder`` also accepts an encoder-decoder, or a vision-language model that has no class
+    for text alone.
+    """
     try:
-        kind = _kind_of(name, trust_remote_code) if whole else AutoModelForCausalLM
-        model, info = kind.from_pretrained(
+        auto_class = _auto_class(name, trust_remote_code) if with_encoder else AutoModelForCausalLM
+        model, info = auto_class.from_pretrained(
             name,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
             use_safetensors=True,  # the other formats are pickles
             output_loading_info=True,
-            **hub,
+            **hub_kwargs,
         )
     except Exception as error:
         raise cannot_load(name, error) from error
-    if missing := sorted(info["missing_keys"]):  # transformers would fill them with noise
+    missing = sorted(info["missing_keys"])
+    if missing:  # transformers would fill them with noise
         raise ValueError(f"cannot load the model {name}: its checkpoint lacks {missing[0]}")
     return model
 
 
-def _kind_of(name: str, trust_remote_code: bool) -> Any:
+def _auto_class(name: str, trust_remote_code: bool) -> Any:
+    """Return the first of transformers' ``AutoModelFor...`` classes that knows the model."""
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-    kinds = [AutoModelForCausalLM] * (not config.is_encoder_decoder)
-    kinds += [getattr(transformers, f"AutoModelFor{task}") for task in TASKS]
-    return next((k for k in kinds if type(config) in k._model_mapping), AutoModelForCausalLM)
+    auto_classes = [getattr(transformers, auto_name) for auto_name in AUTO_CLASSES_WITH_ENCODER]
+    if not config.is_encoder_decoder:
+        auto_classes.insert(0, AutoModelForCausalLM)
+    for auto_class in auto_classes:
+        if type(config) in auto_class._model_mapping:
+            return auto_class
+    return AutoModelForCausalLM  # which runs a model's own code, or says why it cannot load it
 
 
 def load_meta_model(
     name: str, dtype: torch.dtype, trust_remote_code: bool = False
 ) -> PreTrainedModel:
-    """A model without its weights, from which ``transform(mesh=...)`` reads each rank's share."""
-    trust = {"trust_remote_code": trust_remote_code}
+    """Build a model on the meta device. ``transform(mesh=...)`` then reads each rank's weights."""
     try:
-        config = transformers.AutoConfig.from_pretrained(name, **trust)
-        build = functools.partial(AutoModelForCausalLM.from_config, config, dtype=dtype, **trust)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        build = functools.partial(
+            AutoModelForCausalLM.from_config,
+            config,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+        )
         model = without_weights(build)
     except Exception as error:
         raise cannot_load(name, error) from error
@@ -82,11 +116,14 @@ def load_meta_model(
     return model
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False, **hub: Any) -> Any:
+def load_tokenizer(
+    name: str, trust_remote_code: bool = False, **hub_kwargs: Any
+) -> PreTrainedTokenizerBase:
+    """Load a model's tokenizer, and refuse the empty one that transformers makes without files."""
     try:
         with without_marks(name) as plain:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
-                plain, trust_remote_code=trust_remote_code, **hub
+                plain, trust_remote_code=trust_remote_code, **hub_kwargs
             )
     except Exception as error:
         raise ValueError(f"cannot load the tokenizer of {name}: {_cause(name, error)}") from error
@@ -95,23 +132,30 @@ def load_tokenizer(name: str, trust_remote_code: bool = False, **hub: Any) -> An
     return tokenizer
 
 
-def find_tokenizer(name: str, trust_remote_code: bool = False, **hub: Any) -> Any:
-    """The tokenizer that goes with a model, or None for a model that came from nowhere."""
+def find_tokenizer(
+    name: str, trust_remote_code: bool = False, **hub_kwargs: Any
+) -> PreTrainedTokenizerBase | None:
+    """Return a model's tokenizer, or None if ``name`` is empty or has none that loads."""
     try:
-        return load_tokenizer(name, trust_remote_code, **hub) if name else None
+        return load_tokenizer(name, trust_remote_code, **hub_kwargs) if name else None
     except ValueError:
         return None
 
 
-def find_processor(name: str) -> Any:
-    """The same for a processor, which holds the tokenizer too."""
+def find_processor(name: str) -> ProcessorMixin | None:
+    """Return a multimodal model's processor, which holds its tokenizer too, or else None."""
     with contextlib.suppress(Exception), without_marks(name) as plain:
         processor = transformers.AutoProcessor.from_pretrained(plain, trust_remote_code=False)
-        return processor if isinstance(processor, transformers.ProcessorMixin) else None
+        return processor if isinstance(processor, ProcessorMixin) else None
     return None
 
 
-def save_settings(folder: Path, generation_config: GenerationConfig, *others: Any) -> None:
+def save_settings(
+    folder: Path,
+    generation_config: GenerationConfig,
+    *others: PreTrainedConfig | PreTrainedTokenizerBase | ProcessorMixin,
+) -> None:
+    """Write the generation config, and the model's config, tokenizer or processor, to a folder."""
     # Not save_pretrained, which refuses settings that generate itself only warns about.
     generation_config.to_json_file(folder / "generation_config.json")
     for other in others:
@@ -119,17 +163,17 @@ def save_settings(folder: Path, generation_config: GenerationConfig, *others: An
 
 
 def load_settings(folder: PathLike) -> tuple[PreTrainedConfig, GenerationConfig]:
-    """What ``save_settings`` wrote. No code that the config names is run."""
+    """Read a folder's config and generation config. No code that the config names is run."""
     path = Path(folder, "config.json")
-    known = transformers.CONFIG_MAPPING
-    kind = parse_json(path).get("model_type")
+    config_classes = transformers.CONFIG_MAPPING
+    model_type = parse_json(path).get("model_type")
     try:
         with without_marks(folder) as plain:
             config = PreTrainedConfig()
-            if kind in known:
-                config = known[kind].from_json_file(Path(plain, path.name))
+            if model_type in config_classes:
+                config = config_classes[model_type].from_json_file(Path(plain, path.name))
             config.name_or_path = str(folder)
-            path = Path(folder, "generation_config.json")
+            path = Path(folder, "generation_config.json")  # which any error from here on names
             return config, GenerationConfig.from_pretrained(plain)
     except Exception as error:
         raise ValueError(f"{path} is damaged: {first_line(error)}") from error

@@ -1,4 +1,4 @@
-"""The measures, against sums worked out directly."""
+"""The metrics of eval and inspect, against sums that are worked out directly."""
 
 import math
 import statistics
@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sh_compile.evaluation import retention
-from sh_compile.evaluation.facts import plant
+from sh_compile.evaluation.needles import insert_needles
 from sh_compile.evaluation.quality import Candidate, cut_passages, evaluate
 from ..models import byte_tokenizer, original, program, transformed
 from ..promises import mean_kl, random_ids
@@ -33,17 +33,21 @@ def test_quality_is_measured_past_the_budget():
 
 
 @given(st.integers(0, 1000))
-def test_a_fact_stands_early_and_counts_only_if_recalled_whole(seed):
+def test_a_needle_stands_early_and_counts_only_if_recalled_whole(seed):
     tokenizer = byte_tokenizer()
-    quiz = plant(torch.tensor(tokenizer.encode("x" * 600)), tokenizer, seed)
-    answers = [tokenizer.decode(quiz.tokens[span]) for span in quiz.answers]
-    assert len(quiz.tokens) == 600 and sorted(a.strip().isdigit() for a in answers) == [False, True]
-    assert all(answer in tokenizer.decode(quiz.tokens[:380]) for answer in answers)
+    sample = insert_needles(torch.tensor(tokenizer.encode("x" * 600)), tokenizer, seed)
+    answers = [tokenizer.decode(sample.tokens[span]) for span in sample.answers]
+    assert len(sample.tokens) == 600
+    assert sorted(answer.strip().isdigit() for answer in answers) == [
+        False,
+        True,
+    ]
+    assert all(answer in tokenizer.decode(sample.tokens[:380]) for answer in answers)
 
-    oracle = F.one_hot(quiz.tokens.roll(-1), 257).float()
-    assert quiz.recalled(oracle[-quiz.tail :]) == [True, True]
-    oracle[quiz.answers[1].stop - 2] = 0
-    assert quiz.recalled(oracle[-quiz.tail :]) == [True, False]
+    oracle = F.one_hot(sample.tokens.roll(-1), 257).float()
+    assert sample.recalled(oracle[-sample.logits_to_keep :]) == [True, True]
+    oracle[sample.answers[1].stop - 2] = 0
+    assert sample.recalled(oracle[-sample.logits_to_keep :]) == [True, False]
 
 
 def test_passages_do_not_overlap():
@@ -64,8 +68,8 @@ def test_the_persistence_ratio_is_the_papers():
         for t in range(40):
             p = (k[0, head // 2, : t + 1] @ q[0, head, t] / 8**0.5).softmax(0)
             pivotal[t >= 20] |= {j for j in range(min(t + 1, 20)) if p[j] > 1 / (t + 1)}
-        both = both + len(pivotal[0] & pivotal[1])
-        late = late + len(pivotal[1])
+        both += len(pivotal[0] & pivotal[1])
+        late += len(pivotal[1])
     assert retention.persistence(program("rotary"), tokens)[0].ratio == pytest.approx(both / late)
 
 
