@@ -1,11 +1,17 @@
-"""The command line's arguments."""
+"""The arguments of ``sh-compile``: their types, the groups that commands share, and each command's.
+
+Nothing here imports torch, so ``--help`` answers at once. argparse shows a type function's name in
+its errors ("invalid port value"), which is why those have the names of nouns.
+"""
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
-BUDGET = (
+T = TypeVar("T")
+
+BUDGET_HELP = (
     "slots for each KV head; or one number a layer, joined by ':'; a size such as 64MiB; a share "
     "of the context such as 0.2; ramp:SLOTS; "
     "or a plan from `calibrate` (default: a fifth of the context, 128 to 4096)"
@@ -13,11 +19,14 @@ BUDGET = (
 
 
 def budget(text: str) -> int | float | str | list[int]:
+    """Parse a share, a number of slots, or one a layer. The compiler parses any other text."""
     if re.fullmatch(r"\d*\.\d+", text):
         return float(text)
     if re.fullmatch(r"[-+]?\d+", text):
         return int(text)
-    return list(map(int, text.split(":"))) if re.fullmatch(r"\d+(:\d+)+", text) else text
+    if re.fullmatch(r"\d+(:\d+)+", text):
+        return [int(slots) for slots in text.split(":")]
+    return text
 
 
 def bits(text: str) -> int | None:
@@ -27,6 +36,8 @@ def bits(text: str) -> int | None:
 
 
 def at_least(least: int) -> Callable[[str], int]:
+    """Return the type of an integer argument that has a lower bound."""
+
     def integer(text: str) -> int:
         if int(text) < least:
             raise ArgumentTypeError(f"must be at least {least}, not {text}")
@@ -36,11 +47,13 @@ def at_least(least: int) -> Callable[[str], int]:
 
 
 def size(text: str) -> int:
+    """Parse a size such as 2GiB into bytes."""
     from ..layout.budget import parse_size  # which --help need not wait for
 
-    if not (count := parse_size(text)):
+    num_bytes = parse_size(text)
+    if not num_bytes:
         raise ArgumentTypeError(f"must be a size such as 2GiB, not {text!r}")
-    return count
+    return num_bytes
 
 
 def port(text: str) -> int:
@@ -49,7 +62,8 @@ def port(text: str) -> int:
     return int(text)
 
 
-def several(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+def several(convert: Callable[[str], T]) -> Callable[[str], list[T]]:
+    """Return the type of a comma-separated list, whose items ``convert`` parses."""
     return lambda text: [convert(part) for part in text.split(",")]
 
 
@@ -61,10 +75,11 @@ def add_trust_native(parser: ArgumentParser) -> None:
     )
 
 
-def add_model(parser: ArgumentParser, exported: bool = False) -> None:
-    also = ", or a saved or exported one" if exported else ""
+def add_model(parser: ArgumentParser, *, accepts_compiled: bool = False) -> None:
+    """Add MODEL and how to load it. With ``accepts_compiled`` it may be one of our own folders."""
+    also = ", or a saved or exported one" if accepts_compiled else ""
     parser.add_argument("model", metavar="MODEL", help=f"a hub id or a model's folder{also}")
-    if exported:
+    if accepts_compiled:
         parser.add_argument(
             "--modified", action="store_true", help="accept an export whose graphs you have changed"
         )
@@ -94,19 +109,24 @@ def add_weight_bits(parser: ArgumentParser) -> None:
     parser.add_argument("--weight-bits", type=bits, help="store the weights in 8 or 4 bits")
 
 
-def add_cache(parser: ArgumentParser) -> None:
-    parser.add_argument("--budget", type=budget, help=BUDGET)
+def add_compile_options(parser: ArgumentParser) -> None:
+    """Add the flags that stand for arguments of ``transform``."""
+    parser.add_argument("--budget", type=budget, help=BUDGET_HELP)
     add_policy(parser)
     parser.add_argument("--kv-bits", type=bits, help="store keys and values in 8 or 4 bits")
     add_weight_bits(parser)
     add_recall(parser)
 
 
-def add_running(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--backend", help="inductor (default), eager, or another of torch.compile's")
-    add("--tensor-parallel", action="store_true", help="shard over torchrun's processes")
-    add(
+def add_runtime_options(parser: ArgumentParser) -> None:
+    """Add the flags that choose the back end, and shard the model over processes."""
+    parser.add_argument(
+        "--backend", help="inductor (default), eager, or another of torch.compile's"
+    )
+    parser.add_argument(
+        "--tensor-parallel", action="store_true", help="shard over torchrun's processes"
+    )
+    parser.add_argument(
         "--timeout",
         type=at_least(1),
         default=120,
@@ -116,9 +136,9 @@ def add_running(parser: ArgumentParser) -> None:
 
 
 def add_serve(parser: ArgumentParser) -> None:
-    add_model(parser, exported=True)
-    add_cache(parser)
-    add_running(parser)
+    add_model(parser, accepts_compiled=True)
+    add_compile_options(parser)
+    add_runtime_options(parser)
     add = parser.add_argument
     fits = parser.add_mutually_exclusive_group().add_argument
     add("--no-pin", action="store_true", help="let system messages be evicted")
@@ -133,60 +153,58 @@ def add_serve(parser: ArgumentParser) -> None:
     add("--name", help="of the model in requests (default: MODEL)")
 
 
-def add_passages(parser: ArgumentParser, budget: str) -> None:
+def add_passages(parser: ArgumentParser, which_budget: str) -> None:
+    """Add the text to measure on, and how to cut it. ``which_budget`` goes into the help."""
     parser.add_argument("--text", required=True, metavar="FILE")
-    length = f"of a passage (default: 5 times {budget})"
+    length = f"of a passage (default: 5 times {which_budget})"
     parser.add_argument("--length", type=at_least(4), help=length)
     parser.add_argument("--passages", type=at_least(1), default=6, help="default: 6")
 
 
 def add_export(parser: ArgumentParser) -> None:
+    """Add the arguments of ``export``, which the plugin for ``optimum-cli`` has too."""
     add_model(parser)
-    add_cache(parser)
+    add_compile_options(parser)
     parser.add_argument("-o", "--output", required=True, metavar="FOLDER")
     parser.set_defaults(command="export")
 
 
-def build_parser() -> ArgumentParser:
-    parser = ArgumentParser(
-        prog="sh-compile", description="Give a decoder a fixed-budget KV cache."
+def add_generate(parser: ArgumentParser) -> None:
+    add_model(parser, accepts_compiled=True)
+    add_compile_options(parser)
+    parser.add_argument("--prompt", help="follows the file's text, if there is one")
+    parser.add_argument(
+        "--prompt-file", metavar="FILE", help="UTF-8 or UTF-16; - is standard input"
     )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(name: str, description: str) -> ArgumentParser:
-        return commands.add_parser(name, help=description, description=description)
-
-    p = command("generate", "continue a prompt, or hold a conversation")
-    add_model(p, exported=True)
-    add_cache(p)
-    p.add_argument("--prompt", help="follows the file's text, if there is one")
-    p.add_argument("--prompt-file", metavar="FILE", help="UTF-8 or UTF-16; - is standard input")
-    p.add_argument("--system", metavar="TEXT", help="comes first, and is never evicted")
-    p.add_argument(
+    parser.add_argument("--system", metavar="TEXT", help="comes first, and is never evicted")
+    parser.add_argument(
         "--chat", action="store_true", help="a line of input is a turn, /retry or /edit TEXT"
     )
-    p.add_argument("--max-new-tokens", type=at_least(1), default=128, help="default: 128")
-    p.add_argument("--temperature", type=float, help="0 is greedy (default: the model's setting)")
-    p.add_argument("--top-p", type=float)
-    p.add_argument("--seed", type=int)
-    add_running(p)
+    parser.add_argument("--max-new-tokens", type=at_least(1), default=128, help="default: 128")
+    parser.add_argument(
+        "--temperature", type=float, help="0 is greedy (default: the model's setting)"
+    )
+    parser.add_argument("--top-p", type=float)
+    parser.add_argument("--seed", type=int)
+    add_runtime_options(parser)
 
-    add_serve(command("serve", "answer requests in OpenAI's format over HTTP"))
 
-    p = command("inspect", "show what the compiler finds in a model")
-    add_model(p)
-    add_cache(p)
-    p.add_argument("--json", action="store_true", help="print the report as JSON")
-    p.add_argument(
+def add_inspect(parser: ArgumentParser) -> None:
+    add_model(parser)
+    add_compile_options(parser)
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument(
         "--graph",
         nargs="?",
         const="both",
         choices=("before", "after", "both"),
         help="print the graph before and after rewriting",
     )
-    p.add_argument("--text", metavar="FILE", help="measure the persistence ratio on this text")
-    p.add_argument("--length", type=at_least(4), help="tokens of it to use (default: 5 budgets)")
-    p.add_argument(
+    parser.add_argument("--text", metavar="FILE", help="measure the persistence ratio on this text")
+    parser.add_argument(
+        "--length", type=at_least(4), help="tokens of it to use (default: 5 budgets)"
+    )
+    parser.add_argument(
         "--plot",
         nargs="?",
         const="retention.png",
@@ -194,66 +212,70 @@ def build_parser() -> ArgumentParser:
         help="draw what each layer keeps (default: retention.png)",
     )
 
-    add_export(command("export", "write a folder of standard ONNX"))
 
-    p = command("save", "write a folder with the graph, its weights and compiled code")
-    add_model(p)
-    add_cache(p)
-    p.add_argument("--backend", help="inductor (default), or eager to compile nothing")
-    add_trust_native(p)
-    p.add_argument("-o", "--output", required=True, metavar="FOLDER")
+def add_save(parser: ArgumentParser) -> None:
+    add_model(parser)
+    add_compile_options(parser)
+    parser.add_argument("--backend", help="inductor (default), or eager to compile nothing")
+    add_trust_native(parser)
+    parser.add_argument("-o", "--output", required=True, metavar="FOLDER")
 
-    p = command("accept", "record your edits to a folder's template, tokenizer or settings")
-    p.add_argument("folder", metavar="FOLDER", help="a saved or exported one")
-    p.add_argument("--debug", action="store_true", help="show the traceback of an error")
 
-    p = command("eval", "measure what eviction costs on your text")
-    add_model(p, exported=True)
-    add_passages(p, "the first budget")
-    for name, convert in (("budget", budget), ("policy", str), ("kv-bits", bits)):
-        plural = {"budget": "budgets", "policy": "policies", "kv-bits": "bits"}[name]
-        p.add_argument(
-            f"--{name}",
-            f"--{plural}",
+def add_accept(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="FOLDER", help="a saved or exported one")
+    parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
+
+
+def add_eval(parser: ArgumentParser) -> None:
+    add_model(parser, accepts_compiled=True)
+    add_passages(parser, "the first budget")
+    for flag, plural, convert in (
+        ("--budget", "--budgets", budget),
+        ("--policy", "--policies", str),
+        ("--kv-bits", "--bits", bits),
+    ):
+        parser.add_argument(
+            flag,
+            plural,
             type=several(convert),
             nargs="+",
             action="extend",
             help="one or more, as for generate",
         )
-    p.add_argument(
+    parser.add_argument(
         "--facts", type=at_least(0), default=12, help="to plant, two a passage (default: 12)"
     )
-    add_recall(p)
-    add_weight_bits(p)
-    p.add_argument(
+    add_recall(parser)
+    add_weight_bits(parser)
+    parser.add_argument(
         "--tasks",
         type=several(str),
         metavar="NAMES",
         help="questions to ask: all, or some of facts, reworded, look-alike, chain, "
         "quotation, count, summary (default: facts, with --recall)",
     )
-    p.add_argument("--squad", metavar="FILE", help="also ask a SQuAD-style file")
-    p.add_argument("--cases", type=at_least(1), default=20, help="of each task (default: 20)")
-    p.add_argument(
+    parser.add_argument("--squad", metavar="FILE", help="also ask a SQuAD-style file")
+    parser.add_argument("--cases", type=at_least(1), default=20, help="of each task (default: 20)")
+    parser.add_argument(
         "--task-lengths",
         type=several(at_least(4)),
         metavar="TOKENS",
         help="of the documents to ask about (default: that of a passage)",
     )
-    p.add_argument(
+    parser.add_argument(
         "--plot-recall",
         nargs="?",
         const="recall.png",
         metavar="FILE",
         help="draw recall by depth and length (default: recall.png)",
     )
-    p.add_argument(
+    parser.add_argument(
         "--reference", metavar="MODEL", help="the original of a saved or exported folder"
     )
-    p.add_argument(
+    parser.add_argument(
         "--json", nargs="?", const="-", metavar="FILE", help="write JSON (default: print it)"
     )
-    p.add_argument(
+    parser.add_argument(
         "--plot",
         nargs="?",
         const="quality.png",
@@ -261,10 +283,38 @@ def build_parser() -> ArgumentParser:
         help="draw quality against bytes (default: quality.png)",
     )
 
-    p = command("calibrate", "spread a mean budget over layers and heads")
-    add_model(p)
-    add_policy(p)
-    add_passages(p, "the budget")
-    p.add_argument("--budget", type=at_least(1), help="the mean number of slots for each KV head")
-    p.add_argument("-o", "--output", default="plan.json", metavar="FILE", help="default: plan.json")
+
+def add_calibrate(parser: ArgumentParser) -> None:
+    add_model(parser)
+    add_policy(parser)
+    add_passages(parser, "the budget")
+    parser.add_argument(
+        "--budget", type=at_least(1), help="the mean number of slots for each KV head"
+    )
+    parser.add_argument(
+        "-o", "--output", default="plan.json", metavar="FILE", help="default: plan.json"
+    )
+
+
+# Each command's name, the function that adds its arguments, and its description.
+COMMANDS = {
+    "generate": (add_generate, "continue a prompt, or hold a conversation"),
+    "serve": (add_serve, "answer requests in OpenAI's format over HTTP"),
+    "inspect": (add_inspect, "show what the compiler finds in a model"),
+    "export": (add_export, "write a folder of standard ONNX"),
+    "save": (add_save, "write a folder with the graph, its weights and compiled code"),
+    "accept": (add_accept, "record your edits to a folder's template, tokenizer or settings"),
+    "eval": (add_eval, "measure what eviction costs on your text"),
+    "calibrate": (add_calibrate, "spread a mean budget over layers and heads"),
+}
+
+
+def build_parser() -> ArgumentParser:
+    """Return the parser of ``sh-compile``. It puts the command's name in ``args.command``."""
+    parser = ArgumentParser(
+        prog="sh-compile", description="Give a decoder a fixed-budget KV cache."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (add_arguments, description) in COMMANDS.items():
+        add_arguments(commands.add_parser(name, help=description, description=description))
     return parser

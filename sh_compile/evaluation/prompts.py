@@ -2,6 +2,8 @@
 
 from transformers import PreTrainedTokenizerBase
 
+from ..integrations.tokenizing import TransformersTokenizer
+
 Ids = list[int]
 
 PLACEHOLDER = "\x00"  # stands for the user's message while the chat template is rendered
@@ -19,9 +21,7 @@ class PromptFormat:
         self.is_chat = bool(tokenizer.chat_template)
         if self.is_chat:
             message = [{"role": "user", "content": PLACEHOLDER}]
-            rendered = tokenizer.apply_chat_template(
-                message, tokenize=False, add_generation_prompt=True
-            )
+            rendered = TransformersTokenizer(tokenizer).render(message)
             before_message, self._after_question = rendered.split(PLACEHOLDER)
             self.prefix = self.encode(before_message)
             self._before_question = "\n\n"
