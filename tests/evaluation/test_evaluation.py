@@ -29,7 +29,7 @@ def test_quality_is_measured_past_the_budget():
     assert result.kl.mean == pytest.approx(statistics.fmean(kls), rel=1e-3)
     assert result.kl.error == pytest.approx(statistics.stdev(kls) / 3**0.5, rel=1e-2)
     assert result.top1.mean == pytest.approx(agreement)
-    assert result.cache_bytes == lm.new_cache().nbytes
+    assert result.cache_bytes == lm(passages[:1]).cache.nbytes  # with its token ids
 
 
 @given(st.integers(0, 1000))
