@@ -17,6 +17,11 @@ inline void call_on_cpu(const c10::OperatorHandle& op, c10::Stack& stack) {
       {DispatchKey::FuncTorchDynamicLayerFrontMode, DispatchKey::FuncTorchDynamicLayerBackMode});
   impl::ExcludeDispatchKeyGuard below(autograd_dispatch_keyset_with_ADInplaceOrView |
                                       autocast_dispatch_keyset | python_ks | vmap);
+  const std::string& name = op.schema().name();
+  if ((name == "aten::_softmax" || name == "aten::_log_softmax") && stack[2].toBool()) {
+    stack[0] = stack[0].toTensor().to(kFloat);  // only CUDA's kernel widens half to float itself
+    stack[2] = false;
+  }
   op.callBoxed(&stack);
 }
 
