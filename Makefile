@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY = 1
 INSTALL = $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow gpu gpu-simulated webgpu lint layers snapshots sweep outside fuzz oldest newest
+.PHONY: demo quick test test-slow gpu gpu-simulated webgpu lint style layers snapshots sweep outside fuzz oldest newest
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -29,6 +29,14 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile $(TESTS)
+
+# A verdict in under a minute: the lint without mypy, the request loop on the fake runner, a model
+# through every pass and both back ends, and the stored formats.
+QUICK = $(addprefix tests/,generation/test_scheduler.py generation/test_sampler.py \
+	runtime/test_engine.py runtime/test_schedule.py server/test_input_processor.py \
+	passes/test_snapshots.py layout/test_stored.py) 'tests/test_zoo.py::test_works[bloom]'
+quick: style
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -k 'not inductor' $(QUICK)
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest --quiet -m slow
@@ -64,14 +72,16 @@ webgpu: build/webgpu/.done
 		ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 \
 		$(BIN)/pytest --quiet -m slow tests/backends/onnx/test_webgpu.py
 
-lint: layers
+lint: style
+	$(BIN)/mypy
+
+style: layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 
 # In a checkout, sh_compile/passes only points to passes/, so the imports are checked on a copy.
 layers: $(VENV)/.dev
-	rm -rf build/layers && mkdir -p build/layers && cp -R sh_compile build/layers
+	rm -rf build/layers && mkdir -p build/layers && cp -R sh_compile tests/cycles.py build/layers
 	cp -R passes/. build/layers/sh_compile/passes
 	cd build/layers && $(abspath $(BIN))/lint-imports --no-cache ../../pyproject.toml
 

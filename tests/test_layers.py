@@ -20,6 +20,8 @@ ROOT = Path(__file__).parents[1]
         ("passes/step/pick_logits.py", "import sh_compile.passes.pipeline", "Only the pipeline"),
         ("sh_compile/runtime/cache.py", "def late():\n    import torch", "The runtime"),
         ("sh_compile/files.py", "import torch.nn", "The runtime"),
+        ("sh_compile/runtime/cache.py", "def late():\n    from . import engine", "No import"),
+        ("sh_compile/runtime/cache.py", "if TYPE_CHECKING:\n    from . import Engine", "No import"),
     ],
 )
 def test_a_wrong_import_fails_the_lint(file, line, contract, tmp_path):
@@ -27,6 +29,8 @@ def test_a_wrong_import_fails_the_lint(file, line, contract, tmp_path):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("Makefile", "pyproject.toml"):
         shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "tests").mkdir()
+    shutil.copy(ROOT / "tests" / "cycles.py", tmp_path / "tests")
     (tmp_path / file).write_text(f"{(ROOT / file).read_text()}\n{line}\n")
     tools = [f"BIN={Path(sys.executable).parent}", "VENV=none", "--old-file=none/.dev"]
     result = subprocess.run(["make", "lint", *tools], cwd=tmp_path, capture_output=True, text=True)
