@@ -28,7 +28,7 @@ demo: $(VENV)/.base
 		--max-new-tokens 40 < /dev/null
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile $(TESTS)
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder $(TESTS)
 
 # A verdict in under a minute: the lint without mypy, the request loop on the fake runner, a model
 # through every pass and both back ends, and the stored formats.
@@ -36,7 +36,7 @@ QUICK = $(addprefix tests/,generation/test_scheduler.py generation/test_sampler.
 	runtime/test_engine.py runtime/test_schedule.py server/test_input_processor.py \
 	passes/test_snapshots.py layout/test_stored.py) 'tests/test_zoo.py::test_works[bloom]'
 quick: style
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -k 'not inductor' $(QUICK)
+	$(BIN)/pytest --quiet -k 'not inductor' $(QUICK)
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest --quiet -m slow

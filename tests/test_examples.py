@@ -1,5 +1,6 @@
 """The examples, and the package as a user installs it."""
 
+import json
 import os
 import re
 import runpy
@@ -19,6 +20,16 @@ from . import models
 ROOT = Path(__file__).parents[1]
 PLUGIN = Path("cli/optimum_plugin/register_sh_compile.py")  # installed into optimum
 PROMPT = "The ferry crossed the river six times a day, and it had done so for years. " * 2
+# Runs the commands of several Python programs in one process, which imports torch only once.
+RUN_IN_TURN = """
+import json, runpy, sys
+for sys.argv in json.loads(sys.argv[1]):
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as end:
+        if end.code:
+            raise
+"""
 
 
 @pytest.fixture
@@ -124,17 +135,16 @@ def test_installed_outside_the_checkout(source, folder_model, tmp_path):
     paths = os.pathsep.join([str(target), sysconfig.get_path("purelib")])
     python = [sys.executable, "-S"]
     outside = {"env": os.environ | {"PYTHONPATH": paths}}
-    settings = [folder_model, "--budget", 32, "--backend", "eager"]
-    written = []
+    settings = [folder_model, "--budget", "32", "--backend", "eager"]
+    program = target / "bin" / "sh-compile"
+    writers = {}
     if source == "wheel":
-        optimum = [*python, Path(sys.executable).with_name("optimum-cli"), "export", "sh-compile"]
-        run(*optimum, *settings[:3], "-o", tmp_path / "export", cwd=tmp_path, **outside)
-        written = [tmp_path / "export"]
-    command = [*python, target / "bin" / "sh-compile"]
-    run(*command, "save", *settings, "-o", tmp_path / "saved", cwd=tmp_path, **outside)
-    folders = [
-        path.rename(tmp_path / f"moved-{path.name}") for path in (*written, tmp_path / "saved")
-    ]
-    generate = [*command, "generate", "--prompt", PROMPT, "--max-new-tokens", 8]
+        optimum = Path(sys.executable).with_name("optimum-cli")
+        writers[tmp_path / "export"] = [optimum, "export", "sh-compile", *settings[:3]]
+    writers[tmp_path / "saved"] = [program, "save", *settings]
+    commands = [[*command, "-o", folder] for folder, command in writers.items()]
+    run(*python, "-c", RUN_IN_TURN, json.dumps(commands, default=str), cwd=tmp_path, **outside)
+    folders = [path.rename(tmp_path / f"moved-{path.name}") for path in writers]
+    generate = [*python, program, "generate", "--prompt", PROMPT, "--max-new-tokens", 8]
     (text,) = {run(*generate, folder, cwd=tmp_path, **outside) for folder in folders}
     assert text.strip()

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
     ("file", "line", "contract"),
     [
         ("passes/step/pick_logits.py", "from sh_compile import compiler", "Each layer"),
-        ("passes/analysis/parts.py", "from ..shard import cut_weights", "Only the pipeline"),
+        ("passes/analysis/blocks.py", "from ..shard import cut_weights", "Only the pipeline"),
         ("passes/step/pick_logits.py", "import sh_compile.passes.pipeline", "Only the pipeline"),
         ("sh_compile/runtime/cache.py", "def late():\n    import torch", "The runtime"),
         ("sh_compile/files.py", "import torch.nn", "The runtime"),

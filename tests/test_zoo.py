@@ -41,12 +41,12 @@ RECALLS = ("gemma2", "gemma3n_text", "llama4_text", "deepseek_v3", "bloom", "rob
 
 
 @pytest.mark.parametrize("name", [*FORMS, *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW)])
-def test_works(name, tmp_path):
+def test_works(name, export_of, tmp_path):
     model = original(name)
     lm = transformed(name)
     expected = assert_works(model, lm, 24)
     if name in (*IN_ONNX_TOO, *SLOW):
-        sh_compile.export_onnx(lm, tmp_path)
+        export_of(name, tmp_path)
         assert mean_kl(assert_works(model, sh_compile.load_onnx(tmp_path), 24), expected) <= MAX_KL
 
 

@@ -1,41 +1,43 @@
-"""A graph module that generates its Python code only when the code is needed."""
+"""Generating a graph module's Python code only when the code is needed.
+
+Most graphs are rewritten again before they run, and their code would be thrown away. Unlike
+torch's own lazy module, these hand out the real ``forward``, which a caller may keep.
+"""
 
 from typing import Any
 
 from torch import fx
 
+_generate_code = fx.GraphModule.recompile
+
 
 class _Pending:
-    """Stands for ``forward``, and generates the code as soon as it is looked up."""
+    """Stands for an attribute of a module, and generates the code when that is looked up."""
 
-    def __get__(self, gm: "LazyGraphModule | None", owner: type) -> Any:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, gm: fx.GraphModule | None, owner: type) -> Any:
         if gm is None:
             return self
-        gm.generate_code()
-        return gm.forward
+        _generate_code(gm)
+        return getattr(gm, self.name)
+
+
+def defer_code(gm: fx.GraphModule) -> None:
+    """Do what ``gm.recompile()`` does, but only once ``forward`` or ``code`` is looked up."""
+    if type(gm.graph._codegen) is not fx.graph.CodeGen:  # it also sets attributes that others read
+        _generate_code(gm)
+        return
+    vars(gm).pop("_code", None)
+    for name in ("forward", "_code"):
+        setattr(type(gm), name, _Pending(name))  # each graph module has a class of its own
 
 
 class LazyGraphModule(fx.GraphModule):
-    """Most graphs are rewritten again before they run, and their code would be thrown away.
+    """A graph module whose ``recompile`` always waits."""
 
-    Unlike torch's own lazy module, it hands out the real ``forward``, which a caller may keep.
-    """
-
-    def recompile(self) -> None:  # type: ignore[override]
-        type(self).forward = _Pending()  # type: ignore[assignment]  # each module has its own class
-
-    def generate_code(self) -> None:
-        if isinstance(type(self).forward, _Pending):
-            super().recompile()
-
-    @property
-    def code(self) -> str:
-        self.generate_code()
-        return super().code
-
-    def __str__(self) -> str:
-        self.generate_code()
-        return super().__str__()
+    recompile = defer_code  # type: ignore[assignment]
 
     def __reduce__(self) -> Any:
         return fx.GraphModule(self, self.graph).__reduce__()

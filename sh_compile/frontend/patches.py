@@ -8,6 +8,7 @@ made it, so another thread may run the original model, or a transformed one, mea
 import builtins
 import contextlib
 import functools
+import gc
 import logging
 import sys
 import threading
@@ -26,6 +27,7 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.nn.attention import flex_attention
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from ..passes import defer_code
 from . import flex, lines, shape_cache, size_cache
 from .compiling import IsCompiling, is_library
 
@@ -36,6 +38,7 @@ PYTHON_MIN = min
 # torch.compile holds this lock while it compiles, and so never reads a patched function. It also
 # saves and restores the same global flags as torch.export.
 LOCK = compile_lock
+OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _caching = False  # read and written under the lock
 
 
@@ -49,6 +52,7 @@ def exclusive() -> Iterator[None]:
         if not _caching:
             stack.enter_context(_set(sys.modules[__name__], "_caching", True))
             stack.enter_context(_caching_shapes())
+            stack.enter_context(_collecting_seldom())
         yield
 
 
@@ -63,6 +67,20 @@ def _caching_shapes() -> Iterator[None]:
         for name in ("_dispatch_impl", "_cached_dispatch_impl"):
             stack.enter_context(_replaced(FakeTensorMode, name, compute))
         yield
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Make the garbage collector wait longer. Python has this only for all threads at once.
+
+    Tracing makes objects by the million, and each full collection visits all of torch.
+    """
+    young, *older = gc.get_threshold()
+    try:
+        gc.set_threshold(young and PYTHON_MAX(young, OBJECTS_BETWEEN_COLLECTIONS), *older)
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 @contextlib.contextmanager
@@ -104,6 +122,7 @@ def tracing() -> Iterator[None]:
         for flag in flags:
             stack.enter_context(_rewired(flag, elsewhere=lambda: False))
         stack.enter_context(_with_short_notes())
+        stack.enter_context(_replaced(fx.GraphModule, "recompile", defer_code))
         yield
 
 

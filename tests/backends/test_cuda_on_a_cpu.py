@@ -82,9 +82,10 @@ def test_tf32_is_off_in_onnx_runtime_and_allowed_for_in_torch(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*provider")
-def test_a_session_captures_few_graphs_and_serves_one_thread(monkeypatch, tmp_path):
+def test_a_session_captures_few_graphs_and_serves_one_thread(monkeypatch, export_of, tmp_path):
     monkeypatch.setattr(runner, "MOST_GRAPHS", 2)
-    sh_compile.export_onnx(lm := transformed("nano"), tmp_path)
+    export_of("nano", tmp_path)
+    lm = transformed("nano")
     capturing = sh_compile.load_onnx(tmp_path, CAPTURING)
     token = random_ids(1, 1)
     outputs = [capturing(token) for _ in range(4)]
@@ -95,8 +96,8 @@ def test_a_session_captures_few_graphs_and_serves_one_thread(monkeypatch, tmp_pa
         pool.submit(capturing, token).result()
 
 
-def test_a_graph_with_a_loop_is_not_captured(tmp_path):
-    sh_compile.export_onnx(transformed("lfm2"), tmp_path)
+def test_a_graph_with_a_loop_is_not_captured(export_of, tmp_path):
+    export_of("lfm2", tmp_path)
     with pytest.warns(UserWarning, match="left off"):
         assert not sh_compile.load_onnx(tmp_path, CAPTURING).engine.runner.captures
 

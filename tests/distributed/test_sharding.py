@@ -24,6 +24,7 @@ from sh_compile.cli.tensor_parallel import AllRanks
 from sh_compile.passes.ir.graphs import find
 from sh_compile.passes.shard.shard_blocks import ALL_REDUCE
 from .. import models, zoo
+from ..garbage import collect_seldom, with_room_for_frames
 from ..promises import assert_close, assert_recalls, random_ids
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
@@ -144,7 +145,8 @@ CHECKS = [
 ]
 
 
-def rank_main(rank, folder, checks=CHECKS):
+def rank_main(rank, folder, checks):
+    collect_seldom()
     os.environ |= LOOPBACK
     store = f"file://{folder}/store"
     dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
@@ -153,11 +155,17 @@ def rank_main(rank, folder, checks=CHECKS):
         outcome = folder / f"{check.__name__}-{rank}"
         try:
             with torch.no_grad():
-                check(mesh, folder)
+                with_room_for_frames(functools.partial(check, mesh, folder))
         except BaseException:  # pytest's own failures are no Exception
             outcome.write_text(traceback.format_exc())
             return  # the ranks are out of step now
         outcome.write_text("")
+
+
+def run_on_two_ranks(folder, checks):
+    """The ranks are forked from one new process, so torch is imported once for both."""
+    mp.set_forkserver_preload([__name__])
+    mp.start_processes(rank_main, (folder, checks), nprocs=2, start_method="forkserver")
 
 
 @pytest.fixture(scope="module", params=NAMES)
@@ -166,7 +174,7 @@ def outcomes(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     for name in request.param.split():
         zoo.build(name).save_pretrained(folder / "checkpoints" / name, max_shard_size="40KB")
-    mp.spawn(rank_main, (folder,), nprocs=2)
+    run_on_two_ranks(folder, CHECKS)
     return folder
 
 
@@ -180,7 +188,7 @@ def test_on_two_ranks(check, outcomes):
 @pytest.mark.slow
 @pytest.mark.parametrize("check", [check_quantized_weights, check_recall, check_indexers])
 def test_another_feature_on_two_ranks(check, tmp_path):
-    mp.spawn(rank_main, (tmp_path, [check]), nprocs=2)
+    run_on_two_ranks(tmp_path, [check])
     assert [(tmp_path / f"{check.__name__}-{rank}").read_text() for rank in range(2)] == ["", ""]
 
 

@@ -1,6 +1,7 @@
 """Tracing patches torch and Python. No other thread may notice, and nothing may stay patched."""
 
 import builtins
+import gc
 import logging
 import sys
 import threading
@@ -29,11 +30,12 @@ def transform(model):
 def patchable():
     functions = flex.flex_attention, flex.create_block_mask, torch.compiler.is_compiling
     owners = torch.SymInt, torch.SymBool, nn.Module, logging.Logger, fx.proxy.TracerBase
-    owners += SymNode, FakeTensorMode
+    owners += SymNode, FakeTensorMode, fx.GraphModule
     return [
         fx.proxy.CapturedTraceback,
         builtins.len,
         sys.stderr,
+        gc.get_threshold(),
         [entry for entry in warnings.filters if entry[2].__name__ == "Here"],
         logging.root.manager.disable,
         torch.compiler.is_compiling(),

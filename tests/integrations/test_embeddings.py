@@ -32,12 +32,13 @@ def embeddings(*shape):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_embeddings_give_the_originals_logits_on_both_back_ends(name, tmp_path):
+def test_embeddings_give_the_originals_logits_on_both_back_ends(name, export_of, tmp_path):
     model = original(name)
     given = embeddings(2, 15)
     tokens = random_ids(2, 5)
     joined = torch.cat([given, model.get_input_embeddings()(tokens)], 1)
-    sh_compile.export_onnx(lm := transformed(name), tmp_path)
+    export_of(name, tmp_path)
+    lm = transformed(name)
     for either in (lm, sh_compile.load_onnx(tmp_path)):
         first = either(inputs_embeds=given)
         logits = torch.cat([first.logits, either(tokens, cache=first.cache).logits], 1)

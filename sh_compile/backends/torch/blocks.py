@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from ...frontend.patches import exclusive
 from ...passes import Shape
 from ...progress import stage
 from .cuda_graphs import CAPTURE_LOCK
@@ -68,6 +69,7 @@ class CompiledBlock:
                 stack.enter_context(CAPTURE_LOCK)
             if self.fresh:
                 stack.enter_context(stage(f"Compiling {self.title}"))
+                stack.enter_context(exclusive())  # for its caches of shapes
             outputs = self.guarded(*inputs)
             self.fresh = False
         call = vars(self.latest).pop("call", None)

@@ -55,8 +55,9 @@ def test_a_model_that_overflows_float16_is_refused(tmp_path):
         sh_compile.export_onnx(sh_compile.transform(model, 24), tmp_path, dtype="float16")
 
 
-def test_experts_are_multiplied_where_they_lie(tmp_path):
-    sh_compile.export_onnx(lm := transformed("mixtral"), tmp_path)
+def test_experts_are_multiplied_where_they_lie(export_of, tmp_path):
+    export_of("mixtral", tmp_path)
+    lm = transformed("mixtral")
     assert (
         mean_kl(*(assert_rows_independent(m, 60) for m in (sh_compile.load(tmp_path), lm)))
         <= MAX_KL
@@ -68,8 +69,9 @@ def test_experts_are_multiplied_where_they_lie(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "bamba"])
-def test_a_hybrid_reads_a_chunk_at_a_step(name, tmp_path):
-    sh_compile.export_onnx(lm := transformed(name), tmp_path)
+def test_a_hybrid_reads_a_chunk_at_a_step(name, export_of, tmp_path):
+    export_of(name, tmp_path)
+    lm = transformed(name)
     assert (
         mean_kl(*(assert_rows_independent(m, 60) for m in (sh_compile.load(tmp_path), lm)))
         <= MAX_KL
@@ -104,8 +106,9 @@ def optimised(folder):
     (folder / "optimised.onnx").replace(folder / "model.onnx")
 
 
-def test_a_modified_folder_opens_on_request(tmp_path):
-    sh_compile.export_onnx(lm := transformed("llama"), tmp_path)
+def test_a_modified_folder_opens_on_request(export_of, tmp_path):
+    export_of("llama", tmp_path)
+    lm = transformed("llama")
     optimised(tmp_path)
     with pytest.raises(ValueError, match="modified=True"):
         sh_compile.load_onnx(tmp_path)
@@ -117,8 +120,9 @@ def test_a_modified_folder_opens_on_request(tmp_path):
         changed(tokens, cache=lm(tokens).cache)
 
 
-def test_aliasing_that_a_change_has_broken_is_turned_off(tmp_path):
-    sh_compile.export_onnx(lm := transformed("llama"), tmp_path)
+def test_aliasing_that_a_change_has_broken_is_turned_off(export_of, tmp_path):
+    export_of("llama", tmp_path)
+    lm = transformed("llama")
     model = onnx.load(path := tmp_path / "model.onnx")
     (writer,) = (node for node in model.graph.node if "new_g0_keys" in node.output)
     writer.input[0] = "copy"

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from ....frontend.patches import quietly
+from ....frontend.patches import exclusive, quietly
 from ....layout.formats.torch_manifest import NATIVE, NativeCode, NativeStep
 from ....passes import facts, pipeline, worth_compiling
 from ....progress import stage
@@ -155,7 +155,7 @@ def _copy(library: Path, folder: Path) -> str:
 
 def _compile(program: ExportedProgram, folder: Path) -> str:
     options = inductor_options() | {"cpp.dynamic_threads": True}
-    with tempfile.TemporaryDirectory() as scratch, quietly():
+    with tempfile.TemporaryDirectory() as scratch, exclusive(), quietly():
         package = torch._inductor.aoti_compile_and_package(
             program, package_path=f"{scratch}/block.pt2", inductor_configs=options
         )
