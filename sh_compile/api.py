@@ -21,6 +21,7 @@ from .frontend.decoder import CallModel
 from .integrations.factory import build_model, wrap_engine
 from .integrations.hub import load_settings
 from .integrations.model import BudgetedModel
+from .integrations.subfolders import find_subfolders
 from .layout import dtype_name
 from .layout.budget import Budget
 from .layout.formats.folders import read_manifest
@@ -81,7 +82,9 @@ def transform(
         recall=recall,
         weight_bits=weight_bits,
     )
-    return build_model(analyse(model, mesh, call), options, repack)
+    lm = build_model(analyse(model, mesh, call), options, repack)
+    lm.subfolders = find_subfolders(lm.name_or_path, model)
+    return lm
 
 
 def export_onnx(

@@ -142,12 +142,14 @@ def find_tokenizer(
         return None
 
 
-def find_processor(name: str) -> ProcessorMixin | None:
+def find_processor(name: str, subfolder: str = "") -> ProcessorMixin | None:
     """Return a multimodal model's processor, which holds its tokenizer too, or else None."""
     with contextlib.suppress(Exception), without_marks(name) as plain:
-        processor = transformers.AutoProcessor.from_pretrained(plain, trust_remote_code=False)
+        processor = transformers.AutoProcessor.from_pretrained(
+            plain, subfolder=subfolder, trust_remote_code=False
+        )
         return processor if isinstance(processor, ProcessorMixin) else None
-    return None
+    return find_processor(name) if subfolder else None
 
 
 def save_settings(

@@ -16,7 +16,8 @@ from ..frontend.hf.encoder import Encoder
 from ..passes import pipeline
 from ..report import Report
 from ..runtime import Engine
-from .hub import find_processor, find_tokenizer, save_settings
+from .hub import find_processor, save_settings
+from .subfolders import own_tokenizer
 
 
 class SavingMixin:
@@ -28,6 +29,7 @@ class SavingMixin:
     ranks: Ranks | None
     input_encoder: Encoder | None
     name_or_path: str
+    subfolders: tuple[str, ...] = ("",)  # of that, which the original may have been loaded from
     config: PreTrainedConfig
     generation_config: GenerationConfig
 
@@ -59,8 +61,10 @@ class SavingMixin:
             raise ValueError("example is for a model with a vision, audio or text encoder")
         if example is not None and not isinstance(example, Mapping):
             raise ValueError("example must be what a processor returns: tensors by name")
-        processor = None if self.input_encoder is None else find_processor(self.name_or_path)
-        tokenizer = tokenizer or find_tokenizer(self.name_or_path)
+        processor = None
+        if self.input_encoder is not None:
+            processor = find_processor(self.name_or_path, self.subfolders[0])
+        tokenizer = tokenizer or own_tokenizer(self.name_or_path, self.subfolders)
         generation_config = self.generation_config
         others = [x for x in (self.config, processor, tokenizer) if x is not None]
 

@@ -1,0 +1,89 @@
+"""Finds the subfolder that a model was loaded from, so that its own tokenizer can go with it.
+
+``from_pretrained(name, subfolder=...)`` keeps only the name. Where a folder or a repository holds
+several checkpoints, the model's is the one that has its weights.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import safetensors
+import torch
+from torch import Tensor, nn
+
+from .hub import find_tokenizer
+
+DEEPEST = 3  # levels of subfolders
+SAMPLE = 16  # numbers of each matrix that are compared
+
+
+def find_subfolders(name: str, model: nn.Module) -> tuple[str, ...]:
+    """List the subfolders of ``name`` that the model may have come from. The root is ``""``."""
+    checkpoints = list(_checkpoints(name)) if name else []
+    if len({subfolder for subfolder, _ in checkpoints}) < 2:
+        return (checkpoints[0][0] if checkpoints else "",)
+    matrices = [x for x in model.parameters() if type(x) is nn.Parameter and x.ndim == 2]
+    own = {_sample(matrix.detach()) for matrix in matrices if not matrix.is_meta}
+    matches = [_count_matches(folder, own) for _, folder in checkpoints]
+    best = max(count or 0 for count in matches)
+    likely = [
+        x for (x, _), count in zip(checkpoints, matches, strict=True) if count in (best, None)
+    ]
+    return tuple(sorted(set(likely)))
+
+
+def own_tokenizer(name: str, subfolders: Sequence[str]) -> Any:
+    """Return the tokenizer in a model's subfolder, or else the root's, or else None."""
+    first, *others = (_tokenizer_of(name, subfolder) for subfolder in subfolders)
+    if any(_describe(other) != _describe(first) for other in others):
+        raise ValueError(
+            f"this model may have come from any of the subfolders {list(subfolders)} of {name}, "
+            "whose tokenizers differ: give its own as tokenizer="
+        )
+    return first
+
+
+def _checkpoints(name: str) -> Iterator[tuple[str, Path]]:
+    """Yield the subfolder and the path of each checkpoint in a folder, or in the hub's cache."""
+    roots = [Path(name)]
+    if not roots[0].is_dir():
+        repository = "--".join(["models", *name.split("/")])
+        roots = list(Path(huggingface_hub.constants.HF_HUB_CACHE, repository).glob("snapshots/*"))
+    for root, depth in itertools.product(roots, range(DEEPEST + 1)):
+        for config in root.glob("*/" * depth + "config.json"):
+            folder = config.parent
+            if any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
+                yield "/".join(folder.relative_to(root).parts), folder
+
+
+def _count_matches(folder: Path, own: set[tuple[float, ...]]) -> int | None:
+    """Count a checkpoint's matrices that the model has. Return None if it cannot be read."""
+    paths = list(folder.glob("model*.safetensors"))  # the other format is a pickle
+    found = set()
+    try:
+        for path in paths:
+            with safetensors.safe_open(path, "pt") as file:
+                tensors = map(file.get_slice, file.keys())
+                found |= {_sample(x) for x in tensors if len(x.get_shape()) == 2}
+    except (OSError, safetensors.SafetensorError):
+        return None
+    return len(found & own) if paths else None
+
+
+def _sample(matrix: Tensor) -> tuple[float, ...]:
+    """Return a matrix's first numbers, rounded so that the type it was loaded in seldom matters."""
+    return tuple(matrix[:1][:, :SAMPLE].to(torch.bfloat16).flatten().tolist())
+
+
+def _tokenizer_of(name: str, subfolder: str) -> Any:
+    tokenizer = find_tokenizer(name, subfolder=subfolder) if subfolder else None
+    return tokenizer or find_tokenizer(name)
+
+
+def _describe(tokenizer: Any) -> object:
+    if tokenizer is None:
+        return None
+    return tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.special_tokens_map
