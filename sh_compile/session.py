@@ -11,10 +11,10 @@ from .generation import (
     FixedBatch,
     Prompt,
     Request,
-    SamplingParams,
     Scheduler,
     Stream,
     as_batch,
+    is_chat,
     to_ids,
 )
 from .loading import COMPILE_OPTIONS, LoadOptions, open_model
@@ -71,7 +71,7 @@ class Session:
         self.report = model.report
         self.tokenizer = model.tokenizer
         self._replies = model.reply_factory
-        self._defaults = SamplingParams.from_config(model.generation_config)
+        self._defaults = model.default_params()
 
     def new_cache(self, batch_size: int = 1, pin: Pin = 0) -> Cache:
         """Return an empty cache for so many sequences. Each one's first ``pin`` tokens stay."""
@@ -136,5 +136,6 @@ class Session:
             ids = to_ids(prompt, self.tokenizer, self.engine, sequence)
             params = self._defaults.updated({**settings, **per_row[row]})
             self._replies.check(params)
-            scheduler.add(Request(id=0, prompt=ids, choices={row: params}, pin=pins[row]))
+            request = Request(0, ids, {row: params}, pin=pins[row], is_chat=is_chat(prompt))
+            scheduler.add(request)
         return Stream(scheduler, is_batch=is_batch, has_text=self.tokenizer is not None)

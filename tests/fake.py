@@ -12,7 +12,6 @@ import numpy as np
 import tokenizers
 
 from sh_compile.generation import Tokenizer
-from sh_compile.generation.template import compile_template
 from sh_compile.layout import CacheSpec, OptionalIO, Recall, Store
 from sh_compile.loading import LoadedModel
 from sh_compile.report import Limit
@@ -114,6 +113,6 @@ def byte_level_core():
 
 def model(generation_config=None, **settings):
     """What ``open_model`` returns, with the settings of ``engine``."""
-    tokenizer = Tokenizer(byte_level_core(), compile_template(TEMPLATE, {}))
+    tokenizer = Tokenizer(byte_level_core(), TEMPLATE)
     config = {"eos_token_id": END} | (generation_config or {})
     return LoadedModel(engine(**settings), None, tokenizer, config)

@@ -40,10 +40,9 @@ class Chat:
         tokenizer = conversation.tokenizer
         self._last_turn = attachment, text
         self.messages.append({"role": "user", "content": paragraphs(attachment, text)})
-        rendered = tokenizer.render(self.messages)
-        ids = tokenizer.encode(rendered, special=False, check=conversation.engine.check_length)
+        ids = tokenizer.encode_chat(self.messages, check=conversation.engine.check_length)
         earlier = conversation.ids[: self._tokens_before_last_turn]
-        reply = conversation.reply(tokenizer.retokenize(ids, earlier))
+        reply = conversation.reply(tokenizer.retokenize(ids, earlier), is_chat=True)
         self.messages.append({"role": "assistant", "content": reply})
 
 

@@ -36,12 +36,12 @@ class Conversation:
         """The tokens so far: the cache's, and the last reply's last one, which it has not seen."""
         return self.cache.sequences[0].ids.array.tolist() + self._unfed
 
-    def reply(self, prompt: list[int]) -> str:
+    def reply(self, prompt: list[int], *, is_chat: bool = False) -> str:
         """Print and return the reply to a whole history, which may depart from the last one."""
         params = self._params.updated({"seed": self._seeds.getrandbits(64)})
         pin = self.cache.sequences[0].pinned
         scheduler = Scheduler(self.engine, FixedBatch(self.engine, self.cache), self._replies)
-        scheduler.add(Request(id=0, prompt=np.array(prompt), choices={0: params}, pin=pin))
+        scheduler.add(Request(0, np.array(prompt), {0: params}, pin=pin, is_chat=is_chat))
 
         known = shared_length(self.ids, prompt)
         known = min(known, self.cache.seen[0])

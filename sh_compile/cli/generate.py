@@ -58,7 +58,7 @@ def run(args: Namespace) -> None:
 def _sampling_params(args: Namespace, model: LoadedModel) -> SamplingParams:
     """Return the model's own settings, with those that the arguments change."""
     given = {name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_p")}
-    params = SamplingParams.from_config(model.generation_config).updated(given)
+    params = model.default_params().updated(given)
     model.reply_factory.check(params)
     return params
 

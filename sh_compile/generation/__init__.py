@@ -5,15 +5,16 @@ here imports torch.
 """
 
 from .batch import Batch, FixedBatch
+from .detokenizer import Detokenizer
 from .logits_processors import LogitsProcessor
+from .messages import Message
 from .params import GENERATION_CONFIG, SamplingParams, unknown_defaults
 from .pool import CachePool
-from .prompts import Prompt, as_batch, opening_length, to_ids
+from .prompts import Prompt, as_batch, is_chat, opening_length, to_ids
 from .reply import ExtraProcessor, Reply, ReplyFactory
 from .request import Event, Failure, Request, TokenOutput
 from .sampler import Sampler
 from .scheduler import PREFILL_CHUNK, Scheduler
 from .stopping import FinishReason
 from .stream import Stream
-from .template import Message
-from .tokenizer import PIECE, TOKENIZER, Tokenizer
+from .tokenizer import TOKENIZER, Tokenizer

@@ -51,7 +51,7 @@ class Reply:
         text = ""
         if self._detokenizer is not None:
             text = self._detokenizer.add(sample.token, is_last=self.is_finished)
-            text = self._stop_checker.add_text(text)
+            text = self._stop_checker.add_text(text, self._detokenizer.skipped_text(sample.token))
         return TokenOutput(
             request_id=self.request.id,
             choice=self.choice,
@@ -87,5 +87,7 @@ class ReplyFactory:
         with self.device.plain_mode():
             processors = processors_for(params, request.prompt, self.vocab_size, self.device)
         sampling = SamplingState(params, processors + extra, request.num_logprobs)
-        detokenizer = None if self.tokenizer is None else Detokenizer(self.tokenizer)
+        detokenizer = None
+        if self.tokenizer is not None:
+            detokenizer = Detokenizer(self.tokenizer, request.preceding_tokens)
         return Reply(request, choice, sampling, detokenizer, num_cached_tokens)

@@ -19,6 +19,12 @@ class Request:
     pin: int = 0  # so many first tokens are never evicted
     num_logprobs: int | None = None  # alternatives to report with each token's log-probability
     cache_salt: str = ""  # only requests with the same salt may reuse each other's caches
+    is_chat: bool = False  # a reply is then a text of its own, and does not continue the prompt's
+
+    @property
+    def preceding_tokens(self) -> np.ndarray:
+        """The tokens of the text that a reply continues, the last one first."""
+        return self.prompt[:0] if self.is_chat else self.prompt[::-1]
 
 
 class TokenOutput(NamedTuple):

@@ -1,6 +1,8 @@
 """Where a reply ends: at an end-of-sequence token, at a stop string, or at its length."""
 
-from typing import Literal
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from .params import SamplingParams
 
@@ -15,6 +17,7 @@ class StopChecker:
         self.finish_reason: FinishReason | None = None
         self._num_tokens = 0
         self._held_back = ""
+        self._is_shown: list[bool] = []  # for each of its characters; a special token's are not
 
     def add_token(self, token: int) -> None:
         self._num_tokens += 1
@@ -23,19 +26,47 @@ class StopChecker:
         elif self._num_tokens == self.params.max_new_tokens:
             self.finish_reason = "length"
 
-    def add_text(self, new_text: str) -> str:
-        """Take the latest token's text, and return the text that is now sure to be in the reply."""
-        text = self._held_back + new_text
+    def add_text(self, new_text: str, skipped: str = "") -> str:
+        """Take the latest token's text, and return the text that is now sure to be in the reply.
+
+        ``skipped`` is the text of a special token. It is never returned, but may stop the reply.
+        """
+        if self.finish_reason == "eos":
+            skipped = ""
+        text = self._held_back + new_text + skipped
+        is_shown = self._is_shown + [True] * len(new_text) + [False] * len(skipped)
+        everywhere = range(len(text))
+        shown = list(itertools.compress(everywhere, is_shown))
+        # A stop string counts whether it includes the special tokens or spans them.
+        views = [_View(text, everywhere), _View("".join(text[index] for index in shown), shown)]
+
         stops = self.params.stop_strings
-        matches = [text.index(stop) for stop in stops if stop in text]
+        matches = [index for view in views for index in view.matches(stops)]
+        certain = len(text)
         if matches:
             self.finish_reason = "stop_string"
-            return text[: min(matches)]
-        certain = len(text)
-        if self.finish_reason is None:
-            for start in range(len(text)):
-                if any(stop.startswith(text[start:]) for stop in stops):
-                    certain = start
-                    break
+            certain = min(matches)
+        elif self.finish_reason is None:
+            beginnings = (index for view in views for index in view.beginnings(stops))
+            certain = min(beginnings, default=certain)
         self._held_back = text[certain:]
-        return text[:certain]
+        self._is_shown = is_shown[certain:]
+        return "".join(itertools.compress(text[:certain], is_shown))
+
+
+class _View(NamedTuple):
+    """Some of a text's characters, and the index that each has in the text."""
+
+    text: str
+    indices: Sequence[int]
+
+    def matches(self, stops: Sequence[str]) -> list[int]:
+        """List where each stop string first occurs."""
+        return [self.indices[self.text.index(stop)] for stop in stops if stop in self.text]
+
+    def beginnings(self, stops: Sequence[str]) -> Iterator[int]:
+        """Yield the first place from which the rest of the text begins a stop string, if any."""
+        for start, index in enumerate(self.indices):
+            if any(stop.startswith(self.text[start:]) for stop in stops):
+                yield index
+                return

@@ -1,87 +1,228 @@
-"""Between text or messages and token ids."""
+"""Turns texts and chats into token ids, and ids back into text."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import tokenizers
 
 from ..errors import first_line
 from ..files import PathLike, parse_json
-from .template import Message, Template, compile_template
+from . import pieces
+from .control_tokens import ControlTokens
+from .messages import Message
+from .template import ChatTemplate
+from .text_encoder import TextEncoder
 
 TOKENIZER = "tokenizer.json"
-PIECE, OVERLAP = 2**17, 2**10  # characters
+REPLACEMENT = "\ufffd"  # what a tokenizer decodes a part of a character to
+BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
-Check = Callable[[int], object]  # raises if so many tokens are too many
+LengthCheck = Callable[[int], object]  # raises if so many tokens are too many
 
 
 class Tokenizer:
-    def __init__(self, core: tokenizers.Tokenizer, template: Template | None) -> None:
+    """A model's tokenizer and chat template, without transformers."""
+
+    def __init__(
+        self,
+        core: tokenizers.Tokenizer,
+        chat_template: str | None = None,
+        special_tokens: Mapping[str, str] | None = None,
+    ) -> None:
+        """``special_tokens`` has the tokens that have a name, such as ``eos_token``."""
         self.core = core
-        self.template = template
+        self.special_tokens = dict(special_tokens or {})
+        added = self._added_tokens()
+        self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        self.controls = ControlTokens.among(
+            added, " ".join([chat_template or "", *self.special_tokens.values()])
+        )
+        self.template = None
+        if chat_template:
+            self.template = ChatTemplate(chat_template, self.special_tokens, self.controls)
 
     @classmethod
     def read(cls, folder: PathLike) -> Self:
-        """As transformers saves one."""
+        """Open the tokenizer that transformers has saved in a folder."""
         config = parse_json(Path(folder, "tokenizer_config.json"))
+        path = Path(folder, TOKENIZER)
         try:
-            core = tokenizers.Tokenizer.from_file(str(path := Path(folder, TOKENIZER)))
+            core = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:
             raise ValueError(f"{path} is truncated or damaged: {first_line(error)}") from error
         core.no_truncation()
         core.no_padding()
         core.encode_special_tokens = bool(config.get("split_special_tokens"))
-        special = {k: v for k, v in config.items() if k.endswith("_token") and isinstance(v, str)}
-        own_file = Path(folder, "chat_template.jinja")
-        source = config.get("chat_template")
-        source = own_file.read_text(encoding="utf-8-sig") if own_file.exists() else source
-        return cls(core, compile_template(source, special) if source else None)
+        template = default_template(config.get("chat_template"))
+        template_file = Path(folder, "chat_template.jinja")
+        if template_file.exists():
+            template = template_file.read_text(encoding="utf-8-sig")
+        return cls(core, template, named_tokens(config))
+
+    @property
+    def eos_token_id(self) -> int | None:
+        token = self.special_tokens.get("eos_token")
+        return None if token is None else self.core.token_to_id(token)
+
+    def encode(
+        self, text: str, special: bool = True, check: LengthCheck | None = None
+    ) -> list[int]:
+        """Tokenize a raw prompt, in which a control token that is spelled out is that token.
+
+        ``special`` adds the tokens that go around any text. ``check`` is called after each piece.
+        """
+        return _joined(self._encode_raw(text, special), check)
+
+    def encode_chat(
+        self, messages: Sequence[Message], check: LengthCheck | None = None
+    ) -> list[int]:
+        """Tokenize a chat up to where the assistant begins. Its messages' text stays text."""
+        return self._encode_parts(self._render_parts(messages), check)
 
     def render(self, messages: Sequence[Message]) -> str:
-        if self.template is None:
-            raise ValueError("messages need a chat template, and this model's tokenizer has none")
-        return self.template(messages)
-
-    def encode(self, text: str, special: bool = True, check: Check | None = None) -> list[int]:
-        """``special`` adds the tokens that go around any text, as a chat template does itself."""
-        ids: list[int] = []
-        for piece in self._pieces(text, special):
-            ids += piece
-            if check is not None:
-                check(len(ids))
-        return ids
+        """Return a chat as one string, to show. To ``encode`` it would not keep its text apart."""
+        return "".join(self._render_parts(messages))
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        """Return the text of some ids. Special tokens are left out, unless ``special`` is set."""
         return self.core.decode(ids, skip_special_tokens=not special)
 
-    def retokenize(self, ids: list[int], history: list[int]) -> list[int]:
-        """The same text, with the ids of ``history`` if it begins with what those spell.
+    def token_text(self, token: int) -> str:
+        """Return what a token adds to a text. Decoded alone, it might lose its leading space."""
+        before = self.decode(self._some_word)
+        return self.decode([*self._some_word, token], special=True)[len(before) :]
 
-        A model does not always write a word with the tokens that a tokenizer would give it.
+    def token_bytes(self, token: int) -> bytes | None:
+        """Return a token's UTF-8, which may be a part of a character, or None if it is unknown."""
+        text = self.token_text(token)
+        if REPLACEMENT not in text:
+            return text.encode()
+        name = self._token_name(token)
+        fallback = BYTE_FALLBACK.fullmatch(name)
+        if fallback:
+            return bytes.fromhex(fallback[1])
+        alphabet = _byte_level_alphabet()
+        return bytes(map(alphabet.__getitem__, name)) if set(name) <= set(alphabet) else None
+
+    def retokenize(self, ids: list[int], history: list[int]) -> list[int]:
+        """Return ids for the same text that begin with ``history``, or else ``ids`` themselves.
+
+        A model does not always write a word with the tokens that a tokenizer would give it. Only
+        the text between control tokens is cut anew: those must be the same in both.
         """
         if ids[: len(history)] == history:
             return ids
-        whole = self.decode(ids, special=True)
-        past = self.decode(history, special=True)
-        kept = history + self.encode(whole[len(past) :], special=False)
-        return kept if self.decode(kept, special=True) == whole else ids
+        runs = self.controls.split_ids(ids)
+        *closed, last = self.controls.split_ids(history)
+        if len(closed) >= len(runs) or not all(map(self._is_same_run, closed, runs)):
+            return ids
+        run = runs[len(closed)]
+        rest = self.decode(run, special=True)[len(self.decode(last, special=True)) :]
+        for ending in self._continuations(rest):
+            if self._is_same_run(last + ending, run):
+                return [*history, *ending, *itertools.chain(*runs[len(closed) + 1 :])]
+        return ids
 
-    def _pieces(self, text: str, special: bool) -> Iterator[list[int]]:
-        """To encode a text at once takes a hundred bytes for each character.
+    def _is_same_run(self, a: list[int], b: list[int]) -> bool:
+        if a == b:
+            return True
+        if self._control_ids(a) != self._control_ids(b):
+            return False
+        return self.decode(a, special=True) == self.decode(b, special=True)
 
-        Windows overlap, and each takes over at a token far from its own ends and from the other's.
-        """
-        if len(text) <= PIECE:
+    def _continuations(self, text: str) -> Iterator[list[int]]:
+        """Yield ways to tokenize the end of a text. SentencePiece would begin it with a space."""
+        yield self._encode_parts([text])
+        for before in ("\n", "0"):
+            yield self._encode_parts([before + text])[len(self._encode_parts([before])) :]
+
+    def _render_parts(self, messages: Sequence[Message]) -> list[str]:
+        if self.template is None:
+            raise ValueError("messages need a chat template, and this model's tokenizer has none")
+        return self.template.render(messages)
+
+    def _encode_parts(self, parts: Sequence[str], check: LengthCheck | None = None) -> list[int]:
+        """Tokenize a text, a control token, a text, and so on."""
+        text = "".join(parts)
+        borders = list(itertools.accumulate(map(len, parts)))
+        intended = zip(borders[:-1:2], borders[1::2], strict=True)
+        spelled = (found.span() for found in self.controls.pattern.finditer(text))
+        if all(a == b for a, b in itertools.zip_longest(intended, spelled)):
+            ids = self.encode(text, special=False, check=check)
+            # A normalizer may still have made a control token, as from full-width brackets.
+            allowed = Counter(self.controls.id_of[token] for token in parts[1::2])
+            if Counter(self._control_ids(ids)) <= allowed:
+                return ids
+        return _joined(self._encode_apart(parts), check)
+
+    def _control_ids(self, ids: Iterable[int]) -> list[int]:
+        return [token for token in ids if token in self.controls.ids]
+
+    @functools.cached_property
+    def _some_word(self) -> list[int]:
+        return self.encode("a", special=False)
+
+    # What a tokenizer without a `core` must do in its own way.
+
+    def _added_tokens(self) -> Mapping[int, tokenizers.AddedToken]:
+        return self.core.get_added_tokens_decoder()
+
+    def _token_name(self, token: int) -> str:
+        return self.core.id_to_token(token) or ""
+
+    def _encode_raw(self, text: str, special: bool) -> Iterator[list[int]]:
+        if len(text) <= pieces.PIECE:
             yield self.core.encode(text, add_special_tokens=special).ids
             return
         around = self.core.encode("a", add_special_tokens=special)
         is_added = around.special_tokens_mask
         yield around.ids[: is_added.index(0)]
-        for done in range(0, len(text), PIECE):
-            start = max(done - OVERLAP, 0)
-            end = done + PIECE
-            window = self.core.encode(text[start : end + OVERLAP], add_special_tokens=False)
-            ends = (start + stop for _, stop in window.offsets)
-            yield [t for t, stop in zip(window.ids, ends, strict=True) if done < stop <= end]
+        yield from pieces.encode_in_pieces(text, self._tokenize_window)
         yield around.ids[len(is_added) - is_added[::-1].index(0) :]
+
+    def _tokenize_window(self, text: str) -> pieces.Window:
+        encoding = self.core.encode(text, add_special_tokens=False)
+        return pieces.Window(encoding.ids, [end for _, end in encoding.offsets])
+
+    def _encode_apart(self, parts: Sequence[str]) -> Iterator[list[int]]:
+        return self._text_encoder.encode(parts)
+
+    @functools.cached_property
+    def _text_encoder(self) -> TextEncoder:
+        return TextEncoder(self.core, self.controls)
+
+
+def default_template(given: Any) -> str | None:
+    """Return a tokenizer's chat template. It may have several, in a dictionary or a list."""
+    if isinstance(given, list):
+        given = {entry["name"]: entry["template"] for entry in given}
+    return given.get("default") if isinstance(given, dict) else given
+
+
+def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """Pick ``bos_token`` and the like from a tokenizer's settings."""
+    named = {name: value for name, value in config.items() if name.endswith("_token")}
+    texts = {name: x.get("content") if isinstance(x, dict) else x for name, x in named.items()}
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+
+def _joined(encoded: Iterable[list[int]], check: LengthCheck | None) -> list[int]:
+    ids: list[int] = []
+    for piece in encoded:
+        ids += piece
+        if check is not None:
+            check(len(ids))
+    return ids
+
+
+@functools.cache
+def _byte_level_alphabet() -> dict[str, int]:
+    """Map byte-level BPE's characters to bytes. Those of Latin-1 stand for themselves."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    unprintable = (byte for byte in range(256) if chr(byte) not in alphabet)
+    return {char: ord(char) if ord(char) < 256 else next(unprintable) for char in alphabet}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from ..generation import ExtraProcessor, ReplyFactory, Tokenizer
+from ..generation import ExtraProcessor, ReplyFactory, SamplingParams, Tokenizer
 from ..report import Report
 from ..runtime import Engine
 
@@ -40,6 +40,17 @@ class LoadedModel:
             raise ValueError(
                 "this is an encoder-decoder: open it with sh_compile.load, and call its generate"
             )
+
+    def default_params(self, fallbacks: Mapping[str, Any] | None = None) -> SamplingParams:
+        """Return the generation config's settings, and ``fallbacks`` for those that it lacks.
+
+        A reply also ends at the tokenizer's end-of-sequence token, which many configs leave out.
+        """
+        params = SamplingParams.from_config({**(fallbacks or {}), **self.generation_config})
+        eos = None if self.tokenizer is None else self.tokenizer.eos_token_id
+        if eos is None or eos in params.eos_token_id:
+            return params
+        return params.updated({"eos_token_id": [*params.eos_token_id, eos]})
 
     @property
     def reply_factory(self) -> ReplyFactory:
