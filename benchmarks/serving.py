@@ -36,7 +36,7 @@ from sh_compile.generation import Tokenizer
 from sh_compile.layout.formats.folders import read_manifest
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.server.running import KEY, Server, client_of, serving, until
+from tests.server.running import KEY, ServerProcess, client_of, serving, until
 
 CLIENTS = 16
 PROMPT = 4000
@@ -47,7 +47,7 @@ GREEDY = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
 
 
 @contextlib.contextmanager
-def started(folder: str) -> Iterator[Server]:
+def started(folder: str) -> Iterator[ServerProcess]:
     with (
         tempfile.TemporaryDirectory() as scratch,
         serving(folder, Path(scratch, "log"), "--max-batch", CLIENTS) as server,
@@ -55,7 +55,7 @@ def started(folder: str) -> Iterator[Server]:
         yield server
 
 
-def resident(server: Server) -> float:
+def resident(server: ServerProcess) -> float:
     return psutil.Process(server.process.pid).memory_info().rss / 1e6
 
 
@@ -97,7 +97,7 @@ def prompts_of(ids: list[int]) -> list[list[int]]:
     return [ids[n * PROMPT :][:PROMPT] for n in range(CLIENTS)]
 
 
-def all_at_once(server: Server, ids: list[int]) -> None:
+def all_at_once(server: ServerProcess, ids: list[int]) -> None:
     def ask(prompt: list[int]) -> list[float]:
         options = {"max_tokens": REPLY, "stream": True, "timeout": 3600, **GREEDY}
         return ticks(server.client.completions.create(prompt=prompt, **options))
@@ -154,7 +154,7 @@ def turns(folder: str, ids: list[int]) -> None:
     messages = list[Any]()
     size = PROMPT // TURNS - 50
 
-    def first_token(server: Server) -> float:
+    def first_token(server: ServerProcess) -> float:
         start = time.perf_counter()
         options = {"max_tokens": 1, **GREEDY}
         usage = server.client.chat.completions.create(messages=messages, **options).usage

@@ -149,7 +149,14 @@ def add_serve(parser: ArgumentParser) -> None:
     add("--max-new-tokens", type=at_least(1), default=4096, help="of any reply (default: 4096)")
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=port, default=8000, help="0 for any free one (default: 8000)")
-    add("--api-key", help="that clients must give (default: $SH_COMPILE_API_KEY, if it is set)")
+    access = parser.add_mutually_exclusive_group().add_argument
+    access(
+        "--api-key",
+        action="append",
+        help="that clients must give; repeat it for clients that must share nothing (default: "
+        "$SH_COMPILE_API_KEY, and the words of $SH_COMPILE_API_KEYS)",
+    )
+    access("--no-api-key", action="store_true", help="answer anyone, on any address")
     add("--name", help="of the model in requests (default: MODEL)")
 
 

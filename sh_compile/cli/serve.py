@@ -1,5 +1,6 @@
 """``sh-compile serve``: an OpenAI-compatible server."""
 
+import ipaddress
 import os
 import socket
 from argparse import Namespace
@@ -19,9 +20,7 @@ def run(args: Namespace) -> None:
         import_extra(module, "serve")
     from .. import server
 
-    key = os.environ.get("SH_COMPILE_API_KEY") if args.api_key is None else args.api_key
-    if key == "":
-        raise ValueError("the API key is empty")
+    keys = _api_keys(args)
     listener = _listen(args.host, args.port) if is_speaker() else None  # before time is spent
     with join_processes(args) as processes:
         model = open_model(args.model, load_options(args), TokenizerNeed.TEXT)
@@ -35,12 +34,45 @@ def run(args: Namespace) -> None:
         inputs = server.InputProcessor(
             model, pool, max_new_tokens=args.max_new_tokens, pins_system_messages=not args.no_pin
         )
-        limits = server.Limits(key, args.max_body, pool.max_batch + args.max_queue)
-        app = server.build_app(args.name or args.model, inputs, scheduler, queue, limits)
+        settings = server.ServerSettings(
+            model_name=args.name or args.model,
+            api_keys=keys,
+            max_body=args.max_body,
+            max_requests=pool.max_batch + args.max_queue,
+        )
+        app = server.build_app(settings, inputs, scheduler, queue)
         if model.unapplied_settings:
             say(f"The model's own {', '.join(model.unapplied_settings)} will not be applied.")
         _announce(model.engine, pool.max_batch, listener)
         server.serve(app, listener, scheduler, queue, processes.broadcast)
+
+
+def _api_keys(args: Namespace) -> tuple[str, ...]:
+    """Return the keys that clients may give. Only a server on loopback has none by default."""
+    if args.no_api_key:
+        return ()
+    keys = args.api_key
+    if keys is None:
+        keys = []
+        if "SH_COMPILE_API_KEY" in os.environ:
+            keys.append(os.environ["SH_COMPILE_API_KEY"])
+        if "SH_COMPILE_API_KEYS" in os.environ:
+            keys += os.environ["SH_COMPILE_API_KEYS"].split() or [""]
+    if not all(key.strip() for key in keys):
+        raise ValueError("the API key is empty")
+    if not keys and not _is_loopback(args.host):
+        raise ValueError(
+            f"other machines could reach --host {args.host!r}, so the server needs an API key: "
+            "give --api-key or set SH_COMPILE_API_KEY, or give --no-api-key to answer anyone"
+        )
+    return tuple(dict.fromkeys(keys))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"  # any other name may lead anywhere
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,12 +1,13 @@
 """An OpenAI-compatible HTTP server over any engine. Nothing here imports torch.
 
-HTTP's thread:       protocol -> input_processor -> |               | -> responses
-                                                    | request_queue |
-the model's thread:         generation.Scheduler <- |               |
+HTTP's thread:   guards -> body -> input_processor -> |               | -> responses
+                                                      | request_queue |
+the model's thread:           generation.Scheduler <- |               |
 """
 
 from .app import build_app
-from .guards import Limits
+from .connections import HttpServer
+from .guards import ServerSettings
 from .input_processor import InputProcessor
-from .process import follow, new_scheduler, serve
+from .process import follow, new_scheduler, run_scheduler, serve
 from .request_queue import RequestQueue

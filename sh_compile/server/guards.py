@@ -1,74 +1,56 @@
-"""What is refused before a body is read, and how every error is put."""
+"""Checks a request's API key and declared size, before any of its body is read."""
 
-import json
 import secrets
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from fastapi import Request, Response
-from fastapi.exceptions import RequestValidationError
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .request_queue import RequestFailedError
-from .responses import error_body
+from .errors import ApiError
 
 
-class Limits(NamedTuple):
-    key: str | None
-    body: int  # bytes
-    requests: int  # in hand at a time
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    """What a server is called, whom it answers, and how much it takes."""
 
+    model_name: str
+    api_keys: tuple[str, ...]  # with none, anyone is answered
+    max_body: int  # bytes
+    max_requests: int  # that are running or waiting
 
-def refusal(
-    status: int, message: str, param: str | None = None, code: str | None = None
-) -> Response:
-    body = json.dumps(error_body(status, message, param, code))
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
-    return Response(body, status, headers, "application/json")
+    @property
+    def tenants(self) -> list[str]:
+        """Name each key's holder. Caches, metrics and other ranks get this name, never the key."""
+        return [str(number) for number in range(len(self.api_keys) or 1)]
+
+    def check_body_size(self, size: int) -> None:
+        if size > self.max_body:
+            raise ApiError(413, f"a body may have {self.max_body} bytes at most")
 
 
 @dataclass
-class Gate:
+class GuardMiddleware:
+    """Refuses a request by its headers, or else sets ``request.state.tenant``."""
+
     app: ASGIApp
-    limits: Limits
+    settings: ServerSettings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_guarded = scope["type"] == "http" and scope["path"] != "/health"
-        refused = self._refused(Headers(scope=scope)) if is_guarded else None
-        await (refused or self.app)(scope, receive, send)
+        if scope["type"] == "http" and scope["path"] != "/health":
+            headers = Headers(scope=scope)
+            try:
+                scope.setdefault("state", {})["tenant"] = self._authenticate(headers)
+                self.settings.check_body_size(int(headers.get("content-length", 0)))
+            except ApiError as error:
+                await error.response()(scope, receive, send)
+                return
+        await self.app(scope, receive, send)
 
-    def _refused(self, headers: Headers) -> Response | None:
-        key, most, _ = self.limits
+    def _authenticate(self, headers: Headers) -> str:
+        if not self.settings.api_keys:
+            return self.settings.tenants[0]
         given = headers.get("authorization", "").partition(" ")[2].encode("latin-1")
-        if key is not None and not secrets.compare_digest(given, key.encode()):
-            return refusal(401, "the API key is missing or wrong", code="invalid_api_key")
-        if int(headers.get("content-length", 0)) > most:
-            return refusal(413, f"a body may have {most} bytes at most")
-        return None
-
-
-async def as_refusal(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestValidationError):
-        return _invalid(error)
-    if isinstance(error, HTTPException):
-        response = refusal(error.status_code, error.detail)
-        response.headers.update(error.headers or {})
-        return response
-    return refusal(500, str(RequestFailedError()))
-
-
-def _invalid(error: RequestValidationError) -> Response:
-    """Of a value that fits none of several forms, the nearest form says most."""
-    found = max(error.errors(), key=lambda e: len(e["loc"]))
-    if found["type"] == "json_invalid" or len(found["loc"]) < 2:
-        return refusal(400, "the body must be a JSON object, sent as application/json")
-    _, field, *inner = found["loc"]
-    names = (
-        part for part in inner if "[" not in str(part) and part not in ("str", "constrained-str")
-    )
-    param = str(field) + "".join(f"[{x}]" if isinstance(x, int) else f".{x}" for x in names)
-    if found["type"] == "extra_forbidden":
-        return refusal(400, f"{param} is not supported", param, "unsupported_parameter")
-    return refusal(400, f"{param}: {found['msg']}", param)
+        matches = [secrets.compare_digest(given, key.encode()) for key in self.settings.api_keys]
+        if not any(matches):
+            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+        return self.settings.tenants[matches.index(True)]

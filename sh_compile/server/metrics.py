@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from ..generation import CachePool, Request, Scheduler, TokenOutput
 from .request_queue import RequestQueue
@@ -12,16 +12,30 @@ LATENCY_BUCKETS = [0.005 * 2**exponent for exponent in range(16)]  # seconds
 
 
 class Metrics:
-    """Gauges that look at the scheduler when they are asked, and counters of what has happened."""
+    """The metrics of one API key's requests, which say nothing of any other key's.
 
-    def __init__(self, scheduler: Scheduler, pool: CachePool, queue: RequestQueue) -> None:
+    Gauges look at the scheduler when they are asked, and counters add up what has happened.
+    """
+
+    def __init__(
+        self, scheduler: Scheduler, pool: CachePool, queue: RequestQueue, tenant: str
+    ) -> None:
+        def running() -> int:
+            replies = pool.replies.copy()  # the model's thread changes it
+            return sum(x is not None and x.request.cache_salt == tenant for x in replies)
+
+        def waiting() -> int:
+            return sum(request.cache_salt == tenant for request in scheduler.waiting.copy())
+
+        def cached() -> int:
+            return len(pool.cached_texts(tenant))
+
         self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
         self._gauge("rows", "Replies that fit at a time", lambda: pool.max_batch)
-        self._gauge("rows_running", "Replies being generated", lambda: len(pool.replies))
-        self._gauge("rows_kept", "Conversations in the prefix cache", lambda: len(pool.prefixes))
-        self._gauge("prompts_waiting", "Prompts without a row yet", lambda: len(scheduler.waiting))
-        self._gauge("requests_open", "Requests in hand", lambda: len(queue))
+        self._gauge("rows_running", "Replies being generated", running)
+        self._gauge("rows_kept", "Conversations in the prefix cache", cached)
+        self._gauge("prompts_waiting", "Prompts without a row yet", waiting)
+        self._gauge("requests_open", "Requests running or waiting", lambda: queue.count(tenant))
         self.tokens = Counter("sh_compile_tokens", "Tokens", ["kind"], registry=self.registry)
         self.replies = Counter(
             "sh_compile_replies", "Replies", ["ended_by"], registry=self.registry

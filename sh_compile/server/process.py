@@ -12,11 +12,11 @@ import threading
 import traceback
 from collections.abc import Callable
 
-import uvicorn
 from fastapi import FastAPI
 
 from ..generation import PREFILL_CHUNK, CachePool, Event, Failure, Scheduler
 from ..loading import LoadedModel
+from .connections import HttpServer
 from .request_queue import Abort, Command, RequestQueue
 
 HEARTBEAT = 0.5  # seconds; idle ranks hear from the first one so often
@@ -42,7 +42,7 @@ def serve(
     broadcast: Broadcast,
 ) -> None:
     """Serve until a signal has come, and the requests in hand have been answered."""
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, ws="none"))
+    server = HttpServer(app)
     for number in SIGNALS:
         signal.signal(number, server.handle_exit)
     http = threading.Thread(target=server.run, args=[[listener]], daemon=True)

@@ -1,43 +1,79 @@
-"""What clients send. A field that is neither here nor harmless is refused by name."""
+"""The bodies that clients send. A field that is neither here nor harmless is refused by name.
 
-from typing import Annotated, Any, ClassVar, Literal
+Every list and dictionary stops at its first fault, so that a long one cannot make many errors.
+"""
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StrictInt, model_validator
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from ..generation import Message as TemplateMessage
+import numpy as np
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    PositiveInt,
+    PrivateAttr,
+    StrictInt,
+    ValidationInfo,
+    model_validator,
+)
+
+from ..generation import Message
 from ..generation.params import Probability
 
-MOST_CHOICES = 128
+MAX_CHOICES = 128
 
-Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+# The long lists of ids that `body.py` has taken out, each by the number that it has left instead.
+IdArrays = dict[int, np.ndarray]
+
+StopString = Annotated[str, Field(min_length=1, max_length=1000)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Alternatives = Annotated[int, Field(ge=0, le=20)]
+NumLogprobs = Annotated[int, Field(ge=0, le=20)]
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+LogitBias = Annotated[
+    dict[Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]],
+    GetPydanticSchema(lambda kind, handler: handler(kind) | {"fail_fast": True}),
+]
 
 
-class _Closed(BaseModel):
-    # To measure a string, pydantic must encode it, and so refuses half a surrogate pair.
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, str_max_length=2**31)
+class StrictModel(BaseModel):
+    """A JSON object in which null means the default, and an unknown field is an error."""
 
-    ignored: ClassVar[tuple[str, ...]] = ()  # fields that change no answer,
-    neutral: ClassVar[dict[str, list[Any]]] = {}  # and those that change none with these values
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    ignored_fields: ClassVar[tuple[str, ...]] = ()  # they change no reply
+    neutral_values: ClassVar[dict[str, list[Any]]] = {}  # of unsupported fields; they change none
 
     @model_validator(mode="before")
     @classmethod
-    def _without_the_harmless(cls, given: Any) -> Any:
+    def _drop_harmless_fields(cls, given: Any) -> Any:
+        """Also drop all unknown fields but the first, which is enough for an error."""
         if not isinstance(given, dict):
             return given
-        heeded = ((name, value) for name, value in given.items() if name not in cls.ignored)
-        return {name: x for name, x in heeded if x not in (None, *cls.neutral.get(name, ()))}
+        kept = {}
+        has_unknown = False
+        known = cls.model_fields
+        for name, value in given.items():
+            if value is None or name in cls.ignored_fields:
+                continue
+            if name in known:
+                kept[name] = value
+            elif not has_unknown and value not in cls.neutral_values.get(name, ()):
+                kept[name] = value
+                has_unknown = True
+        return kept
 
 
-class StreamOptions(_Closed):
-    ignored = "include_obfuscation", "continuous_usage_stats"
+class StreamOptions(StrictModel):
+    ignored_fields = "include_obfuscation", "continuous_usage_stats"
 
     include_usage: bool = False
 
 
-class BaseRequest(_Closed):
-    ignored = (
+class BaseRequest(StrictModel):
+    """The fields that chats and completions share."""
+
+    ignored_fields = (
         "user",
         "metadata",
         "store",
@@ -49,7 +85,7 @@ class BaseRequest(_Closed):
         "prompt_cache_options",
         "prompt_cache_retention",
     )
-    neutral: ClassVar = {
+    neutral_values: ClassVar = {
         "tools": [[]],
         "tool_choice": ["none", "auto"],
         "functions": [[]],
@@ -62,13 +98,13 @@ class BaseRequest(_Closed):
     }
 
     model: str | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = []
+    stop: StopString | Annotated[list[StopString], Field(max_length=16, fail_fast=True)] = []
     ignore_eos: bool = False
 
     seed: int | None = None
@@ -79,36 +115,75 @@ class BaseRequest(_Closed):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.1, le=10)] | None = None
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: LogitBias | None = None
 
 
 class CompletionRequest(BaseRequest):
-    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    """The body of ``/v1/completions``."""
+
+    prompt: (
+        str
+        | Annotated[list[str], Field(fail_fast=True)]
+        | TokenIds
+        | Annotated[list[TokenIds], Field(fail_fast=True)]
+    )
     max_tokens: PositiveInt | None = 16
-    logprobs: Alternatives | None = None
+    logprobs: NumLogprobs | None = None
+
+    _id_arrays: IdArrays = PrivateAttr({})
+
+    @model_validator(mode="after")
+    def _keep_id_arrays(self, info: ValidationInfo) -> Self:
+        self._id_arrays = info.context or {}
+        return self
+
+    def prompts(self) -> list[str | list[int] | np.ndarray]:
+        """List the prompts, with their long lists of ids put back."""
+        given: Any = self.prompt
+        is_batch = isinstance(given, list) and given and not isinstance(given[0], int)
+        return [
+            self._id_arrays.get(prompt[0], prompt) if prompt else prompt
+            for prompt in (given if is_batch else [given])
+        ]
 
 
-class TextPart(_Closed):
+class TextPart(StrictModel):
+    ignored_fields = ("prompt_cache_breakpoint",)
+
     type: Literal["text"]
     text: str
 
 
-class Message(_Closed):
-    ignored = ("annotations",)
-    neutral: ClassVar = {"tool_calls": [[]]}
+class ChatMessage(StrictModel):
+    """One message of a chat. Only an assistant's may go without content."""
+
+    ignored_fields = ("annotations",)
+    neutral_values: ClassVar = {"tool_calls": [[]]}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: list[TextPart] | str
+    content: Annotated[list[TextPart], Field(fail_fast=True)] | str | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
 
-    def for_template(self) -> TemplateMessage:
-        text = self.content
-        return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": text if isinstance(text, str) else "\n".join(part.text for part in text),
-        }
+    @model_validator(mode="after")
+    def _check_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
+    def for_template(self) -> Message:
+        message = {name: value for name, value in self if value is not None}
+        if self.role == "developer":
+            message["role"] = "system"
+        if not isinstance(self.content, str):
+            message["content"] = "\n".join(part.text for part in self.content or [])
+        return message
 
 
 class ChatRequest(BaseRequest):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    """The body of ``/v1/chat/completions``."""
+
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: NumLogprobs = 0

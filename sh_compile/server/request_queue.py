@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
 from ..generation import Event, Failure, Request, TokenOutput
+from .errors import RequestFailedError
 
 
 class Abort(NamedTuple):
@@ -19,14 +20,10 @@ class Abort(NamedTuple):
 Command = Request | Abort
 
 
-class RequestFailedError(Exception):
-    def __str__(self) -> str:
-        return "the model failed on this request; the server's log says where"
-
-
 class _Listener(NamedTuple):
     loop: asyncio.AbstractEventLoop
     events: asyncio.Queue[Event | None]  # None once the request is closed
+    tenant: str
 
 
 class RequestQueue:
@@ -42,10 +39,14 @@ class RequestQueue:
 
     # Called in the event loop.
 
-    def open(self) -> int:
+    def count(self, tenant: str) -> int:
+        """Return how many of the open requests came with one API key."""
+        return sum(listener.tenant == tenant for listener in self._listeners.values())
+
+    def open(self, tenant: str) -> int:
         """Begin an HTTP request, and return its id."""
         request_id = next(self._ids)
-        self._listeners[request_id] = _Listener(asyncio.get_running_loop(), asyncio.Queue())
+        self._listeners[request_id] = _Listener(asyncio.get_running_loop(), asyncio.Queue(), tenant)
         return request_id
 
     def close(self, request_id: int) -> None:

@@ -20,21 +20,24 @@ pytestmark = pytest.mark.slow
 
 TORCHRUN = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 TORCHRUN += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
-WAYS = {"compiled": ([], []), "sharded": (["--tensor-parallel", "--backend", "eager"], TORCHRUN)}
+LAUNCHES = {
+    "compiled": ([], []),
+    "sharded": (["--tensor-parallel", "--backend", "eager"], TORCHRUN),
+}
 
 
 def user(text):
     return {"role": "user", "content": text}
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_replies_are_those_of_the_export(way, folder_model, exported, tmp_path):
-    flags, launcher = WAYS[way]
+@pytest.mark.parametrize("launch", LAUNCHES)
+def test_replies_are_those_of_the_export(launch, folder_model, exported, tmp_path):
+    flags, launcher = LAUNCHES[launch]
     session = sh_compile.Session(exported)
     chats = [[user(STORY[100 * n :][: 30 + 50 * n])] for n in range(5)]
     flags = [*flags, "--budget", 90, "--max-batch", 3]
-    how = {"env": os.environ | LOOPBACK}
-    with serving(folder_model, tmp_path / "log", *flags, launcher=launcher, **how) as server:
+    env = os.environ | LOOPBACK
+    with serving(folder_model, tmp_path / "log", *flags, launcher=launcher, env=env) as server:
         create = server.client.chat.completions.create
         with ThreadPoolExecutor(5) as pool:
             replies = list(pool.map(lambda chat: create(messages=chat, **GREEDY), chats))
@@ -53,9 +56,9 @@ def test_a_conversation_stays_on_its_replica(exported, tmp_path):
         port = free.getsockname()[1]
     with contextlib.ExitStack() as stack:
         replicas = [stack.enter_context(serving(exported, tmp_path / name)) for name in "ab"]
-        optional_io = iter([*(replica.port for replica in replicas), port])
+        ports = iter([*(replica.port for replica in replicas), port])
         documented = re.search(r"```nginx\n(.*?)```", page, re.DOTALL)[1]
-        sites = re.sub(r"[\d.]+:\d+", lambda _: f"127.0.0.1:{next(optional_io)}", documented)
+        sites = re.sub(r"[\d.]+:\d+", lambda _: f"127.0.0.1:{next(ports)}", documented)
         kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
         own = "".join(f"{kind}_temp_path {tmp_path}/{kind};" for kind in kinds)
         (config := tmp_path / "nginx.conf").write_text(

@@ -1,26 +1,22 @@
 """The server through OpenAI's own client, whose types are made from the published specification."""
 
-import http.client
 import json
-from pathlib import Path
+import pickle
 
 import openai
-import psutil
 import pytest
-import torch
 from openai.types import Completion, CompletionCreateParams
 from openai.types.chat import ChatCompletion, ChatCompletionChunk, completion_create_params
 
-import sh_compile
-from sh_compile.cli import main
-from sh_compile.server import protocol
-from .. import models
-from .running import KEY, serving, until
+from sh_compile.server import connections, protocol
+from .. import fake
+from ..generation import scripted
+from ..generation.vocabularies import STORY
+from .running import KEY, in_process, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions
 
-STORY = (Path(__file__).parents[2] / "examples" / "story.txt").read_text(encoding="utf-8")
-TOKENIZER = models.byte_tokenizer()
+TOKENIZER = fake.model().tokenizer
 LETTERS = dict.fromkeys(TOKENIZER.encode("abcdefgh"), 100)
 GREEDY = {"model": "tiny", "temperature": 0, "logit_bias": LETTERS, "max_tokens": 20}
 ENDLESS = GREEDY | {"prompt": "a", "max_tokens": 10**6}
@@ -28,17 +24,15 @@ CHAT = [{"role": "system", "content": "Hi."}, {"role": "user", "content": STORY[
 
 
 @pytest.fixture(scope="module")
-def server(exported, tmp_path_factory):
-    limits = "--max-batch", 3, "--max-queue", 1, "--max-body", "20kB", "--max-new-tokens", 10**6
-    with serving(exported, tmp_path_factory.mktemp("log") / "log", *limits) as server:
+def server():
+    with in_process(fake.model(recall=True)) as server:
         yield server
         assert server.metric("rows_running") == 0
-    assert "Traceback" not in (log := server.log.read_text()) and STORY[:20] not in log
 
 
 @pytest.fixture(scope="module")
-def expected(exported):
-    session = sh_compile.Session(exported)
+def expected():
+    session = scripted.session(fake.model(recall=True))
     return lambda prompt, **more: session.generate(prompt, 20, logit_bias=LETTERS, **more)
 
 
@@ -48,15 +42,10 @@ def valid(kind, response):
 
 
 def post(server, body, path="/v1/chat/completions", **headers):
-    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
-    given = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
-    given |= {name.replace("_", "-"): value for name, value in headers.items()}
-    connection.request("POST", path, json.dumps(body) if isinstance(body, dict) else body, given)
-    response = connection.getresponse()
-    error = json.load(response)["error"]
-    connection.close()
+    status, text = server.request("POST", path, body, **headers)
+    error = json.loads(text)["error"]
     assert set(error) == {"message", "type", "param", "code"}
-    return response.status, error["message"]
+    return status, error["message"]
 
 
 def test_a_chat_is_the_sessions_with_its_system_message_pinned(server, expected):
@@ -64,9 +53,9 @@ def test_a_chat_is_the_sessions_with_its_system_message_pinned(server, expected)
     options = {"logprobs": True, "top_logprobs": 2}
     whole = valid(ChatCompletion, create(messages=CHAT, **GREEDY, **options))
     (choice,) = whole.choices
-    read = len(f"<system>Hi.\n<user>{STORY[:200]}\n<assistant>".encode())
+    prompt_tokens = len(f"<system>Hi.\n<user>{STORY[:200]}\n<assistant>".encode())
     assert choice.message.content == expected(CHAT, pin=len("<system>Hi.\n<user>"))
-    assert (choice.finish_reason, whole.usage.total_tokens) == ("length", read + 20)
+    assert (choice.finish_reason, whole.usage.total_tokens) == ("length", prompt_tokens + 20)
 
     options |= {"stream": True, "stream_options": {"include_usage": True}}
     stream = create(messages=CHAT, **GREEDY, **options)
@@ -89,18 +78,6 @@ def test_every_form_of_prompt_and_several_samples_of_each(server, expected):
     assert len(set(wanted)) == 4
 
 
-def test_log_probabilities_are_the_originals(server, folder_model):
-    reply = server.client.completions.create(prompt="The ferry", logprobs=3, **GREEDY)
-    (choice,) = valid(Completion, reply).choices
-    ids = torch.tensor(TOKENIZER.encode(f"The ferry{choice.text}"))
-    original = models.pretrained(folder_model)(ids[None]).logits[0, 8:-1].log_softmax(1)
-    found = choice.logprobs
-    assert found.token_logprobs == pytest.approx(original[range(20), ids[9:]].tolist(), abs=1e-4)
-    best = [max(top.values()) for top in found.top_logprobs]
-    assert best == pytest.approx(original.amax(1).tolist(), abs=1e-4)
-    assert (found.tokens, found.text_offset) == ([*choice.text], [*range(20)])
-
-
 def test_where_a_reply_ends(server, expected):
     def ending(**options):
         reply = server.client.completions.create(prompt="c", **GREEDY | options)
@@ -115,7 +92,7 @@ def test_where_a_reply_ends(server, expected):
     assert ending(**penalties)[0] == expected("c", **penalties) != text
 
 
-def test_a_later_turn_reads_only_what_is_new(server):
+def test_a_later_turn_prefills_only_what_is_new(server):
     messages = [{"role": "user", "content": [{"type": "text", "text": STORY[500:700]}]}]
     first = server.client.chat.completions.create(messages=messages, **GREEDY)
     messages += [first.choices[0].message, {"role": "user", "content": "Why?"}]
@@ -136,7 +113,8 @@ def test_a_later_turn_reads_only_what_is_new(server):
         ({"top_logprobs": 1}, "top_logprobs"),
         ({"messages": []}, "messages: "),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role: "),
-        ({"messages": [{"role": "user", "content": "\ud800"}]}, "messages[0].content"),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, "not valid JSON in UTF-8"),
+        ({"messages": [{"role": "user"}]}, "a user message needs content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content[0].type"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
@@ -153,7 +131,7 @@ def test_every_field_of_the_specification_has_been_considered():
         protocol.CompletionRequest: CompletionCreateParams.__args__[1],
     }
     for ours, theirs in kinds.items():
-        known = {*ours.model_fields, *ours.ignored, *ours.neutral, *unsupported}
+        known = {*ours.model_fields, *ours.ignored_fields, *ours.neutral_values, *unsupported}
         assert {"seed", "stream"} < set(theirs.__annotations__) <= known
 
 
@@ -162,8 +140,19 @@ def test_other_refusals(server):
     assert post(server, None, Content_Length="20001")[0] == 413  # though no body ever comes
     assert post(server, iter([b" " * 20_002]))[0] == 413
     assert post(server, "{")[0] == post(server, b"\xff")[0] == post(server, "[]")[0] == 400
+    assert post(server, {"messages": CHAT}, Content_Type="text/plain")[0] == 400
     assert post(server, {}, "/v1/embeddings")[0] == 404
-    for prompt in ("", [], [257], [-1], [10**30], [[]], ["a"] * 129):
+    for prompt in (
+        "",
+        [],
+        [257],
+        [-1],
+        [10**30],
+        [[]],
+        [1] * 99 + [257],
+        [1] * 99 + [None],
+        ["a"] * 129,
+    ):
         assert post(server, {"prompt": prompt}, "/v1/completions")[0] == 400
     with pytest.raises(openai.NotFoundError, match="has 'tiny'"):
         server.client.completions.create(model="other", prompt="a")
@@ -183,25 +172,94 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_their_rows(server):
     until(lambda: not any(map(server.metric, ["rows_running", "prompts_waiting", "requests_open"])))
 
 
-def test_an_export_is_served_without_torch(server):
-    mapped = [part.path for part in psutil.Process(server.process.pid).memory_maps()]
-    assert any("onnxruntime" in path for path in mapped)
-    assert not any("libtorch" in path for path in mapped)
+def test_the_schema_describes_the_bodies(server):
+    schema = json.loads(server.request("GET", "/openapi.json")[1])
+    body = schema["paths"]["/v1/completions"]["post"]["requestBody"]["content"]["application/json"]
+    name = body["schema"]["$ref"].rpartition("/")[2]
+    assert schema["components"]["schemas"][name]["required"] == ["prompt"]
 
 
-def test_sigterm_lets_a_request_finish(exported, tmp_path):
-    each = sh_compile.Session(exported).engine.layout.nbytes
-    with serving(exported, tmp_path / "log", "--memory", f"{4 * each - 1}B") as server:
-        assert "Conversations that fit: 2," in server.log.read_text()
-        stream = server.client.completions.create(stream=True, **ENDLESS | {"max_tokens": 400})
-        server.process.terminate()
-        assert len("".join(chunk.choices[0].text for chunk in stream)) == 400
-        assert server.process.wait(60) == 0
+def test_fields_that_clients_add_to_messages_are_taken(server):
+    part = {"type": "text", "text": "a", "prompt_cache_breakpoint": {"mode": "explicit"}}
+    messages = [
+        {"role": "user", "content": [part], "name": "ada"},
+        {"role": "assistant", "content": None, "tool_calls": None},
+        {"role": "user", "content": "<end>"},
+    ]
+    usage = server.client.chat.completions.create(messages=messages, **GREEDY).usage
+    assert usage.prompt_tokens == len("<user>a\n<assistant>\n<user><end>\n<assistant>")
 
 
-def test_what_is_refused_at_the_start(server, exported, capsys):
-    refused = {"--port": (server.port, "cannot listen"), "--memory": ("1kB", "too little")}
-    refused |= {"--api-key": ("", "empty"), "--budget": (50, "fixed")}
-    for flag, (value, reason) in refused.items():
-        assert main(["serve", str(exported), "--port", "0", flag, str(value)]) == 1
-        assert reason in capsys.readouterr().err
+def test_the_models_stop_strings_hold_beside_a_clients(monkeypatch):
+    tokenizer = scripted.tokenizer("sentencepiece")
+    reply = tokenizer.encode("one two three")
+    with in_process(scripted.model(monkeypatch, tokenizer, reply, stop_strings="three")) as server:
+        for stop, text in ((None, " one two "), ("four", " one two "), (" two", " one")):
+            completion = server.client.completions.create(model="tiny", prompt="So", stop=stop)
+            assert completion.choices[0].text == text
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
+def test_log_probabilities_of_the_parts_of_a_character(monkeypatch, kind):
+    tokenizer = scripted.tokenizer(kind)
+    reply = tokenizer.encode("a🐕a🐕")[1:]
+    options = {"model": "tiny", "max_tokens": len(reply)}
+    with in_process(scripted.model(monkeypatch, tokenizer, reply)) as server:
+        create = server.client.completions.create
+        (choice,) = create(prompt="So", logprobs=20, **options).choices
+        (stopped,) = create(prompt="So", logprobs=0, stop="🐕a", **options).choices
+        chat = server.client.chat.completions.create(messages=CHAT[1:], logprobs=True, **options)
+    found = choice.logprobs
+    assert (choice.text, found.text_offset) == ("🐕a🐕", [0, 0, 0, 0, 1, 2, 2, 2, 2])
+    assert found.tokens[:2] == [r"bytes:\xf0", r"bytes:\x9f"]
+    assert all(len(top) in (20, 21) for top in found.top_logprobs)
+    assert (stopped.text, stopped.logprobs.text_offset) == ("", [0] * 5)
+    utf8 = bytes(byte for entry in chat.choices[0].logprobs.content for byte in entry.bytes)
+    assert utf8.decode() == "🐕a🐕"
+
+
+def test_api_keys_share_no_cache_and_no_metric():
+    def cached_tokens(key, prompt):
+        client = server.client.with_options(api_key=key)
+        usage = client.completions.create(prompt=prompt, **GREEDY | {"max_tokens": 1}).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    def metrics(key):
+        return [sample for sample in server.metrics(key) if not sample.name.endswith("created")]
+
+    with in_process(fake.model(), api_keys=(KEY, "another-secret")) as server:
+        before = metrics("another-secret")
+        assert cached_tokens(KEY, "My code is 7") == 0
+        with server.client.completions.create(stream=True, **ENDLESS) as stream:
+            next(stream)
+            assert metrics("another-secret") == before != metrics(KEY)
+        assert cached_tokens("another-secret", "My code is 7?") == 0
+        assert cached_tokens(KEY, "My code is 7?") == len("My code is 7")
+        assert post(server, {}, Authorization="Bearer another")[0] == 401
+    sent_to_ranks = pickle.dumps(server.commands)
+    assert KEY.encode() not in sent_to_ranks and b"another-secret" not in sent_to_ranks
+
+
+STREAM = ENDLESS | {"stream": True, "logprobs": 20}
+
+
+def test_the_server_stops_beside_stalled_clients(monkeypatch):
+    monkeypatch.setattr(connections, "PATIENCE_WHEN_STOPPING", 0.2)
+    with in_process(fake.model()) as server:
+        clients = [server.stalled_client(ENDLESS, missing=1), server.stalled_client(STREAM)]
+        until(lambda: server.metric("rows_running") == 1)
+    for client in clients:  # which were open until the server had stopped
+        client.close()
+
+
+def test_a_stalled_client_loses_its_place_but_a_long_reply_does_not(monkeypatch):
+    monkeypatch.setattr(connections, "PATIENCE", 0.3)
+    with in_process(fake.model()) as server:
+        with server.stalled_client(ENDLESS), server.stalled_client(STREAM):
+            until(lambda: server.metric("tokens_total") > 0)
+            with server.stalled_client(ENDLESS, missing=1) as half_sent:
+                half_sent.settimeout(30)
+                assert half_sent.recv(1) == b""
+            until(lambda: server.metric("rows_running") == 1)
+            assert server.metric("requests_open") == 1
+        until(lambda: server.metric("requests_open") == 0)

@@ -3,15 +3,15 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from sh_compile.generation import CachePool
+from sh_compile.generation import CachePool, Tokenizer
 from sh_compile.server import InputProcessor
 from sh_compile.server.protocol import ChatRequest, CompletionRequest
 from .. import fake
 
 
-def processed(body, cached=(), pins=True, **model_settings):
+def processed(body, pins=True, **model_settings):
     model = fake.model(**model_settings)
-    pool = mock.Mock(CachePool, cached_texts=lambda salt: cached)
+    pool = mock.Mock(CachePool, cached_texts=lambda salt: [])
     return InputProcessor(model, pool, 1000, pins).process(0, body)[0]
 
 
@@ -49,14 +49,30 @@ def test_without_recall_a_reply_ends_at_the_position_limit():
 
 def test_a_reply_keeps_the_models_tokens_but_a_strangers_text_changes_none():
     def in_letters(text):
-        return np.array([token for letter in text for token in encode(letter)])
+        return np.array([token for letter in text for token in tokenizer.encode(letter)])
 
-    encode = fake.model().tokenizer.encode
-    turns = {"user": "<end>?", "assistant": "a<end>b"}
+    def prompt(*cached):
+        pool = mock.Mock(CachePool, cached_texts=lambda salt: cached)
+        return InputProcessor(model, pool, 1000, True).process(0, chat)[0].prompt.tolist()
+
+    model = fake.model()
+    model.tokenizer.core.add_tokens(["the"])  # a word that can be spelled in two ways
+    model.engine.bounds = model.engine.bounds._replace(vocab_size=fake.VOCAB + 1)
+    tokenizer = model.tokenizer
+    turns = {"user": "the?", "assistant": "a the b"}
     messages = [{"role": role, "content": text} for role, text in turns.items()]
     chat = ChatRequest(messages=[*messages, {"role": "user", "content": "Why?"}])
-    first = encode("<user><end>?\n<assistant>")
-    own, sibling = (np.append(first, in_letters(reply)) for reply in ("a<end>b", "a<end>bcd"))
-    stranger = in_letters("<user><end>")
-    assert processed(chat, [stranger, sibling]).prompt.tolist() == processed(chat).prompt.tolist()
-    assert processed(chat, [stranger, sibling, own]).prompt[: len(own)].tolist() == own.tolist()
+    first = tokenizer.encode("<user>the?\n<assistant>")
+    own, sibling = (np.append(first, in_letters(reply)) for reply in ("a the b", "a the bcd"))
+    stranger = in_letters("<user>the")
+    assert prompt(stranger, sibling) == prompt()
+    assert prompt(stranger, sibling, own)[: len(own)] == own.tolist() != prompt()[: len(own)]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"prompt": ["a", ""]}, {"prompt": ["a"] * 129}, {"logit_bias": {257: 1}}]
+)
+def test_a_fault_is_found_before_any_text_is_tokenized(fields):
+    with mock.patch.object(Tokenizer, "encode") as encode, pytest.raises(ValueError):
+        processed(CompletionRequest(**{"prompt": "a"} | fields))
+    assert not encode.called
