@@ -8,6 +8,7 @@ from .analysis.describe_sites import describe_lowerings, describe_sites
 from .analysis.embeddings import simhash_embeddings
 from .analysis.equality import compute_the_same
 from .analysis.find_cache_spec import find_cache_spec
+from .analysis.kernels import KERNEL_NAMES
 from .analysis.lengths import holds_up_to
 from .analysis.outliers import find_outliers
 from .analysis.projections import has_experts, whole_projections

@@ -38,7 +38,7 @@ from .canonicalize.widen_logits import widen_logits
 from .ir.graphs import clone
 from .ir.meta import Block, facts
 from .ir.show import run
-from .lower.lower_nodes import lower_nodes
+from .lower.lower_nodes import BackEnd, lower_nodes
 from .lower.onnx.fuse_norms import fuse_norms
 from .lower.onnx.fuse_rotations import fuse_rotations
 from .lower.onnx.put_tokens_first import put_tokens_first
@@ -143,13 +143,17 @@ def widen(
 def use_kernels(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
     """Make a graph with a cache call the native kernels wherever they serve."""
     gm = run(fuse_attention, clone(gm), layout)
-    gm = run(lower_nodes, gm, "kernels")
-    return contracts.lowered(gm, "kernels")
+    back_end: BackEnd = "kernels" if facts(gm).device.type == "cpu" else "triton"
+    gm = run(lower_nodes, gm, back_end)
+    return contracts.lowered(gm, back_end)
 
 
 def lower_for_torch(gm: fx.GraphModule) -> fx.GraphModule:
     """Lower a graph with a cache to one that torch can run as it is."""
-    gm = run(lower_nodes, clone(gm), "torch")
+    gm = clone(gm)
+    if facts(gm).device.type == "cuda":
+        gm = run(lower_nodes, gm, "cuda")
+    gm = run(lower_nodes, gm, "torch")
     gm = run(update_in_place, gm)
     return contracts.lowered(gm, "torch")
 

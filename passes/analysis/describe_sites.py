@@ -8,9 +8,9 @@ from sh_compile.layout import Layout
 from sh_compile.ops.attention import BUDGETED_ATTENTION, attention, score_learned_keys
 from sh_compile.ops.formula import KEY, QUERY, SCORE, Apply, parse, walk
 from sh_compile.report import SiteReport
-from ..ir import graphs, origin
+from ..ir import facts, graphs, origin
 from ..ir.nodes import SiteForm, site_form, sizes, source
-from .kernels import kernel_obstacle
+from .kernels import KERNEL_NAMES, kernel_obstacle
 
 
 def describe_sites(gm: fx.GraphModule, layout: Layout) -> tuple[SiteReport, ...]:
@@ -46,9 +46,10 @@ def describe_sites(gm: fx.GraphModule, layout: Layout) -> tuple[SiteReport, ...]
 def describe_lowerings(gm: fx.GraphModule, layout: Layout) -> Iterator[str]:
     """Say, for each site of a graph with a cache, what ``use_kernels`` does with it."""
     nodes = iter(graphs.find(gm, BUDGETED_ATTENTION))
+    kernel = KERNEL_NAMES[facts(gm).device.type]
     for store in layout.sites:
         found = [kernel_obstacle(next(nodes), layout) for _ in layout.groups_of(store)]
-        yield "; ".join(dict.fromkeys(f"ATen, for {x}" if x else "native kernel" for x in found))
+        yield "; ".join(dict.fromkeys(f"ATen, for {x}" if x else kernel for x in found))
 
 
 def _mask_kind(form: SiteForm) -> str:

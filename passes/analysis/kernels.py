@@ -1,33 +1,63 @@
-"""Which sites the native kernel can express."""
+"""Which attention sites the kernel for a graph's device can express."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from sh_compile.kernels import can_translate
 from sh_compile.layout import Layout, Role
-from sh_compile.ops.importance import TRACK_IMPORTANCE
-from ..ir import origin
+from sh_compile.ops.formula import parse, tabulate_heads
+from sh_compile.ops.importance import TRACK_IMPORTANCE, votes_below_uniform
+from ..ir import facts, graphs, origin
 from ..ir.nodes import result_number
 
 PROBABILITIES = 1  # among the results of `budgeted_attention`
+KERNEL_NAMES = {"cpu": "native kernel", "cuda": "Triton kernel"}  # in reports, by type of device
+
+
+class Voting(NamedTuple):
+    """What becomes of a site's probabilities."""
+
+    tracking: Node | None  # the `track_importance` node, unless the site has no tally
+    below_uniform: bool = False  # whether they pass through `votes_below_uniform` on the way
 
 
 def kernel_obstacle(site: Node, layout: Layout) -> str | None:
-    """What a ``budgeted_attention`` node has that the kernel lacks, if anything."""
+    """Name what a ``budgeted_attention`` node has that its device's kernel lacks, if anything."""
     given = dict[str, Any](site.kwargs)
     group = origin(site).group
     assert group is not None
+    on_cpu = facts(graphs.owner(site)).device.type == "cpu"
+    voting = find_voting(site)
     obstacles = {
         "float64": layout.stores[group.store].dtype == "float64",
-        "a ring": group.ring,
+        "a ring": on_cpu and group.ring,
         "an indexer": Role.INDEX_KEYS in group,
-        "a score function": given["score"] != "score",
-        "sinks": given["normalizer"],
-        "the policy's own votes": any(n.target is not TRACK_IMPORTANCE for n in voters(site)),
+        "a score function": given["score"] != "score" and (on_cpu or not _translates(site)),
+        "sinks": on_cpu and given["normalizer"],
+        "the policy's own votes": voting is None or (on_cpu and voting.below_uniform),
     }
     return next((name for name, is_there in obstacles.items() if is_there), None)
 
 
-def voters(site: Node) -> list[Node]:
-    """The nodes that read its probabilities."""
-    return [n for user in site.users if result_number(user) == PROBABILITIES for n in user.users]
+def find_voting(site: Node) -> Voting | None:
+    """Follow a site's probabilities to their tally. Return None if a policy's own code is there."""
+    results = [user for user in site.users if result_number(user) == PROBABILITIES]
+    if not results:
+        return Voting(tracking=None)
+    (probabilities,) = results
+    (reader,) = probabilities.users
+    if reader.target is TRACK_IMPORTANCE:
+        return Voting(reader)
+    if reader.target is votes_below_uniform:
+        (written,) = reader.users
+        (tracking,) = written.users
+        return Voting(tracking, below_uniform=True)
+    return None
+
+
+def _translates(site: Node) -> bool:
+    given = dict[str, Any](site.kwargs)
+    tables = [graphs.attribute(graphs.owner(site), node) for node in given["tables"]]
+    formula, added = tabulate_heads(parse(given["score"]), first=len(tables))
+    return can_translate(formula, [*tables, *added])

@@ -11,12 +11,13 @@ from torch import fx
 
 from sh_compile import kernels
 from sh_compile.ops import quantize, quantized_weights
-from sh_compile.ops.attention import BUDGETED_ATTENTION, attend
+from sh_compile.ops.attention import BUDGETED_ATTENTION, attend, attend_piecewise
 from sh_compile.ops.importance import TRACK_IMPORTANCE, tally_votes
 from sh_compile.ops.slots import SCATTER_SLOTS, write_slots
 from ..ir import graphs
 
-BackEnd = Literal["kernels", "torch", "onnx"]  # torch takes what the kernels leave
+# "kernels" is for a CPU, "triton" and "cuda" are for a GPU, and torch takes what these leave.
+BackEnd = Literal["kernels", "triton", "cuda", "torch", "onnx"]
 
 
 class Lowering(NamedTuple):
@@ -30,6 +31,9 @@ LOWERINGS = (
     Lowering(quantize.encode_together, kernels.encode_by_kernel, ("kernels",)),
     Lowering(quantized_weights.QUANTIZED_LINEAR, kernels.linear_by_kernel, ("kernels",)),
     Lowering(quantized_weights.QUANTIZED_EXPERT_LINEAR, kernels.EXPERTS_BY_KERNEL, ("kernels",)),
+    Lowering(quantized_weights.QUANTIZED_LINEAR, kernels.TRITON_LINEAR, ("triton",)),
+    Lowering(quantized_weights.QUANTIZED_EXPERT_LINEAR, kernels.TRITON_EXPERT_LINEAR, ("triton",)),
+    Lowering(BUDGETED_ATTENTION, attend_piecewise, ("cuda",)),
     Lowering(
         quantized_weights.QUANTIZED_EMBEDDING, quantized_weights.quantized_embedding, ("torch",)
     ),

@@ -102,18 +102,23 @@ def _gaps_like(some: Tensor, keys: Tensor, norms: Tensor, ends: Tensor) -> tuple
     return some.new_empty(ends.shape), ends.new_empty(ends.shape)
 
 
-def _declare(name: str, body: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Define an operator. ``custom_op`` would put Python before the C++ kernel in every call."""
+def declare(
+    name: str, body: Callable[..., Any], fake: Callable[..., Any], schema: str | None = None
+) -> Any:
+    """Define the operator ``sh_compile::name``, by default with the signature of its ATen body.
+
+    ``custom_op`` would put Python before a C++ kernel in every call.
+    """
     qualified = f"sh_compile::{name}"
-    torch.library.define(qualified, torch.library.infer_schema(body, mutates_args=()))
+    torch.library.define(qualified, schema or torch.library.infer_schema(body, mutates_args=()))
     torch.library.impl(qualified, "CompositeExplicitAutograd", body)
     torch.library.register_fake(qualified, fake)
     return getattr(torch.ops.sh_compile, name).default
 
 
-NATIVE_ATTENTION = _declare("native_attention", attend_and_tally, _attention_like)
-NATIVE_GAPS = _declare("native_gaps", least_gaps, _gaps_like)
-NATIVE_LINEAR = _declare("native_linear", _linear, linear_like)
-NATIVE_ROTATE = _declare("native_rotate", rotate, rotate)
-NATIVE_STREAMED = _declare("native_streamed", streamed, streamed)
-NATIVE_ENCODE = _declare("native_encode", quantize_vectors, quantize_vectors)
+NATIVE_ATTENTION = declare("native_attention", attend_and_tally, _attention_like)
+NATIVE_GAPS = declare("native_gaps", least_gaps, _gaps_like)
+NATIVE_LINEAR = declare("native_linear", _linear, linear_like)
+NATIVE_ROTATE = declare("native_rotate", rotate, rotate)
+NATIVE_STREAMED = declare("native_streamed", streamed, streamed)
+NATIVE_ENCODE = declare("native_encode", quantize_vectors, quantize_vectors)

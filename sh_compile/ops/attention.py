@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import as_node, quantize
-from .formula import evaluate, parse
+from . import as_node
+from .formula import HEAD, evaluate, parse
 from .matmul import by_group
+from .piecewise import DOT_KEYS_PIECEWISE, MIX_VALUES_PIECEWISE, dot_keys, mix_values
 from .residuals import corrections
 from .selection import indexer
 
@@ -119,6 +120,7 @@ def attend(
     normalizer: bool,
     outliers: Tensor | None = None,
     basis: Tensor | None = None,
+    piecewise: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Attend from a step's queries to the slots of a cache: ``budgeted_attention``, in plain ATen.
 
@@ -127,7 +129,7 @@ def attend(
     scales, and perhaps ``residuals``, or ``outliers`` [B, H, S, n] along a ``basis``.
     ``key_positions`` and ``bias`` are [B, H, S], and ``mask`` comes from ``slot_mask``. Returns the
     output [N, H * G, Dv], the probabilities [B, H, G, T, S] and, with ``normalizer``, the scores'
-    log-sum-exp [N, H * G].
+    log-sum-exp [N, H * G]. With ``piecewise``, no copy of all the keys or values is made.
     """
     rows, tokens = query_positions.shape
     heads = keys[0].shape[1]
@@ -136,10 +138,8 @@ def attend(
 
     q = (query.to(dtype) * scale).reshape(rows, tokens, heads, group, query.shape[2])
     q = q.permute(0, 2, 3, 1, 4)  # [B, H, G, T, D]
-    if bits is None:
-        parts = [by_group(q, k.to(dtype).mT) for k in keys]
-    else:
-        parts = [quantize.dot(q, k, s, bits) for k, s in zip(keys, key_scales, strict=True)]
+    dot = DOT_KEYS_PIECEWISE if piecewise else dot_keys
+    parts = [dot(q, k, key_scales[run] if bits else None, bits) for run, k in enumerate(keys)]
     scores = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
     if outliers is not None and basis is not None:
         scores = scores + by_group(q @ basis.mT[:, None], outliers.mT)
@@ -149,7 +149,10 @@ def attend(
     if score != "score":
         at_query, at_key = _crossed(query_positions, key_positions)
         variables = {"score": scores, "query": at_query.long(), "key": at_key.long()}
-        scores = evaluate(parse(score), variables, tables, (heads, group, 1, 1))
+        head_shape = (heads, group, 1, 1)
+        if HEAD.name in score:
+            variables[HEAD.name] = torch.arange(heads * group, device=q.device).reshape(head_shape)
+        scores = evaluate(parse(score), variables, tables, head_shape)
         # A formula need not be defined for keys that it never sees, and NaN would survive the mask.
         scores = torch.where(mask < 0, HIDDEN, scores.clamp_min(HIDDEN))
     scores = scores + mask
@@ -158,10 +161,11 @@ def attend(
     p = scores.softmax(-1)
 
     shares = [p] if len(values) == 1 else p.split([v.shape[2] for v in values], -1)
-    if bits is None:
-        parts = [by_group(w.to(v.dtype), v).to(dtype) for w, v in zip(shares, values, strict=True)]
-    else:
-        parts = [quantize.mix(*x, bits) for x in zip(shares, values, value_scales, strict=True)]
+    mix = MIX_VALUES_PIECEWISE if piecewise else mix_values
+    parts = [
+        mix(shares[run], v, value_scales[run] if bits else None, bits)
+        for run, v in enumerate(values)
+    ]
     output = sum(parts[1:], parts[0])
 
     def by_token(x: Tensor) -> Tensor:  # [B, H, G, T, W] -> [N, H * G, W]
@@ -170,6 +174,11 @@ def attend(
     if normalizer:
         return by_token(output), p, by_token(scores.logsumexp(-1, True))[..., 0]
     return by_token(output), p, query.new_empty(0, dtype=dtype)
+
+
+def attend_piecewise(**operands: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Compute ``budgeted_attention`` in ATen without a copy of all the keys, as a GPU must."""
+    return attend(**operands, piecewise=True)
 
 
 BUDGETED_ATTENTION = as_node("budgeted_attention", attend)

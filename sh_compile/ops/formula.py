@@ -6,11 +6,14 @@ can be replayed on whichever keys a cache still holds. Graphs carry it as text::
     mul(tanh(mul(score, 0.02)), 50.0)          a soft cap
     add(score, mul([0.25, 0.0625], key))       ALiBi; a list has one value for each head
     where(table(0, query, key), score, -inf)   a mask read from the node's first table
+
+A kernel gets no lists. It reads such values from a table, by the variable ``head``.
 """
 
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -50,7 +53,7 @@ class Apply:
 
 Formula = Number | Variable | PerHead | Apply
 
-SCORE, QUERY, KEY, LENGTH = map(Variable, ("score", "query", "key", "length"))
+SCORE, QUERY, KEY, LENGTH, HEAD = map(Variable, ("score", "query", "key", "length", "head"))
 
 
 @torch.compiler.assume_constant_result
@@ -96,6 +99,20 @@ def select_heads(formula: Formula, heads: Sequence[int]) -> Formula:
     )
 
 
+def tabulate_heads(formula: Formula, first: int) -> tuple[Formula, list[Tensor]]:
+    """Move each list of values per head into a new table on the CPU, numbered from ``first``."""
+    added: list[Tensor] = []
+
+    def rule(part: Formula) -> Formula:
+        if not isinstance(part, PerHead):
+            return part
+        dtype = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
+        added.append(torch.tensor(part.values, dtype=dtype[_kind(part.values[0])], device="cpu"))
+        return Apply("table", (first + len(added) - 1, HEAD))
+
+    return rewrite(formula, rule), added
+
+
 def evaluate(
     formula: Formula,
     variables: Mapping[str, Tensor],
@@ -111,7 +128,10 @@ def evaluate(
         dtype = dtypes[_kind(formula.values[0])]
         return torch.tensor(formula.values, dtype=dtype, device=score.device).reshape(head_shape)
     if not isinstance(formula, Apply):
-        return torch.tensor(formula, dtype=dtypes[_kind(formula)], device=score.device)
+        dtype = dtypes[_kind(formula)]
+        if score.is_cuda:  # where `torch.tensor` would wait for a copy, which no CUDA graph can
+            return torch.full((), _within(formula, dtype), dtype=dtype, device=score.device)
+        return torch.tensor(formula, dtype=dtype, device=score.device)
     if formula.op == "table":
         number, *index = formula.args
         assert isinstance(number, int)
@@ -123,6 +143,13 @@ def evaluate(
         narrow = getattr(torch, formula.op)
         return args[0].to(narrow).to(score.dtype if narrow.is_floating_point else torch.int64)
     return getattr(torch, formula.op)(*args)
+
+
+def _within(number: Number, dtype: torch.dtype) -> Number:
+    """Make an infinity of a float that is too large for the type, as ``torch.tensor`` does."""
+    if dtype.is_floating_point and abs(number) > torch.finfo(dtype).max:
+        return math.copysign(math.inf, number)
+    return number
 
 
 def _kind(number: Number) -> str:

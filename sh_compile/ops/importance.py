@@ -24,6 +24,22 @@ def fading(real: Tensor, decay: float, dtype: torch.dtype) -> Tensor:
     return (decay ** real.to(dtype).sum(1, keepdim=True))[:, :, None, None]
 
 
+def votes_below_uniform(probabilities: Tensor, query_positions: Tensor) -> Tensor:
+    """Vote 1 for each slot that a group of query heads rates below 1/t, with t tokens seen.
+
+    These are the votes of Scissorhands, [B, H, 1, T, S], for probabilities [B, H, G, T, S].
+    """
+    mean = probabilities.mean(2, keepdim=True)
+    seen = (query_positions + 1)[:, None, None, :, None]
+    return (mean * seen < 1).type_as(mean)
+
+
+def only_written(votes: Tensor, key_positions: Tensor, query_positions: Tensor) -> Tensor:
+    """Take back each query's votes for the slots that were still free when its turn came."""
+    is_written = key_positions[:, :, None, None, :] <= query_positions[:, None, None, :, None]
+    return torch.where(is_written, votes, 0)
+
+
 def tally_votes(tally: Tensor, votes: Tensor, weights: Tensor, fade: Tensor | None) -> Tensor:
     """Add a step's votes to each slot's counters: ``fade * tally + sum of weights * votes``.
 

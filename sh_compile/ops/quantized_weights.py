@@ -22,6 +22,7 @@ BLOCK = PANEL = 32
 # Steps from zero to a block's largest weight. With few levels, the best of several is taken.
 REACHES = {8: (127.0,), 4: (7.0, 7.4, 7.8, 8.2, 8.6)}
 AT_A_TIME = 2**19  # weights, which then stay in the processor's cache
+AT_A_TIME_ON_A_GPU = 2**23  # which is worth a few launches, and far less than a large matrix
 
 
 class QuantizedWeight(NamedTuple):
@@ -31,7 +32,7 @@ class QuantizedWeight(NamedTuple):
 
 def quantize_matrix(weight: Tensor, bits: int) -> QuantizedWeight:
     """Quantize a weight [outputs, inputs], a few panels at a time."""
-    some_rows = weight.split(PANEL * _panels_at_a_time(weight.shape[1]))
+    some_rows = weight.split(PANEL * _panels_at_a_time(weight))
     parts = [_quantize_panels(rows.float(), bits) for rows in some_rows]
     return QuantizedWeight(
         packed=torch.cat([part.packed for part in parts]),
@@ -39,8 +40,10 @@ def quantize_matrix(weight: Tensor, bits: int) -> QuantizedWeight:
     )
 
 
-def _panels_at_a_time(inputs: int) -> int:
-    return max(AT_A_TIME // PANEL // inputs, 1)
+def _panels_at_a_time(x: Tensor) -> int:
+    """``x`` is a weight or its input: a tensor whose last dimension is the inputs."""
+    weights = AT_A_TIME if x.is_cpu else AT_A_TIME_ON_A_GPU
+    return max(weights // PANEL // x.shape[-1], 1)
 
 
 def _quantize_panels(weight: Tensor, bits: int) -> QuantizedWeight:
@@ -103,9 +106,9 @@ def _dequantize(levels: Tensor, scales: Tensor, inputs: int, dtype: torch.dtype)
 def quantized_linear(x: Tensor, packed: Tensor, scales: Tensor, outputs: int) -> Tensor:
     """Multiply by a quantized weight in plain ATen, which dequantizes it as it goes.
 
-    On a CPU, a few panels at a time are ten times as fast as all at once.
+    It takes a few panels at a time. On a CPU that is ten times as fast as all at once.
     """
-    panels = _panels_at_a_time(x.shape[-1]) if x.is_cpu else len(packed)
+    panels = _panels_at_a_time(x)
     parts = zip(packed.split(panels), scales.split(panels), strict=True)
     weights = (_dequantize(*by_output(*part), x.shape[-1], x.dtype) for part in parts)
     return torch.cat([nn.functional.linear(x, w) for w in weights], -1)[..., :outputs].contiguous()

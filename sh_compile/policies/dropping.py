@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import check_count
+from ..ops.importance import votes_below_uniform
 from .base import Policy, Queries, Slots, newest
 
 
@@ -71,9 +72,7 @@ class Scissorhands(Policy):
         return math.ceil(self.w / chunk)
 
     def votes(self, probabilities: Tensor, queries: Queries) -> Tensor:
-        mean = probabilities.mean(2, keepdim=True)
-        seen = (queries.positions + 1)[:, None, None, :, None]
-        return (mean * seen < 1).type_as(mean)
+        return votes_below_uniform(probabilities, queries.positions)
 
     def weights(self, queries: Queries) -> Tensor:
         coming = torch.arange(self.counters(queries.chunk), device=queries.positions.device)

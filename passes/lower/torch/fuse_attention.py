@@ -1,9 +1,10 @@
-"""Give a site and its votes to the native kernel, which never writes out the probabilities.
+"""Give an attention site and its votes to a kernel, which never writes out the probabilities.
 
     output, p, _ = budgeted_attention(...)     ->     output, tally = native_attention(..., tally)
     tally = track_importance(tally, p, ...)
 
-A site that the kernel cannot express stays, for the ATen lowering.
+On a GPU the operator is ``triton_attention``. A site that the kernel cannot express stays, for the
+ATen lowering.
 """
 
 import operator
@@ -13,45 +14,59 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from sh_compile.kernels import NATIVE_ATTENTION
+from sh_compile.kernels import NATIVE_ATTENTION, TRITON_ATTENTION
 from sh_compile.layout import Layout
 from sh_compile.ops.attention import BUDGETED_ATTENTION
-from ...analysis.kernels import PROBABILITIES, kernel_obstacle, voters
-from ...ir import before, graphs, origin
+from sh_compile.ops.formula import parse, tabulate_heads
+from ...analysis.kernels import PROBABILITIES, Voting, find_voting, kernel_obstacle
+from ...ir import Emitter, before, facts, graphs, origin
 from ...ir.nodes import result_number
 
 
 def fuse_attention(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
     for site in graphs.find(gm, BUDGETED_ATTENTION):
-        if kernel_obstacle(site, layout) is None:
-            _fuse(gm, site, *voters(site))
+        voting = find_voting(site)
+        if voting is not None and kernel_obstacle(site, layout) is None:
+            _fuse(gm, site, voting)
     return graphs.finish(gm)
 
 
-def _fuse(gm: fx.GraphModule, site: Node, tracking: Node | None = None) -> None:
-    given = dict[str, Any](site.kwargs)
-    tally, _, weights, fade = tracking.args if tracking else [None] * 4
-    *_, window, span = given["mask"].args
-    runs = (given[name] or [None] for name in ("keys", "values", "key_scales", "value_scales"))
-    with before(gm, tracking or site, origin(site).group) as emit:
-        fused = emit(
-            NATIVE_ATTENTION,
-            emit.cast(given["query"], torch.float32),
-            given["query_positions"],
-            *(run for (run,) in runs),
-            *map(given.get, ("residuals", "outliers", "basis")),
-            given["key_positions"],
-            given["bias"],
-            tally,
-            weights,
-            fade,
-            given["scale"],
-            given["bits"] or 0,
-            window or 0,
-            span or 0,
-        )
+def _fuse(gm: fx.GraphModule, site: Node, voting: Voting) -> None:
+    """The operators' results are in the site's order, with the tally for the probabilities."""
+    call = _call_cpp_kernel if facts(gm).device.type == "cpu" else _call_triton_kernel
+    with before(gm, voting.tracking or site, origin(site).group) as emit:
+        fused = call(emit, _operands(site, voting))
         for user in list(site.users):
             if result_number(user) != PROBABILITIES:
-                user.replace_all_uses_with(emit(operator.getitem, fused, 0))
-        if tracking is not None:
-            tracking.replace_all_uses_with(emit(operator.getitem, fused, 1))
+                user.replace_all_uses_with(emit(operator.getitem, fused, result_number(user)))
+        if voting.tracking is not None:
+            voting.tracking.replace_all_uses_with(emit(operator.getitem, fused, PROBABILITIES))
+
+
+def _operands(site: Node, voting: Voting) -> dict[str, Any]:
+    """Gather the arguments of the site, of its mask and of its tracking node."""
+    given: dict[str, Any] = {"outliers": None, "basis": None, **site.kwargs}
+    *_, given["window"], given["span"] = given.pop("mask").args
+    del given["normalizer"]
+    given |= {"tally": None, "weights": None, "fade": None, "below_uniform": voting.below_uniform}
+    if voting.tracking is not None:
+        given["tally"], _, given["weights"], given["fade"] = voting.tracking.args
+    return given
+
+
+def _call_cpp_kernel(emit: Emitter, given: dict[str, Any]) -> Node:
+    for name in ("score", "tables", "below_uniform"):  # which `kernel_obstacle` has found unused
+        del given[name]
+    for name in ("keys", "values", "key_scales", "value_scales"):  # it takes one run of slots
+        (given[name],) = given[name] or [None]
+    for name in ("bits", "window", "span"):
+        given[name] = given[name] or 0
+    given["query"] = emit.cast(given["query"], torch.float32)
+    return emit(NATIVE_ATTENTION, **given)
+
+
+def _call_triton_kernel(emit: Emitter, given: dict[str, Any]) -> Node:
+    formula, added = tabulate_heads(parse(given["score"]), first=len(given["tables"]))
+    given["score"] = repr(formula)
+    given["tables"] = [*given["tables"], *(emit.constant("per_head", table) for table in added)]
+    return emit(TRITON_ATTENTION, **given)

@@ -1,16 +1,22 @@
-"""Getting the C++ kernels into the process: built once for a machine, and loaded once."""
+"""Where our kernels are used, and how the C++ ones get into the process.
+
+They are built once for a machine, and loaded once. Triton compiles a GPU's as they are launched.
+"""
 
 import functools
 import hashlib
 import threading
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from ... import kernels
 from ...files import atomic_file
+from ...passes import KERNEL_NAMES
 from ...progress import stage
+from ...report import Report, without_kernels
 from .device import machine
 from .inductor import cache_folder, cpp_compiler
 
@@ -20,7 +26,27 @@ _loaded: list[Path] = []
 
 def uses_kernels(backend: str, device: torch.device) -> bool:
     """Tell whether graphs for this back end and device are lowered to our own kernels."""
-    return backend == "inductor" and device.type == "cpu"
+    return backend == "inductor" and device.type in KERNEL_NAMES
+
+
+def uses_cpp_kernels(backend: str, device: torch.device) -> bool:
+    return uses_kernels(backend, device) and device.type == "cpu"
+
+
+def report_of_loaded(report: Report, backend: str, device: torch.device) -> Report:
+    """Correct a saved folder's report for the back end and the device that will run its graph."""
+    if not uses_kernels(backend, device):
+        return without_kernels(report)
+    # A GPU has a kernel for the CPU's attention operator, but the CPU has none for the GPU's.
+    if device.type == "cuda":
+        saved, actual = KERNEL_NAMES["cpu"], KERNEL_NAMES["cuda"]
+    else:
+        saved, actual = KERNEL_NAMES["cuda"], "ATen, for a folder that was saved from a GPU"
+    sites = tuple(
+        replace(site, lowering=site.lowering and site.lowering.replace(saved, actual))
+        for site in report.sites
+    )
+    return replace(report, sites=sites)
 
 
 @functools.cache

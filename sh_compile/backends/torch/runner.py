@@ -34,7 +34,7 @@ from .cuda_graphs import DecodeGraphs, StepFunction
 from .device import TorchDevice
 from .evictor import Evict, Evictor
 from .inductor import check_compiler
-from .kernels import load_kernels, uses_kernels
+from .kernels import load_kernels, uses_cpp_kernels, uses_kernels
 from .tuning import MANY_ROWS, cached_variant
 from .uploads import upload
 
@@ -109,6 +109,7 @@ class TorchRunner:
         }
         if uses_kernels(backend, facts(gm).device):
             gm = pipeline.use_kernels(gm, layout)
+        if uses_cpp_kernels(backend, facts(gm).device):
             evictions = {k: functools.partial(evict_by_kernel, f) for k, f in evictions.items()}
         return cls(pipeline.lower_for_torch(gm), evictions, layout, backend)
 
@@ -192,7 +193,7 @@ class TorchRunner:
     def _prepare(self, with_kernels: bool) -> None:
         """The first tokens wait for the kernels' build only where ATen would be far slower."""
         check_compiler(self.backend, self.device)
-        if with_kernels and uses_kernels(self.backend, facts(self.graph).device):
+        if with_kernels and uses_cpp_kernels(self.backend, facts(self.graph).device):
             load_kernels()
 
     def _matmul_variant(self, rows: int) -> MatmulVariant | None:

@@ -17,11 +17,11 @@ from ....layout.formats import torch_manifest
 from ....layout.formats.torch_manifest import NativeCode, StoredGraphs, StoredStep, TorchManifest
 from ....passes import Block, Facts, set_facts
 from ....policies.eviction import eviction_kinds
-from ....report import Report, without_kernels
+from ....report import Report
 from ....runtime import Engine, open_engine
 from ..device import machine, plain_mode
 from ..inductor import cpp_compiler
-from ..kernels import uses_kernels
+from ..kernels import report_of_loaded
 from ..runner import TorchRunner
 from .graphs import read_graph
 from .native import NativeRunner
@@ -70,7 +70,7 @@ def open_saved(
             instead = "the graph will run uncompiled, and more slowly, as there is no C++ compiler"
         warnings.warn(f"the native code in {folder} {obstacle}, so {instead}.", stacklevel=2)
     engine, report = open_engine(folder, manifest, read(TorchRunner, backend=backend))
-    return engine, report if uses_kernels(backend, device) else without_kernels(report)
+    return engine, report_of_loaded(report, backend, device)
 
 
 def read_runner(

@@ -1,0 +1,167 @@
+"""The operators that have a Triton kernel.
+
+Each has a body in plain ATen, which runs on other devices, and on a GPU whose kernel has not passed
+its check. Inductor calls an operator as it is, and a CUDA graph captures the launches inside.
+"""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ...layout import RECENT
+from ...ops.quantized_weights import (
+    BLOCK,
+    PANEL,
+    QuantizedWeight,
+    linear_like,
+    quantized_expert_linear,
+    quantized_linear,
+)
+from ..lowerings import EXPERTS_BY_KERNEL, experts_by_kernel, linear_by_kernel
+from ..operators import NATIVE_ATTENTION, NATIVE_LINEAR, declare, name_attention_operands
+from . import attention, linear, trials
+from .check import passes_check
+from .launching import ceil_div
+from .operands import SCHEMA, AttentionOperands, attend_in_aten, empty_results
+from .score_function import specs_of
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def attend_on_gpu(given: AttentionOperands) -> tuple[Tensor, Tensor, Tensor]:
+    """Run the attention kernels if this variant of them has passed its check, or else ATen."""
+    _check_shapes(given)
+    variant = attention.Variant.of(given)
+    trial = functools.partial(trials.try_attention, given, variant)
+    # Triton compiles anew for each set of types, and for each operand that is left out.
+    types = tuple(_type_of(x) for x in tree_leaves(given) if x is None or isinstance(x, Tensor))
+    compiled_for = (given.query.device, variant, types, given.score, specs_of(given.tables))
+    with torch.cuda.device(given.query.device):
+        if given.query.numel() and passes_check("attention", compiled_for, trial):
+            split_blocks = attention.blocks_of_a_split(given, variant)
+            return attention.attend_in_triton(given, variant, split_blocks)
+    return attend_in_aten(given)
+
+
+def linear_on_gpu(x: Tensor, packed: Tensor, scales: Tensor, outputs: int) -> Tensor:
+    """Multiply by a quantized weight as it is stored, if the kernel has passed its check."""
+    rows = x.reshape(-1, x.shape[-1])
+    weight = QuantizedWeight(packed, scales)
+    _check_weight(rows, weight, outputs)
+    variant = linear.Variant.of(rows, weight, outputs)
+    trial = functools.partial(trials.try_linear, rows, weight, variant)
+    compiled_for = (x.device, variant, x.dtype, "dense")
+    with torch.cuda.device(x.device):
+        if _suits_kernel(rows) and passes_check("quantized weights", compiled_for, trial):
+            return linear.linear_in_triton(rows, weight, variant).reshape(*x.shape[:-1], outputs)
+    return quantized_linear(x, packed, scales, outputs)
+
+
+def expert_linear_on_gpu(
+    rows: Tensor, packed: Tensor, scales: Tensor, outputs: int, experts: Tensor
+) -> Tensor:
+    """Multiply each row by its expert's quantized weight, without waiting for the GPU."""
+    weight = QuantizedWeight(packed, scales)
+    _check_weight(rows, weight, outputs)
+    _require(experts.shape == rows.shape[:1], "experts")
+    variant = linear.Variant.of(rows, weight, outputs)
+    trial = functools.partial(trials.try_expert_linear, rows, weight, variant)
+    compiled_for = (rows.device, variant, rows.dtype, "experts")
+    with torch.cuda.device(rows.device):
+        if _suits_kernel(rows) and passes_check("quantized experts", compiled_for, trial):
+            return linear.expert_linear_in_triton(rows, weight, experts, variant)
+    return quantized_expert_linear(rows, packed, scales, outputs, experts)
+
+
+def _suits_kernel(rows: Tensor) -> bool:
+    return rows.dtype in FLOATS and len(rows) > 0
+
+
+def _type_of(x: Tensor | None) -> Hashable:
+    return None if x is None else x.dtype
+
+
+def _check_shapes(given: AttentionOperands) -> None:
+    """A kernel checks no bounds, and a saved folder's graph may be damaged."""
+    rows, tokens = given.query_positions.shape
+    heads = given.keys[0].shape[1]
+    _, query_heads, width = given.query.shape
+    slots = sum(keys.shape[2] for keys in given.keys)
+    _require(given.bits in (None, 8, 4), "bits")
+    _require(len(given.query) == rows * tokens and query_heads % heads == 0, "query")
+    _require(given.key_positions.shape in ((rows, heads, slots), (rows, 1, slots)), "key_positions")
+    for run, (keys, values) in enumerate(zip(given.keys, given.values, strict=True)):
+        own = (rows, heads, keys.shape[2])
+        packing = 2 if given.bits == 4 else 1
+        _require(keys.shape == (*own, width / packing), "keys")
+        _require(values.shape == (*own, given.value_width // packing), "values")
+        if given.bits:
+            _require(given.key_scales[run].shape == (*own, 1), "key_scales")
+            _require(given.value_scales[run].shape == (*own, 1), "value_scales")
+    if given.bias is not None:
+        _require(given.bias.shape == (rows, heads, slots), "bias")
+    if given.residuals is not None:
+        _require(given.residuals.shape == (rows, heads, RECENT + tokens, width), "residuals")
+    if given.outliers is not None:
+        count = given.outliers.shape[3]
+        _require(given.outliers.shape == (rows, heads, slots, count), "outliers")
+        _require(given.basis is not None and given.basis.shape == (heads, count, width), "basis")
+    if given.tally is not None:
+        counters = given.tally.shape[3]
+        _require(len(given.keys) == 1 and given.tally.shape[:3] == (rows, heads, slots), "tally")
+        has_weights = given.weights is not None and given.weights.shape == (rows, counters, tokens)
+        _require(has_weights, "weights")
+        _require(given.fade is None or given.fade.numel() == rows, "fade")
+
+
+def _check_weight(rows: Tensor, weight: QuantizedWeight, outputs: int) -> None:
+    panels = ceil_div(outputs, PANEL)
+    blocks = ceil_div(rows.shape[1], BLOCK)
+    experts = weight.packed.shape[:-5]
+    fits = weight.packed.shape[-5:] in [(panels, blocks, bits, PANEL, 4) for bits in (8, 4)]
+    _require(fits and weight.packed.dtype == torch.uint8, "packed")
+    fits = weight.scales.shape == (*experts, panels, blocks, PANEL)
+    _require(fits and weight.scales.dtype == torch.int16, "scales")
+
+
+def _require(fits: bool, operand: str) -> None:
+    if not fits:
+        raise RuntimeError(f"the operand {operand} has the wrong type or shape")
+
+
+def _cpu_operator_on_gpu(*args: Any) -> tuple[Tensor, Tensor]:
+    """Give the Triton kernels the CPU's attention operator, which a folder saved there calls."""
+    named = name_attention_operands(args)
+    for name in ("keys", "values", "key_scales", "value_scales"):
+        named[name] = [] if named[name] is None else [named[name]]
+    for name in ("bits", "window", "span"):
+        named[name] = named[name] or None
+    given = AttentionOperands(**named, tables=[], score="score", below_uniform=False)
+    output, tally, _ = attend_on_gpu(given)
+    return output, tally
+
+
+TRITON_ATTENTION = declare(
+    "triton_attention",
+    body=lambda *args: attend_in_aten(AttentionOperands(*args)),
+    fake=lambda *args: tuple(empty_results(AttentionOperands(*args))),
+    schema=SCHEMA,
+)
+# On a CPU, a folder that was saved from a GPU gets the C++ kernel for its weights.
+TRITON_LINEAR = declare("triton_linear", linear_by_kernel, linear_like)
+TRITON_EXPERT_LINEAR = declare("triton_expert_linear", experts_by_kernel, linear_like)
+
+_ON_GPU = {
+    TRITON_ATTENTION: lambda *args: attend_on_gpu(AttentionOperands(*args)),
+    TRITON_LINEAR: linear_on_gpu,
+    TRITON_EXPERT_LINEAR: expert_linear_on_gpu,
+    NATIVE_ATTENTION: _cpu_operator_on_gpu,
+    NATIVE_LINEAR: linear_on_gpu,
+    EXPERTS_BY_KERNEL: expert_linear_on_gpu,
+}
+for _operator, _implementation in _ON_GPU.items():
+    torch.library.register_kernel(_operator, "cuda", _implementation)
