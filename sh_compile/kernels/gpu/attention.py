@@ -24,6 +24,7 @@ class Tiling(NamedTuple):
     """How much one program of a kernel takes at a time."""
 
     tile: int  # queries
+    voting_tile: int  # queries that are scored again for their votes
     block: int  # slots
     key_piece: int  # channels, at most
     warps: int
@@ -31,12 +32,12 @@ class Tiling(NamedTuple):
 
 
 # With these no kernel spills registers, as tests/kernels/triton_builds.py shows.
-DECODE = Tiling(tile=16, block=64, key_piece=128, warps=4, stages=3)
-PREFILL = Tiling(tile=64, block=32, key_piece=128, warps=4, stages=3)
-QUANTIZED_DECODE = Tiling(tile=16, block=32, key_piece=128, warps=4, stages=4)
-QUANTIZED_PREFILL = Tiling(tile=32, block=64, key_piece=128, warps=8, stages=2)
-WIDE = Tiling(tile=16, block=32, key_piece=128, warps=4, stages=2)  # past 128 channels
-FLOAT32 = Tiling(tile=16, block=32, key_piece=32, warps=4, stages=1)
+DECODE = Tiling(tile=16, voting_tile=16, block=64, key_piece=128, warps=4, stages=3)
+PREFILL = Tiling(tile=64, voting_tile=64, block=32, key_piece=128, warps=4, stages=3)
+QUANTIZED_DECODE = Tiling(tile=16, voting_tile=16, block=32, key_piece=128, warps=4, stages=4)
+QUANTIZED_PREFILL = Tiling(tile=32, voting_tile=16, block=64, key_piece=128, warps=8, stages=2)
+WIDE_HEADS = Tiling(tile=16, voting_tile=16, block=32, key_piece=128, warps=4, stages=2)
+FLOAT32 = Tiling(tile=16, voting_tile=16, block=32, key_piece=32, warps=4, stages=1)
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Variant:
         # A float32 for each query is written and read, or else a key is read again.
         keeps_scores = given.tally is not None and 2 * 4 * queries <= _bytes_of_a_slot(keys)
         voting_members = power_of_two(group, 1, 16)
-        voting_tokens = 1 if keeps_scores else tiling.tile // voting_members
+        voting_tokens = 1 if keeps_scores else tiling.voting_tile // voting_members
         # The last piece is filled up with zeros, and a narrower one wastes less.
         widest_piece = min(tiling.key_piece, 128 if key_width % 128 == 0 else 64)
         return cls(
@@ -107,7 +108,7 @@ def _tiling(given: AttentionOperands, queries: int) -> Tiling:
     if given.keys[0].dtype == torch.float32:
         return FLOAT32
     if max(given.query.shape[2], given.value_width) > 128:
-        return WIDE
+        return WIDE_HEADS
     if queries <= DECODE.tile:
         return QUANTIZED_DECODE if given.bits else DECODE
     return QUANTIZED_PREFILL if given.bits else PREFILL
