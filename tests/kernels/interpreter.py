@@ -10,6 +10,7 @@ def mend():
     """Call it once, with ``TRITON_INTERPRET=1`` set before Triton was imported."""
     _compute_with_bfloat16()
     _patch_the_language_once()
+    _loop_over_scalars()
 
 
 def _as_float32(handle):
@@ -41,6 +42,17 @@ def _compute_with_bfloat16():
 
     InterpreterBuilder.cast_impl = cast_impl
     InterpreterBuilder.create_dot = create_dot
+
+
+def _loop_over_scalars():
+    """Triton 3.6 makes a loop's bound by ``int`` of an array, which numpy 2.4 refuses."""
+    patch = interpreter._patch_lang_tensor
+
+    def patch_tensor(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda x: int(x.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor
 
 
 def _patch_the_language_once():

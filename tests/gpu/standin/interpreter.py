@@ -1,6 +1,6 @@
 """Runs Triton kernels on the stand-in, in Triton's interpreter: ours, and those of Inductor.
 
-The interpreter computes in numpy, which has no bfloat16: that type gives garbage.
+The interpreter computes in numpy. In bfloat16 it can cast and multiply matrices, and no more.
 """
 
 import threading
@@ -11,9 +11,11 @@ import torch
 import triton
 import triton.language as tl
 from torch._dynamo.device_interface import CudaInterface
+from torch.utils._pytree import tree_leaves, tree_map
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
+from ...kernels.interpreter import mend
 from . import graphs
 
 _INTERPRETING = threading.RLock()  # the interpreter patches triton.language while it runs
@@ -26,6 +28,7 @@ def install():
         get_current_target=lambda: GPUTarget("cuda", 90, 32),
     )
     triton.runtime.driver.set_active(driver)
+    mend()
     _launch_on_device_memory()
     _give_inductor_a_device()
     _launch_inductors_kernels()
@@ -48,13 +51,12 @@ def _launch_on_device_memory():
     interpret = interpreter.GridExecutor.__call__
 
     def call(executor, *args, **kwargs):
-        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         if not any(x.is_cuda for x in tensors):
             return interpret(executor, *args, **kwargs)
         if not all(x.is_cuda or x.dim() == 0 for x in tensors):
             raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
-        aliases = [_cpu_alias(x) for x in args]
-        named_aliases = {name: _cpu_alias(x) for name, x in kwargs.items()}
+        aliases, named_aliases = tree_map(_cpu_alias, (args, kwargs))
 
         def launch():
             with _INTERPRETING, np.errstate(all="ignore"), torch.device("cpu"):
