@@ -12,7 +12,7 @@ from sh_compile.kernels import TRITON_ATTENTION, TRITON_EXPERT_LINEAR, TRITON_LI
 from sh_compile.kernels.gpu import attention, check, linear
 from sh_compile.kernels.gpu.operands import attend_in_aten
 from sh_compile.ops.quantized_weights import quantize_matrix, quantized_linear
-from sh_compile.policies import H2O
+from sh_compile.policies import H2O, Scissorhands
 from ..kernels import triton_cases
 from ..kernels.triton_cases import NAMED_CASES, AttentionCase, attention_operands, on
 from ..models import transformed
@@ -151,7 +151,7 @@ class Squares(H2O):
 
 MODELS = {
     "dense": ("llama", {}),
-    "Scissorhands": ("llama", {"policy": "scissorhands"}),
+    "Scissorhands": ("llama", {"policy": Scissorhands(w=20)}),
     "8-bit slots": ("llama", {"kv_bits": 8, "policy": "h2o"}),
     "4-bit slots in a plan": ("llama", {"kv_bits": 4, "budget": Plan([[20, 28], [24, 24]], 4)}),
     "a window past the budget": ("mistral", {"budget": 6, "policy": "h2o"}),

@@ -1,5 +1,7 @@
 """Mends Triton's interpreter, which runs a kernel in numpy, for the tests that use it."""
 
+import dataclasses
+
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
@@ -11,6 +13,9 @@ def mend():
     _compute_with_bfloat16()
     _patch_the_language_once()
     _loop_over_scalars()
+    # It would test each integer operation for overflow, and then ignore the result.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 def _as_float32(handle):

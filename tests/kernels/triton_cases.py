@@ -1,9 +1,11 @@
 """Random operands for the Triton kernels, and what to expect of them.
 
 As a program, it checks the kernels in Triton's interpreter:
-``TRITON_INTERPRET=1 python -m tests.kernels.triton_cases EXAMPLES``.
+``TRITON_INTERPRET=1 python -m tests.kernels.triton_cases EXAMPLES [PATTERN]``. It takes so many
+random examples, and the named cases that match the pattern.
 """
 
+import re
 import sys
 from dataclasses import dataclass, replace
 
@@ -128,9 +130,10 @@ def attention_operands(case):
     values, value_scales = stored(case.value_width) if case.value_width else (keys, key_scales)
 
     # Older tokens with gaps, the step's own, and free slots. A ring has them in any order.
-    start = torch.randint(230, 2**30 if case.formula == "plain" else 240, (rows, 1))
+    reads_positions = case.formula != "plain" or case.below_uniform
+    start = torch.randint(230, 240 if reads_positions else 2**30, (rows, 1))
     own_heads = 1 if case.is_ring else heads
-    gaps = -1 - torch.rand(rows, own_heads, 230).argsort(-1)[..., : case.older]
+    gaps = -1 - torch.rand(rows, own_heads, max(case.older, 230)).argsort(-1)[..., : case.older]
     offsets = torch.cat([gaps, torch.arange(tokens + case.free).expand(rows, own_heads, -1)], -1)
     if case.is_ring:
         offsets = offsets[..., torch.randperm(slots)]
@@ -174,12 +177,6 @@ def on(device, operands):
 def check_attention(case, device):
     """Launch the kernels themselves, so that ATen cannot stand in, and compare in float64."""
     operands = attention_operands(case)
-    if case.below_uniform and operands.below_uniform:  # a position near the number of slots
-        first = operands.query_positions[:, :1] - 230
-        operands = operands._replace(
-            query_positions=operands.query_positions - first,
-            key_positions=(operands.key_positions - first[..., None]).int(),
-        )
     variant = attention.Variant.of(operands)
     ours = attention.attend_in_triton(on(device, operands), variant, case.split_blocks)
     precise = tree_map_only(
@@ -264,6 +261,7 @@ if __name__ == "__main__":
     interpreter.mend()
     np.seterr(all="ignore")
     for name, named_case in NAMED_CASES.items():
-        print(name, flush=True)
-        check_attention(named_case, "cpu")
+        if len(sys.argv) < 3 or re.search(sys.argv[2], name):
+            print(name, flush=True)
+            check_attention(named_case, "cpu")
     check_random_cases("cpu", int(sys.argv[1]))

@@ -59,6 +59,7 @@ class Variant:
     block: int
     key_piece: int
     value_piece: int
+    merging_tile: int  # queries; decode has few of them, and many splits
     voting_tokens: int  # a tile of `count_votes` has so many tokens
     voting_members: int  # times so many heads of a group
     voting_block: int
@@ -95,6 +96,7 @@ class Variant:
             block=tiling.block,
             key_piece=power_of_two(key_width, 16, widest_piece),
             value_piece=power_of_two(given.value_width, 16, 256),
+            merging_tile=1 if tokens == 1 else 8,
             voting_tokens=voting_tokens,
             voting_members=voting_members,
             voting_block=128 if keeps_scores else tiling.block,
@@ -214,11 +216,13 @@ def attend_in_triton(
 
     results = empty_results(given)
     merged = kernels.Softmax(output=results.output, top=floats(queries), total=floats(queries))
-    kernels.merge_splits[queries, pieces](
+    kernels.merge_splits[ceil_div(queries, variant.merging_tile), pieces](
         partial=partial,
         merged=merged,
         log_sum=results.log_sum,
+        queries=queries,
         splits=splits,
+        TILE=variant.merging_tile,
         WIDTH=variant.value_width,
         PIECE=variant.value_piece,
         BITS=variant.bits,

@@ -153,45 +153,50 @@ def attend_to_split(
     tl.store(partial.output + offsets, output, tile.is_real[:, None] & (channel < WIDTH)[None, :])
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["queries", "splits"])
 def merge_splits(
     partial: Softmax,
     merged: Softmax,
     log_sum: tl.tensor,
+    queries: tl.tensor,
     splits: tl.tensor,
+    TILE: tl.constexpr,
     WIDTH: tl.constexpr,
     PIECE: tl.constexpr,
     BITS: tl.constexpr,
 ) -> None:
-    """Merge one query's splits, 16 at a time, for one piece of the values."""
-    place = tl.program_id(0).to(tl.int64)
+    """Merge the splits of ``TILE`` queries, for one piece of the values."""
+    AT_A_TIME: tl.constexpr = 16 // TILE
+    place = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    is_query = place < queries
     channel = tl.program_id(1) * PIECE + tl.arange(0, PIECE)
-    top = tl.full([], 2 * HIDDEN, tl.float32)
-    total = tl.full([], 0.0, tl.float32)
-    output = tl.zeros([PIECE], tl.float32)
-    for first in range(0, splits, 16):
-        split = first + tl.arange(0, 16)
-        exists = split < splits
-        own = place * splits + split
+    top = tl.full([TILE], 2 * HIDDEN, tl.float32)
+    total = tl.zeros([TILE], tl.float32)
+    output = tl.zeros([TILE, PIECE], tl.float32)
+    for first in range(0, splits, AT_A_TIME):
+        split = (first + tl.arange(0, AT_A_TIME))[None, :]
+        exists = is_query[:, None] & (split < splits)
+        own = place[:, None] * splits + split
         tops = tl.load(partial.top + own, exists, float("-inf"))
         totals = tl.load(partial.total + own, exists, 0.0)
-        offsets = own[:, None] * WIDTH + channel[None, :]
-        outputs = tl.load(partial.output + offsets, exists[:, None] & (channel < WIDTH), 0.0)
+        offsets = own[:, :, None] * WIDTH + channel
+        outputs = tl.load(partial.output + offsets, exists[:, :, None] & (channel < WIDTH), 0.0)
 
-        new_top = tl.maximum(top, tl.max(tops, 0))
-        shares = tl.exp(tops - new_top)
+        new_top = tl.maximum(top, tl.max(tops, 1))
+        shares = tl.exp(tops - new_top[:, None])
         rescale = tl.exp(top - new_top)
         top = new_top
-        total = total * rescale + tl.sum(shares * totals, 0)
-        output = output * rescale + tl.sum(shares[:, None] * outputs, 0)
+        total = total * rescale + tl.sum(shares * totals, 1)
+        output = output * rescale[:, None] + tl.sum(shares[:, :, None] * outputs, 1)
 
     # `load_slots` gives 4-bit channels in the order in which they are packed.
     target = channel // 2 + channel % 2 * (WIDTH // 2) if BITS == 4 else channel
-    tl.store(merged.output + place * WIDTH + target, output / total, channel < WIDTH)
+    results = merged.output + place[:, None] * WIDTH + target
+    tl.store(results, output / total[:, None], is_query[:, None] & (channel < WIDTH))
     if tl.program_id(1) == 0:
-        tl.store(merged.top + place, top)
-        tl.store(merged.total + place, total)
-        tl.store(log_sum + place, top + tl.log(total))
+        tl.store(merged.top + place, top, is_query)
+        tl.store(merged.total + place, total, is_query)
+        tl.store(log_sum + place, top + tl.log(total), is_query)
 
 
 @triton.jit(do_not_specialize=["tokens", "heads", "slots", "counters"])
