@@ -8,6 +8,9 @@ from pathlib import Path
 
 # Between them, these touch every path that only hardware can prove.
 FIRST = [
+    "test_kernels.py::test_attention_passes_its_check_and_equals_aten[bfloat16",
+    "test_kernels.py::test_attention_passes_its_check_and_equals_aten[4 bits",
+    "test_kernels.py::test_weights_pass_their_check_and_equal_aten",
     "test_parity.py::test_torch[llama-inductor]",
     "test_onnx.py::test_onnx[llama-{}]",
     "test_onnx.py::test_onnx[llama-{'enable_cuda_graph': 1}]",
@@ -18,6 +21,7 @@ FIRST = [
     "test_parity.py::test_torch_with_other_settings[{'budget': 320, 'kv_bits': 4}]",
     "test_steps.py::test_torch_finds_no_wait_in_a_step[llama]",
     "test_cuda_graphs.py",
+    "test_kernels.py::test_attention_passes_its_check_and_equals_aten",
 ]
 
 

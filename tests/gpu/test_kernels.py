@@ -14,7 +14,7 @@ from sh_compile.kernels.gpu.operands import attend_in_aten
 from sh_compile.ops.quantized_weights import quantize_matrix, quantized_linear
 from sh_compile.policies import H2O, Scissorhands
 from ..kernels import triton_cases
-from ..kernels.triton_cases import NAMED_CASES, AttentionCase, attention_operands, on
+from ..kernels.triton_cases import NAMED_CASES, AttentionCase, LinearCase, attention_operands, on
 from ..models import transformed
 from ..promises import MAX_KL, assert_close, mean_kl, random_ids
 from .models import decoded, on_gpu
@@ -39,6 +39,19 @@ def unchecked(monkeypatch):
 def test_attention_passes_its_check_and_equals_aten(name):
     triton_cases.check_attention(NAMED_CASES[name], "cuda")
     TRITON_ATTENTION(*on("cuda", attention_operands(NAMED_CASES[name])))
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [(torch.bfloat16, 4), (torch.float16, 8)], ids=str)
+@pytest.mark.parametrize("rows", [2, 70])
+def test_weights_pass_their_check_and_equal_aten(dtype, bits, rows):
+    for experts in (0, 3):
+        case = LinearCase(dtype, bits, rows, inputs=300, outputs=70, experts=experts, seed=0)
+        triton_cases.check_linear(case, "cuda")
+    x = torch.randn(rows, 300, dtype=dtype, device="cuda")
+    packed, scales = on("cuda", quantize_matrix(torch.randn(70, 300), bits))
+    chosen = torch.zeros(rows, dtype=torch.int64, device="cuda")
+    by_expert = TRITON_EXPERT_LINEAR(x, packed[None], scales[None], 70, chosen)
+    torch.testing.assert_close(by_expert, TRITON_LINEAR(x, packed, scales, 70))
 
 
 def test_random_shapes():
