@@ -27,7 +27,13 @@ demo: $(VENV)/.base
 		--prompt-file examples/story.txt --prompt "What was the brown dog afraid of?" \
 		--max-new-tokens 40 < /dev/null
 
-test: $(VENV)/.dev
+# Triton lies apart, so that only the tests of its kernels find it. It exists only for Linux.
+build/triton/.done: $(VENV)/.dev
+	mkdir -p $(@D)
+	$(INSTALL) --no-deps --upgrade --target $(@D) 'triton; sys_platform == "linux"'
+	touch $@
+
+test: $(VENV)/.dev build/triton/.done
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder $(TESTS)
 
 # A verdict in under a minute: the lint without mypy, the request loop on the fake runner, a model
@@ -46,18 +52,19 @@ RESULTS ?= build/gpu
 gpu:
 	$(PYTHON) -m tests.gpu.hardware --output $(RESULTS)
 
-# Triton lies apart, so that no other test finds it. So does a CPU build of torch, if ours has CUDA.
+# The stand-in needs a CPU build of torch, which is installed apart if ours has CUDA.
 build/standin/.done: $(VENV)/.dev
-	$(INSTALL) --no-deps --upgrade --target $(@D) triton
+	mkdir -p $(@D)
 	$(BIN)/python -c "import torch; exit(torch.backends.cuda.is_built())" || $(INSTALL) --no-deps \
 		--upgrade --target $(@D) --index-url https://download.pytorch.org/whl/cpu $(TORCH)
 	touch $@
 
-# Every GPU test on the stand-in, and then some again in Triton's interpreter.
-STANDIN = PYTHONPATH=build/standin $(BIN)/python -m tests.gpu.standin
-gpu-simulated: build/standin/.done
+# Every GPU test on the stand-in, some again in Triton's interpreter, and the kernels' builds.
+STANDIN = PYTHONPATH=build/standin:build/triton $(BIN)/python -m tests.gpu.standin
+gpu-simulated: build/standin/.done build/triton/.done
 	$(STANDIN) -m pytest --quiet -m gpu tests/gpu
 	$(STANDIN) --triton -m pytest --quiet -m interpreted tests/gpu
+	$(BIN)/pytest --quiet -m slow tests/kernels/test_triton.py
 
 # Exports on ONNX Runtime's WebGPU provider, with Mesa's software adapter. It needs micromamba.
 build/webgpu/.done: $(VENV)/.dev

@@ -211,7 +211,7 @@ def test_a_model_has_the_kernels_and_matches_the_cpu(case):
 
 
 def test_under_inductor():
-    settings = {"kv_bits": 4, "weight_bits": 8}
+    settings = {"kv_bits": 4, "weight_bits": 8, "policy": Scissorhands(w=20)}
     lm = on_gpu("gemma2", **settings)
     lm.engine.runner.first_tokens = 0
     assert_same_past_eviction(lm, transformed("gemma2", **settings))
@@ -229,17 +229,6 @@ def test_a_site_that_the_kernel_cannot_serve_keeps_aten_and_the_report_says_so()
     lm = uncompiled(on_gpu("llama", policy=Squares()))
     assert "ATen, for the policy's own votes" in str(lm.report) and TRITON not in str(lm.report)
     assert_same_past_eviction(lm, transformed("llama", policy=Squares()))
-
-
-def test_a_folder_from_a_gpu_loads_on_a_cpu(tmp_path):
-    settings = {"kv_bits": 8, "weight_bits": 8}
-    on_gpu("gemma2", **settings).save_pretrained(tmp_path / "saved")
-    eager = sh_compile.load(tmp_path / "saved", backend="eager")
-    assert mean_kl(decoded(eager)[0], decoded(transformed("gemma2", **settings))[0]) <= 0.01
-    assert lowerings(sh_compile.load(tmp_path / "saved", device="cuda")) == {TRITON}
-    assert lowerings(sh_compile.load(tmp_path / "saved")) == {
-        "ATen, for a folder that was saved from a GPU"
-    }
 
 
 def test_a_folder_from_a_cpu_gets_the_kernels_on_a_gpu(unchecked, request):

@@ -45,7 +45,9 @@ def _fuse(gm: fx.GraphModule, site: Node, voting: Voting) -> None:
 
 def _operands(site: Node, voting: Voting) -> dict[str, Any]:
     """Gather the arguments of the site, of its mask and of its tracking node."""
-    given: dict[str, Any] = {"outliers": None, "basis": None, **site.kwargs}
+    given: dict[str, Any] = dict(site.kwargs)
+    given.setdefault("outliers", None)
+    given.setdefault("basis", None)
     *_, given["window"], given["span"] = given.pop("mask").args
     del given["normalizer"]
     given |= {"tally": None, "weights": None, "fade": None, "below_uniform": voting.below_uniform}
