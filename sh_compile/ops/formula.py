@@ -62,7 +62,7 @@ def parse(text: str) -> Formula:
 
     def convert(node: ast.expr) -> Formula:
         if isinstance(node, ast.Call):
-            return Apply(ast.unparse(node.func), tuple(map(convert, node.args)))
+            return Apply(_known(ast.unparse(node.func)), tuple(map(convert, node.args)))
         if isinstance(node, ast.List):
             return PerHead(tuple(map(number, node.elts)))
         if isinstance(node, ast.Name) and node.id not in ("inf", "nan"):
@@ -74,6 +74,14 @@ def parse(text: str) -> Formula:
         return float(text) if text.lstrip("-") in ("inf", "nan") else ast.literal_eval(node)
 
     return convert(ast.parse(text, mode="eval").body)
+
+
+def _known(op: str) -> str:
+    """A saved folder's graph may carry a formula, which must call nothing but tensor functions."""
+    is_own = op in ("table", "bool", "int", "float", *NARROW)
+    if not is_own and (op.startswith("_") or not hasattr(torch._C._VariableFunctions, op)):
+        raise ValueError(f"a score formula cannot call {op}, which is not a function of tensors")
+    return op
 
 
 def walk(formula: Formula) -> Iterator[Formula]:

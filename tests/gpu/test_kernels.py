@@ -1,7 +1,6 @@
 """The Triton kernels against ATen, their check at first use, and whole models that have them."""
 
 import importlib.util
-import warnings
 
 import pytest
 import torch
@@ -233,9 +232,7 @@ def test_a_site_that_the_kernel_cannot_serve_keeps_aten_and_the_report_says_so()
 
 def test_a_folder_from_a_cpu_gets_the_kernels_on_a_gpu(unchecked, request):
     folder = request.config.rootpath / "tests/stored/model-1-rounded"
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "the code in")
-        lm = uncompiled(sh_compile.load(folder, device="cuda", backend="inductor"))
+    lm = uncompiled(sh_compile.load(folder, device="cuda", backend="inductor"))
     assert lowerings(lm) == {TRITON}
     logits, _ = decoded(lm, prompt=34, steps=4)
     expected, _ = decoded(sh_compile.load(folder, backend="eager"), prompt=34, steps=4)

@@ -78,6 +78,11 @@ def test_a_formula_that_the_kernel_might_round_otherwise_does_not(text):
     assert not translates(text)
 
 
+def test_a_formula_calls_only_functions_of_tensors():
+    with pytest.raises(ValueError, match="cannot call set_num_threads"):
+        parse("add(score, set_num_threads(1))")
+
+
 def test_values_per_head_are_the_same_from_a_table():
     formula = parse("add(mul(score, [0.5, 2.0, 3.0]), table(0, [2, 0, 1]))")
     tables = [torch.randn(3)]

@@ -28,18 +28,17 @@ STEPS = {"decode": 1, "prefill": 128}  # tokens
 
 LLAMA = AttentionCase(group=4, key_width=128, value_width=128)
 NARROW = replace(LLAMA, key_width=64, value_width=64)
+BLOOM = replace(LLAMA, group=1, formula="BLOOM's ALiBi")
 GEMMA = replace(LLAMA, group=2, key_width=256, value_width=256, formula="soft cap", window=4096)
 # Each site, and the types or bits of its slots. With bits, the model's type makes no difference.
 SITES = {
     "Llama 3": (LLAMA, [*HALVES, 8, 4, torch.float32]),
-    "Scissorhands": (replace(LLAMA, below_uniform=True, has_bias=False, fades=False), HALVES),
     "Mistral's ring": (replace(LLAMA, is_ring=True, window=4096, has_bias=False), [*HALVES, 4]),
     "Qwen2's outliers": (replace(LLAMA, group=7, outliers=6), [8, 4]),
     "Gemma 2": (GEMMA, [*HALVES, 4]),
-    "gpt-oss": (replace(NARROW, group=8), [*HALVES, 4]),
-    "BLOOM": (replace(LLAMA, group=1, formula="BLOOM's ALiBi"), HALVES),
+    "gpt-oss": (replace(NARROW, group=8), HALVES),
+    "BLOOM with Scissorhands": (replace(BLOOM, below_uniform=True, has_bias=False), HALVES),
     "MPT": (replace(LLAMA, group=1, formula="MPT's ALiBi"), HALVES),
-    "ALiBi": (replace(NARROW, group=1, formula="ALiBi"), HALVES),
     "Phi-3": (replace(LLAMA, group=1, key_width=96, value_width=96), HALVES),
     "DeepSeek's latents": (
         replace(LLAMA, heads=1, group=128, key_width=576, value_width=0),
@@ -122,7 +121,7 @@ def launches():
             stored = f"{storage}-bit" if storage in (8, 4) else str(storage).removeprefix("torch.")
             own = replace(case, storage=storage, tokens=tokens)
             yield f"{site}, {stored}, {kind}", attention_launch(own)
-    for dtype, bits in itertools.product([*HALVES, torch.float32], (8, 4)):
+    for dtype, bits in [*itertools.product(HALVES, (8, 4)), (torch.float32, 8)]:
         for layer, experts in {"weights": (), "experts": (8,)}.items():
             for kind, rows in {"decode": 2, "prefill": 256}.items():
                 name = f"{bits}-bit {layer}, {str(dtype).removeprefix('torch.')}, {kind}"

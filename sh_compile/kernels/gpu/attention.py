@@ -37,7 +37,7 @@ PREFILL = Tiling(tile=64, voting_tile=64, block=32, key_piece=128, warps=4, stag
 QUANTIZED_DECODE = Tiling(tile=16, voting_tile=16, block=32, key_piece=128, warps=4, stages=4)
 QUANTIZED_PREFILL = Tiling(tile=32, voting_tile=16, block=64, key_piece=128, warps=8, stages=2)
 WIDE_HEADS = Tiling(tile=16, voting_tile=16, block=32, key_piece=128, warps=4, stages=2)
-FLOAT32 = Tiling(tile=16, voting_tile=16, block=32, key_piece=32, warps=4, stages=1)
+FLOAT32 = Tiling(tile=16, voting_tile=16, block=32, key_piece=32, warps=8, stages=1)
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def _failure_of(trial: Callable[[], None]) -> str | None:
     except torch.OutOfMemoryError:
         raise  # which says nothing of the kernel
     except Exception as error:  # Triton's compiler, ptxas and the driver each have their own
-        return f"{type(error).__name__}: {first_line(error)}"
+        return first_line(error)
     return None
 
 
