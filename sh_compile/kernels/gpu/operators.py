@@ -5,7 +5,7 @@ its check. Inductor calls an operator as it is, and a CUDA graph captures the la
 """
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -155,7 +155,7 @@ TRITON_ATTENTION = declare(
 TRITON_LINEAR = declare("triton_linear", linear_by_kernel, linear_like)
 TRITON_EXPERT_LINEAR = declare("triton_expert_linear", experts_by_kernel, linear_like)
 
-_ON_GPU = {
+_ON_GPU: dict[Any, Callable[..., Any]] = {
     TRITON_ATTENTION: lambda *args: attend_on_gpu(AttentionOperands(*args)),
     TRITON_LINEAR: linear_on_gpu,
     TRITON_EXPERT_LINEAR: expert_linear_on_gpu,
