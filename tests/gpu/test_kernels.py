@@ -232,7 +232,7 @@ def test_a_site_that_the_kernel_cannot_serve_keeps_aten_and_the_report_says_so()
 
 def test_a_folder_from_a_cpu_gets_the_kernels_on_a_gpu(unchecked, request):
     folder = request.config.rootpath / "tests/stored/model-1-rounded"
-    lm = uncompiled(sh_compile.load(folder, device="cuda", backend="inductor"))
+    lm = uncompiled(sh_compile.load(folder, device="cuda:0", backend="inductor"))
     assert lowerings(lm) == {TRITON}
     logits, _ = decoded(lm, prompt=34, steps=4)
     expected, _ = decoded(sh_compile.load(folder, backend="eager"), prompt=34, steps=4)
