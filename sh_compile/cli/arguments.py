@@ -139,25 +139,38 @@ def add_serve(parser: ArgumentParser) -> None:
     add_model(parser, accepts_compiled=True)
     add_compile_options(parser)
     add_runtime_options(parser)
-    add = parser.add_argument
-    fits = parser.add_mutually_exclusive_group().add_argument
-    add("--no-pin", action="store_true", help="let system messages be evicted")
-    fits("--memory", type=size, metavar="SIZE", help="for the caches, such as 2GiB")
-    fits("--max-batch", type=at_least(1), default=8, help="replies at a time (default: 8)")
-    add("--max-queue", type=at_least(0), default=64, help="requests that may wait (default: 64)")
-    add("--max-body", type=size, default="4MiB", metavar="SIZE", help="default: 4MiB")
-    add("--max-new-tokens", type=at_least(1), default=4096, help="of any reply (default: 4096)")
-    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
-    add("--port", type=port, default=8000, help="0 for any free one (default: 8000)")
-    access = parser.add_mutually_exclusive_group().add_argument
-    access(
+    capacity = parser.add_mutually_exclusive_group()
+    parser.add_argument("--no-pin", action="store_true", help="let system messages be evicted")
+    capacity.add_argument(
+        "--memory", type=size, metavar="SIZE", help="for the caches, such as 2GiB"
+    )
+    capacity.add_argument(
+        "--max-batch", type=at_least(1), default=8, help="replies at a time (default: 8)"
+    )
+    parser.add_argument(
+        "--max-queue", type=at_least(0), default=64, help="requests that may wait (default: 64)"
+    )
+    parser.add_argument(
+        "--max-body", type=size, default="4MiB", metavar="SIZE", help="default: 4MiB"
+    )
+    parser.add_argument(
+        "--max-new-tokens", type=at_least(1), default=4096, help="of any reply (default: 4096)"
+    )
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)"
+    )
+    parser.add_argument(
+        "--port", type=port, default=8000, help="0 for any free one (default: 8000)"
+    )
+    access = parser.add_mutually_exclusive_group()
+    access.add_argument(
         "--api-key",
         action="append",
         help="that clients must give; repeat it for clients that must share nothing (default: "
         "$SH_COMPILE_API_KEY, and the words of $SH_COMPILE_API_KEYS)",
     )
-    access("--no-api-key", action="store_true", help="answer anyone, on any address")
-    add("--name", help="of the model in requests (default: MODEL)")
+    access.add_argument("--no-api-key", action="store_true", help="answer anyone, on any address")
+    parser.add_argument("--name", help="of the model in requests (default: MODEL)")
 
 
 def add_passages(parser: ArgumentParser, which_budget: str) -> None:
