@@ -12,6 +12,7 @@ from torch import fx
 from sh_compile import kernels
 from sh_compile.ops import quantize, quantized_weights
 from sh_compile.ops.attention import BUDGETED_ATTENTION, attend, attend_piecewise
+from sh_compile.ops.experts import EXPERT_LINEAR
 from sh_compile.ops.importance import TRACK_IMPORTANCE, tally_votes
 from sh_compile.ops.slots import SCATTER_SLOTS, write_slots
 from ..ir import graphs
@@ -33,6 +34,7 @@ LOWERINGS = (
     Lowering(quantized_weights.QUANTIZED_EXPERT_LINEAR, kernels.EXPERTS_BY_KERNEL, ("kernels",)),
     Lowering(quantized_weights.QUANTIZED_LINEAR, kernels.TRITON_LINEAR, ("triton",)),
     Lowering(quantized_weights.QUANTIZED_EXPERT_LINEAR, kernels.TRITON_EXPERT_LINEAR, ("triton",)),
+    Lowering(EXPERT_LINEAR, kernels.TRITON_FLOAT_EXPERTS, ("triton",)),
     Lowering(BUDGETED_ATTENTION, attend_piecewise, ("cuda",)),
     Lowering(
         quantized_weights.QUANTIZED_EMBEDDING, quantized_weights.quantized_embedding, ("torch",)

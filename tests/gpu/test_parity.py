@@ -38,7 +38,7 @@ def test_torch_with_other_settings(settings):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision(dtype):
     if standin.mode == "triton" and dtype == torch.bfloat16:
-        pytest.skip("Triton's interpreter has no bfloat16")
+        pytest.skip("Triton's interpreter cannot run Inductor's kernels in bfloat16")
     logits, _ = decoded(on_gpu("llama", 128, dtype))
     assert mean_kl(logits, original("llama")(random_ids(2, 100)).logits) <= MAX_KL
 

@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sh_compile.kernels.gpu import attention, linear
+from sh_compile.kernels.gpu import attention, float_experts, linear
 from sh_compile.ops.quantized_weights import QuantizedWeight
 from .triton_cases import AttentionCase, attention_operands
 
@@ -114,6 +114,17 @@ def linear_launch(dtype, *, bits, rows, experts):
     return lambda: linear.linear_in_triton(x, weight, variant)
 
 
+def float_experts_launch(dtype, *, rows, transposed):
+    """Of Mixtral's last matmul in a layer, on tensors that have no memory."""
+    with torch.device("meta"):
+        x = torch.empty(rows, 14336, dtype=dtype)
+        weights = torch.empty(8, 4096, 14336, dtype=dtype).mT
+        chosen = torch.empty(rows, dtype=torch.int64)
+    weights = weights if transposed else weights.contiguous()
+    variant = float_experts.Variant.of(x, weights)
+    return lambda: float_experts.float_experts_in_triton(x, weights, chosen, variant)
+
+
 def launches():
     """Yield the name of each build, and a function that launches its kernels."""
     for site, (case, storages) in SITES.items():
@@ -126,6 +137,11 @@ def launches():
             for kind, rows in {"decode": 2, "prefill": 256}.items():
                 name = f"{bits}-bit {layer}, {str(dtype).removeprefix('torch.')}, {kind}"
                 yield name, linear_launch(dtype, bits=bits, rows=rows, experts=experts)
+    for dtype, transposed in itertools.product([*HALVES, torch.float32], (True, False)):
+        for kind, rows in {"decode": 2, "prefill": 256}.items():
+            order = "by output" if transposed else "by input"
+            name = f"float experts {order}, {str(dtype).removeprefix('torch.')}, {kind}"
+            yield name, float_experts_launch(dtype, rows=rows, transposed=transposed)
 
 
 def main(words):

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ...layout import RECENT
+from ...ops.experts import grouped_linear
 from ...ops.quantized_weights import (
     BLOCK,
     PANEL,
@@ -23,7 +24,7 @@ from ...ops.quantized_weights import (
 )
 from ..lowerings import EXPERTS_BY_KERNEL, experts_by_kernel, linear_by_kernel
 from ..operators import NATIVE_ATTENTION, NATIVE_LINEAR, declare, name_attention_operands
-from . import attention, linear, trials
+from . import attention, float_experts, linear, trials
 from .check import passes_check
 from .launching import ceil_div
 from .operands import SCHEMA, AttentionOperands, attend_in_aten, empty_results
@@ -75,6 +76,19 @@ def expert_linear_on_gpu(
         if _suits_kernel(rows) and passes_check("quantized experts", compiled_for, trial):
             return linear.expert_linear_in_triton(rows, weight, experts, variant)
     return quantized_expert_linear(rows, packed, scales, outputs, experts)
+
+
+def float_experts_on_gpu(rows: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+    """Multiply each row by its expert's unquantized weight, without waiting for the GPU."""
+    _require(weights.ndim == 3 and rows.shape == (*experts.shape, weights.shape[1]), "rows")
+    _require(experts.ndim == 1 and weights.dtype == rows.dtype, "weights")
+    variant = float_experts.Variant.of(rows, weights)
+    trial = functools.partial(trials.try_float_experts, weights, variant)
+    compiled_for = (rows.device, variant, rows.dtype)
+    with torch.cuda.device(rows.device):
+        if _suits_kernel(rows) and passes_check("experts", compiled_for, trial):
+            return float_experts.float_experts_in_triton(rows, weights, experts, variant)
+    return grouped_linear(rows, weights, experts)
 
 
 def _suits_kernel(rows: Tensor) -> bool:
@@ -154,11 +168,17 @@ TRITON_ATTENTION = declare(
 # On a CPU, a folder that was saved from a GPU gets the C++ kernel for its weights.
 TRITON_LINEAR = declare("triton_linear", linear_by_kernel, linear_like)
 TRITON_EXPERT_LINEAR = declare("triton_expert_linear", experts_by_kernel, linear_like)
+TRITON_FLOAT_EXPERTS = declare(
+    "triton_float_experts",
+    body=grouped_linear,
+    fake=lambda rows, weights, _: rows.new_empty(rows.shape[0], weights.shape[2]),
+)
 
 _ON_GPU: dict[Any, Callable[..., Any]] = {
     TRITON_ATTENTION: lambda *args: attend_on_gpu(AttentionOperands(*args)),
     TRITON_LINEAR: linear_on_gpu,
     TRITON_EXPERT_LINEAR: expert_linear_on_gpu,
+    TRITON_FLOAT_EXPERTS: float_experts_on_gpu,
     NATIVE_ATTENTION: _cpu_operator_on_gpu,
     NATIVE_LINEAR: linear_on_gpu,
     EXPERTS_BY_KERNEL: expert_linear_on_gpu,

@@ -14,7 +14,7 @@ from ...layout import RECENT
 from ...ops import quantize
 from ...ops.experts import NOBODY
 from ...ops.quantized_weights import PANEL, QuantizedWeight, quantized_linear
-from . import attention, linear
+from . import attention, float_experts, linear
 from .launching import ceil_div
 from .operands import AttentionOperands, attend_in_aten
 
@@ -57,6 +57,24 @@ def try_expert_linear(x: Tensor, weight: QuantizedWeight, variant: linear.Varian
     for expert in (0, last):
         own = QuantizedWeight(weight.packed[expert], weight.scales[expert])
         _compare_panels(ours[experts == expert], rows[experts == expert], own)
+    if ours[experts == NOBODY].any():
+        raise MismatchError("a row without an expert is not zero")
+
+
+def try_float_experts(weights: Tensor, variant: float_experts.Variant) -> None:
+    """The real weights serve, and the reference takes their first and last outputs."""
+    rows = _Random().normal(2 * variant.row_tile + 6, variant.inputs).to(weights.dtype)
+    last = len(weights) - 1
+    many = [last] * (2 * variant.row_tile)
+    experts = torch.tensor([last, NOBODY, 0, *many, 0, NOBODY, 0], device="cpu")
+    ours = float_experts.float_experts_in_triton(
+        rows.to(weights.device), weights, experts.to(weights.device), variant
+    ).cpu()
+    width = variant.output_tile + 3
+    for expert in (0, last):
+        for some in (slice(width), slice(-width, None)):
+            expected = rows[experts == expert].double() @ weights[expert, :, some].cpu().double()
+            _compare("output", ours[experts == expert, some], expected, _tolerance(rows.dtype))
     if ours[experts == NOBODY].any():
         raise MismatchError("a row without an expert is not zero")
 
