@@ -100,3 +100,18 @@ def test_such_a_model_is_held_to_its_own_noise():
     assert "logits differ" in verify_numerics(precise, again(), torch.float32)
     assert verify_numerics(precise, again(), torch.float32, again) is None
     assert "logits differ" in verify_numerics(1.015 * precise, again(), torch.float32, again)
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, -torch.inf])
+def test_a_mask_among_the_logits_hides_no_error(mask):
+    expected = torch.randn(4, 50)
+    expected[:, :5] = mask
+    wrong = expected + 0.1 * (torch.arange(50) == 9)
+    assert verify_numerics(expected.clone(), expected, torch.float32) is None
+    assert verify_numerics(wrong, expected, torch.float32) is not None
+
+
+def test_one_token_of_nan_is_an_error_in_16_bits_too():
+    expected = torch.randn(9, 50)
+    actual = expected.index_fill(0, torch.tensor([3]), torch.nan)
+    assert verify_numerics(actual, expected, torch.bfloat16) is not None

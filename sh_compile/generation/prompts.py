@@ -81,6 +81,7 @@ def _as_array(ids: Any) -> np.ndarray:
         raise ValueError(f"{FORMS}, not a {type(ids).__name__}")
     if not ids:
         raise ValueError("the prompt is empty")
-    if not all(isinstance(token, Integral) for token in ids):
-        raise ValueError(f"{FORMS}, and gives at least one token")
+    for token in ids:
+        if not isinstance(token, Integral) or isinstance(token, bool):
+            raise ValueError(f"{FORMS}, but this one holds a {type(token).__name__}")
     return np.array(ids)

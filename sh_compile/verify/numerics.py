@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 NOISES = 4  # so many times a model's own rounding noise is allowed too,
 MOST_TOLERANCES = 200  # up to this
+MASKED_FROM = 1000  # a logit that lies so many times further below zero than the median is a mask
 
 
 def arithmetic(dtype: torch.dtype, device: torch.device | str) -> torch.dtype:
@@ -29,10 +30,17 @@ def logit_error(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
     barred = expected.isinf() | (expected <= torch.finfo(dtype).min)  # tokens never to be chosen
     if not torch.equal(actual[barred], expected[barred]):
         return float("inf")
-    gaps = (actual - expected).masked_fill(barred, 0).abs().amax(-1).nan_to_num(float("inf"))
-    scale = float(expected.masked_fill(barred, 0).abs().max()) or 1.0
-    # In 16 bits, rounding can send a token to another expert, so a few may be far off.
-    return float(gaps.max() if dtype.itemsize > 2 else gaps.median()) / scale
+    actual = actual.masked_fill(barred, 0)
+    expected = expected.masked_fill(barred, 0)
+    if not (actual - expected).isfinite().all():
+        return float("inf")
+    # A model may also bar tokens with a finite number, such as -1e9. That must not set the scale.
+    sizes = expected.abs()
+    is_masked = expected < -MASKED_FROM * sizes[sizes > 0].median().nan_to_num(1.0)
+    scale = float(sizes.masked_fill(is_masked, 0).max()) or 1.0
+    errors = ((actual - expected).abs() / sizes.clamp_min(scale)).amax(-1)
+    # In 16 bits, rounding can send a token to another expert, so the median token counts.
+    return float(errors.max() if dtype.itemsize > 2 else errors.median())
 
 
 def verify_numerics(
