@@ -1,6 +1,15 @@
 """Runs a compiled model on any back end: caches, the engine, eviction's schedule and recall.
 
-Nothing here imports torch. Start at ``engine.py``.
+Nothing here imports torch. Start at ``engine.py``. The terms that recur:
+
+    slot      the place of one token's key and value in a KV head
+    budget    a head's number of slots; a full head evicts a *chunk* of them at a time
+    group     the heads of a layer that have the same budget, and share their tensors
+    ring      a group whose sliding window fits its budget, so that it never evicts
+    step      one run of the model's graph on a few tokens of each row of a batch
+    pin       the number of a sequence's first tokens that are never evicted
+    recall    searching the evicted text, and prefilling short *spans* of it again
+    restart   prefilling a sequence's first and newest tokens from position 0, at the position limit
 """
 
 from .bounds import Bounds

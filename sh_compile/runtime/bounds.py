@@ -28,7 +28,7 @@ class Bounds(NamedTuple):
             )
 
     def check(self, tokens: int) -> None:
-        """Raise if the graph does not hold for so many positions."""
+        """Raise if a sequence of so many tokens would pass the model's position limit."""
         if self.limit is not None and tokens > self.limit.tokens:
             raise ValueError(
                 f"the sequence would reach {tokens} tokens, but this model's position limit is "

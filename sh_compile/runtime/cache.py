@@ -1,4 +1,9 @@
-"""The cache that users hold: a batch of sequences, and the tensors with their keys and values."""
+"""The cache that users hold: a batch of sequences, and the tensors with their keys and values.
+
+A *slot* holds one token's key and value in a KV head. A *site* is one attention in the model, and a
+*group* is those of its heads that have the same number of slots. *Recall* brings *spans* of evicted
+text back into the slots.
+"""
 
 from __future__ import annotations
 
@@ -68,12 +73,12 @@ class Cache:
 
     @property
     def recalled(self) -> list[list[tuple[int, int]]]:
-        """For each row, the (start, stop) in its tokens of the spans that are back, in order."""
+        """For each row, the (start, stop) in its tokens of each recalled span, in order."""
         length = self.layout.recall.span if self.layout.recall else 0
         return [_merge_spans(sequence.recalled, length) for sequence in self.sequences]
 
     def positions(self, site: int) -> Array:
-        """Return the positions that an attention layer holds: [batch, kv_heads, slots], or -1."""
+        """Return the positions in a layer's slots, [batch, kv_heads, slots]. A free slot has -1."""
         self.check_usable()
         sites = self.layout.sites
         if not isinstance(site, int) or not -len(sites) <= site < len(sites):
@@ -85,7 +90,7 @@ class Cache:
         cached = np.array([sequence.num_cached for sequence in self.sequences])[:, None, None]
         end = np.array([sequence.position for sequence in self.sequences])[:, None, None]
         for group in groups:
-            if group.ring:
+            if group.ring:  # a sliding window stores no positions: it holds the newest tokens
                 held = end - np.minimum(cached, group.slots) + np.arange(group.slots)
             else:
                 held = self.device.to_numpy(self.state[group[Role.POSITIONS].name])
@@ -229,10 +234,10 @@ class Cache:
             # It now belongs to that model, so that the next step need not compare every weight.
             self.weights = weights
             self._weights_version = weights.changes()
-        own = self.device
-        if (own.name, own.library) != (device.name, device.library):
+        current = self.device
+        if (current.name, current.library) != (device.name, device.library):
             raise ValueError(
-                f"this cache is on {own.name} in {own.library}, "
+                f"this cache is on {current.name} in {current.library}, "
                 f"not on {device.name} in {device.library}"
             )
 

@@ -1,4 +1,4 @@
-"""Where a cache's tensors live, and the few array operations that numpy and torch spell apart."""
+"""Where a cache's tensors live, and the few array operations in which numpy and torch differ."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -53,7 +53,7 @@ class Device:
         return array
 
     def start_download(self, array: Array) -> Callable[[], np.ndarray]:
-        """Begin to copy an array to the CPU. The result gives it, and waits only if it must."""
+        """Begin to copy an array to the CPU. Return a function that waits for the copy."""
         return lambda: self.to_numpy(array)
 
     def for_sampling(self) -> "Device":

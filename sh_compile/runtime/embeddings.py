@@ -60,7 +60,7 @@ class InputEmbeddings:
         table = [np.zeros(optional_io.width, np.float32)] * 2
         for row, column in np.argwhere(tokens >= FIRST_CONTENT_HASH):
             token = self.by_hash[int(tokens[row, column])]
-            tokens[row, column] = -1 - len(table)
+            tokens[row, column] = -1 - len(table)  # the graph embeds the token -1 - i as row i
             table.append(token.embedding)
             if optional_io.axes:
                 offsets_after[row] = int(token.rope_offsets.max())

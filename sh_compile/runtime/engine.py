@@ -5,7 +5,11 @@
     logits = engine.decode(cache, tokens)       one more token for each row, again and again
 
 Both our scheduler and transformers' ``generate`` make these calls. ``feed`` is the model's plain
-forward pass. Each of them cuts its tokens into steps for the ``Executor``, which evicts.
+forward pass. Each call cuts its tokens into *steps*, or runs of the graph, for the ``Executor``.
+
+The executor evicts, so that each KV head stays within its *budget* of slots, one for each token. A
+row's *pin* is the number of its first tokens that are never evicted. *Recall* prefills *spans* of
+evicted text again, and *restarts* a row from position 0 when it reaches the position limit.
 """
 
 import warnings
@@ -126,7 +130,8 @@ class Engine:
         Whatever can be refused is refused before ``cache`` is touched.
 
         Args:
-            cache: To go on from. One used row serves several prompts, and then stays as it is.
+            cache: To go on from. If it has one used row and there are several prompts, the row is
+                copied for each prompt, and ``cache`` stays as it is.
             pins: Each row's pin, if it is to change.
             copy: Leave ``cache`` as it is in any case.
             min_new_tokens: The length that each reply is certain to reach.
@@ -155,7 +160,7 @@ class Engine:
         return cache
 
     def prefill_chunk(self, cache: Cache, prompt: np.ndarray) -> bool:
-        """Prefill one step of the prompt of a prepared cache's only row, if that leaves more to do.
+        """Prefill one step of a prompt, unless it is the last. ``cache`` is prepared, with one row.
 
         Returns False once the rest must go through ``prefill``. A scheduler can so decode other
         requests between the chunks, and the result stays the same.
@@ -186,10 +191,10 @@ class Engine:
                 self.recaller.recall_for_prompts(cache, recalling)
 
         remainders = [prompt[seen:] for prompt, seen in zip(prompts, cache.seen, strict=True)]
-        tokens = pad_rows(remainders, 1, filler=-1)
+        tokens = pad_rows(remainders, min_width=1, filler=-1)
         logits = self.feed(cache, tokens, tokens >= 0, keep=1, embeddings=embeddings)[:, 0]
         for row, remainder in enumerate(remainders):
-            if not len(remainder):
+            if not len(remainder):  # the row held its whole prompt already
                 logits[row] = cache.sequences[row].last_logits
         return logits
 
@@ -318,8 +323,8 @@ class Engine:
     def _fork(self, cache: Cache, sources: list[int], prompts: list[np.ndarray]) -> Cache:
         """Copy a row of ``cache`` for each prompt.
 
-        If the copies will go back, one of them does so first. Its checkpoint then serves them all,
-        and ``cache`` keeps it for the next time.
+        If the copies will have to be rewound, a clone is rewound first. The clone's checkpoint
+        then serves all copies, and ``cache`` keeps that checkpoint for the next time.
         """
         shortest = cache.seen
         for source, prompt in zip(sources, prompts, strict=True):
@@ -334,7 +339,7 @@ class Engine:
         return cache.select_rows(sources)
 
     def _set_pin(self, cache: Cache, row: int, pin: int) -> None:
-        """Change a row's pin. If it may have lost tokens already, it starts again."""
+        """Change a row's pin. A row that may have evicted tokens already is emptied."""
         sequence = cache.sequences[row]
         if pin == sequence.pinned:
             return
@@ -347,11 +352,12 @@ class Engine:
     def _reusable_length(self, sequence: Sequence, prompt: np.ndarray) -> int:
         """Return how many of its tokens a sequence can keep on the way to a prompt."""
         shared = sequence.shared_length(prompt)
-        if shared == sequence.seen < len(prompt):
+        if shared == sequence.seen < len(prompt):  # the prompt only adds to the sequence
             return shared
         recall_point = self._recall_point(sequence.emptied(), prompt)
         if shared == sequence.seen == recall_point and sequence.last_logits is not None:
-            return shared
+            return shared  # the sequence is the prompt, and the logits that follow it are known
+        # The last token is run again for its logits. Rewinding needs the ids of all that it keeps.
         length = min(shared, recall_point, len(prompt) - 1)
         return length if has_id(sequence.ids.array[:length]).all() else 0
 
@@ -371,13 +377,14 @@ class Engine:
     ) -> None:
         """Add each row's tokens, of which there may be none, and drop the logits."""
         if any(len(row) for row in tokens):
-            padded = pad_rows(tokens, 2, filler=-1)
+            padded = pad_rows(tokens, min_width=2, filler=-1)
             self.feed(cache, padded, padded >= 0, keep=1, embeddings=embeddings)
 
     def _decode_step(self, cache: Cache, tokens: list[np.ndarray]) -> Array:
         """Run a step of at most one token a row, and return a copy of each row's logits."""
         self._make_room(cache, tokens, list(map(self._can_restart, cache.sequences, tokens)))
         is_active = np.array([len(row) > 0 for row in tokens])
+        # An idle row has no token to pick, so it gets the logits of the first active row.
         pick = np.where(is_active, np.arange(len(tokens)), is_active.argmax())
         return self.device.array(self.executor.step(cache, tokens, width=1, pick=pick))
 
@@ -387,7 +394,7 @@ class Engine:
     def _skip_to_last_restart(
         self, cache: Cache, tokens: list[np.ndarray], keep: int
     ) -> list[np.ndarray]:
-        if self.recaller is None or not keep:
+        if self.recaller is None or not keep:  # with keep=0, every token's logits are wanted
             return tokens
         return self.recaller.skip_to_last_restart(cache, tokens, keep)
 

@@ -2,6 +2,9 @@
 
 A *step* is one run of the model's graph on a few tokens of each row. The executor knows nothing of
 prompts or recall: ``Engine`` and ``Recaller`` cut their work into steps, and hand them to it.
+
+A KV head's *budget* is its number of slots, one for each token. A *group* is the heads of a layer
+that have the same budget. A *ring* is a group that holds a whole sliding window, and never evicts.
 """
 
 from collections.abc import Callable
@@ -96,7 +99,7 @@ class Executor:
         return max(min(2, self.longest_step), *(len(row) for row in tokens))
 
     def reserved_slots(self, sequence: Sequence, budget: int) -> int:
-        """Return how many first slots a head with this budget must leave as they are."""
+        """Return how many first slots of a head with this budget hold pinned or recalled tokens."""
         recall = self.layout.recall
         if recall is None or not sequence.recalled or not self.layout.recalls_into(budget):
             return sequence.pinned

@@ -17,9 +17,9 @@ Extend = Callable[[Cache, list[np.ndarray]], None]  # adds some tokens to each r
 
 
 def rewind(cache: Cache, lengths: list[int], extend: Extend, margin: int) -> None:
-    """Make each row that is longer than ``lengths`` just what prefilling so many tokens makes it.
+    """Shorten each row to its entry of ``lengths``, as if only those tokens had been prefilled.
 
-    The checkpoint is taken ``margin`` tokens before that length.
+    A row that is no longer stays as it is. A checkpoint is taken ``margin`` tokens before the end.
     """
     texts = [NO_TOKENS] * cache.batch_size
     rows = [row for row, seen in enumerate(cache.seen) if lengths[row] < seen]

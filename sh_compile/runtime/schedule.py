@@ -11,14 +11,15 @@ Count = TypeVar("Count", int, Any)  # a Python integer, or a tensor of them insi
 
 
 def next_slot(seen: Count, budget: Count, chunk: int) -> Count:
-    """Return the slot of the next token, after any eviction that is due. The rest follows."""
+    """Return the slot of the next token, after any eviction that is due."""
+    # This also runs on tensors, so it multiplies by a condition in place of an `if`.
     past = seen - budget
     freed = (past >= 0) * (past - abs(past) % chunk + chunk)
     return seen - freed
 
 
 def room(seen: Count, budget: Count, chunk: int) -> Count:
-    """Return how many tokens the head can take from that slot on, before it must evict again."""
+    """Return how many tokens the head can take from ``next_slot`` on, before it evicts again."""
     return budget - next_slot(seen, budget, chunk)
 
 

@@ -1,4 +1,8 @@
-"""One text in a cache: its token ids, its position, its pin, and what recall has done with it."""
+"""One text in a cache: its token ids, its position, its pin, and what recall has done with it.
+
+*Recall* prefills *spans* of evicted text again, and *restarts* a sequence from position 0 at the
+model's position limit. A token has no id if it came as an embedding; see ``tokens.py``.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +56,7 @@ class Sequence:
 
     @property
     def num_leading(self) -> int:
-        """The first tokens, which recall and restarts keep: the pinned ones, or attention sinks."""
+        """How many first tokens recall and restarts keep: the pinned ones, or attention sinks."""
         return max(self.pinned, SINKS)
 
     def is_prefix_of(self, tokens: np.ndarray) -> bool:
@@ -92,7 +96,7 @@ class Sequence:
 def recall_mismatch(sequences: Iterable[Sequence], made_with: Layout, ours: Layout) -> str | None:
     """Return why a model cannot go on from sequences that were made with another recall, or None.
 
-    It can if they have neither recalled a span nor restarted.
+    Other settings of recall do no harm if no sequence has recalled a span or restarted.
     """
     if made_with.recall == ours.recall or not any(x.recalled or x.skipped for x in sequences):
         return None

@@ -22,7 +22,10 @@ ANY_LENGTH = 2**31
 
 
 def slots_to_show(tokens: int) -> int:
-    """Round a number of tokens up to one of four sizes in each octave, so that shapes recur."""
+    """Round a number of tokens up, so that shapes recur: 64, 128, ... 512, 640, 768, 896, 1024, ...
+
+    The sizes are multiples of 64, with at most four from one power of two to the next.
+    """
     grain = max(64, 1 << max(tokens.bit_length() - 3, 0))
     return max(1, math.ceil(tokens / grain)) * grain
 
@@ -163,7 +166,10 @@ class KVStorage:
 def _fill(
     tensor: StateTensor, array: Array, rows: slice | Array, contents: Array | None, positions: Array
 ) -> None:
-    """Write ``contents``, which may have more slots or fewer, to some rows, and free the rest."""
+    """Write ``contents``, which may have more slots or fewer, to some rows. Free their other slots.
+
+    ``positions`` is what ``_free_positions`` gives for these rows. None for contents frees all.
+    """
     if contents is None or contents.shape[1:] != array.shape[1:]:
         if tensor.role is Role.POSITIONS:
             array[rows] = positions[:, :, : array.shape[2]]

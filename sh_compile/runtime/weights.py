@@ -35,10 +35,10 @@ class Weights:
         return Weights.known_as, (self.fingerprint(), self.behaviour())
 
     def match(self, fingerprint: str, behaviour: LogitFingerprint | None) -> bool:
-        """Whether these are the weights and the graph that a cache describes in this way."""
+        """Whether a cache's two fingerprints, of weights and of logits, are those of this model."""
         if fingerprint != self.fingerprint():
             return False
         if behaviour is None:
             return True
-        own = self.behaviour()
-        return own is None or own.is_like(behaviour)
+        model_behaviour = self.behaviour()
+        return model_behaviour is None or model_behaviour.is_like(behaviour)

@@ -1,6 +1,8 @@
 """The retriever that matches token ids: spans come back if they share rare tokens with a query.
 
-The query is the end of the prompt, and later the newest tokens of the reply.
+The query is the end of the prompt, and later the newest tokens of the reply. A *span* is a run of
+evicted tokens of a fixed length. A sequence has a few numbered *places* for spans in its cache,
+after its *leading* tokens, which are never evicted.
 """
 
 from collections.abc import Iterable
@@ -77,7 +79,7 @@ class LexicalRetriever:
         self.simhash.simhashes.tofile(folder / SIMHASHES)
 
     def _search(self, sequence: Sequence, query: np.ndarray, end: int) -> Search | None:
-        """Search the text from its leading tokens up to ``end``, if a span fits there."""
+        """Search the text after the leading tokens, up to ``end``. Return None if no span fits."""
         query = query[has_id(query)]
         if end - sequence.num_leading < self.span_length or not len(query):
             return None

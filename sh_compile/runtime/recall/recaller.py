@@ -1,4 +1,9 @@
-"""The part of an engine that recalls: it decides when to search, loads spans, and restarts."""
+"""The part of an engine that recalls: it decides when to search, loads spans, and restarts.
+
+To *recall* is to prefill *spans*, short runs of evicted text, again. A sequence has a few *places*
+for spans among its slots, and fewer if many of its first tokens are *pinned* against eviction. A
+*restart* (``restarts.py``) begins a sequence's positions anew at the model's limit.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -79,7 +84,7 @@ class Recaller:
         load_spans(self.executor, cache, spans)
 
     def recall_for_replies(self, cache: Cache, tokens: list[np.ndarray]) -> None:
-        """Bring back what the replies call for, before each row's next token, if any, is added."""
+        """Bring back what the replies call for. ``tokens`` has each row's next token, or none."""
         spans = {}
         for row, (sequence, token) in enumerate(zip(cache.sequences, tokens, strict=True)):
             if len(token) and self._can_recall(sequence):
@@ -105,7 +110,7 @@ class Recaller:
     # Restarting at the position limit.
 
     def restart_where_due(self, cache: Cache, coming: Mapping[int, np.ndarray]) -> dict[int, int]:
-        """Restart those of the rows in ``coming`` that must, before they get their coming tokens.
+        """Restart each row that has no room for a token. ``coming`` maps rows to their next tokens.
 
         Returns how many tokens each of these rows may then take before its next restart.
         """
@@ -124,8 +129,8 @@ class Recaller:
     ) -> list[np.ndarray]:
         """Take in each row's tokens up to its last restart among them, without running the model.
 
-        A restart drops the cache, so earlier tokens matter only for their own logits, and only
-        those of the last ``keep`` are wanted. Returns the tokens that are left.
+        A restart drops the cache, so earlier tokens matter only for their own logits. The last
+        ``keep`` tokens' logits are wanted, so these are never skipped. Returns the tokens left.
         """
         remainders = list(tokens)
         restarting = []

@@ -1,7 +1,8 @@
 """Takes slots from the eviction policy, for spans that come back into a full cache.
 
-Spans lie at the start of a head, and the policy's slots follow in order of age. To make room, the
-policy's slots move right, and the policy evicts a chunk whenever the head is full:
+A *span* is a run of evicted tokens that is prefilled again. Spans lie at the start of a KV head,
+after the pinned or sink tokens, and the policy's slots follow in order of age. To make room, the
+policy's slots move right, and the policy evicts a *chunk* of them whenever the head is full:
 
     before      | leading | a b c d e f g . |       one slot is free
     move        | leading | _ a b c d e f g |

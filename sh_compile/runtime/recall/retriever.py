@@ -14,7 +14,7 @@ Spans = Mapping[int, int]
 
 
 class Retriever(Protocol):
-    """Chooses spans of a sequence's own text. All spans have the layout's one length."""
+    """Chooses spans: runs of a sequence's own tokens, all of the length ``layout.recall.span``."""
 
     @property
     def message_ends(self) -> tuple[int, ...]:
@@ -35,4 +35,4 @@ class Retriever(Protocol):
         """Choose spans as a reply goes on, just before ``token`` is added. Usually none."""
 
     def save(self, folder: Path) -> None:
-        """Write the files that a folder needs to build this retriever again."""
+        """Write the files from which a saved or exported model builds this retriever again."""

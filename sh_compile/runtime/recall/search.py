@@ -1,8 +1,10 @@
 """Finds the spans of a text that match a query, where both are token ids.
 
-One pass over the text finds the most promising spans, the *candidates*, and only those are scored
-in full. As in BM25, a rare term weighs more, and a term counts once in a span. The *terms* are the
-query's tokens, which also match tokens that are like them, and its pairs of neighbouring tokens.
+A *span* is a run of tokens of a fixed length. One pass over the text finds the most promising
+spans, the *candidates*, and only those are scored in full.
+
+As in BM25, a rare term weighs more, and a term counts once in a span. The *terms* are the query's
+tokens, which also match similar tokens, and the query's pairs of neighbouring tokens.
 """
 
 import itertools
@@ -27,7 +29,7 @@ ANSWERED = 0.5  # what is left of a term's weight once a chosen span holds it
 class Search:
     """The scores of the spans of ``length`` tokens in ``text``, for one query.
 
-    The text may hold ``NO_ID``, and no span that holds it is chosen.
+    The text may hold ``NO_ID`` (-1), as for an image's tokens. No span that holds one is chosen.
     """
 
     def __init__(
@@ -51,7 +53,7 @@ class Search:
         rarity = self._rarity(np.bincount(text_columns, minlength=self.similarity.shape[1]))
         self.worth = self.similarity * np.minimum(rarity, rarity[self.column_of[query], None])
         is_repeated_later = [token in query[index + 1 :] for index, token in enumerate(query)]
-        self.worth[is_repeated_later] = 0
+        self.worth[is_repeated_later] = 0  # a token counts once, at its last place in the query
 
         token_ages = np.arange(len(query), dtype=np.float32)[::-1]
         self.term_ages = np.concatenate([token_ages, token_ages[1:]])  # the tokens, then the pairs
@@ -61,6 +63,7 @@ class Search:
         self.has_ids = (text[candidate_tokens] >= 0).all(1)
 
         token_scores, pair_matches = self._matches(text_columns[candidate_tokens])
+        # Candidates overlap, so one occurrence of a pair is in up to STRIDES of them.
         spans_with_pair = (pair_matches > 0).sum(1) / STRIDES
         self.pair_worth = PAIR_WEIGHT * self._rarity(spans_with_pair)[:, None]
         # [terms, candidates]
@@ -70,7 +73,7 @@ class Search:
         """Return the starts of up to so many spans that do not overlap, the best first."""
         chosen = []
         term_weights = np.ones(len(self.term_scores), np.float32)
-        best_term_scores = self.term_scores.max(1) + 1e-9
+        best_term_scores = self.term_scores.max(1) + 1e-9  # a divisor below, so never zero
         is_free = self.has_ids.copy()
         for half_life in itertools.islice(itertools.cycle(HALF_LIVES), count):
             recency = 0.5 ** (self.term_ages / half_life)

@@ -31,7 +31,10 @@ class SimHashTable:
 
 
 def _similar(words: np.ndarray, token: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the ids that are like a token, itself among them, and their similarities up to 1."""
+    """Return the ids that are like a token, itself among them, and their similarities up to 1.
+
+    ``words`` holds the SimHashes as uint64 [BITS / 64, vocabulary].
+    """
     if not words[:, token].any():
         return np.array([token]), np.ones(1, np.float32)
     differing_bits = np.bitwise_count(words ^ words[:, token, None]).sum(0, np.uint16)

@@ -2,8 +2,11 @@
 
     a head's slots:   | leading tokens | span | span | span | the policy's slots | free |
 
-Spans are prefilled in a small scratch cache, where they see only the attention sinks and each
-other. Prefilled against the evicted cache, the model does not find them again.
+A *span* is a run of evicted tokens, and its *place* is its number in the picture above. The
+*leading* tokens are the pinned ones, or else the first few, which are the attention *sinks*.
+
+Spans are prefilled in a small scratch cache, where they see only the sinks and each other. If they
+are prefilled against the evicted cache instead, the model does not find them again.
 """
 
 from collections.abc import Mapping
@@ -51,7 +54,7 @@ def load_spans(executor: Executor, cache: Cache, spans_by_row: Mapping[int, Span
                 start=sequence.num_leading + length * len(sequence.recalled),
                 count=length * (len(by_place) - len(sequence.recalled)),
             )
-            _copy_slots(scratch, source, cache, row, slots[source])
+            _copy_slots(scratch, source, cache, target=row, slots=slots[source])
             recalled = tuple(by_place[place] for place in range(len(by_place)))
             cache.update_sequence(row, recalled=recalled)
 
@@ -59,6 +62,7 @@ def load_spans(executor: Executor, cache: Cache, spans_by_row: Mapping[int, Span
 def span_lifetime(layout: Layout) -> int | None:
     """Return for how many tokens spans stay within every sliding window, if the model has one."""
     slots = layout.recall.slots if layout.recall else 0
+    # `_prefill_apart` puts the spans up to an eighth of a window before the next token.
     return min((window - window // 8 - slots for window in _windows(layout)), default=None)
 
 
@@ -117,7 +121,7 @@ def _sink_ids(sequence: Sequence) -> np.ndarray:
 
 
 def _rope_offset(sequence: Sequence, start: int) -> int:
-    """Return the sequence's rotary offset, as far as it leaves ``start`` after the sinks."""
+    """Return the sequence's rotary offset, raised if it would move ``start`` among the sinks."""
     return max(sequence.rope_offset, SINKS - start)
 
 
