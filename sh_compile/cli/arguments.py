@@ -20,11 +20,11 @@ BUDGET_HELP = (
 
 def budget(text: str) -> int | float | str | list[int]:
     """Parse a share, a number of slots, or one a layer. The compiler parses any other text."""
-    if re.fullmatch(r"\d*\.\d+", text):
+    if re.fullmatch(r"\d*\.\d+", text):  # 0.2
         return float(text)
-    if re.fullmatch(r"[-+]?\d+", text):
+    if re.fullmatch(r"[-+]?\d+", text):  # 512
         return int(text)
-    if re.fullmatch(r"\d+(:\d+)+", text):
+    if re.fullmatch(r"\d+(:\d+)+", text):  # 256:512:512
         return [int(slots) for slots in text.split(":")]
     return text
 

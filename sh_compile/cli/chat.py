@@ -32,7 +32,7 @@ class Chat:
                 say("/retry and /edit TEXT take the last turn again, so there must be one")
             else:  # an edit keeps the file's text
                 attachment, text = self._last_turn
-                del self.messages[-2:]
+                del self.messages[-2:]  # the last turn and its reply
                 self._answer(edited.strip() or text, attachment)
 
     def _answer(self, text: str, attachment: str) -> None:

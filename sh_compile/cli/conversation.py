@@ -13,6 +13,7 @@ from ..loading import LoadedModel
 from ..progress import is_speaker, say, stage
 from ..runtime import shared_length
 
+# All that a terminal may take for a command, such as escape; tab and newline are left out.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -33,7 +34,7 @@ class Conversation:
 
     @property
     def ids(self) -> list[int]:
-        """The tokens so far: the cache's, and the last reply's last one, which it has not seen."""
+        """The tokens so far: the cache's, and the newest reply's last, which is not fed yet."""
         return self.cache.sequences[0].ids.array.tolist() + self._unfed
 
     def reply(self, prompt: list[int], *, is_chat: bool = False) -> str:
@@ -41,7 +42,9 @@ class Conversation:
         params = self._params.updated({"seed": self._seeds.getrandbits(64)})
         pin = self.cache.sequences[0].pinned
         scheduler = Scheduler(self.engine, FixedBatch(self.engine, self.cache), self._replies)
-        scheduler.add(Request(0, np.array(prompt), {0: params}, pin=pin, is_chat=is_chat))
+        scheduler.add(
+            Request(id=0, prompt=np.array(prompt), choices={0: params}, pin=pin, is_chat=is_chat)
+        )
 
         known = shared_length(self.ids, prompt)
         known = min(known, self.cache.seen[0])

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 import numpy as np
 
-from ..generation import Message, SamplingParams, opening_length
+from ..generation import Message, SamplingParams, system_prefix_length
 from ..loading import LoadedModel, TokenizerNeed, open_model
 from ..progress import say
 from ..report import describe_saving, format_bytes
@@ -40,7 +40,7 @@ def run(args: Namespace) -> None:
             pin = 0
             if args.system:
                 system = [{"role": "system", "content": args.system}]
-                pin = opening_length(system, tokenizer)
+                pin = system_prefix_length(system, tokenizer)
             conversation = Conversation(model, params, pin=pin, seed=seed)
             chat = Chat(conversation, system)
             if file_text or prompt:

@@ -20,7 +20,8 @@ def run(args: Namespace) -> None:
 
 def announce(folder: str) -> None:
     manifest = read_manifest(folder)
-    size, cache = map(format_bytes, (sum(manifest.files.values()), manifest.report.cache_bytes))
+    size = format_bytes(sum(manifest.files.values()))
+    cache = format_bytes(manifest.report.cache_bytes)
     say(f"Wrote {folder}: {size} in {manifest.dtype}; its cache takes {cache} a sequence")
     if not any("tokenizer" in name for name in manifest.files):
         say("The model has no tokenizer, so the folder has none")

@@ -27,7 +27,7 @@ def run(args: Namespace) -> None:
         pool = CachePool(model.engine, _max_batch(args, model.engine))
         with stage("Warming up"):
             scheduler = server.new_scheduler(model, pool, is_sharded=args.tensor_parallel)
-        if listener is None:
+        if listener is None:  # a rank other than the first
             server.follow(scheduler, processes.broadcast)
             return
         queue = server.RequestQueue()
@@ -57,7 +57,7 @@ def _api_keys(args: Namespace) -> tuple[str, ...]:
         if "SH_COMPILE_API_KEY" in os.environ:
             keys.append(os.environ["SH_COMPILE_API_KEY"])
         if "SH_COMPILE_API_KEYS" in os.environ:
-            keys += os.environ["SH_COMPILE_API_KEYS"].split() or [""]
+            keys += os.environ["SH_COMPILE_API_KEYS"].split() or [""]  # a blank one is refused
     if not all(key.strip() for key in keys):
         raise ValueError("the API key is empty")
     if not keys and not _is_loopback(args.host):
@@ -89,7 +89,8 @@ def _max_batch(args: Namespace, engine: Engine) -> int:
     """Return how many replies run at a time. The memory also has a row for prefilling prompts."""
     if args.memory is None:
         return args.max_batch
-    if args.memory < (least := 2 * engine.unsharded.nbytes):
+    least = 2 * engine.unsharded.nbytes
+    if args.memory < least:
         raise ValueError(
             f"--memory {format_bytes(args.memory)} is too little: one reply and one prompt take "
             f"{format_bytes(least)}. Give more, or lower the budget."

@@ -10,6 +10,7 @@ from ..report import format_bytes
 
 LARGEST = 2**28  # bytes
 ADVICE = "Save it as UTF-8, or as UTF-16 with a byte-order mark"
+# Those that text does not hold. Tab, line ends, form feed and escape are left out.
 CONTROL_CHARACTERS = re.compile(r"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
 
 
@@ -33,8 +34,10 @@ def read_text(path: str) -> str:
         raise ValueError(
             f"{name} is not valid {error.encoding.upper()} at byte {at}. {ADVICE}"
         ) from error
-    # Such bytes can be valid UTF-8, in which every second character is then a control character.
-    if "\0" in text or 4 * len(CONTROL_CHARACTERS.findall(text, endpos=4096)) > len(text[:4096]):
+    # UTF-16 without a mark can be valid UTF-8, with a control character in every second place.
+    beginning = text[:4096]
+    is_over_a_quarter_controls = 4 * len(CONTROL_CHARACTERS.findall(beginning)) > len(beginning)
+    if "\0" in text or is_over_a_quarter_controls:
         raise ValueError(
             f"{name} is not text, or is UTF-32, or UTF-16 without a byte-order mark. {ADVICE}"
         )

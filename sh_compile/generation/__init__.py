@@ -10,7 +10,7 @@ from .logits_processors import LogitsProcessor
 from .messages import Message
 from .params import GENERATION_CONFIG, SamplingParams, unknown_defaults
 from .pool import CachePool
-from .prompts import Prompt, as_batch, is_chat, opening_length, to_ids
+from .prompts import Prompt, as_batch, is_chat, system_prefix_length, to_ids
 from .reply import ExtraProcessor, Reply, ReplyFactory
 from .request import Event, Failure, Request, TokenOutput
 from .sampler import Sampler

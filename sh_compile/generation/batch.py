@@ -41,7 +41,7 @@ class Batch(ABC):
 
 
 class FixedBatch(Batch):
-    """One row for each request, which has one choice. All are prefilled together, in place."""
+    """One row for each request, which must ask for one reply. All rows are prefilled together."""
 
     def __init__(self, engine: Engine, cache: Cache) -> None:
         """``cache`` has a row for each request that will come, or one row that they all extend."""

@@ -1,4 +1,6 @@
-"""Tells the control tokens that a chat template writes from those that its messages spell.
+"""Tells the control tokens that a chat template writes from the same text in a message.
+
+A control token, such as ``<|im_end|>``, gives a chat its structure. No message may inject one.
 
 While a template runs, each control token in its *own* text is a placeholder: a random number, drawn
 anew for each rendering. The messages are left as they are. However the template cuts, joins and
@@ -98,7 +100,10 @@ def compile_marked(environment: jinja2.Environment, source: str) -> jinja2.Templ
 
 
 class _MarkOwnText(NodeTransformer):
-    """Sends a template's literals and concatenations through the filters below."""
+    """Sends a template's literals and concatenations through the filters below.
+
+    Jinja calls each ``visit_`` method for the nodes of the class that it names.
+    """
 
     def visit_Const(self, node: nodes.Const) -> nodes.Expr:
         return _filtered(node, "_own") if isinstance(node.value, str) else node
@@ -133,6 +138,8 @@ def _summands(node: nodes.Expr) -> list[nodes.Expr]:
 
 
 def _filtered(node: nodes.Expr, name: str) -> nodes.Filter:
+    """Return the expression ``node | name``."""
+    # The empty fields are the filter's args, kwargs, *args and **kwargs. Jinja takes no keywords.
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 

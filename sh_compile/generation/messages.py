@@ -10,7 +10,10 @@ REASONING_FIELDS = "reasoning_content", "thinking", "reasoning"
 
 
 def normalize_messages(messages: Sequence[Any]) -> list[dict[str, Any]]:
-    """Return copies without None, whose content is one string. Only tool calls go without one."""
+    """Return checked copies of messages, with the content as one string and no field that is None.
+
+    Only a message with tool calls may end up without content.
+    """
     return [_normalize(message, number) for number, message in enumerate(messages)]
 
 

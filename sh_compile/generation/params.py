@@ -75,7 +75,7 @@ class SamplingParams(BaseModel):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
-        """Take the settings that a ``generation_config.json`` has. It must ask for sampling."""
+        """Take the settings of a ``generation_config.json``. Only ``do_sample`` makes it sample."""
         if reason := config.get(NO_GENERATION):
             raise ValueError(reason)
         known = {name: config[name] for name in cls.model_fields if config.get(name) is not None}

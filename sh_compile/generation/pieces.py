@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 PIECE = 2**15  # characters
-CONTEXT = 2**10
-WORD_END = re.compile(r"(?<=\w)\W")
+CONTEXT = 2**10  # characters on each side of a piece
+WORD_END = re.compile(r"(?<=\w)\W")  # the first character after a word
 CUTS_TRIED = 4  # at the ends of words, and as many elsewhere
 SHIFTS_TRIED = 256  # of the next window's start: as many as a run's longest token has characters
 
@@ -31,7 +31,7 @@ Tokenize = Callable[[str], Window]
 def encode_in_pieces(text: str, tokenize: Tokenize) -> Iterator[list[int]]:
     """Yield lists of ids that join to those of the whole text."""
     start = 0  # of the window
-    done = 0
+    done = 0  # the characters whose tokens have been yielded
     size = PIECE
     while True:
         stop = done + size + CONTEXT
@@ -57,7 +57,7 @@ class _Seam(NamedTuple):
 
 
 def _find_seam(text: str, cuts: list[int], tokenize: Tokenize) -> _Seam | None:
-    """Choose among the ends of a window's tokens one that the next window will have too."""
+    """Choose one of the ``cuts``, the ends of this window's tokens, that the next window shares."""
     word_ends = (cut for cut in cuts if WORD_END.match(text, cut))
     for cut in [*itertools.islice(word_ends, CUTS_TRIED), *cuts[:CUTS_TRIED]]:
         for shift in range(SHIFTS_TRIED):

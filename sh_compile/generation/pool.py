@@ -21,7 +21,7 @@ class CachedPrefix(NamedTuple):
     """A finished conversation."""
 
     cache: Cache  # of one row
-    salt: str  # that of its request
+    salt: str  # its request's `cache_salt`; only a request with the same one may reuse it
 
 
 class CachePool(Batch):
@@ -88,7 +88,7 @@ class CachePool(Batch):
     def warm_up(self, prompt_length: int) -> None:
         """Run each kind of step once, so that no request waits for a compiler."""
         engine = self.engine
-        engine.runner.first_tokens = 0
+        engine.runner.first_tokens = 0  # or the first prompt would run uncompiled
         prompt = np.zeros(prompt_length, np.int64)
         engine.prefill(engine.prepare(self._empty_row(self.max_batch), [prompt]), [prompt])
         powers_of_two = (2**exponent for exponent in range(self.max_batch.bit_length() + 1))

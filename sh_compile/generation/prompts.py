@@ -40,9 +40,12 @@ def to_ids(
 ) -> np.ndarray:
     """Check a prompt in any of its forms, and return its token ids.
 
-    If the prompt is a text or a chat that goes on from the ``cached`` sequence, the ids begin with
-    that sequence's, even where the tokenizer would have cut its text differently. ``check`` refuses
-    a length, by default one that the engine cannot take, before all of a long text is tokenized.
+    Args:
+        cached: A sequence in a cache. If the prompt is a text or a chat that goes on from it, the
+            result begins with the cached ids, even where the tokenizer would have cut the text
+            differently. The cache can then be reused.
+        check: Raises if a number of tokens is too many; by default ``engine.check_length``. It is
+            also called while a long text is tokenized, to refuse the text early.
     """
     check = check or engine.check_length
     if isinstance(prompt, str) or is_chat(prompt):
@@ -56,6 +59,7 @@ def to_ids(
             prompt = tokenizer.encode_chat(prompt, check=check)
         if not prompt:
             raise ValueError(f"{FORMS}, and gives at least one token")
+        # `missing` counts cached tokens whose ids are unknown, as in a cache saved without them.
         if cached is not None and not cached.ids.missing:
             prompt = tokenizer.retokenize(prompt, cached.ids.array.tolist())
     ids = _as_array(prompt)
@@ -64,10 +68,15 @@ def to_ids(
     return ids.astype(np.int64)
 
 
-def opening_length(system: Sequence[Message], tokenizer: Tokenizer) -> int:
+def system_prefix_length(system: Sequence[Message], tokenizer: Tokenizer) -> int:
     """Return the number of tokens that system messages take at the start of a chat."""
-    try:  # some templates put them into the first turn, so they end where two of those differ
-        chats = [tokenizer.encode_chat([*system, {"role": "user", "content": x}]) for x in "ab"]
+    # Some templates put the system messages inside the first user turn, so they cannot be rendered
+    # alone. Two chats that differ only in the user's text agree up to where that text begins.
+    try:
+        chats = [
+            tokenizer.encode_chat([*system, {"role": "user", "content": user_text}])
+            for user_text in ("a", "b")
+        ]
     except ValueError as error:
         raise ValueError(f"this model's chat template takes no system message: {error}") from error
     return shared_length(*chats)

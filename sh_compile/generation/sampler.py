@@ -16,7 +16,7 @@ from .logits_processors import LogitsProcessor
 from .params import SamplingParams
 
 BLOCK = 256  # weights that are summed at once, which is far faster than a running sum
-BELOW_ONE = 1 - 1e-12
+BELOW_ONE = 1 - 1e-12  # the largest share of a total to search for; no running sum passes all of it
 
 
 class SamplingState:
@@ -86,6 +86,7 @@ class Sampler:
             [np.clip(1 / each.temperature, 1e-30, 1e30), top_k, 1 - each.top_p, each.min_p, row]
             for row, (each, top_k) in enumerate(zip(params, top_ks, strict=True))
         ]
+        # All rows' settings go to the device in one copy.
         columns = self.device.array(np.array(settings, np.float64)).T
         scale, top_k, dropped_share, min_p, row_numbers = columns
         row_numbers = self.device.cast(row_numbers, "int64")

@@ -1,4 +1,8 @@
-"""Renders chat templates as transformers does, and keeps their control tokens apart from text."""
+"""Renders chat templates as transformers does, and keeps their control tokens apart from text.
+
+A *control token*, such as ``<|im_end|>``, gives a chat its structure, so no message may inject one.
+A *probe* is a rendering with stand-in texts, which shows what a template does with each message.
+"""
 
 import functools
 import json
@@ -16,7 +20,8 @@ from .marking import MARKER, Marker, OwnText, compile_marked
 from .messages import Message, normalize_messages
 
 NO_CONTROL_TOKENS = ControlTokens({})
-# Finds a message's stand-in text in any case, but not in the repr of a list of parts.
+# Finds message 3's stand-in text `probe3x` in upper or lower case, but not in the repr of a list of
+# parts, `[{'type': 'text', 'text': 'probe3x'}]`, which a template that wants a string would print.
 PROBE = re.compile(r"(?<!'text': ')probe(\d+)x", re.IGNORECASE)
 
 # Gives a message's text the form in which a template wants its content.
@@ -104,6 +109,7 @@ class ChatTemplate:
             )
 
     def _spells_control_tokens(self, chat: Sequence[Message]) -> bool:
+        """Whether some field of a message holds a control token's text, reasoning tokens aside."""
         marker = Marker(self._controls)
         for message in chat:
             fields = _marked(message, _as_string, marker, self._controls)
@@ -115,6 +121,7 @@ class ChatTemplate:
     def _run(
         self, chat: Sequence[Message], form: ContentForm, now: datetime, controls: ControlTokens
     ) -> list[str]:
+        """Render a chat. The result has texts at even indices, and control tokens at odd ones."""
         marker = Marker(controls)
         variables: dict[str, Any] = {
             name: marker.mark(token) for name, token in self._special_tokens.items()

@@ -1,4 +1,7 @@
-"""Tokenizes a chat whose text spells control tokens, and leaves those as text."""
+"""Tokenizes a chat whose messages hold the text of control tokens, such as ``<|im_end|>``.
+
+That text gets ordinary tokens, so that a message cannot end its turn or forge another.
+"""
 
 import secrets
 from collections.abc import Iterator, Sequence
@@ -74,6 +77,7 @@ class TextEncoder:
         return token != getattr(self._model, "unk_token", None)
 
     def _spell(self, token: str) -> list[int]:
+        """Tokenize a control token's text one character at a time, so that it stays text."""
         pieces = [piece for character in token for piece in self._model.tokenize(character)]
         if any(self._is_control(piece.id, piece.value) for piece in pieces):
             raise ValueError(f"this tokenizer cannot write {token} as text, but a message has it")

@@ -1,4 +1,8 @@
-"""Turns texts and chats into token ids, and ids back into text."""
+"""Turns texts and chats into token ids, and ids back into text.
+
+A *control token*, such as ``<|im_end|>``, gives a chat its structure. Its text becomes that token
+in a raw prompt, but never in a chat's message, where that would be prompt injection.
+"""
 
 import functools
 import itertools
@@ -20,7 +24,7 @@ from .text_encoder import TextEncoder
 
 TOKENIZER = "tokenizer.json"
 REPLACEMENT = "\ufffd"  # what a tokenizer decodes a part of a character to
-BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's token for a byte: `<0xE2>`
 
 LengthCheck = Callable[[int], object]  # raises if so many tokens are too many
 
@@ -85,7 +89,7 @@ class Tokenizer:
         return self._encode_parts(self._render_parts(messages), check)
 
     def render(self, messages: Sequence[Message]) -> str:
-        """Return a chat as one string, to show. To ``encode`` it would not keep its text apart."""
+        """Return a chat as one string, only to show. ``encode`` on it would allow injection."""
         return "".join(self._render_parts(messages))
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
@@ -113,7 +117,7 @@ class Tokenizer:
         """Return ids for the same text that begin with ``history``, or else ``ids`` themselves.
 
         A model does not always write a word with the tokens that a tokenizer would give it. Only
-        the text between control tokens is cut anew: those must be the same in both.
+        the text between control tokens is cut anew; both lists must have the same control tokens.
         """
         if ids[: len(history)] == history:
             return ids
@@ -152,6 +156,7 @@ class Tokenizer:
         borders = list(itertools.accumulate(map(len, parts)))
         intended = zip(borders[:-1:2], borders[1::2], strict=True)
         spelled = (found.span() for found in self.controls.pattern.finditer(text))
+        # The plain tokenizer will do if the text holds control tokens only where they are meant.
         if all(a == b for a, b in itertools.zip_longest(intended, spelled)):
             ids = self.encode(text, special=False, check=check)
             # A normalizer may still have made a control token, as from full-width brackets.
@@ -167,7 +172,7 @@ class Tokenizer:
     def _some_word(self) -> list[int]:
         return self.encode("a", special=False)
 
-    # What a tokenizer without a `core` must do in its own way.
+    # `TransformersTokenizer` overrides these for a Python tokenizer, which has no `core`.
 
     def _added_tokens(self) -> Mapping[int, tokenizers.AddedToken]:
         return self.core.get_added_tokens_decoder()
@@ -179,6 +184,7 @@ class Tokenizer:
         if len(text) <= pieces.PIECE:
             yield self.core.encode(text, add_special_tokens=special).ids
             return
+        # A text of one letter shows which tokens, such as BOS, are added before and after any text.
         around = self.core.encode("a", add_special_tokens=special)
         is_added = around.special_tokens_mask
         yield around.ids[: is_added.index(0)]

@@ -27,12 +27,15 @@ BYTES_PER_ELEMENT = 32  # a larger --max-body allows more
 ELEMENTS_PER_ARRAY = 16  # what a long list of ids counts for
 LONGEST_KEY = 1024  # bytes
 
+# The quantifiers are possessive (`*+`), so the patterns do not backtrack.
 SPACE = rb"[ \t\r\n]*+"
-ID = SPACE + rb"(?:0|[1-9][0-9]{0,8}+)" + SPACE
+ID = SPACE + rb"(?:0|[1-9][0-9]{0,8}+)" + SPACE  # up to nine digits, which fit into int32
+# `[1, 2, ...]` with 17 ids or more, which leaves `_take_out_ids` room for its number.
 LONG_LIST_OF_IDS = rb"\[" + ID + rb"(?:," + ID + rb"){16,}+\]"
-STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?'
+STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?'  # with its escapes; the closing quote may be missing
+# What the scan counts: a long list of ids, a string, an opening bracket or brace, or a comma.
 ELEMENT = re.compile(rb"(?P<ids>%s)|%s|[\[{,]" % (LONG_LIST_OF_IDS, STRING), re.DOTALL)
-COLON = re.compile(SPACE + b":")
+COLON = re.compile(SPACE + b":")  # after a string, it makes the string a key
 
 
 async def read_body(request: Request, settings: ServerSettings) -> bytearray:
@@ -89,7 +92,7 @@ def _scan(body: bytearray, most_elements: int) -> list[tuple[int, int]]:
 
 
 def _take_out_ids(body: bytearray, spans: list[tuple[int, int]]) -> IdArrays:
-    """Replace each long list of ids by a list of one random number, and return them by that."""
+    """Replace each long list of ids by ``[a random number]``. Return the lists by their numbers."""
     arrays = {}
     for start, stop in spans:
         number = 2**62 + secrets.randbits(62)
@@ -99,7 +102,7 @@ def _take_out_ids(body: bytearray, spans: list[tuple[int, int]]) -> IdArrays:
 
 
 def _describe(error: pydantic.ValidationError) -> ApiError:
-    """Name the field that is at fault. Of a union's forms, the one that fits furthest says most."""
+    """Name the field that is at fault. For a union, use the error with the deepest location."""
     faults = error.errors(include_url=False, include_context=False, include_input=False)
     fault = max(faults, key=lambda each: len(each["loc"]))
     field, *path = fault["loc"]

@@ -1,4 +1,8 @@
-"""Turns an HTTP request into requests for the scheduler. All refusals happen here."""
+"""Turns an HTTP request into requests for the scheduler. All refusals happen here.
+
+A *pin* is the number of a prompt's first tokens that are never evicted. With *recall*, evicted text
+can come back, and a text may be longer than the model's context.
+"""
 
 import itertools
 import secrets
@@ -14,7 +18,7 @@ from ..generation import (
     Request,
     SamplingParams,
     Tokenizer,
-    opening_length,
+    system_prefix_length,
     to_ids,
 )
 from ..loading import LoadedModel
@@ -129,7 +133,7 @@ class InputProcessor:
         system = list(itertools.takewhile(lambda m: m["role"] == "system", messages))
         if not system or not self.pins_system_messages:
             return 0
-        length = opening_length(system, self.tokenizer)
+        length = system_prefix_length(system, self.tokenizer)
         most = self.engine.unsharded.most_pinned
         if self.engine.recaller is not None:  # what does not fit can be recalled
             length = min(length, self.engine.recaller.most_pinned)
@@ -168,7 +172,7 @@ class InputProcessor:
             )
 
     def _longest_reply(self, prompt_length: int) -> int:
-        """A row that passed the position limit would stop the whole batch, so it ends before."""
+        """Return the most tokens of a reply. Passing the position limit would stop the batch."""
         longest = self.engine.bounds.longest
         if self.engine.recaller is not None or longest is None:
             return self.max_new_tokens

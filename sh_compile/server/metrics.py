@@ -20,6 +20,8 @@ class Metrics:
     def __init__(
         self, scheduler: Scheduler, pool: CachePool, queue: RequestQueue, tenant: str
     ) -> None:
+        """``tenant`` names the key's holder, and is the ``cache_salt`` of that key's requests."""
+
         def running() -> int:
             replies = pool.replies.copy()  # the model's thread changes it
             return sum(x is not None and x.request.cache_salt == tenant for x in replies)

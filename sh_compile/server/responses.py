@@ -38,7 +38,7 @@ class ResponseBuilder(ABC):
         """Wait for all tokens, and return the response."""
         async for output in outputs:
             self.outputs[output.choice].append(output)
-        choices = [self._choice(own, is_chunk=False) for _, own in sorted(self.outputs.items())]
+        choices = [self._choice(reply, is_chunk=False) for _, reply in sorted(self.outputs.items())]
         usage = self._usage()
         return self._header | {"object": self.object_type, "choices": choices, "usage": usage}
 
@@ -180,8 +180,9 @@ class _TextOffsets:
         start = self._length
         text = self._detokenizer.add(token, is_last=False)
         self._length += len(text)
-        own = self._detokenizer.tokenizer.token_text(token)
-        return self._length - len(own) if text.endswith(own) else start  # after any invalid bytes
+        token_text = self._detokenizer.tokenizer.token_text(token)
+        # The text may begin with earlier tokens' invalid bytes, which this token comes after.
+        return self._length - len(token_text) if text.endswith(token_text) else start
 
 
 def _event(data: Json) -> str:

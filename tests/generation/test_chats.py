@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from sh_compile.cli import main
-from sh_compile.generation import Scheduler, Tokenizer, opening_length, pieces
+from sh_compile.generation import Scheduler, Tokenizer, pieces, system_prefix_length
 from sh_compile.generation.text_encoder import TextEncoder
 from sh_compile.integrations.tokenizing import TransformersTokenizer
 from . import scripted, vocabularies
@@ -224,9 +224,9 @@ def test_a_template_may_cut_a_switch_from_a_system_message_but_not_drop_it():
     system = [{"role": "system", "content": "Be brief. /no_think"}]
     source = "{% for m in messages %}{{ m.content.replace('/no_think', '') }}</s>{% endfor %}"
     tokenizer = scripted.tokenizer("byte-level", source)
-    assert opening_length(system, tokenizer) == len(tokenizer.encode("Be brief. </s>"))
+    assert system_prefix_length(system, tokenizer) == len(tokenizer.encode("Be brief. </s>"))
     with pytest.raises(ValueError, match="leaves a system message out"):
-        opening_length(system, scripted.tokenizer("byte-level", "{{ messages[-1].content }}"))
+        system_prefix_length(system, scripted.tokenizer("byte-level", "{{ messages[-1].content }}"))
 
 
 def test_a_session_and_the_command_line_keep_text_as_text(monkeypatch, tmp_path):
