@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-# In the words of Python, torch on a GPU and on a CPU, and ONNX Runtime.
+# How Python, torch on a GPU and on a CPU, and ONNX Runtime report a lack of memory.
 OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|bad_alloc|Failed to allocate")
 HOW_TO_CALL = (
     "If the model does not take ids as [batch, tokens] and nothing else, say how it is called, as "

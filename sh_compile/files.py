@@ -46,21 +46,23 @@ class FileKind(NamedTuple):
 
 
 def _beside(path: Path, suffix: str) -> Path:
-    """Return a scratch name beside the path, which says which process it belongs to."""
+    """Return a scratch name beside the path: ``.NAME.RANDOM-PID-START_TIME.SUFFIX``."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}-{_identity(os.getpid())}.{suffix}")
 
 
 def _identity(pid: int) -> str:
+    """Name a process by its id and its start time, since ids are reused."""
     return f"{pid}-{int(psutil.Process(pid).create_time())}"
 
 
 def _leftovers(path: Path, suffix: str) -> Iterator[Path]:
     """Yield the scratch files that killed processes have left beside a path."""
+    # The names that `_beside` makes. Group 1 is the process's identity, and group 2 its id.
     form = re.compile(rf"\.{re.escape(path.name)}\.[0-9a-f]{{8}}(?:-((\d+)-\d+))?\.{suffix}")
     for found in path.parent.glob(f".*.{suffix}"):
         if match := form.fullmatch(found.name):
             with suppress(psutil.Error):
-                if match[1] and match[1] == _identity(int(match[2])):
+                if match[1] and match[1] == _identity(int(match[2])):  # it is still running
                     continue
             yield found
 

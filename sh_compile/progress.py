@@ -9,7 +9,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-IN_LOGS = contextvars.ContextVar("IN_LOGS", default=False)  # whether to show it without a terminal
+# Whether to print progress as lines where there is no terminal, as the command line does.
+IN_LOGS = contextvars.ContextVar("IN_LOGS", default=False)
 _DRAWING = threading.Lock()
 
 

@@ -136,6 +136,8 @@ class Session:
             ids = to_ids(prompt, self.tokenizer, self.engine, sequence)
             params = self._defaults.updated({**settings, **per_row[row]})
             self._replies.check(params)
-            request = Request(0, ids, {row: params}, pin=pins[row], is_chat=is_chat(prompt))
+            request = Request(
+                id=0, prompt=ids, choices={row: params}, pin=pins[row], is_chat=is_chat(prompt)
+            )
             scheduler.add(request)
         return Stream(scheduler, is_batch=is_batch, has_text=self.tokenizer is not None)

@@ -22,6 +22,7 @@ class Decoding:
         self.cache = cache
         self._prompt_logits: Tensor | None = prompt_logits
         self._is_finished: Tensor | None = None
+        # Gives [2, batch] on the CPU: each row's newest token, and whether the row has finished.
         self._newest: Callable[[], np.ndarray] | None = None
 
     def watch(self, criteria: Iterable[Any]) -> StoppingCriteriaList:
@@ -30,7 +31,7 @@ class Decoding:
 
     def next_logits(self, input_ids: Tensor) -> Tensor:
         """Return the logits [batch, vocabulary] that follow the history ``input_ids``."""
-        if self._prompt_logits is not None:
+        if self._prompt_logits is not None:  # the first call, which the prefill has answered
             logits = self._prompt_logits
             self._prompt_logits = None
             return logits

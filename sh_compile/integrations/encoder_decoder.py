@@ -1,4 +1,8 @@
-"""An encoder-decoder, called as in transformers. Its decoder's self-attention has the budget."""
+"""An encoder-decoder, called as in transformers.
+
+Only the decoder's self-attention has a *budget*, a fixed number of cache slots, and evicts. The
+cross-attention keys and values, the *encoder KV*, are kept whole with each sequence of the cache.
+"""
 
 from __future__ import annotations
 
@@ -19,8 +23,10 @@ from .outputs import IGNORED_LABEL, Output, mean_loss
 
 
 class BudgetedEncoderDecoder(BudgetedModel):
-    """Runs the model's own encoder once for each sequence, which keeps the keys made from it."""
+    """Runs the original's encoder once for each sequence, and the compiled decoder after it."""
 
+    # Set by `BudgetedModel`. Its `model` is the transformers model, `encode` runs that model's
+    # encoder, and `sources` turns the encoder's output into each row's encoder KV.
     input_encoder: Seq2SeqEncoder
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -33,6 +39,7 @@ class BudgetedEncoderDecoder(BudgetedModel):
         return self.input_encoder.model.base_model
 
     def get_encoder(self, *args: Any, **kwargs: Any) -> nn.Module:
+        """Return the original's encoder, as this method of ``PreTrainedModel`` does."""
         return self.input_encoder.model.get_encoder()
 
     @torch.compiler.disable
@@ -51,7 +58,11 @@ class BudgetedEncoderDecoder(BudgetedModel):
         return_dict: bool | None = None,
         **others: Any,
     ) -> Output | tuple[Any, ...]:
-        """Add ``decoder_input_ids`` to a cache. A used one remembers the encoder's input."""
+        """Add ``decoder_input_ids`` to a cache, and return their logits and the cache.
+
+        A used cache has its encoder KV, so later calls need not give the encoder's input again.
+        """
+        # Only `generate` gives `decoding`, its loop's state. `input_ids` is then the decoder's.
         if others.get("decoding") is not None:
             return super().forward(input_ids, **others)
         encoder_input = others.pop(self.main_input_name, input_ids)
@@ -102,6 +113,7 @@ class BudgetedEncoderDecoder(BudgetedModel):
         cache = self.engine.check_cache(cache or self.new_cache(len(new)), len(new))
         old = [sequence.encoder_kv for sequence in cache.sequences]
         for row, (old_kv, new_kv) in enumerate(zip(old, new, strict=True)):
+            # `arrays[0]` is the first layer's keys, by which two inputs are told apart.
             if old_kv and not torch.equal(old_kv.arrays[0], new_kv.arrays[0]):
                 raise ValueError(
                     f"row {row} of the cache was begun with another input to the encoder"
@@ -110,7 +122,8 @@ class BudgetedEncoderDecoder(BudgetedModel):
             cache.update_sequence(row, encoder_kv=old_kv or new_kv)
         return cache
 
-    # The steps of `generate` that differ from a decoder's.
+    # The parts of `generate` that differ from a decoder's. `_process_prompts` and `_begin` override
+    # our `BudgetedGenerationMixin`. The others are hooks of transformers' `GenerationMixin`.
 
     def _process_prompts(self, inputs: Tensor | None, kwargs: dict[str, Any]) -> Tensor | None:
         """Return the encoder's input, which the encoder checks itself."""
@@ -126,6 +139,7 @@ class BudgetedEncoderDecoder(BudgetedModel):
         model_input_name: str,
         generation_config: GenerationConfig,
     ) -> dict[str, Any]:
+        """Run the encoder before the decoding loop, and add its output to the keywords."""
         inputs = {model_input_name: inputs_tensor}
         encoder_outputs = self.input_encoder.encode(inputs, model_kwargs.get("attention_mask"))
         return model_kwargs | {"encoder_outputs": encoder_outputs}
@@ -136,6 +150,7 @@ class BudgetedEncoderDecoder(BudgetedModel):
     )
 
     def _begin(self, input_ids: Tensor, kwargs: dict[str, Any]) -> Decoding:
+        """Put the encoder KV into the cache, and then prefill the decoder's prompts."""
         config = kwargs["generation_config"]
         copies = max(config.num_beams or 1, config.num_return_sequences or 1)
         encoder_outputs = kwargs.pop("encoder_outputs")

@@ -25,6 +25,7 @@ from .refusals import REFUSED, refuse_keywords, refuse_settings
 # The keyword under which this version of transformers passes a cache around.
 _PARAMETERS = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 CACHE = "cache" if "cache" in _PARAMETERS else "past_key_values"
+# The parameters of transformers' `generate` after `self` and `inputs`.
 _POSITIONAL_ARGUMENTS = list(inspect.signature(GenerationMixin.generate).parameters)[2:]
 
 # What `generate` adds to the keywords, for `_begin`.
@@ -66,7 +67,7 @@ class BudgetedGenerationMixin(GenerationMixin):
         if pin is not None:
             kwargs["pins"] = pin_per_row(pin, 1 if tokens is None else len(tokens))
 
-        def applies_to_us(record: logging.LogRecord) -> bool:
+        def applies_to_us(record: logging.LogRecord) -> bool:  # padding may be on either side
             return "right-padding was detected" not in record.getMessage()
 
         logger = logging.getLogger(GenerationMixin.__module__)
@@ -108,7 +109,7 @@ class BudgetedGenerationMixin(GenerationMixin):
         kwargs["attention_mask"] = processed.mask.long().to(self.engine.device.name)
         return processed.tokens
 
-    # The methods of GenerationMixin, in the order in which it calls them.
+    # The hooks of transformers' GenerationMixin, in the order in which it calls them.
 
     def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
         config, model_kwargs = super()._prepare_generation_config(*args, **kwargs)
@@ -131,7 +132,10 @@ class BudgetedGenerationMixin(GenerationMixin):
         return torch.from_numpy(np.stack([unmask_generated_pads(*row) for row in rows])).to(mask)
 
     def _prepare_generated_length(self, *args: Any, **kwargs: Any) -> GenerationConfig:
-        """transformers cuts a default length to the model's positions, which recall outlasts."""
+        """With recall, keep transformers from cutting a default length to the position limit.
+
+        A sequence then restarts at that limit, and so may have any length.
+        """
         config = kwargs.get("generation_config") or args[0]
         if self.engine.recaller is not None and config.max_new_tokens is None:
             if kwargs.get("has_default_max_length"):
@@ -162,6 +166,8 @@ class BudgetedGenerationMixin(GenerationMixin):
         transformers inspects this signature to see which inputs the model takes.
         """
         return {"input_ids": input_ids, "decoding": kwargs["decoding"]}
+
+    # Our own methods, which `_sample` and `_beam_search` call before transformers' loop.
 
     def _begin(self, input_ids: Tensor, kwargs: dict[str, Any]) -> Decoding:
         """Make all checks, then prefill the prompts, and put the cache into the loop's ``kwargs``.

@@ -112,6 +112,7 @@ class InputProcessor:
 
         # An id takes the offset of the token before it. A text token that has another offset must
         # therefore go in as an embedding too.
+        # Padding by (1, -1) shifts the tokens' axis right by one.
         inherited = pad(moved.amax(2, keepdim=True), (0, 0, 1, -1))
         follows_padding = ~pad(is_real, (1, -1), value=True) & (counted > 0)
         has_own_offset = (moved != inherited).any(2) | (follows_padding & bool(moved.any()))

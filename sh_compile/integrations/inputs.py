@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..runtime import Bounds, Cache, Sequence
 
-MOST_GUESSES = 4096
+MOST_GUESSES = 4096  # subsets of the runs of pad ids that `unmask_generated_pads` tries
 
 
 def check_tokens(tokens: object, mask: object, vocab_size: int) -> tuple[Tensor, Tensor]:
@@ -53,6 +53,7 @@ def unmask_generated_pads(ids: np.ndarray, guess: np.ndarray, sequence: Sequence
     Runs of pad ids are shown until the ids begin with the cached ``sequence``. If no choice of runs
     achieves that, the ``guess`` stands.
     """
+    # The (start, stop) of each run of zeros in the mask.
     edges = np.flatnonzero(np.diff(guess, prepend=1, append=1)).reshape(-1, 2)
     shown_before = np.cumsum(guess)
     runs = [slice(start, stop) for start, stop in edges if shown_before[start] <= sequence.seen]

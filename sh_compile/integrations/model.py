@@ -1,4 +1,8 @@
-"""The object that users get: an engine with the interface of a transformers model."""
+"""The object that users get: an engine with the interface of a transformers model.
+
+The cache has a *budget*, a fixed number of slots for each KV head, and evicts to stay within it.
+*Recall* brings evicted text back, and a *pin* keeps a sequence's first tokens from being evicted.
+"""
 
 from __future__ import annotations
 
@@ -193,6 +197,7 @@ class BudgetedModel(SavingMixin, PreTrainedModel, BudgetedGenerationMixin):
         return logits.clone(), (*[None] * layers, last.to(self.dtype, copy=True))
 
     def _refusing_gradients(self, logits: Tensor) -> Tensor:
+        """Return logits whose backward pass raises, if any weight expects a gradient."""
         if not torch.is_grad_enabled():
             return logits
         trained = next((weight for weight in self.parameters() if weight.requires_grad), None)

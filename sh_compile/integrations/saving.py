@@ -29,7 +29,7 @@ class SavingMixin:
     ranks: Ranks | None
     input_encoder: Encoder | None
     name_or_path: str
-    subfolders: tuple[str, ...] = ("",)  # of that, which the original may have been loaded from
+    subfolders: tuple[str, ...] = ("",)  # of `name_or_path`, where the original may have come from
     config: PreTrainedConfig
     generation_config: GenerationConfig
 

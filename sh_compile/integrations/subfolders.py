@@ -26,9 +26,10 @@ def find_subfolders(name: str, model: nn.Module) -> tuple[str, ...]:
     if len({subfolder for subfolder, _ in checkpoints}) < 2:
         return (checkpoints[0][0] if checkpoints else "",)
     matrices = [x for x in model.parameters() if type(x) is nn.Parameter and x.ndim == 2]
-    own = {_sample(matrix.detach()) for matrix in matrices if not matrix.is_meta}
-    matches = [_count_matches(folder, own) for _, folder in checkpoints]
+    model_samples = {_sample(matrix.detach()) for matrix in matrices if not matrix.is_meta}
+    matches = [_count_matches(folder, model_samples) for _, folder in checkpoints]
     best = max(count or 0 for count in matches)
+    # A checkpoint that cannot be read, whose count is None, cannot be ruled out.
     likely = [
         x for (x, _), count in zip(checkpoints, matches, strict=True) if count in (best, None)
     ]
@@ -59,7 +60,7 @@ def _checkpoints(name: str) -> Iterator[tuple[str, Path]]:
                 yield "/".join(folder.relative_to(root).parts), folder
 
 
-def _count_matches(folder: Path, own: set[tuple[float, ...]]) -> int | None:
+def _count_matches(folder: Path, model_samples: set[tuple[float, ...]]) -> int | None:
     """Count a checkpoint's matrices that the model has. Return None if it cannot be read."""
     paths = list(folder.glob("model*.safetensors"))  # the other format is a pickle
     found = set()
@@ -70,7 +71,7 @@ def _count_matches(folder: Path, own: set[tuple[float, ...]]) -> int | None:
                 found |= {_sample(x) for x in tensors if len(x.get_shape()) == 2}
     except (OSError, safetensors.SafetensorError):
         return None
-    return len(found & own) if paths else None
+    return len(found & model_samples) if paths else None
 
 
 def _sample(matrix: Tensor) -> tuple[float, ...]:

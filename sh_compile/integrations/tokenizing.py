@@ -54,7 +54,7 @@ class TransformersTokenizer(Tokenizer):
             yield from super()._encode_apart(parts)
             return
         for index, part in enumerate(parts):
-            if index % 2:
+            if index % 2:  # texts and control tokens alternate
                 yield [self.controls.id_of[part]]
                 continue
             ids = self.wrapped.encode(

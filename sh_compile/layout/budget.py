@@ -91,6 +91,7 @@ Parsed = Sized | Share
 
 
 def default_budget(context_length: int | None) -> int:
+    """Return a fifth of the context length, from 128 to 4096 slots; 1024 if there is none."""
     return 1024 if context_length is None else min(max(context_length // 5, 128), 4096)
 
 
@@ -146,7 +147,8 @@ def lay_out(
     cache_spec: CacheSpec, budget: Sized, chunk: int | None, policy: PolicySpec, kv_bits: int | None
 ) -> Layout:
     """Return the layout of a model's state under a budget."""
-    heads = [store.heads for store in cache_spec.stores]
+    heads = [store.heads for store in cache_spec.stores]  # a store is a layer's keys and values
+    # Each form of budget becomes a more general one, and in the end a `Plan`.
     if isinstance(budget, Bytes):
         budget = _slots_in_bytes(cache_spec, budget.count, chunk, policy, kv_bits)
     if isinstance(budget, Ramp):
@@ -178,6 +180,8 @@ def smallest_share(mean: int, chunk: int, policy: PolicySpec) -> int:
 
 
 def _ramp(mean: int, layers: int, chunk: int, policy: PolicySpec) -> tuple[int, ...]:
+    """Return each layer's budget. They rise evenly, and differ from the mean by whole chunks."""
+    # How many chunks the first layer lies below the mean, and the last above it.
     reach = min(mean // 2, mean - smallest_share(mean, chunk, policy)) // chunk
     half = (layers - 1) / 2
     return tuple(mean + chunk * round(reach * (i - half) / (half or 1)) for i in range(layers))
@@ -186,6 +190,8 @@ def _ramp(mean: int, layers: int, chunk: int, policy: PolicySpec) -> tuple[int, 
 def _slots_in_bytes(
     cache_spec: CacheSpec, count: int, chunk: int | None, policy: PolicySpec, kv_bits: int | None
 ) -> int:
+    """Return the most slots for each head with which a sequence's state fits ``count`` bytes."""
+
     def nbytes(slots: int) -> int:
         budgets = [[slots] * store.heads for store in cache_spec.stores]
         return cache_spec.lay_out(

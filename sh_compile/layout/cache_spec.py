@@ -1,6 +1,7 @@
 """Laying out the cache from what the model and the policy need, and a budget for each head.
 
-``state.py`` explains the terms *site*, *store* and *group*.
+A *store* is the keys and values that one or more attentions, or *sites*, read. A *group* is those
+heads of a store that have the same budget of slots. ``state.py`` says more.
 """
 
 from collections.abc import Sequence
@@ -100,6 +101,7 @@ def _for_indexer(store: Store, slots: int) -> list[Field]:
 
 
 def _for_eviction(store: Store, policy: PolicySpec, chunk: int) -> list[Field]:
+    """Return the fields that only an evicting head has: positions, and the policy's own state."""
     # A free slot already bears the position of the token that will fill it. The causal mask
     # therefore hides it, and a step has nothing to write but keys and values.
     fields: list[Field] = [(Role.POSITIONS, Role.POSITIONS, (), "int32")]

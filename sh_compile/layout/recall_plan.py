@@ -1,4 +1,8 @@
-"""Decides whether a model recalls, and says in its report why not."""
+"""Decides whether a model recalls, and says in its report why not.
+
+To *recall* is to prefill *spans*, short runs of evicted text, again. A model that recalls also
+*restarts* a sequence from position 0 at the position limit, so that a text may have any length.
+"""
 
 import warnings
 from typing import NamedTuple

@@ -41,7 +41,11 @@ class Recall:
 
     @classmethod
     def within(cls, budget: int, chunk: int, longest: int | None) -> Recall:
-        """Size the spans for a mean budget, in a model with ``longest`` positions."""
+        """Size the spans for a mean budget, in a model with ``longest`` positions.
+
+        Together they take at most 2/5 of the budget and 1/6 of the positions. There are as many as
+        ``LONGEST_SPAN`` calls for, or up to three if each then still has 12 tokens.
+        """
         slots = min(budget * 2 // 5, _slots_for_spans(budget, chunk), MOST_SPANS * LONGEST_SPAN)
         if slots < 2:
             raise NoRoomForRecallError(

@@ -5,8 +5,8 @@
 A step takes some tokens of each row of a batch. A row's first ``count`` columns are real; the rest
 are padding, which must change nothing.
 
-The *embeddings step* also takes ``OptionalInputs`` after the state, as far as the model's
-``OptionalIO`` has them.
+The *embeddings step* is a second graph. After the state, it also takes those ``OptionalInputs``
+that the model's ``OptionalIO`` gives a size.
 """
 
 from collections.abc import Sequence

@@ -4,6 +4,9 @@ A *site* is one attention in the graph. A *store* is the keys and values that on
 read. A *group* is those heads of a store that have the same budget; it owns tensors
 [batch, heads, slots, ...], so heads with small budgets really are small. A *slot* holds one token's
 key and value, and a *ring* is a group whose sliding window fits its budget.
+
+A head's *budget* is its number of slots, and one eviction frees a *chunk* of them. *Pinned* tokens
+and recalled *spans* of evicted text take the first slots; see ``reserved_slots.py``.
 """
 
 from __future__ import annotations
@@ -169,8 +172,8 @@ class Layout:
     @property
     def slots(self) -> list[list[int]]:
         """For each store, the slots of each head."""
-        of = {(g.store, head): g.slots for g in self.groups for head in g.heads}
-        return [[of[i, head] for head in range(s.heads)] for i, s in enumerate(self.stores)]
+        slots_of = {(g.store, head): g.slots for g in self.groups for head in g.heads}
+        return [[slots_of[i, head] for head in range(s.heads)] for i, s in enumerate(self.stores)]
 
     @cached_property
     def longest_step(self) -> int:

@@ -1,4 +1,4 @@
-"""How a model is to be opened, and which of those options a compiled folder allows."""
+"""How a model is to be opened, and which of those options a saved or exported folder allows."""
 
 import os
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ def is_compiled_folder(name: str) -> bool:
 def checked_manifest(folder: str, options: LoadOptions) -> OnnxManifest | TorchManifest:
     """Read a compiled folder's manifest. Raise if an option would change what it has fixed."""
     manifest = read_manifest(folder)
-    given = dict(options.compile_options)
+    given = dict(options.compile_options)  # whatever is left in it at the end is refused
     if given.get("recall") == (manifest.layout.recall is not None):
         del given["recall"]
     if isinstance(manifest, TorchManifest):

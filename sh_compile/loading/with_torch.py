@@ -56,8 +56,8 @@ def open_budgeted(
 ) -> BudgetedModel:
     """Open a compiled folder, or load an original model and compile it.
 
-    Nobody else has that original, so with ``repack`` its weights are freed on return.
-    ``with_encoder`` loads a model whole that has an encoder, or has no class for text alone.
+    ``repack`` copies the weights into faster layouts; the original's own are freed on return.
+    ``with_encoder`` also accepts an encoder-decoder, or a model with no class for text alone.
     """
     if is_compiled_folder(name):
         return _open_compiled_folder(name, options)

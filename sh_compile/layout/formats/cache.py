@@ -24,6 +24,8 @@ IDS = "ids"
 
 
 class StoredRow(Schema):
+    """The fields of a ``runtime.Sequence`` of the same names. ``offset`` is its ``rope_offset``."""
+
     pinned: NonNegativeInt
     skipped: NonNegativeInt
     recalled: tuple[NonNegativeInt, ...]
@@ -77,7 +79,7 @@ class CacheHeader(Format):
         return self.rows or [StoredRow(pinned=0, skipped=0, recalled=())] * len(self.seen)
 
     def metadata(self, contents: TensorBytes) -> dict[str, str]:
-        """safetensors takes only strings."""
+        """Return the header with its checksum as strings, which is all that safetensors takes."""
         fields = self.dump() | {"checksum": self.checksum_with(contents)}
         return {name: x if isinstance(x, str) else json.dumps(x) for name, x in fields.items()}
 
@@ -85,11 +87,16 @@ class CacheHeader(Format):
         """CRC-32 of what is known of the rows, and then of each tensor in the layout's order."""
         rows = [list(row.model_dump().values()) for row in self.rows or ()]
         total = zlib.crc32(json.dumps([self.seen, self.hashes, *rows]).encode())
-        for name in [t.name for t in self.layout.load().tensors] + [IDS] * bool(self.layout.recall):
+        for name in self._tensor_names():
             total = zlib.crc32(contents(name), total)
         return total
 
+    def _tensor_names(self) -> list[str]:
+        names = [tensor.name for tensor in self.layout.load().tensors]
+        return [*names, IDS] if self.layout.recall else names
+
     def describes(self, arrays: Mapping[str, Any]) -> bool:
+        """Whether a file's tensors have the names, shapes and types that this header calls for."""
         if not len(self.seen) == len(self.hashes) == len(self.each_row):
             return False
         taken = [seen - row.skipped for seen, row in zip(self.seen, self.each_row, strict=True)]
@@ -100,7 +107,7 @@ class CacheHeader(Format):
             return tuple(array.shape) == shape and dtype_name(array.dtype) == t.dtype
 
         tensors = {t.name: t for t in self.layout.load().tensors}
-        whole = set(arrays) == {*tensors, *[IDS] * bool(self.layout.recall)}
+        whole = set(arrays) == set(self._tensor_names())
         if IDS in arrays and tuple(arrays[IDS].shape) != (sum(self.seen),):
             return False
         return whole and all(fits(t, arrays[name]) for name, t in tensors.items())

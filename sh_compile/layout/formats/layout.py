@@ -67,7 +67,7 @@ class StoredLayout(Schema):
     sites: tuple[int, ...]
     stores: tuple[StoredStore, ...]
     groups: tuple[StoredGroup, ...]
-    carried: tuple[StoredTensor, ...]
+    carried: tuple[StoredTensor, ...]  # the state without slots: recurrent state and residuals
     chunk: int
     policy: str
     kv_bits: int | None
@@ -107,7 +107,7 @@ class StoredLayout(Schema):
         groups = []
         for number, g in enumerate(self.groups):
             tensors = tuple(t.load(SLOT_ROLES, Role.NOTE) for t in g.tensors)
-            own = residuals.get(f"g{number}")
+            group_residuals = residuals.get(f"g{number}")
             groups.append(
                 Group(
                     store=g.store,
@@ -115,7 +115,7 @@ class StoredLayout(Schema):
                     slots=g.slots,
                     ring=g.ring,
                     tensors=tensors,
-                    residuals=own,
+                    residuals=group_residuals,
                 )
             )
         recall = Recall(**dict(self.recall)) if self.recall else None

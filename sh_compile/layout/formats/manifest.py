@@ -71,7 +71,7 @@ class StoredOptionalIO(Schema):
 class Manifest(JsonFormat):
     """The fields that an export and a saved folder have in common."""
 
-    ADVICE: ClassVar[str] = ""  # on a file that has been changed
+    ADVICE: ClassVar[str] = ""  # ends the error message about a file that has been changed
 
     model: str  # the fingerprint of the weights
     behaviour: LogitFingerprint | None = added()
@@ -84,7 +84,7 @@ class Manifest(JsonFormat):
     value_checksums: dict[str, int] | None = added()  # of JSON and templates, however spelled
     edited: tuple[str, ...] | None = added()  # the files that the user has changed on purpose
     message_ends: tuple[int, ...] | None = added()  # with recall
-    ports: StoredOptionalIO | None = added()
+    ports: StoredOptionalIO | None = added()  # the step's optional inputs and outputs
     front: str | None = added()  # the class in transformers whose encoder it holds
 
     @staticmethod

@@ -1,4 +1,7 @@
-"""``sh_compile.model``: a folder with a graph of ATen operations, its weights and native code."""
+"""``sh_compile.model``: a folder with a graph of ATen operations, its weights and native code.
+
+*Native code* is the shared libraries that were compiled from the graph for one kind of machine.
+"""
 
 from typing import Annotated, Any
 
@@ -23,7 +26,7 @@ class StoredNode(Schema):
     op: str  # "input", "weight", "scan", "output", or the name of a function
     args: list[Any] = Field(default=[])
     kwargs: dict[Annotated[str, Field(pattern=r"^\w+$")], Any] = Field(default={})
-    cell: "list[StoredNode] | None" = None  # of a scan
+    cell: "list[StoredNode] | None" = None  # of a scan: the graph that it runs for each token
 
 
 class StoredBlock(Schema):
