@@ -226,7 +226,7 @@ def attend_in_triton(
         WIDTH=variant.value_width,
         PIECE=variant.value_piece,
         BITS=variant.bits,
-        **compiler_options(),
+        **compiler_options(warps=8 if variant.value_piece > 128 else 4),
     )
 
     if given.tally is not None:
