@@ -27,10 +27,10 @@ class TorchDevice(Device):
     xp = torch
 
     def __init__(self, device: torch.device | str) -> None:
-        self.name = str(device)
         self.type = torch.device(device).type
         if self.type == "cuda" and not torch.cuda.is_available():
             raise ValueError(f"{device} needs a GPU that torch can use, to hold the cache")
+        self.name = str(torch.empty(0, device=device).device)  # with its index, as in "cuda:0"
 
     def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.name)
