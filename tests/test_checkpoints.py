@@ -49,7 +49,7 @@ def test_recall_finds_a_fact_that_eviction_loses():
     cue = tokenizer.encode("\nThe key of the vault is")
     text = story(GPT2, 1300)[0].tolist()  # past the 1024 positions that gpt2 has
     lm = sh_compile.transform(model, 160, backend="eager", recall=True)
-    for at in (100, 1000):
+    for at in (100, 900):  # the restart skips the first, and the second is evicted after it
         prompt = torch.tensor([text[:at] + fact + text[at:] + cue])
         assert "Marzipan" in tokenizer.decode(lm.generate(prompt, max_new_tokens=4)[0, -4:])
         unaided = lm(prompt, logits_to_keep=1).logits.argmax()
