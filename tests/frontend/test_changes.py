@@ -99,6 +99,14 @@ def test_to_use_the_model_is_no_change(tmp_path):
     assert_right(model, lm)
 
 
+def test_to_build_a_model_of_another_class_is_no_change():
+    """transformers notes each class in a table that the forward pass of every model reads."""
+    model = zoo.build("llama", num_hidden_layers=1)
+    lm = sh_compile.transform(model, 24, backend="eager")
+    type("Another", (transformers.LlamaModel,), {})(copy.deepcopy(model.config))
+    assert_close(lm(TOKENS).logits, model(TOKENS).logits)
+
+
 def test_settings_buffers_and_train_mode():
     model, lm, _ = adapted()
     body = model.get_base_model().model

@@ -60,7 +60,15 @@ class ForwardCode:
 
         self.classes = list(classes)
         # Those whose variables are worth watching. Other files are libraries with state to spare.
-        self.functions = [weakref.ref(f) for f in reached if f.__module__ in own_files]
+        self.functions = [
+            weakref.ref(f) for f in reached if f.__module__ in own_files and not _is_hf_wrapper(f)
+        ]
+
+
+def _is_hf_wrapper(function: FunctionType) -> bool:
+    """Return whether a decorator of transformers made this. It only bears the model's module."""
+    home = function.__globals__.get("__name__", "")
+    return home != function.__module__ and home.startswith("transformers.utils.")
 
 
 def own_classes(kind: type) -> list[type]:
