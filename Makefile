@@ -40,9 +40,10 @@ test: $(VENV)/.dev build/triton/.done
 # through every pass and both back ends, and the stored formats.
 QUICK = $(addprefix tests/,generation/test_scheduler.py generation/test_sampler.py \
 	runtime/test_engine.py runtime/test_schedule.py server/test_input_processor.py \
-	passes/test_snapshots.py layout/test_stored.py) 'tests/test_zoo.py::test_works[bloom]'
+	passes/test_snapshots.py::test_snapshot layout/test_stored.py) \
+	'tests/test_zoo.py::test_works[bloom]'
 quick: style
-	$(BIN)/pytest --quiet -k 'not inductor' $(QUICK)
+	$(BIN)/pytest --quiet -k 'not inductor and not flipped_bit' $(QUICK)
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest --quiet -m slow
