@@ -153,6 +153,8 @@ def load(
             Otherwise its graph is compiled again.
     """
     device = torch.device(device)
+    if device.type == "cuda" and device.index is None and torch.cuda.is_available():
+        device = torch.device("cuda", torch.cuda.current_device())  # as its tensors will say
     manifest = read_manifest(folder)
     if isinstance(manifest, TorchManifest):
         check_backend(backend or "eager")

@@ -201,7 +201,8 @@ class BudgetedModel(SavingMixin, PreTrainedModel, BudgetedGenerationMixin):
         if not torch.is_grad_enabled():
             return logits
         trained = next((weight for weight in self.parameters() if weight.requires_grad), None)
-        return logits if trained is None else NoGradient.apply(logits, trained)
+        # A decode step's logits are a view, which autograd would not let us mark.
+        return logits if trained is None else NoGradient.apply(logits.detach(), trained)
 
     # What a torch module can do, and this one cannot.
 

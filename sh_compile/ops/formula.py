@@ -134,6 +134,10 @@ def evaluate(
         return variables[formula.name]
     if isinstance(formula, PerHead):
         dtype = dtypes[_kind(formula.values[0])]
+        if score.is_cuda:  # filled, for the same reason as a single number below
+            numbers = [_within(x, dtype) for x in formula.values]
+            each = [torch.full((), x, dtype=dtype, device=score.device) for x in numbers]
+            return torch.stack(each).reshape(head_shape)
         return torch.tensor(formula.values, dtype=dtype, device=score.device).reshape(head_shape)
     if not isinstance(formula, Apply):
         dtype = dtypes[_kind(formula)]

@@ -84,6 +84,13 @@ def test_quantized_weights(name):
     assert_same(on_gpu(name, weight_bits=4), transformed(name, weight_bits=4))
 
 
+def test_a_decode_step_with_gradients_enabled():
+    lm = on_gpu("llama", backend="eager")
+    with torch.enable_grad():
+        logits = lm(random_ids(2, 1).cuda()).logits
+    assert mean_kl(logits.detach().cpu(), original("llama")(random_ids(2, 1)).logits) <= MAX_KL
+
+
 @pytest.mark.parametrize("name", ["llama", "gpt_oss"])
 def test_a_folder_that_was_saved_on_the_cpu(name, tmp_path):
     on_cpu = transformed(name)
