@@ -20,7 +20,7 @@ class Ranks:
         self.device = torch.empty(0, device=mesh.device_type).device
 
     def share_random_state(self) -> None:
-        """Give all ranks the first one's generator. With equal logits, they then sample alike."""
+        """Copy rank 0's random state to all ranks, so that equal logits give equal samples."""
         generator = torch if self.device.type == "cpu" else torch.get_device_module(self.device)
         state = generator.get_rng_state().to(self.device)
         dist.broadcast(state, dist.get_global_rank(self.group, 0), self.group)
@@ -31,4 +31,4 @@ class Ranks:
         mine = hash_tokens(tokens.cpu().numpy())
         extremes = torch.tensor([mine, -mine], device=self.device)
         dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
-        return int(extremes.sum()) == 0
+        return int(extremes.sum()) == 0  # the largest hash less the smallest

@@ -15,7 +15,7 @@ from .ranks import Ranks
 
 @dataclass(frozen=True)
 class Share:
-    """Which KV heads one rank holds. A site is one attention in the graph, and a store its KV."""
+    """Which KV heads one rank holds. A *site* is one attention in the graph, a *store* its KV."""
 
     ranks: Ranks
     everyone: CacheSpec  # of the model before it was split
@@ -25,11 +25,13 @@ class Share:
     def of(self, whole: Layout, cache_spec: CacheSpec, policy: Policy) -> Layout:
         """Return the layout of this rank's heads, given that of the whole model."""
         budgets = {
-            mine: [whole.slots[store][head] for head in heads]
-            for mine, store, heads in zip(cache_spec.sites, whole.sites, self.heads, strict=True)
+            rank_store: [whole.slots[store][head] for head in heads]
+            for rank_store, store, heads in zip(
+                cache_spec.sites, whole.sites, self.heads, strict=True
+            )
         }
-        own = cache_spec.lay_out(list(budgets.values()), whole.chunk, policy, whole.kv_bits)
-        return replace(own, recall=whole.recall)
+        layout = cache_spec.lay_out(list(budgets.values()), whole.chunk, policy, whole.kv_bits)
+        return replace(layout, recall=whole.recall)
 
 
 def shard(
@@ -42,14 +44,15 @@ def shard(
     everyone = find_cache_spec(whole)
     whole = pipeline.shard(whole, Rank(ranks.number, ranks.size, ranks.group.group_name), read)
     cells = [pipeline.shard_cell(cell, read) for cell in cells]
-    held = [x for gm in (whole, *cells) for x in gm.state_dict().values()]
+    tensors = [x for gm in (whole, *cells) for x in gm.state_dict().values()]
 
     sharding = facts(whole).sharding
     assert sharding is not None
     whole_heads = (tuple(range(everyone.stores[store].heads)) for store in everyone.sites)
+    # A site that is not split lists no heads, and keeps all of them.
     heads = tuple(own or every for own, every in zip(sharding.kv_heads, whole_heads, strict=True))
     split = sum(map(bool, sharding.kv_heads))
-    nbytes = {x.data_ptr(): x.nbytes for x in held}
+    nbytes = {x.data_ptr(): x.nbytes for x in tensors}
     notes = [
         f"rank {ranks.number} of {ranks.size} holds {format_bytes(sum(nbytes.values()))} of "
         f"weights; {split} of {len(heads)} attention sites are split by KV head"
@@ -62,5 +65,5 @@ def shard(
     replicated = whole_projections(whole) + [facts(cell).model for cell in cells]
     if replicated:
         notes.append(f"replicated: embeddings, norms, {', '.join(replicated)}")
-    weights = identify([x for x in held if x.is_floating_point() and x.ndim > 1])
+    weights = identify([x for x in tensors if x.is_floating_point() and x.ndim > 1])
     return whole, cells, weights, Share(ranks, everyone, heads, tuple(notes))

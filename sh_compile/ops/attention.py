@@ -1,7 +1,8 @@
 """Attention over a whole sequence, and the budgeted-attention node that replaces it.
 
 A *site* is one attention in the graph, a *slot* is the place of one key and value in a head, and a
-*step* is one run of the graph on some tokens of each row.
+*step* is one run of the graph on some tokens of each row. A *span* is an aligned block of positions
+outside which a query sees nothing (chunked attention). ``score`` is a formula of ``formula.py``.
 
 Shapes: N tokens in all, B rows, T tokens a row, H key-value heads, G query heads to each, S slots.
 """
@@ -43,7 +44,7 @@ def _crossed(queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def slot_mask(queries: Tensor, keys: Tensor, window: int | None, span: int | None) -> Tensor:
-    """Make the additive mask [B, H, 1, T, S] for query positions [B, T] and slots' [B, H, S]."""
+    """Make the additive mask [B, H, 1, T, S] from query [B, T] and key positions [B, H, S]."""
     return torch.where(visible(*_crossed(queries, keys), window, span), 0.0, HIDDEN)
 
 
@@ -75,7 +76,7 @@ def whole_scores(
     grouped = query.unflatten(1, (heads, -1)).to(dtype) * scale
     scores = torch.einsum("qhgd,khd->hgqk", grouped, key.to(dtype))
     variables = {"score": scores, "query": at[:, None], "key": at, "length": at[-1] + 1}
-    scores = evaluate(parse(score), variables, tables, (heads, -1, 1, 1))
+    scores = evaluate(parse(score), variables, tables, head_shape=(heads, -1, 1, 1))
     if selected is not None:
         scores = narrow_mask(scores, indexer(*index, selected=selected, run=run))
     return scores.masked_fill(~visible(at[:, None], at, window, span), HIDDEN) if causal else scores
@@ -99,7 +100,7 @@ def score_learned_keys(
     """Apply a site's formula to the scores [N, heads, n] of keys that stand before position 0."""
     key = torch.arange(-scores.shape[2], 0, device=scores.device)
     variables = {"score": scores, "query": positions[:, None, None], "key": key}
-    return evaluate(parse(score), variables, tables, (-1, 1)).clamp_min(HIDDEN)
+    return evaluate(parse(score), variables, tables, head_shape=(-1, 1)).clamp_min(HIDDEN)
 
 
 def attend(
@@ -146,7 +147,7 @@ def attend(
     if residuals is not None:
         scores = scores + corrections(q, query_positions[:, :1], residuals, key_positions)
 
-    if score != "score":
+    if score != "score":  # the formula is not the identity
         at_query, at_key = _crossed(query_positions, key_positions)
         variables = {"score": scores, "query": at_query.long(), "key": at_key.long()}
         head_shape = (heads, group, 1, 1)
@@ -156,7 +157,8 @@ def attend(
         # A formula need not be defined for keys that it never sees, and NaN would survive the mask.
         scores = torch.where(mask < 0, HIDDEN, scores.clamp_min(HIDDEN))
     scores = scores + mask
-    if bias is not None:  # not to the mask: ONNX Runtime would do that for all layers at the start
+    # The bias is not added to the mask: ONNX Runtime would compute all layers' sums at the start.
+    if bias is not None:
         scores = scores + bias[:, :, None, None, :]
     p = scores.softmax(-1)
 

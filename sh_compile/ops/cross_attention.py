@@ -10,7 +10,10 @@ EXAMPLE_SOURCE = "example_source"  # the buffer that stands for the encoder's ou
 def cross_attention(
     query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float
 ) -> Tensor:
-    """Attend from B rows' queries [N, H * G, D] to [B, H, S, D]. ``bias`` [B, S] hides padding."""
+    """Attend from B rows' queries [N, H * G, D] to their encoder keys and values [B, H, S, D].
+
+    ``bias`` [B, S] hides the encoder's padding. ``attention.py`` explains the letters for sizes.
+    """
     rows, heads, _, width = keys.shape
     group = query.shape[1] // heads
     q = query.reshape(rows, -1, heads, group, width).permute(0, 2, 3, 1, 4).flatten(2, 3)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import as_node
 
-NOBODY = 2**30  # in place of the only expert: the row is not multiplied, and gets zeros
+NOBODY = 2**30  # the expert number of a row that no expert is to multiply: its result is zeros
 
 
 def by_expert(
@@ -30,8 +30,8 @@ def by_expert(
         return output
     output = rows.new_empty(len(rows), outputs)
     chosen, sizes = torch.stack(experts.long().unique(return_counts=True)).tolist()
-    for expert, mine in zip(chosen, experts.argsort().split(sizes), strict=True):
-        output[mine] = 0 if expert == NOBODY else matmul(rows[mine], expert)
+    for expert, row_numbers in zip(chosen, experts.argsort().split(sizes), strict=True):
+        output[row_numbers] = 0 if expert == NOBODY else matmul(rows[row_numbers], expert)
     return output
 
 
@@ -50,5 +50,5 @@ def linear_by_expert(rows: Tensor, weights: Sequence[Tensor], experts: Tensor) -
 
 
 EXPERT_LINEAR = as_node("expert_linear", grouped_linear, lambda x, w, _: x @ w[0])
-# For an exporter to see whole.
+# One operator, so that the ONNX exporter can translate it as a whole.
 LINEAR_BY_EXPERT = as_node("linear_by_expert", linear_by_expert, lambda x, w, _: x @ w[0])

@@ -1,13 +1,16 @@
 """Score formulas: what a model does to one attention score between ``q @ k`` and the softmax.
 
 A formula is pointwise in the raw ``score``, the ``query`` and ``key`` positions and the head, so it
-can be replayed on whichever keys a cache still holds. Graphs carry it as text::
+can be replayed on whichever keys a cache still holds. An attention node of an fx graph carries its
+formula as text in the argument ``score``, and the tensors that it indexes in the list ``tables``::
 
     mul(tanh(mul(score, 0.02)), 50.0)          a soft cap
     add(score, mul([0.25, 0.0625], key))       ALiBi; a list has one value for each head
-    where(table(0, query, key), score, -inf)   a mask read from the node's first table
+    where(table(0, query, key), score, -inf)   a mask, read as tables[0][query, key]
 
-A kernel gets no lists. It reads such values from a table, by the variable ``head``.
+The variable ``length`` is the number of tokens in the whole sequence. The pass ``lift_masks``
+removes it before the graph gets a cache. A Triton kernel cannot take a list of values per head, so
+``tabulate_heads`` rewrites each list as ``table(n, head)``, where ``head`` is the query head.
 """
 
 from __future__ import annotations
@@ -64,22 +67,27 @@ def parse(text: str) -> Formula:
         if isinstance(node, ast.Call):
             return Apply(_known(ast.unparse(node.func)), tuple(map(convert, node.args)))
         if isinstance(node, ast.List):
-            return PerHead(tuple(map(number, node.elts)))
+            return PerHead(tuple(map(literal, node.elts)))
         if isinstance(node, ast.Name) and node.id not in ("inf", "nan"):
             return Variable(node.id)
-        return number(node)
+        return literal(node)
 
-    def number(node: ast.expr) -> Number:
-        text = ast.unparse(node)
-        return float(text) if text.lstrip("-") in ("inf", "nan") else ast.literal_eval(node)
+    def literal(node: ast.expr) -> Number:
+        code = ast.unparse(node)
+        return float(code) if code.lstrip("-") in ("inf", "nan") else ast.literal_eval(node)
 
     return convert(ast.parse(text, mode="eval").body)
 
 
 def _known(op: str) -> str:
-    """A saved folder's graph may carry a formula, which must call nothing but tensor functions."""
-    is_own = op in ("table", "bool", "int", "float", *NARROW)
-    if not is_own and (op.startswith("_") or not hasattr(torch._C._VariableFunctions, op)):
+    """Return ``op`` if it is ``table``, a cast or one of torch's tensor functions, or else raise.
+
+    The text may come from a model that was saved to disk, and must not call arbitrary code.
+    """
+    is_table_or_cast = op in ("table", "bool", "int", "float", *NARROW)
+    if not is_table_or_cast and (
+        op.startswith("_") or not hasattr(torch._C._VariableFunctions, op)
+    ):
         raise ValueError(f"a score formula cannot call {op}, which is not a function of tensors")
     return op
 
@@ -127,7 +135,11 @@ def evaluate(
     tables: Sequence[Tensor],
     head_shape: Sequence[int],
 ) -> Tensor:
-    """Compute a formula on tensors that broadcast, in the type of ``variables["score"]``."""
+    """Compute a formula on tensors that broadcast, in the type of ``variables["score"]``.
+
+    A list of values per head is reshaped to ``head_shape``, so that it broadcasts against the
+    scores: (H, G, 1, 1) for scores [..., H, G, queries, keys].
+    """
     score = variables["score"]
     dtypes = {"bool": torch.bool, "int": torch.int64, "float": score.dtype}
     if isinstance(formula, Variable):
@@ -145,9 +157,10 @@ def evaluate(
             return torch.full((), _within(formula, dtype), dtype=dtype, device=score.device)
         return torch.tensor(formula, dtype=dtype, device=score.device)
     if formula.op == "table":
-        number, *index = formula.args
-        assert isinstance(number, int)
-        return _read(tables[number], [evaluate(i, variables, tables, head_shape) for i in index])
+        table_number, *index = formula.args
+        assert isinstance(table_number, int)
+        table = tables[table_number]
+        return _read(table, [evaluate(i, variables, tables, head_shape) for i in index])
     args = [evaluate(arg, variables, tables, head_shape) for arg in formula.args]
     if formula.op in dtypes:
         return args[0].to(dtypes[formula.op])
@@ -170,7 +183,11 @@ def _kind(number: Number) -> str:
 
 
 def _read(table: Tensor, index: Sequence[Tensor]) -> Tensor:
-    # Free slots and padding ask for positions that may lie outside. What they get is masked.
+    """Compute ``table[index]``, with each index clamped to the table's bounds.
+
+    Padding tokens and cache slots that hold no token yet have positions that may lie outside the
+    table. The attention mask hides whatever is read for them.
+    """
     flat = None
     for i, size in zip(index, table.shape, strict=True):
         inside = torch.where(i < 0, i + size, i).clamp(0, size - 1)

@@ -1,7 +1,7 @@
 """The importance-tracking node, by which queries vote for the cache slots that they attend to.
 
-A slot's *tally* is the decayed sum of its votes, in one or more counters. ``real`` [B, T] is false
-for padding, and ``attention.py`` explains the other letters.
+A *slot* is the place of one key and value in a head. Its *tally* is the decayed sum of its votes,
+in C counters. ``real`` [B, T] is false for padding. ``attention.py`` explains the other letters.
 """
 
 import torch
@@ -35,7 +35,7 @@ def votes_below_uniform(probabilities: Tensor, query_positions: Tensor) -> Tenso
 
 
 def only_written(votes: Tensor, key_positions: Tensor, query_positions: Tensor) -> Tensor:
-    """Take back each query's votes for the slots that were still free when its turn came."""
+    """Zero each query's votes for the slots whose token comes after it, or has yet to come."""
     is_written = key_positions[:, :, None, None, :] <= query_positions[:, None, None, :, None]
     return torch.where(is_written, votes, 0)
 
@@ -50,8 +50,8 @@ def tally_votes(tally: Tensor, votes: Tensor, weights: Tensor, fade: Tensor | No
     # One matmul takes both the mean over the group and the weighted sum over the queries.
     spread = (weights / group)[:, None, :, None, :].expand(-1, -1, -1, group, -1)
     spread = spread.reshape(rows, 1, weights.shape[1], group * tokens)
-    cast = (spread @ votes.reshape(rows, heads, group * tokens, slots)).mT
-    return (tally if fade is None else tally * fade) + cast
+    new_votes = (spread @ votes.reshape(rows, heads, group * tokens, slots)).mT
+    return (tally if fade is None else tally * fade) + new_votes
 
 
 TRACK_IMPORTANCE = as_node("track_importance", tally_votes)

@@ -25,6 +25,7 @@ def in_blocks(function: Callable[[Tensor], Tensor], numbers: Tensor, size: int) 
     count = len(numbers)
     if count <= size:
         return function(numbers)
+    # The last block is filled up with the first numbers, whose second results are cut off below.
     blocks = torch.cat([numbers, numbers[: -count % size]]).reshape(-1, size)
     _, (results,) = scan(lambda _, items: ([], [function(items[0])]), [], [blocks])
     return results.transpose(0, 1).flatten(1)[:, :count]

@@ -30,6 +30,7 @@ def linear_by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    # The last four arguments say: no bias, and no fused activation, nor settings for one.
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
 
 

@@ -1,14 +1,15 @@
-"""Distances among a head's keys, for the policies that merge them. A back end may replace both.
+"""Distances among a head's cached keys, for the policies that merge them.
 
-``keys`` is [H, S, D] and ``norms`` [H, S] has their squares. A *gap* is a squared distance, less
-the squared norm of the key that it is measured from.
+``keys`` is [H, S, D] for H heads of S slots, and ``norms`` [H, S] has their squared norms. A *gap*
+is a squared distance, less the squared norm of the key that it is measured from. A back end may
+replace ``nearest_key`` and ``gap_to_earlier`` by a kernel, through ``__torch_function__``.
 """
 
 import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
-FAR = 1e30  # the gap to a slot that is out of the question
+FAR = 1e30  # the gap to a slot that must not be chosen
 
 
 @wrap_torch_function(lambda *operands: operands)

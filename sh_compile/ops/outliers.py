@@ -20,7 +20,7 @@ def basis_of(channels: Sequence[Sequence[int]], width: int) -> Tensor:
     """Make the basis of each head's outlier channels. A head with fewer than another gets zeros."""
     directions = torch.cat([quantize.rotation(width), torch.zeros(1, width)])
     most = max(map(len, channels))
-    filled_up = [list(own) + [width] * (most - len(own)) for own in channels]
+    filled_up = [list(of_head) + [width] * (most - len(of_head)) for of_head in channels]
     return directions[torch.tensor(filled_up)]
 
 
@@ -30,7 +30,10 @@ def without(keys: Tensor, basis: Tensor) -> Tensor:
 
 
 def missing(keys: Tensor, packed: Tensor, scales: Tensor, basis: Tensor, bits: int) -> Tensor:
-    """Compute the outliers. They also undo the quantization along them, where queries are large."""
+    """Compute the outliers: what the dequantized keys lack of ``keys`` along the ``basis``.
+
+    So they also cancel the quantization error in these directions, in which queries are large.
+    """
     return (keys - quantize.decode(packed, scales, bits, keys.dtype)) @ basis.mT
 
 
@@ -43,5 +46,5 @@ def apart_by_token(
     keys: Tensor, packed: Tensor, scales: Tensor, basis: Tensor, bits: int
 ) -> tuple[Tensor, Tensor]:
     """Return the outliers [N, H, n] of a step's new keys [N, H, D], and the keys without them."""
-    found = missing(keys[:, :, None], packed[:, :, None], scales[:, :, None], basis, bits)
-    return found[:, :, 0], keys - (found @ basis)[:, :, 0]
+    outliers = missing(keys[:, :, None], packed[:, :, None], scales[:, :, None], basis, bits)
+    return outliers[:, :, 0], keys - (outliers @ basis)[:, :, 0]

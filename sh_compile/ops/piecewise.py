@@ -2,8 +2,8 @@
 
 Scores are computed in float32, and ATen's matmul wants both operands in one type. Converting all of
 a layer's keys at once would take up to four times their own memory, which a GPU that is full of
-caches does not have. These are nodes, so that a compiler cannot join the pieces again.
-``attention.py`` explains the letters for sizes.
+caches does not have. The piecewise forms are custom operators, so that Inductor cannot join the
+pieces again. ``attention.py`` explains the letters for sizes.
 """
 
 import torch
@@ -30,7 +30,7 @@ def mix_values(weights: Tensor, values: Tensor, scales: Tensor | None, bits: int
 def _dot_keys_piecewise(
     queries: Tensor, keys: Tensor, scales: Tensor | None, bits: int | None
 ) -> Tensor:
-    if keys.dtype == queries.dtype:
+    if keys.dtype == queries.dtype:  # nothing is converted, so nothing is copied
         return dot_keys(queries, keys, scales, bits)
     scores = queries.new_empty(*queries.shape[:4], keys.shape[2])
     for piece in _pieces(keys, queries.dtype):
@@ -42,7 +42,7 @@ def _dot_keys_piecewise(
 def _mix_values_piecewise(
     weights: Tensor, values: Tensor, scales: Tensor | None, bits: int | None
 ) -> Tensor:
-    if scales is None:  # these are multiplied in their own type
+    if scales is None:  # unquantized values are multiplied in their own type, without a copy
         return mix_values(weights, values, scales, bits)
     first, *others = _pieces(values, weights.dtype)
     output = mix_values(weights[..., first], values[:, :, first], scales[:, :, first], bits)
@@ -52,7 +52,7 @@ def _mix_values_piecewise(
 
 
 def _pieces(stored: Tensor, dtype: torch.dtype) -> list[slice]:
-    """Cut the slots so that a piece, converted, takes at most half the bytes of all as stored."""
+    """Slice the slots so that a piece in ``dtype`` takes at most half the bytes of ``stored``."""
     slots = stored.shape[2]
     size = max(slots * stored.itemsize // (2 * dtype.itemsize), 1)
     return [slice(start, start + size) for start in range(0, slots, size)]

@@ -79,7 +79,7 @@ def dot(queries: Tensor, packed: Tensor, scale: Tensor, bits: int) -> Tensor:
     """Compute ``by_group(queries, decode(packed, scale).mT)`` with less work on the keys."""
     if bits == 4:
         sixteenths, high = _nibbles(_levels(packed, queries.dtype))
-        # Scaled before they are cut, or ONNX Runtime would move the factor into a slower matmul.
+        # Scale the queries before the split, or ONNX Runtime moves the 16 into a slower matmul.
         first, second = (16 * queries).chunk(2, -1)
         raw = by_group(first, sixteenths.mT) + by_group(second / 16 - first, high.mT)
     else:
@@ -101,7 +101,7 @@ def mix(weights: Tensor, packed: Tensor, scale: Tensor, bits: int) -> Tensor:
 
 
 def _levels(packed: Tensor, dtype: torch.dtype) -> Tensor:
-    """Cast packed integers. On a CPU, Inductor's code takes several times as long as ATen's."""
+    """Cast packed integers, by ATen on a CPU, where Inductor's cast is several times slower."""
     by_aten = packed.is_cpu and torch.compiler.is_compiling()
     return CAST_BY_ATEN(packed, dtype) if by_aten else packed.to(dtype)
 
@@ -114,6 +114,9 @@ CAST_BY_ATEN = as_node("cast_by_aten", _cast)
 
 
 def _nibbles(levels: Tensor) -> tuple[Tensor, Tensor]:
-    """Return ``high + low / 16`` and ``high``. A matmul is linear, so it needs no ``low``."""
+    """Split bytes ``16 * high + low``, given as floats, into ``high + low / 16`` and ``high``.
+
+    A matmul is linear, so its result for ``low`` follows from its results for these two.
+    """
     sixteenths = levels * (1 / 16)
     return sixteenths, sixteenths.floor()

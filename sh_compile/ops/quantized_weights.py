@@ -1,13 +1,14 @@
 """How a weight is stored in 8 or 4 bits, and the nodes that read it.
 
 Each ``BLOCK`` neighbouring inputs of an output share a scale: weight = (integer - offset) * scale.
-A *panel* is ``PANEL`` neighbouring outputs. The integers are packed as a CPU's dot products of
-bytes take them, four inputs of each of a panel's outputs in turn:
+A *panel* is ``PANEL`` neighbouring outputs. The integers are packed in the order that a CPU's
+8-bit dot-product instructions read, four inputs of each of a panel's outputs in turn:
 
-    packed  uint8 [panels, blocks, bits, PANEL, 4]   at 4 bits, a block's second half lies high
+    packed  uint8 [panels, blocks, bits, PANEL, 4]   4 bits: a block's second half in high nibbles
     scales  int16 [panels, blocks, PANEL]            bfloat16's bits, safe from changes of type
 
-Both sizes are filled up with zeros. Experts have one more dimension in front.
+Inputs and outputs are padded with zeros to whole blocks and panels. The weights of a mixture of
+experts have one more dimension in front.
 """
 
 from typing import NamedTuple
@@ -19,10 +20,10 @@ from . import as_node
 from .experts import by_expert
 
 BLOCK = PANEL = 32
-# Steps from zero to a block's largest weight. With few levels, the best of several is taken.
+# By bits: a block's largest weight divided by its scale. Of several, the least error decides.
 REACHES = {8: (127.0,), 4: (7.0, 7.4, 7.8, 8.2, 8.6)}
-AT_A_TIME = 2**19  # weights, which then stay in the processor's cache
-AT_A_TIME_ON_A_GPU = 2**23  # which is worth a few launches, and far less than a large matrix
+AT_A_TIME = 2**19  # weights converted at once on a CPU, so that they stay in its cache
+AT_A_TIME_ON_A_GPU = 2**23  # enough to be worth a few launches, and far less than a large matrix
 
 
 class QuantizedWeight(NamedTuple):
@@ -41,7 +42,7 @@ def quantize_matrix(weight: Tensor, bits: int) -> QuantizedWeight:
 
 
 def _panels_at_a_time(x: Tensor) -> int:
-    """``x`` is a weight or its input: a tensor whose last dimension is the inputs."""
+    """Return how many panels to convert at once. ``x`` is [..., inputs]: a weight or its input."""
     weights = AT_A_TIME if x.is_cpu else AT_A_TIME_ON_A_GPU
     return max(weights // PANEL // x.shape[-1], 1)
 
@@ -80,7 +81,7 @@ def bits_of(packed: Tensor) -> int:
 def by_output(packed: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     """Unpack to int8 levels [outputs, blocks, BLOCK] and float32 scales [outputs, blocks].
 
-    Both sizes are still filled up.
+    The outputs and inputs keep their padding.
     """
     # Moving four bytes at a time is faster than moving single ones.
     fours = packed.view(torch.int32).permute(0, 3, 1, 2, 4).flatten(0, 1)
@@ -147,7 +148,7 @@ def _rows_like(
     return ids.new_empty(*ids.shape, width, dtype=dtype)
 
 
-# Saved folders call these operators by their names.
+# The graphs of models saved to disk call these operators by name, so the names must stay.
 QUANTIZED_LINEAR = as_node("rounded_linear", quantized_linear, linear_like)
 QUANTIZED_EXPERT_LINEAR = as_node("rounded_expert_linear", quantized_expert_linear, linear_like)
 QUANTIZED_EMBEDDING = as_node("rounded_embedding", quantized_embedding, _rows_like)

@@ -28,7 +28,10 @@ class Scan(nn.Module):
         self.cell = cell
 
     def forward(self, real: Tensor, inputs: Tensors, state: Tensors) -> list[Tensor]:
-        """``inputs`` and the outputs are [B * T, ...]. Padding leaves the state as it is."""
+        """Return the outputs, then the new state. ``inputs`` and the outputs are [B * T, ...].
+
+        ``real`` [B, T] is false for padding tokens, which leave the state as it is.
+        """
         by_time = [x.reshape(*real.shape, *x.shape[1:]).transpose(0, 1) for x in inputs]
         state, outputs = scan(self._take_token, state, [real.transpose(0, 1), *by_time])
         return [*(x.transpose(0, 1).flatten(0, 1) for x in outputs), *state]

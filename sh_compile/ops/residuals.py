@@ -2,7 +2,8 @@
 
 Most of the harm of quantizing comes through a query's last few keys, which it must tell apart
 finely. So their errors are kept for a while, and added back to the scores. Each query gets those of
-its own newest ``RECENT`` keys, however the tokens are split into steps.
+its own newest ``RECENT`` keys, however the tokens are split into steps (runs of the graph).
+``attention.py`` explains the letters for sizes.
 """
 
 import torch
@@ -18,7 +19,7 @@ def extend_residuals(
     kept: Tensor, keys: Tensor, packed: Tensor, scales: Tensor, real: Tensor
 ) -> Tensor:
     """Append the errors of a step's ``keys`` [N, H, D] to those ``kept``, [B, H, RECENT, D]."""
-    errors = keys - quantize.decode(packed, scales, 4, keys.dtype)
+    errors = keys - quantize.decode(packed, scales, bits=4, dtype=keys.dtype)
     return torch.cat([kept, as_slots(errors.to(kept.dtype), real)], 2)
 
 
@@ -30,7 +31,7 @@ def newest_residuals(residuals: Tensor, count: Tensor) -> Tensor:
 
 
 def corrections(queries: Tensor, first: Tensor, residuals: Tensor, key_positions: Tensor) -> Tensor:
-    """Compute what to add to the scores [B, H, G, T, S] of a step from ``first`` [B, 1]."""
+    """Compute what to add to the scores [B, H, G, T, S] of a step at position ``first`` [B, 1]."""
     columns = torch.arange(residuals.shape[2], device=queries.device)
     recent = columns > torch.arange(queries.shape[3], device=queries.device)[:, None]
     dots = by_group(queries, residuals.to(queries.dtype).mT) * recent

@@ -28,17 +28,17 @@ def _rate(queries: Tensor, keys: Tensor, weights: Tensor) -> Tensor:
 def _choose(ratings: Tensor, query: Tensor, key: Tensor, selected: int, run: int) -> Tensor:
     """Tell which keys [..., S] each query takes. Later keys are left to the causal mask.
 
-    Only the values of a top-k are used, since each library has its own way with ties, and the ReLU
-    makes many.
+    The indices of the top-k are not used, only its values: libraries order ties differently, and
+    the ReLU makes many ties.
     """
     unfinished = key >= query + 1 - (query + 1) % run
     ratings = torch.where(unfinished, -math.inf, ratings)
     spare = ratings.new_full((*ratings.shape[:-1], selected), -math.inf)  # if there are too few
-    bar = torch.cat([ratings, spare], -1).topk(selected).values[..., -1:]
-    above = ratings > bar
-    level = ratings == bar
+    threshold = torch.cat([ratings, spare], -1).topk(selected).values[..., -1:]
+    above = ratings > threshold
+    tied = ratings == threshold
     room = selected - above.int().sum(-1, keepdim=True, dtype=torch.int32)
-    return unfinished | above | (level & (level.int().cumsum(-1, dtype=torch.int32) <= room))
+    return unfinished | above | (tied & (tied.int().cumsum(-1, dtype=torch.int32) <= room))
 
 
 def _last_of_run(positions: Tensor, run: int) -> Tensor:
@@ -77,9 +77,10 @@ def indexer(queries: Tensor, keys: Tensor, weights: Tensor, *, selected: int, ru
 def write_index_keys(
     state: Tensor, new: Tensor, positions: Tensor, start: Tensor, count: Tensor, run: int
 ) -> Tensor:
-    """Give each slot [B, H, S, D] of a run that the step adds to the newest of its keys [N, 1, D].
+    """Update the index keys ``state`` [B, H, S, D] with a step's ``new`` [N, 1, D].
 
-    So every slot has its run's key, whichever others of the run are evicted.
+    Each cache slot whose run gets tokens in this step takes the key of the newest such token. So
+    every slot holds its run's key, whichever other slots of the run are evicted.
     """
     rows = start.shape[0]
     positions = positions.long()
@@ -114,7 +115,7 @@ def select_slots(
 
 
 def _first_slots(ends: Tensor, run: int) -> Tensor:
-    """Find, for each slot [..., S], the first one whose run has the same end. They are adjacent."""
+    """Find the first slot of each slot's run, from ``ends`` [..., S]. A run's slots adjoin."""
     first = slot = torch.arange(ends.shape[-1], device=ends.device)
     for back in range(1, run):
         earlier = (slot - back).clamp_min(0)

@@ -1,7 +1,8 @@
 """Where a step's tokens stand, and how they are written into a cache's slots.
 
 A *step* is one run of the graph on some tokens of each row, and a *slot* is the place of one key
-and value in a head. A *ring* is a sliding window that fits the budget, and overwrites its oldest.
+and value in a head. A head's *budget* is its number of slots, and an eviction frees ``chunk`` of
+them. A *ring* is a cache for a sliding window that fits the budget: it overwrites its oldest slot.
 ``layout/signature.py`` explains ``tokens`` [B, T], and ``seen``, ``start`` and ``count`` [B].
 """
 
@@ -59,7 +60,7 @@ def read_slots(state: Tensor, index: Tensor) -> Tensor:
 
 
 def entries(new: Tensor, old: Tensor, real: Tensor) -> Tensor:
-    """Choose what to write, [N, H, W]: ``new`` for real tokens, and for padding what is there."""
+    """Choose what to write, [N, H, W]: ``new`` for real tokens, and ``old`` for padding."""
     return torch.where(real.reshape(-1, 1, 1), new.to(old.dtype), old)
 
 
@@ -100,4 +101,4 @@ def running_sum(x: Tensor, total: Tensor, real: Tensor) -> tuple[Tensor, Tensor]
     return sums.reshape(rows * tokens, x.shape[1]), total + terms.sum(1)
 
 
-SCATTER_SLOTS = as_node("scatter_slots", write_slots)  # for an exporter to see whole
+SCATTER_SLOTS = as_node("scatter_slots", write_slots)  # one operator, for the ONNX exporter

@@ -1,7 +1,9 @@
 """What an eviction policy is given, and what it must answer.
 
 A *slot* is the place of one key and value in a KV head. Queries *vote* for the slots that they
-attend to, and a slot's *tally* is the sum of its votes. An eviction frees a *chunk* of slots.
+attend to, and a slot's *tally* is the sum of its votes. A head's *budget* is its number of slots,
+and an eviction frees a *chunk* of them. *Reserved* slots hold tokens that the user has pinned, or
+that recall has brought back after their eviction.
 """
 
 from abc import ABC, abstractmethod
@@ -38,7 +40,7 @@ class Slots:
     seen: Tensor  # [1], the position of the next token
     chunk: int
     fresh: int  # the last `fresh` slots were written since the previous eviction
-    held: Tensor | int = 0  # [1], so many first slots are reserved for pins and recalled spans
+    held: Tensor | int = 0  # [1], the number of reserved slots, which come first
 
     @property
     def budget(self) -> int:
@@ -101,7 +103,7 @@ class Policy(ABC):
         return None
 
     def survey(self, slots: Slots) -> dict[str, Tensor]:
-        """Return new values [H, S] for some of the notes, just before an eviction."""
+        """Return new values [H, S] for some of the notes. Called just before ``importance``."""
         return {}
 
     def absorb(self, slots: Slots, dropped: Tensor) -> Update | None:
@@ -124,7 +126,7 @@ def newest(slots: Slots, count: int) -> Tensor:
 
 
 def reserved(slots: Slots) -> Tensor:
-    """Mark the slots of pins and recalled spans, which no policy can free or change: [S]."""
+    """Mark the slots of pinned and recalled tokens, which no policy can free or change: [S]."""
     return torch.arange(slots.budget, device=slots.positions.device) < slots.held
 
 

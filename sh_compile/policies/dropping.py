@@ -1,4 +1,4 @@
-"""The policies that only drop tokens."""
+"""The policies that only drop tokens. ``base.py`` explains slots, tallies, budgets and chunks."""
 
 import math
 from dataclasses import dataclass
@@ -83,4 +83,5 @@ class Scissorhands(Policy):
         return torch.where(newest(slots, self.r), math.inf, -slots.tally[..., 0])
 
     def next_tally(self, tally: Tensor) -> Tensor:
+        # This eviction's counter is dropped, and a new one starts for the furthest eviction.
         return torch.cat([tally, torch.zeros_like(tally[..., :1])], -1)[..., 1:]

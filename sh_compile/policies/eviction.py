@@ -1,7 +1,8 @@
-"""The eviction graph, which frees cache slots. It has no weights, and runs on rows that are due.
+"""The eviction graph, which frees cache slots. It has no weights, and runs on rows that are full.
 
-A *store* is the keys and values that one or more attention sites read, and a *group* is those heads
-of a store that have the same budget.
+A *store* is the keys and values that one or more attention layers read, and a *group* is those
+heads of a store that have the same budget of slots. A *ring* is a group that overwrites its oldest
+slot, and needs no eviction. ``base.py`` explains slots, tallies, notes and chunks.
 """
 
 import functools
@@ -19,7 +20,10 @@ from .base import Policy, Slots, Update, reserved, take
 
 @dataclass(frozen=True)
 class Eviction:
-    """Frees the last ``chunk`` slots of one row of a group. Equal groups get equal evictions."""
+    """Frees ``chunk`` slots in one row of a group, and moves the others up, so the last are free.
+
+    Groups of the same form get evictions that compare equal.
+    """
 
     store: Store
     fields: tuple[Role | str, ...]  # of the group's tensors: the role, or a note's name
@@ -153,10 +157,10 @@ def _lowest(x: Tensor, count: int) -> Tensor:
 
     Only the values of a top-k are used, since ONNX Runtime's on CUDA takes ties in any order.
     """
-    bar = x.topk(count, dim=1, largest=False).values[:, -1:]
-    below = (x < bar).long()
-    level = (x == bar).long()
-    chosen = below + level * (level.cumsum(1) <= count - below.sum(1, keepdim=True)).long()
+    threshold = x.topk(count, dim=1, largest=False).values[:, -1:]
+    below = (x < threshold).long()
+    tied = (x == threshold).long()
+    chosen = below + tied * (tied.cumsum(1) <= count - below.sum(1, keepdim=True)).long()
     places = torch.where(chosen > 0, chosen.cumsum(1) - 1, count)  # the others go to a spare place
     numbers = torch.arange(x.shape[1], device=x.device).expand_as(places)
     return torch.zeros_like(places[:, : count + 1]).scatter(1, places, numbers)[:, :count]

@@ -1,4 +1,7 @@
-"""The default policy: decayed attention, weighted by novelty, and merging in place of dropping."""
+"""The default policy: decayed attention, weighted by novelty, and merging in place of dropping.
+
+``base.py`` explains slots, tallies, budgets and chunks, and ``docs/policies.md`` gives the rule.
+"""
 
 import functools
 import math
@@ -25,11 +28,11 @@ class Merge(Policy):
     number of tokens that it stands for.
     """
 
-    decay: ClassVar[float] = 2 ** (-1 / 64)
+    decay: ClassVar[float] = 2 ** (-1 / 64)  # a half-life of 64 queries
     notes: ClassVar[tuple[str, ...]] = (BIAS, "novelty")
 
     def smallest_budget(self, chunk: int) -> int:
-        return chunk + SINKS + 9
+        return chunk + SINKS + 9  # the 8 newest are spared too, and one slot is left to merge into
 
     def survey(self, slots: Slots) -> dict[str, Tensor]:
         """Give each fresh slot its novelty: the distance to the nearest earlier key."""
@@ -44,13 +47,14 @@ class Merge(Policy):
             end = min(start + stage, slots.budget)
             nearest = functools.partial(gap_to_earlier, keys, norms, start, end)
             gap = in_blocks(nearest, order[start:end], BLOCK)
-            own = norms[:, start:end]
+            squared_norms = norms[:, start:end]
             # The floor is above rounding noise, which would otherwise rank repeated keys.
-            novelty.append(torch.maximum(gap + own, 1e-5 * own))
+            novelty.append(torch.maximum(gap + squared_norms, 1e-5 * squared_norms))
         return {"novelty": torch.cat(novelty, 1)}
 
     def importance(self, slots: Slots) -> Tensor:
         attention = slots.tally[..., 0] / self._voters(slots)
+        # The constant term lets novelty rank the slots that have drawn no attention.
         worth = (attention + 0.3 / slots.budget) * slots.notes["novelty"]
         return torch.where(self._spared(slots), math.inf, worth)
 
@@ -93,10 +97,10 @@ class Merge(Policy):
         tilt = 1 - 1e-6 * order / slots.budget
         norms = torch.where(closed, FAR, norms * tilt).scatter(1, dropped, FAR)
         gap, nearest = nearest_key(take(keys, dropped), keys, norms)
-        found = gap < FAR / 2
+        has_neighbour = gap < FAR / 2
         if slots.expired is not None:
-            found = found & ~slots.expired.gather(1, dropped)
-        return torch.where(found, nearest, dropped)
+            has_neighbour = has_neighbour & ~slots.expired.gather(1, dropped)
+        return torch.where(has_neighbour, nearest, dropped)
 
     def _voters(self, slots: Slots) -> Tensor:
         """Compute the decayed number of queries that have seen each slot."""
@@ -104,6 +108,7 @@ class Merge(Policy):
         return (1 - (age * math.log(self.decay)).exp()) / (1 - self.decay)
 
     def _spared(self, slots: Slots) -> Tensor:
+        """Mark the slots [H, S] that are neither freed nor merged into: sinks and the newest."""
         recent = max(slots.budget // 4, slots.chunk + 8) - slots.chunk  # less the incoming chunk
         return (slots.positions < SINKS) | newest(slots, recent)
 
