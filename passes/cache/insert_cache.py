@@ -3,10 +3,11 @@
     attention(q, k, v)     ->     keys = write_slots(keys, index, k); values = ...
                                   budgeted_attention(query=q, keys=[keys], values=[values], ...)
 
-A *slot* is the place of one key and value in a head, and a *group* is a site's heads that have one
-budget of slots. Each group gets one such node. Sites that share their keys and values share their
-slots, which the first of them writes. An indexer's keys get slots too, and what it selects of them
-narrows the mask.
+A *site* is one attention in the graph, a *slot* is the place of one key and value in a head, and a
+*group* is a site's heads that have the same number of slots. Each group gets one
+``budgeted_attention``. Sites that share their keys and values share their slots, which the first
+site writes. In learned sparse attention, the indexer's keys get slots too, and the indexer's
+selection narrows the mask. ``write_group.py`` explains rings.
 """
 
 import operator
@@ -60,13 +61,15 @@ def _replace_site(
     for group in groups:
         in_group = Emitter(step.gm, replace(emit.origin, group=group))
         heads = [kv * per_kv_head + i for kv in group.heads for i in range(per_kv_head)]
-        own_query = query
-        own = new
+        group_query = query
+        group_new = new
         if len(groups) > 1:
-            own_query = step.select_heads(in_group, query, heads)
-            own = {role: step.select_heads(in_group, x, group.heads) for role, x in new.items()}
+            group_query = step.select_heads(in_group, query, heads)
+            group_new = {
+                role: step.select_heads(in_group, x, group.heads) for role, x in new.items()
+            }
         if group not in written:
-            written[group] = write_group(in_group, step, group, new=own, site=site)
+            written[group] = write_group(in_group, step, group, new=group_new, site=site)
         form = site_form(site)
         form = form._replace(score=repr(select_heads(parse(form.score), heads)))
         node = _attend(
@@ -74,7 +77,7 @@ def _replace_site(
             step,
             group,
             written=written[group],
-            query=own_query,
+            query=group_query,
             index=site_index(site),
             form=form,
             normalizer=LOG_SUM in wanted,
@@ -102,10 +105,10 @@ def _attend(
 ) -> Node:
     keys = written.runs[Role.KEYS]
     key_scales = written.runs.get(Role.KEY_SCALES, [])
-    apart = {}
+    outlier_operands = {}
     if runs := written.runs.get(Role.KEY_OUTLIERS):
         joined = emit(aten.cat.default, runs, 2) if runs[1:] else runs[0]
-        apart = {"outliers": joined, "basis": step.basis(group)}
+        outlier_operands = {"outliers": joined, "basis": step.basis(group)}
     mask = _mask(emit, step, group, key_positions=written.positions, form=form)
     if written.index_keys is not None:
         queries, _, weights = index
@@ -137,14 +140,14 @@ def _attend(
         scale=form.scale,
         bits=step.layout.kv_bits,
         normalizer=normalizer,
-        **apart,
+        **outlier_operands,
     )
 
 
 def _mask(
     emit: Emitter, step: StepNodes, group: Group, *, key_positions: Node, form: SiteForm
 ) -> Node:
-    """Add a site's mask. Sites share it, unless it depends on which tokens a head has kept."""
+    """Add a site's mask. Sites share one, unless it depends on which tokens a head has kept."""
     if not group.ring and (form.window or form.span):
         return emit(slot_mask, step.positions, key_positions, form.window, form.span)
     if not group.ring:

@@ -1,6 +1,7 @@
 """The nodes that all sites of a step share: its inputs, and what is worked out from them once.
 
 A *step* is one run of the graph on some tokens of each row, and a *site* is one attention in it.
+A *group* is a site's heads that have the same *budget*, or number of cache slots.
 """
 
 from collections.abc import Callable, Sequence
@@ -42,7 +43,10 @@ class StepNodes:
     def per_budget(
         self, emit: Emitter, target: Callable[..., Any], *args: Any, key: object = None
     ) -> Node:
-        """Add a call once at the top, or in place if many budgets would each be compiled there."""
+        """Add a call once at the top if all heads have one budget, or else where ``emit`` stands.
+
+        At the top, the calls for many different budgets would each have to be compiled.
+        """
         return emit(target, *args) if self.layout.budgets[1:] else self.once(target, *args, key=key)
 
     def select_heads(self, emit: Emitter, x: Node, heads: Sequence[int]) -> Node:
@@ -50,7 +54,7 @@ class StepNodes:
         return emit(aten.index_select.default, x, 1, self.constant("heads", heads))
 
     def rotate(self, emit: Emitter, x: Node, like: Node) -> Node:
-        """Rotate vectors into or out of the basis in which a quantized cache is stored."""
+        """Rotate ``x``, typed as ``like``, into or out of the basis of a quantized cache."""
         if self.layout.kv_bits is None:
             return x
         width = sizes(like)[2].fixed

@@ -2,6 +2,7 @@
 
     _, p, _ = budgeted_attention(...)     ->     tally = track_importance(tally, votes(p), ...)
 
+A *site* is one attention in the graph, and a *slot* is the place of one key and value in a head.
 A slot's *tally* is the sum of its votes. The policy says what a vote is and what it weighs. Padding
 weighs nothing, a free slot gets no votes, and sites that share their slots share a vote.
 """
@@ -35,12 +36,13 @@ def track_importance(gm: fx.GraphModule, layout: Layout, policy: Policy) -> fx.G
         state = step.state(group[Role.TALLY])
         tally = state
         dtype = getattr(torch, group[Role.TALLY].dtype)
-        plain = step.once(weigh_queries, step.real, decay, len(sites), dtype)
+        decay_weights = step.once(weigh_queries, step.real, decay, len(sites), dtype)
         fade = step.once(fading, step.real, decay, dtype) if decay != 1 else None
         for site in sites:
             with before(gm, site.next, group) as emit:
-                votes = calls.votes(emit, group, emit(operator.getitem, site, 1))
-                weights = calls.weights(emit, group, plain)
+                probabilities = emit(operator.getitem, site, 1)
+                votes = calls.votes(emit, group, probabilities)
+                weights = calls.weights(emit, group, decay_weights)
                 tally = emit(TRACK_IMPORTANCE, tally, votes, weights, fade)
             fade = None  # only a step's first reader fades the tally
         steps.update(gm, state, tally)
@@ -62,8 +64,8 @@ class _PolicyCalls:
             return policy.votes(probabilities, queries(**rows))
 
         def reweigh(weights: Tensor, **rows: Tensor) -> Tensor:
-            own = policy.weights(queries(**rows))
-            return weights if own is None else weights * own.to(weights.dtype)
+            by_policy = policy.weights(queries(**rows))
+            return weights if by_policy is None else weights * by_policy.to(weights.dtype)
 
         self.own_votes = own_votes
         self.reweigh = reweigh
@@ -85,7 +87,10 @@ class _PolicyCalls:
         return emit(self.reweigh, plain, **self._rows(group))
 
     def _rows(self, group: Group) -> dict[str, Node]:
-        """The budget is data, so that groups run the same code whatever their budgets."""
+        """Return the operands from which a policy's ``Queries`` are built.
+
+        The budget is a tensor, so that groups of heads run the same code whatever their budgets.
+        """
         return {
             "positions": self.step.positions,
             "seen": self.step.inputs.seen,
@@ -95,6 +100,7 @@ class _PolicyCalls:
 
 
 def _readers(gm: fx.GraphModule) -> dict[Group, list[Node]]:
+    """Map each group of heads that keeps a tally to the attention nodes that read its slots."""
     readers: dict[Group, list[Node]] = {}
     for site in graphs.find(gm, BUDGETED_ATTENTION):
         group = origin(site).group

@@ -1,7 +1,8 @@
 """Writes a step's keys and values into the cache slots of one group, for ``insert_cache``.
 
-A *group* is the heads of a layer that have one budget. A *ring* is a group whose sliding window
-fits its budget, so that a token overwrites the oldest slot.
+A *slot* is the place of one key and value in a head, and a *group* is the heads of a layer that
+have the same *budget* of slots. A *ring* is a group whose sliding window fits its budget, so that a
+token overwrites the oldest slot. A *site* is one attention in the graph.
 """
 
 import operator
@@ -33,8 +34,10 @@ def write_group(
     given = step.inputs
     keys = step.state(group[Role.KEYS])
     chunk = group.slots if group.ring else step.layout.chunk
-    alike = group.slots, chunk, len(group.heads)
-    index = step.per_budget(emit, slots.slot_index, step.real, given.seen, keys, chunk, key=alike)
+    same_shape = group.slots, chunk, len(group.heads)
+    index = step.per_budget(
+        emit, slots.slot_index, step.real, given.seen, keys, chunk, key=same_shape
+    )
     errors = None
     runs = {}
     if Role.KEY_OUTLIERS in group:
@@ -94,7 +97,8 @@ def _encode(emit: Emitter, layout: Layout, group: Group, new: dict[Role, Node]) 
         return new
     store = layout.stores[group.store]
     contents = {}
-    for roles in [list(new)] if store.key_width == store.value_width else [[r] for r in new]:
+    batches = [list(new)] if store.key_width == store.value_width else [[role] for role in new]
+    for roles in batches:
         encoded = emit(quantize.encode_together, [new[role] for role in roles], layout.kv_bits)
         for number, role in enumerate([*roles, *(SCALES[role] for role in roles)]):
             contents[role] = emit(operator.getitem, encoded, number)

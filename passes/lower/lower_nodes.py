@@ -1,4 +1,4 @@
-"""Give each of our own nodes the lowering that the table has for the back end.
+"""Replace each of our own nodes by the implementation that ``LOWERINGS`` has for the back end.
 
 budgeted_attention(...)     ->     attend(...)
 track_importance(...)              tally_votes(...)
@@ -17,7 +17,8 @@ from sh_compile.ops.importance import TRACK_IMPORTANCE, tally_votes
 from sh_compile.ops.slots import SCATTER_SLOTS, write_slots
 from ..ir import graphs
 
-# "kernels" is for a CPU, "triton" and "cuda" are for a GPU, and torch takes what these leave.
+# "kernels" is our C++ for a CPU, "triton" our kernels for a GPU, and "cuda" plain ATen for a GPU.
+# "torch" lowers the nodes that those three have left.
 BackEnd = Literal["kernels", "triton", "cuda", "torch", "onnx"]
 
 

@@ -23,7 +23,7 @@ def convert_type(gm: fx.GraphModule, old: torch.dtype, new: torch.dtype) -> fx.G
         node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), converted)
         if node.op != "get_attr" and "val" in node.meta:  # later passes read their types here
             node.meta["val"] = fx.node.map_aggregate(node.meta["val"], converted)
-        if node.op == "call_module":
+        if node.op == "call_module":  # a recurrent layer: convert a copy of its one-token graph
             cell = graphs.attribute(gm, node).cell
             graph = fx.Graph()
             graph.output(graph.graph_copy(cell.graph, {}))

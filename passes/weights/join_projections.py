@@ -29,6 +29,7 @@ def join_projections(gm: fx.GraphModule, deferred: bool = False) -> fx.GraphModu
 
 
 def _owns_bias(p: Projection) -> bool:
+    """Tell whether a projection has no bias, or a stored one [outputs] that nothing else reads."""
     if p.bias is None or op(p.bias) != "get_attr" or len(p.bias.users) > 1:
         return p.bias is None
     return graphs.attribute(graphs.owner(p.node), p.bias).shape == (sizes(p.node)[-1].fixed,)

@@ -4,8 +4,8 @@
     expert_linear(x, W, experts)            rounded_expert_linear(x, packed, scales, experts)
     embedding(W, ids)                       rounded_embedding(ids, packed, scales)
 
-The head and the token embeddings keep 8 bits, and if they are tied they share their storage. A
-matmul stays as it is if it is no layer, or if a small error in its result would not stay small:
+The LM head and the token embeddings keep 8 bits, and if they are tied they share their storage. A
+matmul with a constant stays in floats in three cases:
 
 - its input does not come from the tokens, as when positions meet RoPE's frequencies;
 - its result is an angle, whose error grows with the position;
@@ -36,9 +36,9 @@ def quantize_weights(
     storage = _Storage(gm)
     layers = [(p, 8 if is_head(p) else bits) for p in _layers(gm) if is_wanted(p.node)]
     lookups = [node for node in _token_lookups(gm) if is_wanted(node)]
-    for layer, own_bits in layers:
+    for layer, layer_bits in layers:
         with before(gm, layer.node) as emit:
-            layer.node.replace_all_uses_with(_quantized_matmul(emit, storage, layer, own_bits))
+            layer.node.replace_all_uses_with(_quantized_matmul(emit, storage, layer, layer_bits))
     for node in lookups:
         with before(gm, node) as emit:
             node.replace_all_uses_with(_quantized_lookup(emit, storage, node))
@@ -76,7 +76,8 @@ class _Storage:
     """Quantizes each matrix once, however many nodes read it."""
 
     def __init__(self, gm: fx.GraphModule) -> None:
-        # A computed matrix is freed at once, and the next one may get its address.
+        # Only a stored weight is known by its address. A computed matrix is freed at once, and the
+        # next one may get the same address.
         self._lasting = {x.data_ptr() for x in gm.state_dict().values()}
         self._done: dict[object, QuantizedWeight] = {}
 

@@ -14,6 +14,8 @@ from . import operators
 
 
 class Trial(NamedTuple):
+    """One call of a kernel. ``operands`` must be in the order of the operator's schema."""
+
     kernel: Callable[..., Any]
     body: Callable[..., Any]  # in plain ATen
     operands: dict[str, Any]
@@ -69,7 +71,7 @@ def _trials() -> Iterator[Trial]:
         }
         yield Trial(operators.NATIVE_ATTENTION, operators.attend_and_tally, attention)
         weight = quantize_matrix(random(40, 70), bits)
-        signs = random(tokens, 70).sign()  # which 8 bits hold exactly
+        signs = random(tokens, 70).sign()  # the kernel quantizes x to 8 bits, which is exact here
         linear = {"x": signs, "packed": weight.packed, "scales": weight.scales, "outputs": 40}
         yield Trial(operators.NATIVE_LINEAR, quantized_linear, linear)
         vectors = {"vectors": random(2, 24), "bits": bits}

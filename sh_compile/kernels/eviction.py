@@ -1,6 +1,7 @@
 """Gives the nearest-key search of an eviction to its C++ kernel.
 
-An eviction is a policy's Python and not a graph for a pass, so the calls are replaced as it runs.
+An eviction runs the policy's Python code, which no pass can rewrite. So a ``TorchFunctionMode``
+replaces the calls as they are made.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Lowers our nodes to the CPU's operators, which take float32 matrices. float64 is ATen's."""
+"""Lowers our nodes to the C++ kernels, which take float32 matrices. float64 is left to ATen."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from ..ops.experts import by_expert
 from ..ops.quantized_weights import linear_like, quantized_linear
 from .operators import NATIVE_ENCODE, NATIVE_LINEAR, NATIVE_ROTATE, NATIVE_STREAMED
 
-MOST_LANES = 16
+MOST_LANES = 16  # floats in the widest SIMD vector (AVX-512)
 
 
 def linear_by_kernel(x: Tensor, packed: Tensor, scales: Tensor, outputs: int) -> Tensor:

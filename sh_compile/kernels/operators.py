@@ -38,7 +38,7 @@ def attend_and_tally(
     window: int,
     span: int,
 ) -> tuple[Tensor, Tensor]:
-    """Attend to one run of slots, and add the probabilities to their tally.
+    """Attend to one tensor of cached keys, and add the probabilities to each key's ``tally``.
 
     The arguments are those of ``attend`` and ``tally_votes``, with 0 for an integer that is None.
     The kernel takes the query in float32.
@@ -107,7 +107,7 @@ def declare(
 ) -> Any:
     """Define the operator ``sh_compile::name``, by default with the signature of its ATen body.
 
-    ``custom_op`` would put Python before a C++ kernel in every call.
+    ``torch.library.custom_op`` is not used, since it runs Python before the kernel in every call.
     """
     qualified = f"sh_compile::{name}"
     torch.library.define(qualified, schema or torch.library.infer_schema(body, mutates_args=()))

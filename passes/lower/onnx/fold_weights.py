@@ -1,6 +1,7 @@
 """Peepholes that make a weight of what is computed from weights alone.
 
-Its values are computed only as the file is written, so that no second copy of a model is held.
+The new weight is computed only as the file is written, so that no second copy of a model is held.
+``peepholes.py`` says what a peephole is given and returns.
 """
 
 from collections.abc import Callable, Sequence
@@ -39,8 +40,8 @@ def join_weights(node: ir.Node) -> ir.Value | None:
 
 def _own_weights(node: ir.Node) -> list[ir.TensorProtocol]:
     """Return a node's inputs if all are weights that nothing else reads, or else none."""
-    own = [x.const_value for x in node.inputs if x is not None and x.consumers() == (node,)]
-    weights = [x for x in own if x is not None]
+    unshared = [x.const_value for x in node.inputs if x is not None and x.consumers() == (node,)]
+    weights = [x for x in unshared if x is not None]
     return weights if len(weights) == len(node.inputs) else []
 
 

@@ -13,7 +13,7 @@ from ...ir.nodes import arguments, aten, dtype, is_tensor, op, sizes, source
 
 def fuse_norms(gm: fx.GraphModule) -> fx.GraphModule:
     for node in graphs.find(gm, aten.mul.Tensor):
-        for x, factor in (node.args[:2], node.args[1::-1]):
+        for x, factor in (node.args[:2], node.args[1::-1]):  # the operands in either order
             if is_tensor(x) and isinstance(x, Node) and (eps := _epsilon(factor, x)) is not None:
                 last, weight = _with_weight(node)
                 with before(gm, last) as emit:
@@ -36,9 +36,9 @@ def _epsilon(factor: object, x: Node) -> float | None:
     named = arguments(source(total))
     eps = total.args[1]
     squares = named["self"]
-    forms = (("pow", (x, 2)), ("square", (x,)), ("mul", (x, x)))
-    last = named.get("dim") in ([-1], [len(sizes(x)) - 1]) and named["keepdim"]
-    is_norm = last and (op(squares), squares.args) in forms
+    ways_to_square = (("pow", (x, 2)), ("square", (x,)), ("mul", (x, x)))
+    over_last_dim = named.get("dim") in ([-1], [len(sizes(x)) - 1]) and named["keepdim"]
+    is_norm = over_last_dim and (op(squares), squares.args) in ways_to_square
     return eps if is_norm and isinstance(eps, float) else None
 
 

@@ -1,4 +1,8 @@
-"""Peepholes for the body of a scan, whose time is that of its passes over the recurrent state."""
+"""Peepholes for the body of a recurrent layer's loop over tokens (an ONNX ``Scan``).
+
+The body's time goes into reading and writing the whole recurrent state, so each rewrite saves one
+such pass. ``peepholes.py`` says what a peephole is given and returns.
+"""
 
 import onnx_ir as ir
 
@@ -35,7 +39,10 @@ def sum_as_matmul(node: ir.Node) -> ir.Value | None:
 
 
 def restore_rows(node: ir.Node) -> ir.Value | None:
-    """Where(by row, new, old) -> ScatterND(new, the other rows, theirs of old): mostly none."""
+    """Where(real, new, old) -> ScatterND(new, padding rows, old[padding rows])
+
+    ``real`` has one value for each row, and most steps have no padding rows.
+    """
     if node.op_type != "Where":
         return None
     real, new, old = (operand(node, number) for number in range(3))

@@ -12,7 +12,10 @@ Peephole = Callable[[ir.Node], ir.Value | None]
 
 
 class Peepholes(ir.passes.InPlacePass):
-    """Tries each peephole on each node. Then it drops the inner shapes, which were for them."""
+    """Tries ``peepholes`` on each node of the main graph, and ``in_loops`` on those of subgraphs.
+
+    Then it drops the shapes of intermediate values, which only the peepholes needed.
+    """
 
     def __init__(self, *peepholes: Peephole, in_loops: Sequence[Peephole] = ()) -> None:
         self.peepholes = peepholes
@@ -69,7 +72,7 @@ def merge_reshapes(node: ir.Node) -> ir.Value | None:
 
 
 def transpose_last(node: ir.Node) -> ir.Value | None:
-    """Unsqueeze(Transpose(x)) -> Transpose(Unsqueeze(x)), which a MatMul after it takes in."""
+    """Unsqueeze(Transpose(x)) -> Transpose(Unsqueeze(x)), which a following MatMul can absorb."""
     first = fed_by(node, "Unsqueeze", "Transpose")
     if first is None or _perm(first) != [0, 1, 3, 2] or constant(node.inputs[1]) != [2]:
         return None
@@ -82,12 +85,14 @@ def shorten_sort(node: ir.Node) -> ir.Value | None:
     if (top := fed_by(node, "Slice", "TopK")) is None or (shape := node.outputs[0].shape) is None:
         return None
     start, _, axes, step = map(constant, node.inputs[1:])
-    how = {name: attribute.value for name, attribute in top.attributes.items()}
-    axis = how["axis"] % len(shape)
+    attributes = {name: attribute.value for name, attribute in top.attributes.items()}
+    axis = attributes["axis"] % len(shape)
     count = shape[axis]
     if (start, axes, step) != ([0], [axis], [1]) or not isinstance(count, int):
         return None
-    fewer = add_before(node, "TopK", [top.inputs[0], _integers(node, [count])], outputs=2, **how)
+    fewer = add_before(
+        node, "TopK", [top.inputs[0], _integers(node, [count])], outputs=2, **attributes
+    )
     return fewer[list(top.outputs).index(operand(node))]
 
 
@@ -104,6 +109,7 @@ def dequantize_at_once(node: ir.Node) -> ir.Value | None:
 
 
 def _replace(old: ir.Value, new: ir.Value) -> bool:
+    """Use ``new`` in place of ``old``, and return whether that was possible."""
     if old.is_graph_output():
         if new.producer() is None or new.is_graph_output():  # it has a name that must stay
             return False
@@ -126,6 +132,7 @@ def fed_by(node: ir.Node, kind: str, earlier_kind: str) -> ir.Node | None:
 
 
 def _unreshaped(node: ir.Node) -> ir.Value:
+    """Return a node's first input as it was before any Reshapes."""
     earlier = fed_by(node, node.op_type, "Reshape")
     return operand(node) if earlier is None else _unreshaped(earlier)
 
@@ -135,6 +142,7 @@ def _perm(node: ir.Node) -> list[int]:
 
 
 def constant(value: ir.Value | None) -> Any:
+    """Return a constant of at most one element as a Python number or list, or else None."""
     tensor = None if value is None else value.const_value
     return tensor.numpy().tolist() if tensor is not None and tensor.size <= 1 else None
 
@@ -151,7 +159,7 @@ def _integers(node: ir.Node, values: list[int]) -> ir.Value:
 def add_before(
     node: ir.Node, kind: str, inputs: Sequence[ir.Value | None], outputs: int = 1, **attributes: Any
 ) -> Sequence[ir.Value]:
-    """Add a node before ``node``. It is named here: a loop's graph would reuse a taken name."""
+    """Add a node before ``node``, with a name of ours: a loop's graph would reuse a taken one."""
     assert node.graph is not None
     name = f"{node.name}_{len(node.graph)}"
     results = [ir.val(f"{name}_{number}") for number in range(outputs)]

@@ -1,4 +1,4 @@
-"""Work on every tensor as [tokens, ...], which is how projections and sites take and give it.
+"""Work on every tensor as [tokens, ...], as projections and attention take and give it.
 
     x [1, H, N, D] * cos [1, 1, N, D]     ->     back(x [N, H, D] * cos [N, 1, D])
 
@@ -21,8 +21,10 @@ ALONG_DIM = ("slice", "cat", *SPLITS)
 
 
 class Form(NamedTuple):
+    """Where a tensor has its tokens: [1, H, N, D] is ``Form(rank=4, time=2, units=1)``."""
+
     rank: int
-    time: int
+    time: int  # the dimension of the tokens
     units: int  # leading dimensions of size 1, which are dropped
 
     @property
@@ -64,6 +66,7 @@ def put_tokens_first(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def _form(node: Node) -> Form | None:
+    """Return a node's form, or None unless it has one token dimension, which is not yet first."""
     times = time_dims(node)
     if len(times) != 1 or times == [0]:
         return None
@@ -72,6 +75,7 @@ def _form(node: Node) -> Form | None:
 
 
 def _acts_behind_time(node: Node, form: Form) -> bool:
+    """Tell whether a node is pointwise, or works only along dimensions after the tokens'."""
     if not all("val" in x.meta for x in node.all_input_nodes):
         return False
     if op(node) in ALONG_DIM:

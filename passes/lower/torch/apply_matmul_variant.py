@@ -1,6 +1,8 @@
 """Compute a block's projections in the matmul variant that suits the machine and the batch.
 
 linear(x, W, b)     ->     linear_in_slabs(x, W, b, slabs), for example
+
+A *block* is a piece of the graph that is compiled once for all layers: see ``split_blocks.py``.
 """
 
 from dataclasses import replace

@@ -3,8 +3,9 @@
     output, p, _ = budgeted_attention(...)     ->     output, tally = native_attention(..., tally)
     tally = track_importance(tally, p, ...)
 
-On a GPU the operator is ``triton_attention``. A site that the kernel cannot express stays, for the
-ATen lowering.
+A *site* is one attention in the graph. Its *votes* are what its queries add to each cached key's
+*tally*, by which the eviction policy ranks keys. On a GPU the operator is ``triton_attention``. A
+site that the kernel cannot express stays, for the ATen lowering.
 """
 
 import operator
@@ -32,7 +33,10 @@ def fuse_attention(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
 
 
 def _fuse(gm: fx.GraphModule, site: Node, voting: Voting) -> None:
-    """The operators' results are in the site's order, with the tally for the probabilities."""
+    """Replace a site and its tracking node by one call of a kernel.
+
+    The kernel's results are numbered as the site's, with the tally in place of the probabilities.
+    """
     call = _call_cpp_kernel if facts(gm).device.type == "cpu" else _call_triton_kernel
     with before(gm, voting.tracking or site, origin(site).group) as emit:
         fused = call(emit, _operands(site, voting))
@@ -61,7 +65,7 @@ def _call_cpp_kernel(emit: Emitter, given: dict[str, Any]) -> Node:
         del given[name]
     for name in ("keys", "values", "key_scales", "value_scales"):  # it takes one run of slots
         (given[name],) = given[name] or [None]
-    for name in ("bits", "window", "span"):
+    for name in ("bits", "window", "span"):  # it takes 0 for None
         given[name] = given[name] or 0
     given["query"] = emit.cast(given["query"], torch.float32)
     return emit(NATIVE_ATTENTION, **given)

@@ -3,11 +3,11 @@
     embed; qkv; attend; mlp; qkv; attend; mlp; head
     ->  blocks[0](...); blocks[1](...); blocks[2](...); blocks[1](...); blocks[3](...)
 
-The cuts fall around the work on each group: the heads of a layer that have one budget. Weights
-become arguments, so two blocks are the same if their code and their fixed sizes are. Scans stay
-outside the blocks, and so does the joining of groups' heads, which under a plan differs from layer
-to layer. The blocks are noted in the facts, and the graph takes a function for each as its first
-input, compiled or not.
+The cuts fall around the work on each *group*: the heads of a layer that have the same number of
+cache slots. Weights become arguments, so two blocks are the same if their code and their fixed
+sizes are. Recurrent layers' loops stay outside the blocks. So does the joining of groups' heads,
+which differs from layer to layer if heads have budgets of their own. The blocks are listed in
+``facts(gm).blocks``. The graph's first input is a list with a function for each, compiled or not.
 """
 
 import itertools
@@ -53,6 +53,7 @@ def trace_shapes(gm: fx.GraphModule, examples: Sequence[Sequence[Tensor]]) -> Tr
 
 def split_blocks(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
     """Return a graph that calls the distinct blocks of this one, which its facts list."""
+    # Two examples that differ in every size that can vary.
     examples = [steps.example_step(layout, facts(gm).device, n, n, n + 2) for n in (2, 3)]
     traced = trace_shapes(gm, [[*x, *steps.example_extras(gm, layout, x[0])] for x in examples])
     graph = fx.Graph()
@@ -90,11 +91,13 @@ def split_blocks(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
 
 
 def _label(node: Node) -> object:
+    """Return a label that consecutive nodes of one block share: their group, or "uncompiled"."""
     scan = op(node.args[0] if op(node) == "getitem" else node) == "call_module"
     return "uncompiled" if scan or origin(node).joins_groups else origin(node).group
 
 
 def _extract(nodes: list[Node], sizes: set[Node]) -> tuple[fx.GraphModule, list[Node], list[Node]]:
+    """Copy ``nodes`` into a graph. Also return the outer nodes of its inputs and its outputs."""
     graph = fx.Graph()
     inner = dict[Node, Node]()
     inputs = list[Node]()
