@@ -24,7 +24,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:flex_attention")
 EXPORTED = "experts by_where", "a depthwise convolution", "learned keys with a bias and a window"
 SLOW = (
     "experts by_mask",
-    "experts skipping_the_idle",
     "experts by_sorting_copies",
     "flex with a mask",
     "a full convolution",

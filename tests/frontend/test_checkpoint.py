@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sh_compile.frontend.hf.checkpoint import Checkpoint
-from sh_compile.integrations import loading
+from sh_compile.integrations import hub
 from .. import models, zoo
 
 CPU = torch.device("cpu")
@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 def saved(name, folder):
     zoo.build(name).save_pretrained(folder, max_shard_size="40KB")
     assert len(list(folder.glob("*.safetensors"))) > 3
-    return loading.load_meta_model(str(folder), torch.float32)
+    return hub.load_meta_model(str(folder), torch.float32)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral", "qwen2_moe"])
