@@ -1,9 +1,12 @@
 """Chooses the tiles of the Triton attention kernels, and launches them.
 
-A head's slots are cut into *splits*, so that even one row's decode step fills a GPU. Each split
-gives a softmax of its own, and these are merged. Only then is each slot's probability known, so a
-last kernel counts the votes. No choice depends on the number of rows or on timing: there is no
-autotuning, and a row's results do not depend on its batch.
+A *slot* is the place of one cached key and value. A head's slots are cut into *splits*, so that
+even one row's decode step fills a GPU. Each split gives a softmax of its own, and these are merged.
+Only then is each slot's probability known, so a last kernel counts the *votes*: it adds the
+probabilities to the slot's *tally*, by which the eviction policy ranks slots.
+
+No choice depends on the number of rows or on timing: there is no autotuning, and a row's results do
+not depend on its batch.
 """
 
 from dataclasses import dataclass
@@ -44,7 +47,7 @@ FLOAT32 = Tiling(tile=16, voting_tile=16, block=32, key_piece=32, warps=8, stage
 class Variant:
     """The constants that the kernels are compiled for. 0 stands for None."""
 
-    group: int
+    group: int  # query heads for each KV head
     key_width: int
     value_width: int
     bits: int
@@ -75,7 +78,8 @@ class Variant:
         queries = tokens * group
 
         tiling = _tiling(given, queries)
-        # A float32 for each query is written and read, or else a key is read again.
+        # The votes need the scores. Keeping them writes and reads 4 bytes for each query and slot,
+        # and scoring again reads the slot's key. Take whichever moves fewer bytes.
         keeps_scores = given.tally is not None and 2 * 4 * queries <= _bytes_of_a_slot(keys)
         voting_members = power_of_two(group, 1, 16)
         voting_tokens = 1 if keeps_scores else tiling.voting_tile // voting_members

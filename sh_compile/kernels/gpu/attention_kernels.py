@@ -1,5 +1,8 @@
 """The Triton kernels of attention with its votes. ``attention.py`` launches them, in this order.
 
+``attention.py`` explains splits, votes and tallies, and ``score_kernels.py`` tiles, blocks, pieces
+and runs.
+
 No kernel uses atomics, so the results are the same at every run. Sizes that differ from step to
 step are never specialized on, so the code that was checked at first use is the code that runs.
 """

@@ -1,7 +1,8 @@
 """Compares each variant of a Triton kernel with ATen before its first use.
 
-The tests cannot meet every GPU, driver and Triton. A variant that fails to compile, or that gives
-other results than ATen does on the CPU, is never used.
+A *variant* is a kernel as compiled for one set of constants and types. The tests cannot meet every
+GPU, driver and Triton. So a variant that fails to compile, or that gives other results than ATen
+does on the CPU, is never used.
 """
 
 import threading
@@ -20,7 +21,7 @@ def passes_check(name: str, variant: Hashable, trial: Callable[[], None]) -> boo
     """Tell whether a variant may run. ``trial`` is called once, and raises if it may not."""
     if variant in _verdicts:
         return _verdicts[variant]
-    if torch.cuda.is_current_stream_capturing():  # in which a trial's results cannot be read
+    if torch.cuda.is_current_stream_capturing():  # a trial's results could not be read
         _warn(name, "it was first needed while a CUDA graph was being captured")
         return False
     with _LOCK:
@@ -37,8 +38,8 @@ def _failure_of(trial: Callable[[], None]) -> str | None:
         with torch.autocast("cpu", enabled=False):
             trial()
     except torch.OutOfMemoryError:
-        raise  # which says nothing of the kernel
-    except Exception as error:  # Triton's compiler, ptxas and the driver each have their own
+        raise  # a lack of memory is no verdict on the kernel
+    except Exception as error:  # Triton's compiler, ptxas and the driver raise different types
         return first_line(error)
     return None
 

@@ -25,7 +25,7 @@ class Variant:
 
     @classmethod
     def of(cls, x: Tensor, weights: Tensor) -> Self:
-        """``x`` is [rows, inputs], and ``weights`` is [experts, inputs, outputs]."""
+        """Choose the tiles for ``x`` [rows, inputs] and ``weights`` [experts, inputs, outputs]."""
         count, inputs, outputs = weights.shape
         # For a few rows memory sets the pace, and narrow tiles put more of the GPU to work on it.
         is_few = len(x) <= 16 * count
@@ -50,7 +50,7 @@ def float_experts_in_triton(
     count = len(weights)
     chosen, order = experts.long().sort()
     bounds = torch.searchsorted(chosen, torch.arange(count + 1, device=x.device), out_int32=True)
-    y = x.new_zeros(len(x), variant.outputs)  # which a row without an expert keeps
+    y = x.new_zeros(len(x), variant.outputs)  # a row without an expert stays zero
     output_tiles = ceil_div(variant.outputs, variant.output_tile)
     # With few experts and outputs, several programs share each expert's rows.
     row_tiles = ceil_div(len(x), count * variant.row_tile)

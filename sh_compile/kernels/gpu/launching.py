@@ -1,4 +1,4 @@
-"""What the launchers of all the Triton kernels need: sizes of tiles, and operands that suit."""
+"""Helpers for launching the Triton kernels: compiler options, tile sizes and aligned operands."""
 
 from typing import overload
 

@@ -25,9 +25,9 @@ class Variant:
 
     @classmethod
     def of(cls, x: Tensor, weight: QuantizedWeight, outputs: int) -> Self:
-        """``x`` is [rows, inputs]. Experts have one more dimension, and share the rows."""
+        """Choose the tiles for ``x`` [rows, inputs], whose rows any experts share among them."""
         rows, inputs = x.shape
-        experts = len(weight.packed) if weight.packed.ndim == 6 else 1
+        experts = len(weight.packed) if weight.packed.ndim == 6 else 1  # one matrix has 5
         # For a few rows memory sets the pace, and narrow tiles put more of the GPU to work on it.
         is_few = rows <= 16 * experts
         is_float32 = x.dtype == torch.float32
@@ -71,7 +71,7 @@ def expert_linear_in_triton(
     count = len(weight.packed)
     chosen, order = experts.long().sort()
     bounds = torch.searchsorted(chosen, torch.arange(count + 1, device=x.device), out_int32=True)
-    y = x.new_zeros(len(x), variant.outputs)  # which a row without an expert keeps
+    y = x.new_zeros(len(x), variant.outputs)  # a row without an expert stays zero
     linear_kernels.multiply_by_expert[count, ceil_div(variant.outputs, variant.output_tile)](
         x=dense(x),
         packed=dense(weight.packed),

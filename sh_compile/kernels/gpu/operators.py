@@ -100,7 +100,10 @@ def _type_of(x: Tensor | None) -> Hashable:
 
 
 def _check_shapes(given: AttentionOperands) -> None:
-    """A kernel checks no bounds, and a saved folder's graph may be damaged."""
+    """Raise unless the operands' shapes agree.
+
+    A kernel checks no bounds, and a graph that was read from disk may be damaged.
+    """
     rows, tokens = given.query_positions.shape
     heads = given.keys[0].shape[1]
     _, query_heads, width = given.query.shape
@@ -109,13 +112,13 @@ def _check_shapes(given: AttentionOperands) -> None:
     _require(len(given.query) == rows * tokens and query_heads % heads == 0, "query")
     _require(given.key_positions.shape in ((rows, heads, slots), (rows, 1, slots)), "key_positions")
     for run, (keys, values) in enumerate(zip(given.keys, given.values, strict=True)):
-        own = (rows, heads, keys.shape[2])
+        run_shape = (rows, heads, keys.shape[2])
         packing = 2 if given.bits == 4 else 1
-        _require(keys.shape == (*own, width / packing), "keys")
-        _require(values.shape == (*own, given.value_width // packing), "values")
+        _require(keys.shape == (*run_shape, width / packing), "keys")
+        _require(values.shape == (*run_shape, given.value_width // packing), "values")
         if given.bits:
-            _require(given.key_scales[run].shape == (*own, 1), "key_scales")
-            _require(given.value_scales[run].shape == (*own, 1), "value_scales")
+            _require(given.key_scales[run].shape == (*run_shape, 1), "key_scales")
+            _require(given.value_scales[run].shape == (*run_shape, 1), "value_scales")
     if given.bias is not None:
         _require(given.bias.shape == (rows, heads, slots), "bias")
     if given.residuals is not None:
@@ -148,7 +151,7 @@ def _require(fits: bool, operand: str) -> None:
 
 
 def _cpu_operator_on_gpu(*args: Any) -> tuple[Tensor, Tensor]:
-    """Give the Triton kernels the CPU's attention operator, which a folder saved there calls."""
+    """Run ``native_attention`` in Triton, for a model saved on a CPU and loaded on a GPU."""
     named = name_attention_operands(args)
     for name in ("keys", "values", "key_scales", "value_scales"):
         named[name] = [] if named[name] is None else [named[name]]

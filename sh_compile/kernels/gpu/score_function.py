@@ -34,7 +34,7 @@ TYPES = {
 VARIABLES = {"score": torch.float32, "query": torch.int64, "key": torch.int64, "head": torch.int64}
 
 # A GPU approximates log and pow, and a last bit could move a rounded position to the next bucket.
-# So these are left out, as is all that makes an integer of a float.
+# So log and pow are left out, as is every operation that makes an integer of a float.
 ARITHMETIC = {
     "add": "{} + {}",
     "sub": "{} - {}",

@@ -1,8 +1,9 @@
 """Triton functions that read slots as they are stored, and score a tile of queries against them.
 
-A *tile* is some queries of one KV head, and a *block* is some of that head's slots. A wide vector
-is read in *pieces* of channels. Slots lie in one *run*, or in two for a ring: the ring itself, and
-what the step has displaced from it. ``VARIANT`` is an ``attention.Variant``.
+A *slot* is the place of one cached key and value. A *tile* is some queries of one KV head, and a
+*block* is some of that head's slots. A wide vector is read in *pieces* of channels. Slots lie in
+one tensor, a *run*, or in two for a sliding window's ring buffer: the ring itself, and what the
+step has displaced from it. ``VARIANT`` is an ``attention.Variant``.
 """
 
 from typing import NamedTuple
@@ -18,7 +19,7 @@ HIDDEN = tl.constexpr(_HIDDEN)
 
 
 class ScoreInputs(NamedTuple):
-    """The tensors that scores are made of. All are contiguous, and those that a site lacks None."""
+    """The tensors that scores are made of. All are contiguous, and an unused one is None."""
 
     query: tl.tensor  # [N, H * G, D]
     query_positions: tl.tensor  # [B, T]

@@ -36,11 +36,12 @@ def try_attention(like: AttentionOperands, variant: attention.Variant) -> None:
     has_a_key = expected.log_sum > -1e29  # unless the score formula hides them all
     _compare("normalizer", ours.log_sum.cpu()[has_a_key], expected.log_sum[has_a_key], 1e-3)
     # A probability next to the threshold may vote either way.
-    _compare("tally", ours.tally, expected.tally, 1e-3, 0.01 if given.below_uniform else 0)
+    share_of_misses = 0.01 if given.below_uniform else 0
+    _compare("tally", ours.tally, expected.tally, tolerance=1e-3, share_of_misses=share_of_misses)
 
 
 def try_linear(x: Tensor, weight: QuantizedWeight, variant: linear.Variant) -> None:
-    """The real weights serve, and the reference takes their first and last panels."""
+    """Try the kernel on the real weights. Only their first and last panels are compared."""
     rows = _Random().normal(variant.row_tile + 3, variant.inputs).to(x.dtype)
     ours = linear.linear_in_triton(rows.to(x.device), weight, variant)
     _compare_panels(ours, rows, weight)
@@ -55,14 +56,14 @@ def try_expert_linear(x: Tensor, weight: QuantizedWeight, variant: linear.Varian
     ours = linear.expert_linear_in_triton(rows.to(x.device), weight, experts.to(x.device), variant)
     ours = ours.cpu()
     for expert in (0, last):
-        own = QuantizedWeight(weight.packed[expert], weight.scales[expert])
-        _compare_panels(ours[experts == expert], rows[experts == expert], own)
+        of_expert = QuantizedWeight(weight.packed[expert], weight.scales[expert])
+        _compare_panels(ours[experts == expert], rows[experts == expert], of_expert)
     if ours[experts == NOBODY].any():
         raise MismatchError("a row without an expert is not zero")
 
 
 def try_float_experts(weights: Tensor, variant: float_experts.Variant) -> None:
-    """The real weights serve, and the reference takes their first and last outputs."""
+    """Try the kernel on the real weights. Only their first and last outputs are compared."""
     rows = _Random().normal(2 * variant.row_tile + 6, variant.inputs).to(weights.dtype)
     last = len(weights) - 1
     many = [last] * (2 * variant.row_tile)
@@ -120,7 +121,8 @@ def _attention_operands(like: AttentionOperands, variant: attention.Variant) -> 
 
     keys, key_scales = stored(like.keys[0], variant.key_width)
     values, value_scales = stored(like.values[0], variant.value_width)
-    # The kernel holds these exactly: in one 16-bit float, or for quantized slots in two.
+    # Round the queries so that the kernel holds them exactly: in one 16-bit float, or in two if
+    # the cache is quantized.
     steps = 1024 if like.bits else 8
     query = random.normal(ROWS * tokens, heads * variant.group, variant.key_width)
     query = (steps * query).round() / steps
@@ -166,7 +168,10 @@ def _tolerance(dtype: torch.dtype) -> float:
 def _compare(
     name: str, ours: Tensor, expected: Tensor, tolerance: float, share_of_misses: float = 0
 ) -> None:
-    """``tolerance`` is a share of the largest expected number."""
+    """Raise if more than ``share_of_misses`` of the numbers are off by more than ``tolerance``.
+
+    ``tolerance`` is a share of the largest expected number.
+    """
     if not expected.numel():
         return
     errors = (ours.cpu().double() - expected).abs()
