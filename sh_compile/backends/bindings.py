@@ -1,4 +1,7 @@
-"""Remembers what a runner has prepared for a cache's state and a shape of step: its *binding*."""
+"""Remembers what a runner has prepared for a cache's state and a shape of step: its *binding*.
+
+The *state* is a cache's arrays, and a *step* is one run of the model on some tokens of each row.
+"""
 
 import threading
 import weakref
@@ -22,15 +25,15 @@ class BindingMemo(threading.local, Generic[Binding]):
     def get(self, inputs: Iterable[Array], state: State, bind: Callable[[], Binding]) -> Binding:
         """Return the binding for this state and these inputs' shapes, or make it with ``bind``."""
         shapes = [x.shape for x in inputs]
-        found = None
+        match = None
         others = []
         for reference, bound_shapes, binding in self.entries:
             if reference() is state and bound_shapes == shapes:
-                found = binding
+                match = binding
             elif reference() is not state and reference() is not None:
                 others.append((reference, bound_shapes, binding))
         self.entries = others[-(MOST_STATES - 1) :]
-        if found is None:
-            found = bind()
-        self.entries.append((weakref.ref(state), shapes, found))
-        return found
+        if match is None:
+            match = bind()
+        self.entries.append((weakref.ref(state), shapes, match))
+        return match

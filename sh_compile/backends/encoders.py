@@ -1,4 +1,4 @@
-"""Storing a model's vision, audio or text encoder in an export or a saved folder."""
+"""Storing a model's vision, audio or text encoder in the folder of an export or a saved model."""
 
 import re
 import shutil
@@ -85,6 +85,7 @@ def verify_encoder(copy: Encoder, encoder: Encoder, examples: list[Inputs]) -> N
     for example in examples:
         given = tree_map_only(torch.Tensor, lambda x: x.to(encoder.model.device), example)
         for ours, expected in zip(copy.results(given), encoder.results(given), strict=True):
+            # `verify_numerics` returns a description of the difference, if there is one.
             if ours.shape != expected.shape or verify_numerics(
                 ours.flatten(0, -2), expected.flatten(0, -2), encoder.model.dtype
             ):
@@ -92,7 +93,11 @@ def verify_encoder(copy: Encoder, encoder: Encoder, examples: list[Inputs]) -> N
 
 
 def _check_names_no_code(settings: object, path: Path, is_choice: bool = False) -> None:
-    """transformers would download and run a kernel that a config names as ``OWNER/REPOSITORY``."""
+    """Raise if a config's ``*_implementation`` setting, at any depth, is more than a plain word.
+
+    transformers would download and run a kernel that is named as ``OWNER/REPOSITORY``.
+    ``is_choice`` is true within such a setting.
+    """
     if isinstance(settings, dict):
         for name, value in settings.items():
             _check_names_no_code(value, path, is_choice or "_implementation" in name)

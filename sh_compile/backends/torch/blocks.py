@@ -1,8 +1,9 @@
 """Runs one block under ``torch.compile``. A block is a part of the step graph that layers share.
 
-Dynamo checks hundreds of guards at each call. In decode the weights have flushed them from the
-processor's caches, and they are a large part of the step. But a block depends on its tensors alone,
-so inputs that are laid out like some that passed may go straight to the compiled code.
+Dynamo checks hundreds of guards at each call. In decode, reading the weights flushes the guards
+from the processor's caches, so checking them is a large part of the step. But a block depends on
+its tensors alone. So inputs with the layout of earlier ones that passed the guards take a
+*shortcut* straight to the compiled code.
 """
 
 import contextlib
@@ -94,7 +95,11 @@ class CompiledBlock:
 def _shortcut(
     inputs: Sequence[Tensor], call: GuardedCall, outputs: Sequence[Tensor]
 ) -> Callable[[Sequence[Tensor]], Any] | None:
-    """Return a function that repeats a call on other inputs, if it is plain what went where."""
+    """Return a function that repeats ``call`` on other inputs, without Dynamo.
+
+    Return None unless the inputs are distinct plain tensors, each argument of the call is an input
+    or an integer, and each output is one of the call's results.
+    """
     given = {id(x): i for i, x in enumerate(inputs)}
     made = {id(x): i for i, x in enumerate(call.results)}
     if (

@@ -1,9 +1,9 @@
 """Runs each decode step as one replay of a CUDA graph.
 
 A graph repeats its kernels on fixed addresses. So it is filed under the addresses and shapes of the
-cache's tensors, and serves whichever cache lies exactly there: the same one after others had their
-turn, a server's batch when it has that size again, or a new cache in an old one's memory. It keeps
-no cache alive, and is never replayed on memory that the caller has not just given.
+cache's tensors (the *state*), and serves whichever cache lies exactly there: the same cache after
+other caches have run, a server's batch when it has that size again, or a new cache in an old one's
+memory. A graph keeps no cache alive, and is replayed only on memory that the caller has just given.
 """
 
 import contextlib
@@ -77,13 +77,14 @@ class DecodeGraphs:
             return captured.logits.clone()
 
     def _follow_last_stream(self) -> None:
+        """If the caller's stream has changed, make it wait for the last: buffers are shared."""
         stream = torch.cuda.current_stream(self.device)
         if stream != self._last_stream:
             stream.wait_stream(self._last_stream)
             self._last_stream = stream
 
     def _drop_all_if_weights_moved(self) -> None:
-        """Assigning to a parameter's ``.data`` frees the memory that the graphs read."""
+        """Drop the graphs if a weight has moved, as by an assignment to a parameter's ``.data``."""
         addresses = [x.data_ptr() for x in self.weights]
         if addresses != self._weight_addresses:
             self._weight_addresses = addresses
@@ -103,7 +104,10 @@ class DecodeGraphs:
     def _run_and_capture(
         self, key: object, step: StepFunction, inputs: Sequence[np.ndarray], state: Sequence[Tensor]
     ) -> Tensor:
-        """Take the step uncaptured, which compiles and autotunes. Its capture then runs nothing."""
+        """Run the step uncaptured, which compiles and autotunes it, and then capture it.
+
+        The capture only records kernels, so the cache is updated once.
+        """
         if self._pool.spare_bytes > MOST_SPARE_BYTES:
             self._drop_all()
         with CAPTURE_LOCK, self._on_capture_stream():
@@ -126,7 +130,7 @@ class DecodeGraphs:
             self._last_stream.wait_stream(self._capture_stream)
 
     def _room_for(self, logits: Tensor) -> Tensor:
-        """Return a part of the shared buffer. Earlier graphs keep one that has been outgrown."""
+        """Return room for ``logits`` in the shared buffer. Older graphs keep an outgrown one."""
         if len(self._logits) < logits.numel():
             self._logits = logits.new_empty(2 * logits.numel())
         return self._logits[: logits.numel()].view(logits.shape)
@@ -160,7 +164,7 @@ class _Pool:
 
     @property
     def spare_bytes(self) -> int:
-        """What smaller steps have added. A larger step cannot use their blocks."""
+        """The bytes that all steps but the largest have added. A larger step cannot reuse them."""
         return self._total_bytes - self._largest_bytes
 
     def capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
@@ -183,14 +187,14 @@ class _Pool:
         return graph
 
     def abandon(self) -> None:
-        """Stop routing allocations here, which older versions of torch omit if a capture fails."""
+        """Stop routing allocations to this pool. An older torch goes on after a failed capture."""
         with contextlib.suppress(RuntimeError):  # if torch has done it
             torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._handle)
 
 
 @contextlib.contextmanager
 def _no_collection() -> Iterator[None]:
-    """The collector might destroy another model's graph, which is forbidden during a capture."""
+    """Pause the garbage collector, which must not destroy another graph during a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

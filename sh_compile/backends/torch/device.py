@@ -73,7 +73,10 @@ class TorchDevice(Device):
         return result
 
     def for_sampling(self) -> Device:
-        """On a CPU numpy is the faster, and some other devices lack float64."""
+        """Return the device to sample on: this one if it is CUDA, or else numpy's.
+
+        On a CPU numpy is the faster, and some other devices lack float64.
+        """
         return self if self.type == "cuda" else Device()
 
     def sort(self, array: Tensor) -> Tensor:
@@ -114,7 +117,10 @@ class TorchDevice(Device):
 
 @contextmanager
 def plain_mode(*device_types: str) -> Iterator[None]:
-    """Run a block without autograd, autocast or inference mode, whose tensors work only there."""
+    """Turn off autograd, autocast, the default device and inference mode, within the context.
+
+    Tensors that are made in inference mode could not be updated outside it.
+    """
     with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as modes:
         modes.enter_context(without_default_device())
         for kind in filter(torch.is_autocast_enabled, device_types):

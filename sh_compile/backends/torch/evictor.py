@@ -1,7 +1,8 @@
 """Runs the evictions of the torch back end.
 
-A *job* frees slots in one row of one group, which is the heads of a layer that have the same
-budget. Groups of the same shape have the same *kind* of eviction, and share its compiled code.
+A *job* frees cache slots in one row of one *group*: the heads of a layer that have the same number
+of slots. Groups of the same shape have the same *kind* of eviction, and share its compiled code. A
+*plan* gives heads different numbers of slots, and so makes many kinds.
 """
 
 import functools

@@ -18,7 +18,7 @@ def inductor_options() -> dict[str, Any]:
         "emulate_precision_casts": True,  # or a step would use other numbers than it stores
     }
     # Inductor builds a trial program for each of the processor's instruction sets, which takes as
-    # long as our blocks do. GCC 12 has all of x86's.
+    # long as our blocks do. GCC 12 supports all those of x86, so the trials can be skipped.
     compiler = cpp_compiler() if platform.machine() == "x86_64" else None
     if compiler is not None:
         version = subprocess.run([compiler, "-v"], capture_output=True, text=True).stderr

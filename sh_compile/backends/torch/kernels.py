@@ -1,6 +1,6 @@
 """Where our kernels are used, and how the C++ ones get into the process.
 
-They are built once for a machine, and loaded once. Triton compiles a GPU's as they are launched.
+The C++ kernels are built once for a machine, and loaded once. Triton compiles a GPU's at launch.
 """
 
 import functools
@@ -51,7 +51,7 @@ def report_of_loaded(report: Report, backend: str, device: torch.device) -> Repo
 
 @functools.cache
 def built_kernels() -> Path | None:
-    """Build the library, unless Inductor's cache folder has it. Without one, ATen runs."""
+    """Return the kernels' library, built now unless it is cached, or None if the build fails."""
     key = hashlib.sha256(repr(machine()).encode()).hexdigest()[:32]
     library = cache_folder() / f"sh_compile-{key}.so"
     if not library.exists():

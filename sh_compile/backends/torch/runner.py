@@ -1,7 +1,8 @@
 """The torch back end's runner. It compiles the step graph for each kind of step as that comes.
 
 A *step* is one run of the model on some tokens of each row: many in prefill, and one in decode.
-The graph is cut into *blocks*, so that code which the layers share is compiled once.
+The graph is cut into *blocks*, so that code which the layers share is compiled once. An *eviction*
+frees cache slots, and is a graph of its own.
 """
 
 import functools
@@ -143,9 +144,9 @@ class TorchRunner:
         tensors = [state[name] for name in self.names]
 
         def step(uploaded: Sequence[Tensor], resident: Sequence[Tensor]) -> Tensor:
-            *own, embeddings, offsets = uploaded
+            *step_inputs, embeddings, offsets = uploaded
             encoder_kv = resident[len(tensors) :]
-            return variant(*own, *tensors, embeddings, offsets, *encoder_kv)
+            return variant(*step_inputs, *tensors, embeddings, offsets, *encoder_kv)
 
         arrays = [*inputs, extras.vectors, extras.offsets]
         decodes = inputs.tokens.shape[1] == 1
@@ -180,7 +181,8 @@ class TorchRunner:
             if tokens > 1 and self.first_tokens >= 0:
                 self._prepare(with_kernels=self.has_quantized_weights)
                 return self.uncompiled
-            # One choice serves all prompts, or a new length could mean compiling again.
+            # Matmul variants are timed at the next power of two of a decode step's rows. All
+            # prompts share one choice, or a new length could mean compiling again.
             timed_at = min(1 << (rows - 1).bit_length(), MANY_ROWS) if tokens == 1 else MANY_ROWS
             variant = self.matmul_variant(timed_at)
             key = rows == 1, tokens == 1, variant
@@ -191,7 +193,10 @@ class TorchRunner:
             return self.variants[key]
 
     def _prepare(self, with_kernels: bool) -> None:
-        """The first tokens wait for the kernels' build only where ATen would be far slower."""
+        """Check that there is a compiler, and with ``with_kernels`` load the C++ kernels.
+
+        The first, uncompiled tokens wait for the kernels' build only where ATen is far slower.
+        """
         check_compiler(self.backend, self.device)
         if with_kernels and uses_cpp_kernels(self.backend, facts(self.graph).device):
             load_kernels()
@@ -199,7 +204,8 @@ class TorchRunner:
     def _matmul_variant(self, rows: int) -> MatmulVariant | None:
         """Choose how to multiply so many rows by the weights, or None to leave the graph as it is.
 
-        Ranks that chose differently would round differently, and could sample other tokens.
+        A sharded model gets None: ranks that chose differently would round differently, and could
+        sample other tokens.
         """
         self._prepare(with_kernels=True)
         return None if self.is_sharded else cached_variant(projection_weights(self.split), rows)

@@ -15,7 +15,7 @@ from ...ops.matmul import MatmulVariant, linear_by_onednn, linear_in_slabs
 from .device import machine
 from .inductor import cache_folder
 
-MANY_ROWS = 128  # from here on arithmetic and not memory sets the pace, and more change little
+MANY_ROWS = 128  # from here on arithmetic and not memory sets the pace, so more rows change little
 SAMPLE_BYTES = 2**27  # more than a processor's caches hold, as a model's weights are
 # A close race goes to the earlier variant, so that processes agree and share compiled code.
 MARGIN_FOR_FEW = 1.15  # the pace of memory varies more than that of arithmetic
@@ -31,7 +31,7 @@ NAMES: dict[Callable[..., Tensor], str] = {
 def cached_variant(weights: Sequence[Tensor], rows: int) -> MatmulVariant | None:
     """Return the variant that was chosen earlier for these shapes, or choose one now.
 
-    The choice is kept beside Inductor's cache, since another would mean compiling again.
+    The choice is kept beside Inductor's cache, since a different one would mean compiling again.
     """
     forms = [(type(w).__name__, w.dtype, w.device, w.shape, w.stride()) for w in weights]
     question = repr((forms, rows, torch.get_num_threads(), machine())).encode()
@@ -76,7 +76,8 @@ def choose_variant(weights: Sequence[Tensor], rows: int) -> MatmulVariant | None
         slabs = dict.fromkeys([torch.get_num_threads(), 1])
         variants += [MatmulVariant(linear_in_slabs, (count,)) for count in slabs]
     if torch.backends.mkldnn.is_available() and all(map(_is_dense_float32, weights)):
-        # A prompt also has few rows of logits, and there it may be far ahead. So it wins a tie.
+        # For many rows oneDNN goes first, to win a tie: a prompt also has a few rows of logits,
+        # for which oneDNN may be far ahead.
         variants.insert(len(variants) if few else 0, MatmulVariant(linear_by_onednn))
     if few and all(_is_dense_float32(weight) and weight.is_contiguous() for weight in weights):
         variants.insert(1, MatmulVariant(linear_streamed))

@@ -58,6 +58,7 @@ class Builder:
         return value
 
     def op(self, kind: str, *inputs: ir.Value | None, outputs: int = 1, **attributes: Any) -> Any:
+        """Add a node of the ONNX type ``kind``. Return its output, or a list if it has several."""
         key = kind, inputs, id(attributes["body"]) if "body" in attributes else repr(attributes)
         if key not in self._made:
             name = f"{kind}_{len(self._made)}"
@@ -84,13 +85,14 @@ class Builder:
             self.note_shape(value, x.shape)
         graph = ir.Graph(given, [], nodes=[], name=name)
         for number, value in enumerate(write(given)):
-            own = ir.val(f"{name}_result_{number}", value.dtype, value.shape)
-            graph.append(ir.node("Identity", [value], outputs=[own], name=own.name))
-            graph.outputs.append(own)
+            result = ir.val(f"{name}_result_{number}", value.dtype, value.shape)
+            graph.append(ir.node("Identity", [value], outputs=[result], name=result.name))
+            graph.outputs.append(result)
         return graph
 
     def weight(self, tensor: Tensor, name: str | None = None) -> ir.Value:
         """Add an initializer. Tied weights share their memory, and so become one."""
+        # A small constant is recognised by its values, and any other tensor by its address.
         small = tensor.numel() <= 64 and name is None
         contents = repr(tensor.tolist()) if small else (tensor.data_ptr(), tensor.stride())
         if (key := (contents, tensor.shape, tensor.dtype)) not in self._made:
@@ -154,6 +156,7 @@ class Builder:
     def reshape(self, value: ir.Value, shape: Sequence[Size]) -> ir.Value:
         empty = 0 in map(expression, shape)
         sizes = shape
+        # A single symbolic size can be -1, which makes the shape a constant.
         if not empty and sum(not expression(size).is_number for size in shape) == 1:
             sizes = [size if expression(size).is_number else -1 for size in shape]
         reshaped = self.op("Reshape", value, self.sizes(sizes), allowzero=int(empty))

@@ -99,7 +99,7 @@ def _for_every_token(offsets: Tensor, tokens: Tensor) -> Tensor:
 def convert_eviction(eviction: Eviction, group: Group, policy: Policy) -> ir.Model:
     """Convert the eviction of one row of a group, which is a set of heads with the same budget."""
     recorder = Recorder({})
-    position = recorder.add_input("seen", [1], "int64")  # in the format, the two are the same
+    position = recorder.add_input("seen", [1], "int64")  # "seen" is the format's name for it
     reserved = recorder.add_input(HELD, [1], "int64")
     tensors = [recorder.add_input(t.field, t.shape, t.dtype) for t in group.tensors]
     with _refusing(policy.describe()):
@@ -127,6 +127,7 @@ def _make_optional(model: ir.Model, name: str, default: np.ndarray) -> None:
 
 @contextlib.contextmanager
 def _refusing(owner: str) -> Iterator[None]:
+    """Turn any failure to convert into an UnsupportedModelError that names ``owner``."""
     try:
         yield
     except UntranslatableError as error:

@@ -72,8 +72,8 @@ def export_folder(folder: PathLike, model: Callable[[], Exportable], dtype: str 
             reason = str(error).replace(str(scratch), str(folder))
             raise UnsupportedModelError(expected.model, "ONNX Runtime", reason) from error
         expected.verify(exported, "ONNX Runtime")
-        del exported  # it maps the files, which some systems will then not rename
-        check_replaceable(folder)  # minutes have passed
+        del exported  # some systems cannot rename files while a session has them mapped
+        check_replaceable(folder)  # again, since the folder may have changed in these minutes
         check_keeps_edits(folder, scratch, source)
 
 
@@ -82,18 +82,18 @@ def _write(
     folder: Path, bundle: Bundle, gm: fx.GraphModule, *, policy: Policy, asked: str | None
 ) -> tuple[OnnxManifest, Expected]:
     """Write the export's graphs, and return their manifest and the results that they must give."""
-    own = bundle.engine.layout
-    layout = own.converted(_choose_type(own, asked))
+    original = bundle.engine.layout
+    layout = original.converted(_choose_type(original, asked))
 
     def uncompiled(wanted: Layout) -> Engine:
-        graph = pipeline.convert(gm, getattr(torch, own.dtype), getattr(torch, wanted.dtype))
+        graph = pipeline.convert(gm, getattr(torch, original.dtype), getattr(torch, wanted.dtype))
         runner = TorchRunner.of(graph, wanted, policy, "eager")
         return Engine(runner, wanted, bundle.engine.weights, bundle.engine.bounds)
 
-    if layout != own:
-        before = expect(uncompiled(own), bundle.report, evictions=False)
+    if layout != original:
+        before = expect(uncompiled(original), bundle.report, evictions=False)
         before.verify(uncompiled(layout), f"conversion to {layout.dtype}")
-    step = _write_step(folder, gm, own, layout.dtype)
+    step = _write_step(folder, gm, original, layout.dtype)
     evictions = _write_evictions(folder, layout, policy)
     report = _as_exported(bundle.report, layout)
     common = store_engine(folder, bundle.engine, layout, report, bundle.name)
@@ -114,21 +114,21 @@ def _export_encoder(folder: Path, encoder: Encoder, examples: list[Inputs]) -> d
 
 def _choose_type(layout: Layout, asked: str | None) -> str:
     """Return the floating-point type to export in, or raise if ONNX Runtime cannot run it."""
-    if (own := layout.dtype) not in TYPES:
-        raise ValueError(f"ONNX Runtime lacks kernels for {own}: load the model in float32")
-    if asked not in (None, *TYPES[own]):
+    if (dtype := layout.dtype) not in TYPES:
+        raise ValueError(f"ONNX Runtime lacks kernels for {dtype}: load the model in float32")
+    if asked not in (None, *TYPES[dtype]):
         raise ValueError(
-            f"a model in {own} can be exported in {' or '.join(TYPES[own])}, but not in {asked}"
+            f"a model in {dtype} can be exported in {' or '.join(TYPES[dtype])}, but not in {asked}"
             + (": load it in float16" if asked == "float16" else "")
         )
-    if asked is None and own not in TYPES[own]:
+    if asked is None and dtype not in TYPES[dtype]:
         warnings.warn(
-            f"ONNX Runtime lacks kernels for {own}, so the export is in float32, and its cache "
+            f"ONNX Runtime lacks kernels for {dtype}, so the export is in float32, and its cache "
             f"takes {format_bytes(layout.converted('float32').nbytes)} a sequence. Give "
             'dtype="float32" to agree, or dtype="float16" for half the size.',
             stacklevel=2,
         )
-    return asked or TYPES[own][0]
+    return asked or TYPES[dtype][0]
 
 
 def _as_exported(report: Report, layout: Layout) -> Report:

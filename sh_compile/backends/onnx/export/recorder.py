@@ -58,6 +58,7 @@ class Recorder(TorchDispatchMode):
         with torch.inference_mode(), self.fake_mode, self, _KeepLoops(self):
             results = function(*inputs)
         assert self.fake_mode.shape_env is not None
+        # Try each guard that tracing has added on sizes other than the example's.
         others = {size.node._expr: 3 * size.node.hint + 2 for size in self.symbols.values()}
         for guard in self.fake_mode.shape_env.guards:
             if not guard.expr.subs(others):
@@ -76,9 +77,9 @@ class Recorder(TorchDispatchMode):
             results.extend(itertools.chain(*body(inputs[: len(state)], items)))
             return list(map(self.value, results))
 
-        how = {"body": self.builder.body(inputs, write), "num_scan_inputs": len(sequences)}
+        attributes = {"body": self.builder.body(inputs, write), "num_scan_inputs": len(sequences)}
         operands = map(self.value, (*state, *sequences))
-        values = tree_leaves(self.builder.op("Scan", *operands, outputs=len(results), **how))
+        values = tree_leaves(self.builder.op("Scan", *operands, outputs=len(results), **attributes))
         with _disable_current_modes(), self.fake_mode:
             last = [x.new_empty(x.shape) for x in state]
             stacked = [x.new_empty(sequences[0].shape[0], *x.shape) for x in results[len(state) :]]
@@ -128,7 +129,7 @@ class Recorder(TorchDispatchMode):
     def _symbol(self, name: str) -> torch.SymInt:
         if name not in self.symbols:
             env = self.fake_mode.shape_env
-            hint = 3 + 2 * len(self.symbols)
+            hint = 3 + 2 * len(self.symbols)  # an example size above 1, and another for each symbol
             assert env is not None
             symbol = env.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC)
             self.symbols[name] = env.create_symintnode(symbol, hint=hint)  # type: ignore[assignment]

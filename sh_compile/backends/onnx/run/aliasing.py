@@ -1,7 +1,8 @@
 """The proof that a state input and its output may be bound to one buffer.
 
-ONNX Runtime does not know that they alias, and runs nodes in any order that the edges allow. So
-every node that reads the old state must have an edge, however long, to the node that writes it.
+The *state* is the cache's tensors, which the graph takes and returns updated. ONNX Runtime does not
+know that an input and an output alias, and runs nodes in any order that the edges allow. So every
+node that reads the old state must have a path to the node that writes the new one.
 """
 
 import onnx_ir as ir

@@ -1,5 +1,7 @@
 """Binds our arrays to a session's inputs and outputs, so that the state stays where it is.
 
+The *state* is the cache's arrays, and a *step* is one run of the model on some tokens of each row.
+
 Binding an input does not always share its memory. If the nodes that read it run on another device,
 ONNX Runtime copies it there at once, and never looks at the original again. So with any provider
 but the CPU's, inputs are bound anew for each run, once they hold their values.
@@ -85,7 +87,7 @@ class StepBinding:
         state: State,
         optional: Mapping[str, Array] | None = None,
     ) -> Array:
-        """Take a step, with any optional inputs by name. The next one overwrites the logits."""
+        """Run a step, with any optional inputs by name. The next run overwrites the logits."""
         self.packed_inputs[...] = self.device.array(np.concatenate(inputs, axis=None))
         self.device.wait()  # ONNX Runtime works on a stream of its own
         if not self.stays_bound:

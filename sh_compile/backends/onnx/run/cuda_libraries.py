@@ -1,7 +1,7 @@
 """Loads the libraries that ONNX Runtime's CUDA provider needs, or names those that are missing.
 
-onnxruntime-gpu lists that provider even when it cannot load. And it does not find the libraries
-that pip has installed for it, unless they have been loaded before.
+onnxruntime-gpu lists the CUDA provider as available even when its libraries are missing. It also
+does not find the copies that pip has installed, unless ``preload_dlls`` has loaded them first.
 """
 
 import contextlib
@@ -15,21 +15,23 @@ DRIVER = "libcuda.so.1"
 
 
 def load_cuda_libraries() -> None:
-    """Raise a ``ValueError`` that names each library that cannot be loaded."""
+    """Preload CUDA's libraries. On Linux, raise a ``ValueError`` that names the missing ones."""
     version = getattr(ort, "cuda_version", "")
-    if not version:
+    if not version:  # this build of ONNX Runtime names no CUDA version, so no libraries either
         return
     with contextlib.redirect_stdout(io.StringIO()):  # it prints its failures, and goes on
         ort.preload_dlls()
-    if sys.platform != "linux":
+    if sys.platform != "linux":  # the file names below are Linux's
         return
-    major = version.partition(".")[0]
-    toolkit = [f"lib{name}.so.{major}" for name in ("cublasLt", "cublas", "cudart")]
+    cuda_major = version.partition(".")[0]
+    # These are among the libraries that `preload_dlls` tries (`_get_nvidia_dll_paths` in the
+    # onnxruntime package). cuRAND and cuDNN have version numbers of their own.
+    toolkit = [f"lib{name}.so.{cuda_major}" for name in ("cublasLt", "cublas", "cudart")]
     missing = [name for name in (*toolkit, "libcurand.so.10", "libcudnn.so.9") if not _loads(name)]
     problems = []
     if missing:
         problems.append(
-            f"{', '.join(missing)} cannot be loaded (they are CUDA {major}'s, and "
+            f"{', '.join(missing)} cannot be loaded (they are CUDA {cuda_major}'s, and "
             'pip install "onnxruntime-gpu[cuda,cudnn]" brings them)'
         )
     if not _loads(DRIVER):
@@ -39,7 +41,10 @@ def load_cuda_libraries() -> None:
 
 
 def _loads(library: str) -> bool:
-    """A library that the process holds already is found by its name, wherever it lies."""
+    """Return whether the dynamic loader can open the library by this bare name.
+
+    A preloaded library is found by its name, even if its folder is not on the search path.
+    """
     try:
         ctypes.CDLL(library)
     except OSError:

@@ -26,8 +26,8 @@ def as_modified(folder: Path, manifest: OnnxManifest) -> OnnxManifest:
         raise ValueError(f"{path} cannot be read: {first_line(error)}") from error
     given = [value for value in graph.inputs if not value.is_initializer()]
     for specs, values in ((step.inputs, given), (step.outputs, graph.outputs)):
-        found = {(v.name, v.dtype and v.dtype.numpy().name) for v in values}
-        changed = found ^ {(spec.name, spec.dtype) for spec in specs}
+        actual = {(v.name, v.dtype and v.dtype.numpy().name) for v in values}
+        changed = actual ^ {(spec.name, spec.dtype) for spec in specs}
         if changed:
             name = min(str(name) for name, _ in changed)
             raise ValueError(f"{path} must keep its inputs and outputs, but {name} has changed")

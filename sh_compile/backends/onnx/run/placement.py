@@ -21,14 +21,14 @@ def operators_on_cpu(session: ort.InferenceSession, path: Path) -> Counter[str]:
 
 def nodes_on_shapes(graph: ir.Graph) -> set[str | None]:
     """Return the names of the nodes whose results follow from shapes and constants alone."""
-    found: set[ir.Node] = set()
+    on_shapes: set[ir.Node] = set()
 
     def is_known(value: ir.Value | None) -> bool:
-        if value is None or value.producer() in found:
+        if value is None or value.producer() in on_shapes:
             return True
         return value.is_initializer() and not value.is_graph_input()
 
     for node in graph.all_nodes():  # which are in topological order
         if node.op_type in ("Shape", "Size") or all(map(is_known, node.inputs)):
-            found.add(node)
-    return {node.name for node in found}
+            on_shapes.add(node)
+    return {node.name for node in on_shapes}

@@ -1,6 +1,7 @@
 """Runs an exported folder in ONNX Runtime, on a cache's state that stays where it is.
 
-A *step* is one run of the model on some tokens of each row. An eviction is a graph of its own.
+A *step* is one run of the model on some tokens of each row. An *eviction* frees cache slots, and
+is a graph of its own. A *job* is one eviction to run, on one row of one group of heads.
 """
 
 import functools
@@ -53,7 +54,7 @@ def open_folder(
 class OnnxRunner:
     """Runs an export's steps and evictions on a cache's arrays, in place. The engine drives it."""
 
-    first_tokens = 0
+    first_tokens = 0  # nothing is compiled, so no tokens are run uncompiled to answer sooner
 
     def __init__(
         self,
@@ -131,12 +132,14 @@ class OnnxRunner:
         for first in range(0, rows, at_once):
             some = slice(first, first + at_once)
             pick = inputs.pick - first * tokens
-            own = np.flatnonzero((pick >= 0) & (pick < at_once * tokens))
-            if len(own) or inputs.count[some].any():
-                picked = pick[own] if len(own) else np.zeros(1, np.int64)
+            logit_rows = np.flatnonzero((pick >= 0) & (pick < at_once * tokens))
+            if len(logit_rows) or inputs.count[some].any():
+                picked = pick[logit_rows] if len(logit_rows) else np.zeros(1, np.int64)
                 part = StepInputs(*(x[some] for x in inputs))._replace(pick=picked)
                 views = State((name, x[some]) for name, x in state.items())
-                logits[own] = self._new_binding(part, views).run(part, views)[: len(own)]
+                logits[logit_rows] = self._new_binding(part, views).run(part, views)[
+                    : len(logit_rows)
+                ]
         return logits
 
     def running(self) -> AbstractContextManager[object]:
@@ -146,7 +149,10 @@ class OnnxRunner:
         return self.device.one_thread()
 
     def _bind(self, inputs: StepInputs[np.ndarray], state: State) -> StepBinding:
-        """Bind a step. A CUDA graph is never freed, and serves any cache at the same addresses."""
+        """Bind a step's buffers. With ``enable_cuda_graph``, capture a decode step.
+
+        A CUDA graph is never freed, and serves any cache at the same addresses.
+        """
         if not self.captures or inputs.tokens.shape[1] > 1:
             return self._new_binding(inputs, state)
         place = tuple((self.device.address(x), x.shape) for x in state.values())

@@ -36,7 +36,7 @@ def check_providers(providers: Sequence[Any] | None) -> list[Provider]:
             raise ValueError(f"the provider {name} is not available, only {available}{hint}")
         if name == CUDA:
             load_cuda_libraries()
-            options.setdefault("use_tf32", 0)  # which would round a matmul's operands to 10 bits
+            options.setdefault("use_tf32", 0)  # TF32 rounds a matmul's operands to 10 bits
     return pairs
 
 
@@ -47,7 +47,9 @@ def captures(provider: Provider) -> bool:
 
 
 def without_capture(providers: list[Provider]) -> list[Provider]:
-    return [(name, {k: v for k, v in own.items() if k != CUDA_GRAPH}) for name, own in providers]
+    return [
+        (name, {k: v for k, v in options.items() if k != CUDA_GRAPH}) for name, options in providers
+    ]
 
 
 def device_name(providers: list[Provider]) -> str:
@@ -74,9 +76,10 @@ def open_session(path: Path, providers: list[Provider], threads: int) -> ort.Inf
     if first != CPU and can_place:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     elif first != CPU:
-        options.log_severity_level = WARNINGS  # in which an older ONNX Runtime says so itself
+        options.log_severity_level = WARNINGS  # an older ONNX Runtime warns of CPU nodes itself
     options.intra_op_num_threads = threads
-    # In the order of the file. The default puts off all tallies, and holds every layer's scores.
+    # Run the nodes in the file's order. The default order updates the importance of cached tokens
+    # last, and so holds every layer's attention scores until then.
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = False  # a pattern would be kept for every shape of step
     options.add_session_config_entry("session.force_spinning_stop", "1")  # leave eviction the cores
@@ -103,7 +106,7 @@ def _check_placement(session: ort.InferenceSession, path: Path, provider: Provid
         return
     listed = ", ".join(f"{count} {operator}" for operator, count in operators.most_common())
     finding = f"{provider[0]} leaves these nodes of {path.name} to the CPU: {listed}"
-    if captures(provider):  # whose replays would use those nodes' first results for ever
+    if captures(provider):  # a replay would reuse the CPU nodes' first results for ever
         raise ValueError(f"{finding}. No CUDA graph can hold them, so leave {CUDA_GRAPH} off.")
     warnings.warn(f"{finding}. That costs copies and time.", stacklevel=2)
 

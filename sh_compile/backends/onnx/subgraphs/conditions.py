@@ -59,6 +59,7 @@ def add_conditions(model: ir.Model, traced: Mapping[ir.Value, Tensor]) -> None:
         value = joined if operands[1:] else op(first, joined)
         return op(then[0], value) if then else value
 
+    # All sizes share one ShapeEnv, so the first, if there is any, gives all the guards.
     guards = {g for size, _ in sizes[:1] for g in _guards(size) if g.free_symbols <= symbols.keys()}
     conditions = [op("Equal", given, evaluate(size.node.expr)) for size, given in sizes]
     conditions += map(evaluate, sorted(guards, key=str))

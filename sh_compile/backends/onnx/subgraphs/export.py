@@ -64,7 +64,7 @@ def _export(folder: Path, name: str, module: nn.Module, call: Call) -> Subgraph:
     used = {x: node.meta["val"] for x, node in zip(inputs, traced, strict=True) if x.uses()}
     inputs[:] = used
     add_conditions(exported.model, used)
-    ClearMetadataAndDocStringPass()(exported.model)  # which names the files of the user's machine
+    ClearMetadataAndDocStringPass()(exported.model)  # metadata has paths of the user's machine
     file = f"{name.removeprefix('model.')}.onnx"
     ir.save(exported.model, folder / file, external_data=f"{file}.data")
     leaves, nesting = pytree.tree_flatten(results)

@@ -1,7 +1,7 @@
 """Attention among the patches of several images or windows, which lie in one sequence.
 
 transformers either loops over them in Python, which no graph can hold, or leaves them to a flash
-kernel. This one takes that kernel's place, and pads them to the longest.
+kernel. ``_attend`` takes that kernel's place, and pads each image or window to the longest.
 """
 
 from typing import Any

@@ -34,7 +34,7 @@ def use_subgraphs(
 
 
 class _Graph:
-    """A module's ``forward`` that runs its subgraph, and refuses inputs that it is wrong for."""
+    """A module's ``forward`` that runs its subgraph, and refuses inputs that it does not fit."""
 
     def __init__(self, module: nn.Module, subgraph: Subgraph, session: Any) -> None:
         self.module = module
@@ -49,7 +49,8 @@ class _Graph:
         changed = {
             n for n in settings | subgraph.settings if settings.get(n) != subgraph.settings.get(n)
         }
-        if changed := changed | ((tensors.keys() - subgraph.unused) ^ names):
+        changed |= (tensors.keys() - subgraph.unused) ^ names
+        if changed:
             raise self._refusal(f"with another {min(changed)}")
         given = {
             spec.name: tensors[spec.name].to(getattr(torch, spec.dtype)).numpy(force=True)
@@ -60,7 +61,7 @@ class _Graph:
             *outputs, holds = self.session.run(None, given)
         except Exception as error:
             raise self._refusal(f"for other inputs than {sizes} ({first_line(error)})") from error
-        if not holds.all():
+        if not holds.all():  # the output that `conditions.py` adds
             raise self._refusal(f"on a path that it does not take for {sizes}")
         leaves: list[Any] = list(map(torch.from_numpy, outputs))
         for place in subgraph.absent:

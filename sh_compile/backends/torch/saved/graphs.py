@@ -122,7 +122,7 @@ def _named_constant(name: str) -> object:
 
 
 def _is_block(function: object, first: fx.Node) -> bool:
-    """Return whether it is an item of the graph's first input."""
+    """Return whether ``function`` is an item of the graph's first input, the list of blocks."""
     if not isinstance(function, fx.Node) or function.target is not operator.getitem:
         return False
     return first.op == "placeholder" and function.args[0] is first

@@ -1,6 +1,7 @@
 """Blocks compiled ahead of time by AOTInductor, as libraries that need no compiler to load.
 
-A *block* is a part of the step graph that is compiled once, and called for each layer that has it.
+A *step* is one run of the model on some tokens of each row. A *block* is a part of the step's graph
+that is compiled once, and called for each layer that has it.
 """
 
 import functools
@@ -49,7 +50,7 @@ class NativeRunner(TorchRunner):
             load_kernels(folder / code.kernels)
         library = functools.cache(lambda name: _Library(folder / name))
         _use_libraries(self, code.steps, library)
-        if code.wide:
+        if code.wide:  # the stored name of the embeddings step
             _use_libraries(self.embeddings_runner(), code.wide, library)
         kinds = {self.evict.kinds[group, False]: name for group, name in code.evictions.items()}
         self.evict.compiled = {kind: library(name) for kind, name in kinds.items()}
@@ -78,7 +79,8 @@ def _use_libraries(
 class _Library:
     def __init__(self, path: Path) -> None:
         self.code = torch._C._aoti.AOTIModelContainerRunnerCpu(str(path.resolve()), 1)
-        # To wait in the library would keep the GIL from a thread that is in it, and calls Python.
+        # Threads wait here and not inside the library, where they would hold the GIL. The thread
+        # that is running the library needs the GIL to call operators that are written in Python.
         self.lock = threading.Lock()
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
@@ -101,7 +103,10 @@ def compile_natively(runner: TorchRunner, folder: Path, has_encoder: bool) -> Na
     decodes_embeddings = has_encoder and (optional_io.sources or optional_io.axes)
     embeddings = runner.embeddings_runner() if decodes_embeddings else None
     blocks = sum(
-        len(_worth(own, kind)) for own in (plain, embeddings) if own for kind in KINDS.values()
+        len(_worth(step_runner, kind))
+        for step_runner in (plain, embeddings)
+        if step_runner
+        for kind in KINDS.values()
     )
     groups = {kind: group for (group, _), kind in evictor.kinds.items()}
     with stage("Compiling ahead of time") as advance:
@@ -112,8 +117,12 @@ def compile_natively(runner: TorchRunner, folder: Path, has_encoder: bool) -> Na
             return name
 
         steps, embeddings_steps = (
-            {name: _compile_step(own, kind, library) for name, kind in KINDS.items() if own}
-            for own in (plain, embeddings)
+            {
+                name: _compile_step(step_runner, kind, library)
+                for name, kind in KINDS.items()
+                if step_runner
+            }
+            for step_runner in (plain, embeddings)
         )
         evictions = {}
         for kind in evictor.worth_compiling:

@@ -35,7 +35,7 @@ MODES = frozenset(
     | {"padding", "padding_side", "reduce", "rounding_mode", "side", "UPLO"}
 )
 PLAIN_TEXT = re.compile(r"[\w ,.>-]*", re.ASCII)
-FORMULA = "score"  # the argument of our attention operators that holds one
+FORMULA = "score"  # the argument of our attention operators that holds a score formula
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -53,10 +53,10 @@ def find_operation(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         if kwargs or any(isinstance(x, str) for x in tree_leaves(list(args))):
             raise ValueError(f"{name} takes only numbers and tensors")
         return FUNCTIONS[name]
-    found = _overload(name)
-    if found is None or not computes_tensors(found):
+    operation = _overload(name)
+    if operation is None or not computes_tensors(operation):
         raise ValueError(f"{name} is not a tensor operation")
-    parameters = [parameter.name for parameter in found._schema.arguments]
+    parameters = [parameter.name for parameter in operation._schema.arguments]
     if len(args) > len(parameters) or not kwargs.keys() <= set(parameters):
         raise ValueError(f"{name} does not take these arguments")
     for parameter, value in (*zip(parameters, args, strict=False), *kwargs.items()):
@@ -65,7 +65,7 @@ def find_operation(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
                 _check_formula(text)
             elif not PLAIN_TEXT.fullmatch(text):
                 raise ValueError(f"{name} does not take {text!r}")
-    return found
+    return operation
 
 
 def computes_tensors(operation: OpOverload) -> bool:
@@ -94,8 +94,8 @@ def _overload(name: str) -> OpOverload | None:
     if parts is None or parts[1] not in LIBRARIES:
         return None
     packet = getattr(getattr(torch.ops, parts[1]), parts[2], None)
-    found = getattr(packet, parts[3], None)
-    return found if isinstance(found, OpOverload) else None
+    overload = getattr(packet, parts[3], None)
+    return overload if isinstance(overload, OpOverload) else None
 
 
 def _kind(schema_type: Any) -> str:
@@ -105,7 +105,7 @@ def _kind(schema_type: Any) -> str:
 
 
 def _check_formula(text: str) -> None:
-    """A score formula calls functions of ``torch`` by name, so these must be operators too."""
+    """Raise unless each function of ``torch`` that a score formula names is a tensor operation."""
     try:
         calls = [x for x in formulas.walk(formulas.parse(text)) if isinstance(x, formulas.Apply)]
     except SyntaxError as error:

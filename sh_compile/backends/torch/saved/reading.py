@@ -1,4 +1,9 @@
-"""Opening a saved folder: with its native code if that is trusted, or else from its graph."""
+"""Opening a *saved folder*, which is what ``save_pretrained`` writes.
+
+It holds the weights, the graphs as JSON, and perhaps *native code*: libraries that AOTInductor has
+compiled from those graphs. The libraries run if they fit this machine and are trusted. Otherwise
+the graphs do.
+"""
 
 import contextlib
 import functools
@@ -46,7 +51,7 @@ def open_saved(
     manifest = TorchManifest.read(path)
     manifest.check_files(path)
     backend = backend or _stored_backend(path, manifest)
-    read = functools.partial(
+    make_runner = functools.partial(
         read_runner,
         folder=path,
         layout=manifest.layout.load(),
@@ -58,7 +63,7 @@ def open_saved(
         if obstacle is None and not (trust_native or was_built_by_user(path, manifest)):
             obstacle = UNTRUSTED
         if obstacle is None:
-            native = read(NativeRunner, backend=backend)
+            native = make_runner(NativeRunner, backend=backend)
             try:
                 native.open(path, manifest.native)
                 return open_engine(folder, manifest, native)
@@ -69,7 +74,7 @@ def open_saved(
             backend = "eager"
             instead = "the graph will run uncompiled, and more slowly, as there is no C++ compiler"
         warnings.warn(f"the native code in {folder} {obstacle}, so {instead}.", stacklevel=2)
-    engine, report = open_engine(folder, manifest, read(TorchRunner, backend=backend))
+    engine, report = open_engine(folder, manifest, make_runner(TorchRunner, backend=backend))
     return engine, report_of_loaded(report, backend, device)
 
 
@@ -82,22 +87,39 @@ def read_runner(
     backend: str,
     device: torch.device,
 ) -> Runner:
-    """Build a runner from a folder's graphs and weights."""
+    """Build a runner of the class ``kind`` from a folder's graphs and weights.
+
+    The step graph, which runs the model on some tokens, is stored in pieces. Its outer graph calls
+    *blocks*, the subgraphs that the layers share. Each kind of eviction has a graph of its own.
+    """
     weights = safetensors.torch.load_file(folder / torch_manifest.WEIGHTS, str(device))
-    read = functools.partial(read_graph, weights=weights, device=device)
+    with _damage_named(folder):
+        graphs = StoredGraphs.model_validate_json((folder / torch_manifest.GRAPHS).read_bytes())
+    build_graph = functools.partial(read_graph, weights=weights, device=device)
 
     def runner_of(stored: StoredStep) -> Runner:
         with _damage_named(folder):
-            step = read(stored.step, calls_blocks=True)
+            step = build_graph(stored.step, calls_blocks=True)
             kinds = eviction_kinds(layout)
-            blocks = tuple(Block(read(b.nodes), b.shapes, b.stored) for b in stored.blocks)
-            evictions = {kinds[e.group, e.first]: read(e.nodes).forward for e in graphs.evictions}
-        set_facts(step, Facts(str(folder), device, None, blocks=blocks, optional_io=optional_io))
+            # `block.stored` numbers the block's inputs that are weights.
+            blocks = tuple(
+                Block(build_graph(block.nodes), block.shapes, block.stored)
+                for block in stored.blocks
+            )
+            # A group of heads has one graph for a row's first eviction, and one for later ones.
+            evictions = {
+                kinds[eviction.group, eviction.first]: build_graph(eviction.nodes).forward
+                for eviction in graphs.evictions
+            }
+        step_facts = Facts(
+            model=str(folder), device=device, fake_mode=None, blocks=blocks, optional_io=optional_io
+        )
+        set_facts(step, step_facts)
         return kind(step, evictions, layout, backend)
 
-    with _damage_named(folder):
-        graphs = StoredGraphs.model_validate_json((folder / torch_manifest.GRAPHS).read_bytes())
     runner = runner_of(graphs)
+    # `wide` is the stored name of the embeddings step, which also takes input embeddings, position
+    # offsets or an encoder's KV. Its runner is built when it is first needed.
     if graphs.wide is not None:
         runner.optional_io = optional_io
         runner.embeddings_runner = functools.cache(functools.partial(runner_of, graphs.wide))
@@ -105,7 +127,10 @@ def read_runner(
 
 
 def _stored_backend(folder: Path, manifest: TorchManifest) -> str:
-    """Return the folder's back end. It may not choose one for debugging, which writes files."""
+    """Return the back end that the manifest names, or raise if only the caller may choose it.
+
+    A folder must not select one of torch's debugging back ends, some of which write files.
+    """
     name = manifest.backend
     if name in ("inductor", "eager", "aot_eager") or name in torch.compiler.list_backends():
         return name
@@ -114,6 +139,7 @@ def _stored_backend(folder: Path, manifest: TorchManifest) -> str:
 
 @contextlib.contextmanager
 def _damage_named(folder: Path) -> Iterator[None]:
+    """Turn an error in reading the stored graphs into a ValueError that names their file."""
     try:
         yield
     except (ValueError, LookupError, AttributeError, TypeError, RuntimeError) as error:
@@ -128,8 +154,9 @@ def _difference(code: NativeCode, device: torch.device) -> str | None:
     if device.type != "cpu":
         return "is for a CPU"
     for what, here in machine().items():
-        then = code.machine.get(what)
-        if then != here:
-            both = "" if what == "processor" else f" ({then}, not {here})"
-            return f"was compiled for another {what}{both}"
+        saved = code.machine.get(what)
+        if saved != here:
+            # A processor is described by a long list of its features, which is left out.
+            details = "" if what == "processor" else f" ({saved}, not {here})"
+            return f"was compiled for another {what}{details}"
     return None

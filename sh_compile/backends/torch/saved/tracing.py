@@ -1,4 +1,8 @@
-"""Tracing blocks and evictions down to ATen, so that they need no code of ours or of a policy."""
+"""Tracing blocks and evictions down to ATen, so that they need no code of ours or of a policy.
+
+A *block* is a part of the model's graph that layers share, and an *eviction* frees cache slots in a
+*group* of heads.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,7 +60,8 @@ def block_inputs(
 
     def watch(number: int, block: fx.GraphModule) -> Callable[..., Any]:
         def run(*inputs: Tensor) -> Any:
-            if number not in examples:  # new ones, since two inputs may be one tensor only here
+            # Fresh tensors, since two inputs that are one tensor in this call may differ in others.
+            if number not in examples:
                 examples[number] = [x.new_empty(x.shape) for x in inputs]
             return block(*inputs)
 
@@ -73,6 +78,7 @@ def block_inputs(
 
 def eviction_inputs(group: Group, device: torch.device) -> list[Tensor]:
     """Return example inputs for the eviction of one row of a group."""
+    # The next token's position, and the number of reserved slots.
     numbers = (torch.zeros(1, dtype=torch.int64, device=device) for _ in range(2))
     state = (
         torch.zeros(t.shape, dtype=getattr(torch, t.dtype), device=device) for t in group.tensors

@@ -1,8 +1,9 @@
 """Which native code this user has built, and may therefore run without being asked.
 
-Saving leaves an empty file in the user's own cache directory, named for the SHA-256 of the code and
-of all that decides how it is called. A folder cannot bring that along, and the name still matches
-when the folder is moved.
+*Native code* is the compiled libraries in a saved model's folder. Saving leaves an empty file in
+the user's own cache directory, named for the SHA-256 of that code and of all that decides how it is
+called. A folder from someone else cannot bring this file along, and the name still matches when the
+folder is moved.
 """
 
 import hashlib
@@ -50,7 +51,10 @@ def _is_private(path: Path) -> bool:
 
 
 def _digest(folder: Path, manifest: TorchManifest) -> str:
-    """Native code checks no sizes, so the graphs and the shapes of the weights count too."""
+    """Hash the libraries, the graphs, the cache layout and the header of the weights' file.
+
+    Native code checks no sizes, so whatever decides the shapes of its inputs counts too.
+    """
     digest = hashlib.sha256(manifest.model_dump_json(include={"native", "layout"}).encode())
     for path in (folder / GRAPHS, *sorted((folder / NATIVE).iterdir())):
         if not path.is_file():

@@ -1,4 +1,4 @@
-"""Writing a saved model, whole or not at all."""
+"""Writing the folder of ``save_pretrained``, whole or not at all. ``reading.py`` opens it."""
 
 import warnings
 from pathlib import Path
@@ -39,7 +39,7 @@ def save_folder(folder: PathLike, bundle: Bundle, runner: TorchRunner) -> None:
 
     ``runner`` has the graph to store, which gives the same logits as the bundle's own.
     """
-    own = bundle.engine
+    engine = bundle.engine
     device = facts(runner.graph).device
     check_replaceable(folder)
     with atomic_folder(folder) as scratch:
@@ -53,23 +53,23 @@ def save_folder(folder: PathLike, bundle: Bundle, runner: TorchRunner) -> None:
             stored = read_runner(
                 TorchRunner,
                 folder=scratch,
-                layout=own.layout,
+                layout=engine.layout,
                 optional_io=runner.optional_io,
                 backend=runner.backend,
                 device=device,
             )
-            native = compile_natively(stored, scratch, bool(encoder))
-        common = store_engine(scratch, own, own.layout, bundle.report, bundle.name)
+            native = compile_natively(stored, scratch, has_encoder=bool(encoder))
+        common = store_engine(scratch, engine, engine.layout, bundle.report, bundle.name)
         manifest = TorchManifest(**common, **encoder, backend=runner.backend, native=native)
         manifest.complete(scratch, edited)
 
         with stage("Verifying"):
-            uncompiled = Engine(runner.eager(), own.layout, own.weights, own.bounds)
+            uncompiled = Engine(runner.eager(), engine.layout, engine.weights, engine.bounds)
             expected = expect(uncompiled, bundle.report)
             for backend in ("eager", "inductor") if native else ("eager",):
                 reopened, _ = open_saved(scratch, device, backend, trust_native=True)
                 expected.verify(reopened, "save_pretrained")
-        check_replaceable(folder)  # minutes have passed
+        check_replaceable(folder)  # again, since the folder may have changed in these minutes
         check_keeps_edits(folder, scratch, bundle.name)
         if native is not None:
             _record(scratch)
@@ -95,7 +95,9 @@ def _write_graphs(folder: Path, runner: TorchRunner) -> None:
     embeddings_step = (
         _write_step(writer, runner.embeddings_runner()) if any(runner.optional_io) else None
     )
-    for kind, (group, first) in {kind: key for key, kind in runner.evict.kinds.items()}.items():
+    # Groups of heads that have the same kind of eviction share one stored graph.
+    one_of_each = {kind: key for key, kind in runner.evict.kinds.items()}
+    for kind, (group, first) in one_of_each.items():
         inputs = tracing.eviction_inputs(layout.groups[group], device)
         graph = tracing.aten_graph(tracing.export(runner.evict.functions[kind], inputs))
         evictions.append(StoredEviction(group=group, first=first, nodes=writer.write(graph)))

@@ -17,7 +17,7 @@ from .translator import Translator, rule
 
 @rule("matmul", "bmm", "mm")
 def _(t: Translator, out: Tensor, a: Tensor, b: Tensor, *_: Any) -> Any:
-    """On CUDA, a model may ask for a result that is wider than the operands."""
+    """Cast the operands, since on CUDA a model may ask for a result of a wider type."""
     return t("MatMul", t.of(a, out.dtype), t.of(b, out.dtype))
 
 
@@ -53,7 +53,10 @@ def _(t: Translator, out: Tensor, x: Tensor, weights: Sequence[Tensor], experts:
 
 
 def by_expert(t: Translator, x: Tensor, weights: Sequence[ir.Value], experts: Tensor) -> Any:
-    """Sort the rows by expert and cut them apart. A matmul with no rows reads no weight."""
+    """Multiply each row by its expert's weight. The rows are sorted by expert, and split.
+
+    An expert that gets no rows has an empty matmul, which reads no weight.
+    """
     if len(weights) == 1:
         return _by_one_expert(t, x, weights[0], experts)
     chosen = t("Mod", t.of(experts, torch.int64), t.of(len(weights)))
@@ -71,6 +74,7 @@ def _by_one_expert(t: Translator, x: Tensor, weight: ir.Value, experts: Tensor) 
     is_its = t("Less", t.of(experts, torch.int64), t.of(NOBODY))
     rows = t("Squeeze", t("NonZero", is_its), t.sizes([0]))
     results = t("Pad", t("MatMul", t("Gather", x, rows), weight), t.sizes([1, 0, 0, 0]))
+    # `results` now starts with a row of zeros, which the rows without an expert gather.
     counted = t.of(is_its, torch.int64)
     return t("Gather", results, t("Mul", t("CumSum", counted, t.of(0)), counted))
 

@@ -11,6 +11,8 @@ from torch import Tensor
 from ..builder import Size, expression
 from .translator import RULES, Translator, rule, same_shape, shape_of
 
+PAST_THE_END = 2**62  # a bound for Slice, which clamps it to the dimension's size
+
 
 @rule("clone", "alias", "detach", "detach_", "contiguous", "lift_fresh", "lift_fresh_copy")
 @rule("to", "_to_copy", "type_as", "view_as_real", "view_as_complex", "convert_element_type")
@@ -20,7 +22,7 @@ def _(t: Translator, out: Tensor, x: Tensor, *_: Any) -> Any:
 
 @rule("reshape", "view", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze")
 def _(t: Translator, out: Tensor, x: Tensor, *how: Any) -> Any:
-    if isinstance(how[0] if how else None, torch.dtype):
+    if isinstance(how[0] if how else None, torch.dtype):  # `view(dtype)` reinterprets the bits
         return NotImplemented
     return t.of(x) if same_shape(x, out) else t.shaped(x, out)
 
@@ -32,7 +34,10 @@ def _(t: Translator, out: Tensor, x: Tensor, *_: Any) -> Any:
 
 @rule("permute")
 def _permute(t: Translator, out: Tensor, x: Tensor, order: Sequence[int]) -> Any:
-    return t("Transpose", x, perm=[dim % x.ndim for dim in order] + [x.ndim] * x.is_complex())
+    perm = [dim % x.ndim for dim in order]
+    if x.is_complex():  # the dimension of the real and imaginary parts stays last
+        perm.append(x.ndim)
+    return t("Transpose", x, perm=perm)
 
 
 @rule("transpose", "t")
@@ -47,7 +52,7 @@ def _(t: Translator, out: Tensor, x: Tensor, dim: int, start: Any, end: Any, ste
     if same_shape(x, out):
         return t.of(x)
     start = 0 if start is None else start
-    end = 2**62 if end is None else end
+    end = PAST_THE_END if end is None else end
     return t.slice(x, dim % x.ndim, start, end, step)
 
 
@@ -59,7 +64,9 @@ def _(t: Translator, out: Tensor, x: Tensor, shifts: Sequence[int], dims: Sequen
     for shift, dim in zip(shifts, dims, strict=True):
         cut = -shift % x.shape[dim]
         dim = dim % x.ndim
-        value = t("Concat", t.slice(value, dim, cut, 2**62), t.slice(value, dim, 0, cut), axis=dim)
+        value = t(
+            "Concat", t.slice(value, dim, cut, PAST_THE_END), t.slice(value, dim, 0, cut), axis=dim
+        )
     return value
 
 
@@ -90,7 +97,9 @@ def _(t: Translator, out: Tensor, x: Tensor, times: Sequence[Size]) -> Any:
 
 @rule("flip")
 def _(t: Translator, out: Tensor, x: Any, dims: Sequence[int]) -> Any:
-    return functools.reduce(lambda y, dim: t.slice(y, dim % out.ndim, -1, -(2**62), -1), dims, x)
+    return functools.reduce(
+        lambda y, dim: t.slice(y, dim % out.ndim, -1, -PAST_THE_END, -1), dims, x
+    )
 
 
 @rule("constant_pad_nd")
@@ -129,7 +138,7 @@ def _(t: Translator, out: Tensor, x: Tensor, new: Tensor, dim: int, *bounds: int
 
 @rule("scatter")
 def _(t: Translator, out: Tensor, x: Tensor, dim: int, index: Tensor, new: Any, *how: Any) -> Any:
-    if how:
+    if how:  # an overload with a reduction
         return NotImplemented
     updates = t("Expand", t.of(new, out.dtype), t.sizes(index.shape))
     return t("ScatterElements", x, index, updates, axis=dim)
@@ -155,7 +164,7 @@ for _name, _value in (("zeros", 0), ("ones", 1), ("empty", 0)):
 
 @rule("arange")
 def _(t: Translator, out: Tensor, *arguments: Any) -> Any:
-    bounds = arguments[:-4]  # the rest say where the tensor goes
+    bounds = arguments[:-4]  # the rest are dtype, layout, device and pin_memory
     start, end, step = (*([0, *bounds] if len(bounds) == 1 else bounds), 1)[:3]
     dtype = torch.float32 if float in map(type, bounds) else torch.int64
     return t.of(t.builder.range(start, end, step, dtype), out.dtype)

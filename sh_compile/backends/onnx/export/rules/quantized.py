@@ -1,8 +1,9 @@
 """ONNX rules for quantized weights. Stored graphs name their operators ``rounded_...``.
 
 ONNX Runtime makes one integer matmul of a blocked DequantizeLinear and the MatMul that reads it,
-but only if nothing stands between them and nothing else reads the first. So weights are stored as
-[inputs, outputs], and an embedding has a table of its own, of which a run touches few pages.
+but only if nothing stands between them and nothing else reads the DequantizeLinear. So weights are
+stored as [inputs, outputs], and even a tied embedding has a table of its own. A run touches few of
+that table's pages.
 """
 
 import math

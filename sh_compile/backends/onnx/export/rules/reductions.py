@@ -49,7 +49,7 @@ def _top(
 ) -> list[ir.Value]:
     """Emit TopK, which unlike ArgMin runs on CUDA for integers too.
 
-    There it may take ties in any order.
+    On CUDA it may take ties in any order.
     """
     return t("TopK", x, t.sizes([count]), outputs=2, axis=dim, largest=int(largest))
 
