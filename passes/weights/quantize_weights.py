@@ -83,7 +83,7 @@ class _Storage:
 
     def add(self, emit: Emitter, matrix: Tensor, bits: int) -> list[Node]:
         """Add the packed integers and scales of [outputs, inputs], or of one for each expert."""
-        key = matrix.data_ptr(), matrix.shape, matrix.stride()
+        key = matrix.data_ptr(), matrix.shape, matrix.stride(), bits
         if key not in self._done or matrix.data_ptr() not in self._lasting:
             matrices = matrix.reshape(-1, *matrix.shape[-2:])
             each = [quantized_weights.quantize_matrix(x, bits) for x in matrices]

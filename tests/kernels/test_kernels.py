@@ -4,10 +4,12 @@ import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+import sh_compile
 from sh_compile import kernels
 from sh_compile.backends.torch import kernels as loading
 from sh_compile.backends.torch.inductor import cpp_compiler
@@ -108,6 +110,16 @@ def test_a_kernel_that_is_built_wrongly_is_noticed(monkeypatch):
     monkeypatch.setattr(kernels.operators, "NATIVE_LINEAR", lambda *x: 1.01 * NATIVE_LINEAR(*x))
     with pytest.raises(RuntimeError, match="gives wrong results"):
         kernels.check_kernels()
+
+
+def test_no_saved_graph_runs_once_a_library_has_failed_its_check(monkeypatch):
+    monkeypatch.setattr(loading, "_loaded", [])
+    monkeypatch.setattr(loading, "_faults", [])
+    monkeypatch.setattr(kernels.operators, "NATIVE_LINEAR", lambda *x: 1.01 * NATIVE_LINEAR(*x))
+    with pytest.raises(RuntimeError, match="gives wrong results"):
+        loading.load_kernels()
+    with pytest.raises(RuntimeError, match="in a new process"):
+        sh_compile.load(Path(__file__).parents[1] / "stored" / "model-1", backend="eager")
 
 
 def test_a_build_that_fails_is_a_warning(monkeypatch, tmp_path):

@@ -22,6 +22,7 @@ from .inductor import cache_folder, cpp_compiler
 
 _LOCK = threading.RLock()
 _loaded: list[Path] = []
+_faults: list[str] = []  # what a loaded library got wrong in its check
 
 
 def uses_kernels(backend: str, device: torch.device) -> bool:
@@ -78,5 +79,18 @@ def load_kernels(library: Path | None = None) -> None:
         library = library or built_kernels()
         if library is not None:
             torch.ops.load_library(library)
-            kernels.check_kernels()
+            try:
+                kernels.check_kernels()
+            except RuntimeError as error:
+                _faults.append(str(error))
+                raise
             _loaded.append(library)
+
+
+def refuse_faulty_kernels() -> None:
+    """Raise if a library has failed its check in this process.
+
+    It cannot be unloaded, and a saved graph calls its operators under any back end.
+    """
+    if _faults:
+        raise RuntimeError(f"{_faults[0]} For a saved folder, do that in a new process.")

@@ -26,7 +26,7 @@ from ....report import Report
 from ....runtime import Engine, open_engine
 from ..device import machine, plain_mode
 from ..inductor import cpp_compiler
-from ..kernels import report_of_loaded
+from ..kernels import refuse_faulty_kernels, report_of_loaded
 from ..runner import TorchRunner
 from .graphs import read_graph
 from .native import NativeRunner
@@ -47,6 +47,7 @@ def open_saved(
     """
     if not isinstance(trust_native, bool):
         raise ValueError(f"trust_native must be True or False, not {trust_native!r}")
+    refuse_faulty_kernels()
     path = Path(folder)
     manifest = TorchManifest.read(path)
     manifest.check_files(path)
@@ -68,6 +69,7 @@ def open_saved(
                 native.open(path, manifest.native)
                 return open_engine(folder, manifest, native)
             except (RuntimeError, OSError) as error:
+                refuse_faulty_kernels()
                 obstacle = f"cannot be loaded here ({first_line(error)})"
         instead = "the graph will be compiled again. Save it anew to keep the result"
         if device.type == "cpu" and cpp_compiler() is None:
