@@ -37,6 +37,7 @@ LONG_FILES = (
     "test_encoders.py",
     "test_sharding.py",
     "test_kernels.py",
+    "test_triton.py",
     "test_forms.py",
     "test_sparse.py",
     "test_weight_bits.py",

@@ -1,4 +1,4 @@
-"""Keeps Python's memory management from taking a sixth of the tests' time."""
+"""Keeps Python's memory management from taking much of the tests' time."""
 
 import gc
 from collections.abc import Callable

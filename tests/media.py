@@ -1,4 +1,4 @@
-"""Pictures and sounds for a model of ``tiny``, found by trying what processors might give."""
+"""Images and audio for a model of ``tiny``, found by trying what processors might give."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ import torch
 from .promises import random_ids
 from .tiny import PATCH, SIDE
 
-# How many tokens may stand for one picture or sound.
+# How many tokens may stand for one image or audio clip.
 COUNTS = 16, 4, 1, 17, 32, 36, 64, 25, 50, 12, 13, 375, 750, 2, 3, 8, 10, 20, 145
 TEXT = 12  # tokens around them
 AUDIO_MASKS = "input_features_mask", "feature_attention_mask"
@@ -71,7 +71,7 @@ def candidates(config):
 
 
 def prompt(config, kind, count):
-    """Two rows, the second padded, in which ``count`` tokens stand for a picture or a sound."""
+    """Two rows, the second padded, in which ``count`` tokens stand for an image or audio."""
 
     def special(*names):
         return next((x for name in names if (x := getattr(config, name, None)) is not None), None)
@@ -93,7 +93,7 @@ def prompt(config, kind, count):
 
 
 def inputs(model):
-    """A padded batch with pictures or sounds that change the model's logits, found by trying."""
+    """A padded batch with images or audio that change the model's logits, found by trying."""
     taken = set(inspect.signature(model.forward).parameters)
     taken -= NOT_FROM_ITS_PROCESSOR.get(model.config.model_type, set())
     has_encoder = model.config.is_encoder_decoder

@@ -61,7 +61,8 @@ def test_own_policy(example):
 
 
 def test_graph_tests(example, tmp_path):
-    shutil.copy(ROOT / "examples" / "graph_tests.py", script := tmp_path / "graph_tests.py")
+    script = tmp_path / "graph_tests.py"
+    shutil.copy(ROOT / "examples" / "graph_tests.py", script)
     with pytest.raises(AssertionError, match="no snapshot"):
         example(script)
     example(script, "--renew")
@@ -101,9 +102,9 @@ def test_node(name, tmp_path):
     model = models.save_tiny(tmp_path / "model", name)
     lm = sh_compile.transform(model, 32, kv_bits=8 if name == "lfm2" else None, backend="eager")
     sh_compile.export_onnx(lm, tmp_path / "export", models.byte_tokenizer())
-    host = shutil.copytree(ROOT / "examples" / "node", tmp_path / "node")
-    run("npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", cwd=host)
-    out = run("node", host / "generate.mjs", tmp_path / "export", PROMPT, 20)
+    program = shutil.copytree(ROOT / "examples" / "node", tmp_path / "node")
+    run("npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", cwd=program)
+    out = run("node", program / "generate.mjs", tmp_path / "export", PROMPT, 20)
     expected = sh_compile.Session(tmp_path / "export").generate(PROMPT, 20)
     assert out.splitlines() == f"{expected}\n".splitlines()
 

@@ -1,4 +1,4 @@
-"""A tiny random model of any type with several parts, by shrinking its default configuration."""
+"""A tiny random model of any multimodal or seq2seq type, by shrinking its default config."""
 
 import functools
 import itertools
@@ -18,7 +18,8 @@ MOST_WEIGHTS = 40_000_000
 VOCAB = 256
 FIRST_MARK = 100
 PATCH, SIDE = 4, 16  # pixels
-CODES, FIRST_CODE = 32, 192  # of a picture that is quantised, and the id of the first
+CODES = 32  # the size of the codebook of a model that turns an image into tokens
+FIRST_CODE = 192  # the id of the first such token
 SIZES = {
     r".*vocab_size.*": VOCAB,
     r".*(intermediate_size.*|ffn_dim|d_ff|dff|mlp_dim|ffn_hidden_size)": 48,
@@ -38,8 +39,8 @@ ROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 1.
 
 
 def vocabulary(code):
-    packed = {code.format(n): FIRST_CODE + n for n in range(CODES)}
-    return packed | {"<image>": FIRST_CODE - 1, "<|extra_200|>": FIRST_CODE - 2}
+    ids = {code.format(n): FIRST_CODE + n for n in range(CODES)}
+    return ids | {"<image>": FIRST_CODE - 1, "<|extra_200|>": FIRST_CODE - 2}
 
 
 EXCEPTIONS = {  # what the sizes above leave inconsistent, and what has no default

@@ -17,7 +17,7 @@ VISION = {
     "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2,
     "image_size": 16, "patch_size": 4, "initializer_range": 0.2,
 }  # fmt: skip
-PARTS = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
 GRID = {
     "depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32,
     "patch_size": 2, "window_size": 8, "fullatt_block_indexes": [0],
@@ -37,7 +37,7 @@ CONFIGS = {
         "pad_token_id": 0,
     },
     "qwen2_5_vl": {
-        "text_config": TEXT | {"rope_parameters": PARTS},
+        "text_config": TEXT | {"rope_parameters": MROPE},
         "vision_config": GRID,
         "image_token_id": IMAGE,
         "vision_start_token_id": START,
@@ -59,7 +59,7 @@ def build(name):
 
 
 def inputs(name, seed=0, rows=2, after=6):
-    """Each row has a picture of 16 tokens. The last row is padded on the left."""
+    """Each row has an image of 16 tokens. The last row is padded on the left."""
     ids = random_ids(rows, 21 + after)
     ids[:, 4] = START
     ids[:, 5:21] = IMAGE
