@@ -36,10 +36,7 @@ class LoadedModel:
     unapplied_settings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.engine.runner.optional_io.sources:
-            raise ValueError(
-                "this is an encoder-decoder: open it with sh_compile.load, and call its generate"
-            )
+        check_is_decoder(self.engine)
 
     def default_params(self, fallbacks: Mapping[str, Any] | None = None) -> SamplingParams:
         """Return the generation config's settings, and ``fallbacks`` for those that it lacks.
@@ -59,4 +56,12 @@ class LoadedModel:
             device=self.engine.device.for_sampling(),
             tokenizer=self.tokenizer,
             extra_processor=self.extra_processor,
+        )
+
+
+def check_is_decoder(engine: Engine) -> None:
+    """Raise for an encoder-decoder, which the request loop cannot run."""
+    if engine.runner.optional_io.sources:
+        raise ValueError(
+            "this is an encoder-decoder: open it with sh_compile.load, and call its generate"
         )

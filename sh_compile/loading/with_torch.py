@@ -22,7 +22,7 @@ from ..integrations.processors import SEARCH_SETTINGS, transformers_processor
 from ..integrations.tokenizing import TransformersTokenizer
 from ..layout.formats.torch_manifest import TorchManifest
 from ..progress import IN_LOGS, say, stage
-from .loaded import LoadedModel, TokenizerNeed
+from .loaded import LoadedModel, TokenizerNeed, check_is_decoder
 from .options import LoadOptions, checked_manifest, is_compiled_folder
 
 
@@ -121,9 +121,9 @@ def _required_tokenizer(name: str, options: LoadOptions) -> Any:
     try:
         return hub.load_tokenizer(name, options.trust_remote_code)
     except ValueError:
-        # If the model is missing too, that is the better thing to say.
+        # If the model is missing or unfit too, that is the better thing to say.
         if is_compiled_folder(name):
-            _open_compiled_folder(name, options)
+            check_is_decoder(_open_compiled_folder(name, options).engine)
         else:
             load_original(name, options)
         raise

@@ -117,6 +117,7 @@ def test_lora():
     other = sh_compile.transform(model, 24, backend="eager")
     model.set_adapter("default")
     cache = sh_compile.transform(model, 24, backend="eager")(tokens).cache
+    model.set_adapter("other")
     with pytest.raises(ValueError, match="another model"):
         other(tokens, cache=cache)
 
