@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ..errors import first_line
 from ..progress import IN_LOGS
-from .arguments import build_parser
+from .parser import build_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:

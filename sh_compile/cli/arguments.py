@@ -1,5 +1,6 @@
 """The arguments of ``sh-compile``: their types, the groups that commands share, and each command's.
 
+Those of ``eval`` are in ``eval_arguments.py``, and ``parser.py`` joins the commands into a parser.
 Nothing here imports torch, so ``--help`` answers at once. argparse shows a type function's name in
 its errors ("invalid port value"), which is why those have the names of nouns.
 """
@@ -246,64 +247,6 @@ def add_accept(parser: ArgumentParser) -> None:
     parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
 
 
-def add_eval(parser: ArgumentParser) -> None:
-    add_model(parser, accepts_compiled=True)
-    add_passages(parser, "the first budget")
-    for flag, plural, convert in (
-        ("--budget", "--budgets", budget),
-        ("--policy", "--policies", str),
-        ("--kv-bits", "--bits", bits),
-    ):
-        parser.add_argument(
-            flag,
-            plural,
-            type=several(convert),
-            nargs="+",
-            action="extend",
-            help="one or more, as for generate",
-        )
-    parser.add_argument(
-        "--facts", type=at_least(0), default=12, help="to plant, two a passage (default: 12)"
-    )
-    add_recall(parser)
-    add_weight_bits(parser)
-    parser.add_argument(
-        "--tasks",
-        type=several(str),
-        metavar="NAMES",
-        help="questions to ask: all, or some of facts, reworded, look-alike, chain, "
-        "quotation, count, summary (default: facts, with --recall)",
-    )
-    parser.add_argument("--squad", metavar="FILE", help="also ask a SQuAD-style file")
-    parser.add_argument("--cases", type=at_least(1), default=20, help="of each task (default: 20)")
-    parser.add_argument(
-        "--task-lengths",
-        type=several(at_least(4)),
-        metavar="TOKENS",
-        help="of the documents to ask about (default: that of a passage)",
-    )
-    parser.add_argument(
-        "--plot-recall",
-        nargs="?",
-        const="recall.png",
-        metavar="FILE",
-        help="draw recall by depth and length (default: recall.png)",
-    )
-    parser.add_argument(
-        "--reference", metavar="MODEL", help="the original of a saved or exported folder"
-    )
-    parser.add_argument(
-        "--json", nargs="?", const="-", metavar="FILE", help="write JSON (default: print it)"
-    )
-    parser.add_argument(
-        "--plot",
-        nargs="?",
-        const="quality.png",
-        metavar="FILE",
-        help="draw quality against bytes (default: quality.png)",
-    )
-
-
 def add_calibrate(parser: ArgumentParser) -> None:
     add_model(parser)
     add_policy(parser)
@@ -314,27 +257,3 @@ def add_calibrate(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", default="plan.json", metavar="FILE", help="default: plan.json"
     )
-
-
-# Each command's name, the function that adds its arguments, and its description.
-COMMANDS = {
-    "generate": (add_generate, "continue a prompt, or hold a conversation"),
-    "serve": (add_serve, "answer requests in OpenAI's format over HTTP"),
-    "inspect": (add_inspect, "show what the compiler finds in a model"),
-    "export": (add_export, "write a folder of standard ONNX"),
-    "save": (add_save, "write a folder with the graph, its weights and compiled code"),
-    "accept": (add_accept, "record your edits to a folder's template, tokenizer or settings"),
-    "eval": (add_eval, "measure what eviction costs on your text"),
-    "calibrate": (add_calibrate, "spread a mean budget over layers and heads"),
-}
-
-
-def build_parser() -> ArgumentParser:
-    """Return the parser of ``sh-compile``. It puts the command's name in ``args.command``."""
-    parser = ArgumentParser(
-        prog="sh-compile", description="Give a decoder a fixed-budget KV cache."
-    )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (add_arguments, description) in COMMANDS.items():
-        add_arguments(commands.add_parser(name, help=description, description=description))
-    return parser
