@@ -19,6 +19,7 @@ import numpy as np
 from ..files import PathLike
 from ..layout import Layout, Role
 from ..report import format_bytes
+from . import schedule
 from .cache_file import write_cache
 from .device import Array, Device
 from .encoder_kv import EncoderKVBatch
@@ -76,6 +77,14 @@ class Cache:
         """For each row, the (start, stop) in its tokens of each recalled span, in order."""
         length = self.layout.recall.span if self.layout.recall else 0
         return [_merge_spans(sequence.recalled, length) for sequence in self.sequences]
+
+    @property
+    def evicted(self) -> list[int]:
+        """For each row, how many more tokens it has taken in than its smallest head now holds.
+
+        A sliding window that fits its budget does not count, since it forgets as the original does.
+        """
+        return [sequence.seen - self._filled_slots(sequence) for sequence in self.sequences]
 
     def positions(self, site: int) -> Array:
         """Return the positions in a layer's slots, [batch, kv_heads, slots]. A free slot has -1."""
@@ -240,6 +249,12 @@ class Cache:
                 f"this cache is on {current.name} in {current.library}, "
                 f"not on {device.name} in {device.library}"
             )
+
+    def _filled_slots(self, sequence: Sequence) -> int:
+        if not self.layout.budgets or not sequence.num_cached:
+            return sequence.num_cached
+        newest = sequence.num_cached - 1
+        return schedule.next_slot(newest, self.layout.budgets[0], self.layout.chunk) + 1
 
 
 def _most_cached(sequences: Iterable[Sequence]) -> int:

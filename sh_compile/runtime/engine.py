@@ -159,6 +159,14 @@ class Engine:
         self.rewind(cache, list(map(self._reusable_length, cache.sequences, prompts)))
         return cache
 
+    def recall_point(self, prompt: np.ndarray, pin: int) -> int:
+        """Return how many of a prompt's tokens are prefilled before any span comes back for it.
+
+        Up to there, a row's state follows from its tokens and its pin alone, so other prompts
+        that begin alike may share it.
+        """
+        return self._recall_point(Sequence(pinned=pin), prompt)
+
     def prefill_chunk(self, cache: Cache, prompt: np.ndarray) -> bool:
         """Prefill one step of a prompt, unless it is the last. ``cache`` is prepared, with one row.
 

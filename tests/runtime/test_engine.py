@@ -70,3 +70,11 @@ def test_ids_that_share_memory_never_change_each_other(extensions):
 def test_a_token_that_came_as_an_embedding_has_no_id():
     ids = TokenIds.of(np.array([5, FIRST_CONTENT_HASH + 5, 7]))
     assert (ids.array.tolist(), ids.missing) == ([5, NO_ID, 7], 1)
+
+
+@given(st.integers(1, 200))
+def test_evicted_counts_the_tokens_that_have_no_slot(length):
+    engine = fake.engine(BUDGET)
+    cache = engine.new_cache(1)
+    reply(engine, cache, text(length), count=1)
+    assert cache.evicted == [length - int((cache.positions(0) >= 0).sum())]
