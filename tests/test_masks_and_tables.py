@@ -191,3 +191,21 @@ def test_onnx_runtime_does_not_wrap_an_index_that_the_original_refuses(tmp_path)
     for either in (model, exported):
         with pytest.raises(Exception, match=r"out of (range|data bounds)"):
             either(tokens)
+
+
+class MatrixForEachPosition(nn.Module):
+    """It gathers weights as a mixture of experts does, but by position."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.Parameter(torch.randn(600, WIDTH, WIDTH) / 8)
+
+    def forward(self, x):
+        own = self.weights[torch.arange(x.shape[1])]
+        return x + torch.bmm(x[0, :, None], own).view_as(x[:1])
+
+
+def test_a_table_of_matrices_has_its_limit():
+    model = Decoder(layers=1, learned=False, before=MatrixForEachPosition())
+    lm = sh_compile.transform(model, 24, backend="eager", call=lambda model, ids: model(ids[:1]))
+    assert limit_of(lm) == 600

@@ -1,9 +1,14 @@
 """Find the position at which an index leaves its table, and the size of the vocabulary.
 
+    embedding(table of 512 rows, arange(T) + 2)    ->    a limit of 510 tokens, in the graph's facts
+
 The limit lets a call be refused before any work is done. An index may leave at either end:
-``embedding``, ``index_select`` and ``gather`` refuse a negative one, and ``table[index]`` counts it
-from the end. ONNX Runtime and Inductor count all of them from the end. So where the tokens decide,
-and no limit can help, an index that the original refuses is moved to where every back end does:
+``embedding``, ``index_select`` and ``gather`` refuse a negative one, while ``table[index]`` counts
+it from the end.
+
+Where the tokens' values decide the index, no limit can help. ONNX Runtime and Inductor would then
+count a negative index from the end, although the original raises an error. So such an index is
+moved past the table's end, where every back end raises one:
 
     embedding(table, tokens - 5)    ->    embedding(table, where(tokens - 5 < 0, rows, tokens - 5))
 """
@@ -15,16 +20,13 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from ..analysis.positions import PROBED, counts_positions, sums_over_time
+from ..analysis.positions import PROBED, counts_positions, is_positional
 from ..analysis.ranges import Ranges
 from ..ir import before, facts, graphs
 from ..ir.nodes import (
     Size,
     arguments,
     aten,
-    dtype,
-    is_size,
-    is_tensor,
     op,
     sizes,
     source,
@@ -36,11 +38,12 @@ class Lookup(NamedTuple):
     """A node's read of one dimension of a table, with an index for each token."""
 
     node: Node
-    at: Node
-    rows: int
+    at: Node  # the index
+    rows: int  # the size of the table's dimension
 
     @property
     def lowest(self) -> int:
+        """The least index that the original accepts."""
         return -self.rows if op(self.node) == "index" else 0
 
     def is_shown_inside(self, ranges: Ranges) -> bool:
@@ -51,6 +54,7 @@ class Lookup(NamedTuple):
 def bound_positions(gm: fx.GraphModule) -> fx.GraphModule:
     tokens = graphs.placeholder(gm, "tokens")
     lookups = [lookup for node in gm.graph.nodes for lookup in _lookups(node)]
+    # The vocabulary is the smallest table that the ids index, or else the width of the logits.
     vocabularies = [lookup.rows for lookup in lookups if _unviewed(lookup.at) is tokens]
     facts(gm).vocab_size = min(vocabularies, default=sizes(source(gm.graph.output_node()))[1].fixed)
 
@@ -58,18 +62,17 @@ def bound_positions(gm: fx.GraphModule) -> fx.GraphModule:
         if op(node) == "slice" and counts_positions(node):
             named = arguments(node)
             rows = sizes(source(node))[named["dim"]].fixed
-            _limit(gm, node, len(range(named["start"] or 0, rows, named["step"])), "ends there")
+            reachable_rows = range(named["start"] or 0, rows, named["step"])
+            _limit(gm, node, len(reachable_rows), "ends there")
 
     from_tokens = graphs.descendants(gm, [tokens])
     varying = graphs.descendants(gm, [tokens], sizes=True)
     ranges = Ranges(gm, varying, facts(gm).longest)
     unproved = [lookup for lookup in lookups if not lookup.is_shown_inside(ranges)]
     for lookup in unproved:
-        behind = [n for n in graphs.ancestors([lookup.at]) if not is_size(n)]
-        if any(n in from_tokens and not _is_integer(n) for n in behind):
-            continue  # chosen by the model, as experts are
-        if not any(counts_positions(n) or sums_over_time(n) for n in behind):
+        if not is_positional(lookup.at, from_tokens):
             continue
+        # An index that moves by one a token has left after 2 * rows, even if it wraps on the way.
         tried = min(max(2 * lookup.rows + 1, PROBED), facts(gm).longest)
         if (first := _first_outside(gm, lookup, tried)) is not None:
             _limit(gm, lookup.node, first, "ends there")
@@ -79,7 +82,8 @@ def bound_positions(gm: fx.GraphModule) -> fx.GraphModule:
                 _limit(gm, lookup.node, shown, "may end there")
 
     for lookup in unproved:
-        if lookup.at in from_tokens and ranges.of(lookup.at).low < 0 == lookup.lowest:
+        may_be_negative = ranges.of(lookup.at).low < 0
+        if lookup.at in from_tokens and may_be_negative and lookup.lowest == 0:
             _never_wrap(gm, lookup)
     return graphs.finish(gm)
 
@@ -89,6 +93,7 @@ def _limit(gm: fx.GraphModule, node: Node, tokens: int, ending: str) -> None:
 
 
 def _lookups(node: Node) -> list[Lookup]:
+    """Return a node's reads of a dimension of fixed size, by an index for each token."""
     if op(node) not in ("embedding", "index", "index_select", "gather", "one_hot"):
         return []
     reads: list[tuple[Node | None, Size]]
@@ -113,10 +118,6 @@ def _unviewed(node: Node) -> Node:
     return _unviewed(source(node)) if op(node) in views else node
 
 
-def _is_integer(node: Node) -> bool:
-    return is_tensor(node) and not dtype(node).is_floating_point
-
-
 def _first_outside(gm: fx.GraphModule, lookup: Lookup, length: int) -> int | None:
     """Compute the index at each position up to ``length``, and return the first that is outside."""
 
@@ -126,14 +127,17 @@ def _first_outside(gm: fx.GraphModule, lookup: Lookup, length: int) -> int | Non
         marks = (values < lookup.lowest) | (values >= lookup.rows)
         return marks.movedim(time_dims(lookup.at)[0], 0).reshape(count, -1).any(1).cpu()
 
-    # One of the two may be padding, which some models do not count. A token that is outside from
-    # the first position on says nothing about positions.
+    # Texts of the first id and of the last are tried, because one may be the padding token, which
+    # some models give no position. An index that is outside from the start says nothing of
+    # positions.
     found = [outside(token, length) for token in (0, facts(gm).vocab_size - 1)]
     firsts = [int(marks.nonzero()[0]) for marks in found if marks.any() and not marks[0]]
     return min(firsts, default=None)
 
 
 def _last_shown_inside(gm: fx.GraphModule, lookup: Lookup, varying: set[Node]) -> int:
+    """Return the greatest length at which interval arithmetic keeps the index inside."""
+
     def may_leave(length: int) -> bool:
         return not lookup.is_shown_inside(Ranges(gm, varying, length))
 

@@ -4,8 +4,12 @@
     y = act(linear(x[rows], W))          ->     y = act(expert_linear(x, W, where(mask, 0, NOBODY)))
     out = index_add(out, rows, y)               out = where(mask, out + y, out)
 
-Every token goes through the branch, but only those selected are multiplied with its weights. The
-others' results are never written. That is the same only if the branch treats each entry alone.
+Afterwards every *candidate* goes through the expert's code, be it selected or not. A candidate is
+an entry along the mask's *time dimension*, the one that grows with the number of tokens.
+``expert_linear`` skips the rows whose expert is ``NOBODY``, and their results are never written.
+
+That gives the same result only if the expert treats each entry alone, and each result goes back to
+its own place. Anything else is refused.
 """
 
 import math
@@ -23,6 +27,7 @@ from ..analysis.mixing import mixed_dims, mixes_time
 from ..ir import Emitter, before, graphs
 from ..ir.graphs import refusal
 from ..ir.nodes import (
+    UNIT,
     Size,
     arguments,
     aten,
@@ -38,7 +43,6 @@ from ..ir.nodes import (
     time_dims,
 )
 
-UNIT = Size(0, 1)
 TWICE = "it may select a token more than once for one expert"
 UNKNOWN = (
     "a size depends on the tokens, and sh_compile cannot show that each selected token is computed "
@@ -53,8 +57,8 @@ class Selection(NamedTuple):
 
     chosen: Node  # [candidates], bool
     coordinates: list[Node]  # in each dimension of the mask, for each candidate
-    own: Node  # the one along time, by which each candidate names itself
-    is_single: bool  # whether no candidate can be selected twice; if one is, the last time counts
+    own: Node  # the coordinate along time, which is arange(candidates)
+    is_single: bool  # whether no candidate can be selected twice; else its last entry counts
 
     @property
     def size(self) -> Size:
@@ -71,6 +75,7 @@ def route_selections(gm: fx.GraphModule) -> fx.GraphModule:
                 router.rewrite(node)
     graphs.finish(gm)
     for selection in router.selections.values():
+        # Reads and writes by `own` have been rewritten. Any other use would see every candidate.
         users = list(selection.own.users)
         if users:
             raise refusal(users[0], "it computes with the numbers of the tokens that it selects")
@@ -78,15 +83,19 @@ def route_selections(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 class _Router:
+    """Rewrites the nodes whose sizes depend on a mask, one at a time in the graph's order."""
+
     emit: Emitter
 
     def __init__(self, gm: fx.GraphModule) -> None:
         self.varying = graphs.descendants(gm, [graphs.placeholder(gm, "tokens")], sizes=True)
         self.spellings = Spellings()
+        # Masks that are sure to be equal get one number from `spellings`, which is the key here.
         self.selections = dict[int, Selection]()
         self.owns = dict[int, Node]()
-        self.dense: dict[Node, Node] = {}  # with an entry for every candidate
-        self.selection: dict[Node, Selection] = {}
+        # For each node whose size depends on a mask:
+        self.dense: dict[Node, Node] = {}  # its replacement, with an entry for every candidate
+        self.selection: dict[Node, Selection] = {}  # the selection that it has entries for
 
     def rewrite(self, node: Node) -> None:
         if node.op == "output" or is_size(node) or op(node) == "item":
@@ -125,9 +134,9 @@ class _Router:
         flat = emit.cast(mask, torch.bool)
         flat = emit.permute(flat, [time, *(d for d in range(len(shape)) if d != time)])
         flat = emit.reshape(flat, [shape[time], shape[others[0]] if others else 1])
-        slot = emit(
-            aten.amax.default, emit(aten.mul.Tensor, flat, emit.places(sizes(flat)[1])), [1]
-        )
+        # flat is [candidates, slots], where a slot is one of a token's top-k choices.
+        marked_slots = emit(aten.mul.Tensor, flat, emit.places(sizes(flat)[1]))
+        slot = emit(aten.amax.default, marked_slots, [1])
         zero = emit(aten.mul.Tensor, slot, 0)
         is_single = not others or _is_one_at_most(mask)
         chosen = emit(aten.any.dim, flat, 1)
@@ -194,6 +203,7 @@ class _Router:
         return x
 
     def _write(self, node: Node, selection: Selection) -> Node:
+        """Rewrite ``x[own, slot] = values``, or ``+=``, as a ``where`` over all of ``x``."""
         if op(node) not in ("index_put", "index_add"):
             raise _unknown(node)
         emit = self.emit
@@ -210,6 +220,7 @@ class _Router:
                 slots = emit.reshape(emit.places(sizes(x)[dim]), _only(x, dim))
                 is_slot = emit(aten.eq.Tensor, _along(emit, index, x), slots)
                 hit = emit(aten.logical_and.default, hit, is_slot)
+        # The values have one dimension for all the indexed ones. They are laid out like `x`.
         indexed = range(first, first + len(given))
         shape = [UNIT if d in indexed and not s.per_token else s for d, s in enumerate(sizes(x))]
         compact = [*shape[:first], selection.size, *shape[indexed.stop :]]
@@ -219,6 +230,7 @@ class _Router:
         return emit(aten.where.self, hit, emit.cast(values, dtype(x)), x)
 
     def _entry_by_entry(self, node: Node, selection: Selection) -> Node:
+        """Do an operation on all candidates. It must treat each of them alone."""
         emit = self.emit
         name = op(node)
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: self.dense.get(n, n))
@@ -232,7 +244,8 @@ class _Router:
         whole = (x for x in node.all_input_nodes if x not in self.dense)
         if not is_known or (reads_table and source(node) not in self.dense):
             raise _unknown(node)
-        if name == "scaled_dot_matmul_attention" or any(is_size(x) or time_dims(x) for x in whole):
+        # An operand with an entry for every token would pair up with other entries than before.
+        if any(is_size(x) or time_dims(x) for x in whole):
             raise _unknown(node)
         if name in ("linear", "matmul", "mm") and args[1] not in self.varying:
             if source(node, 1) not in self.dense and len(sizes(source(node, 1))) == 2:
@@ -242,6 +255,7 @@ class _Router:
     def _matmul(
         self, name: str, selection: Selection, x: Any, weight: Any, bias: Any = None
     ) -> Node:
+        """Multiply with a weight, and skip the candidates that are not selected where possible."""
         emit = self.emit
         *rest, width = sizes(x)
         weight = emit(aten.t.default, weight) if name == "linear" else weight
@@ -265,6 +279,7 @@ def _args(emit: Emitter, shape: Sequence[Size]) -> list[Node | int]:
 
 
 def _only(x: Node, dim: int) -> list[Size]:
+    """Return the shape of ``x`` with 1 for every dimension but ``dim``."""
     return [size if d == dim else UNIT for d, size in enumerate(sizes(x))]
 
 
@@ -304,10 +319,14 @@ def _before_any(mask: Node) -> Node:
 
 
 def _is_one_at_most(mask: Node) -> bool:
-    """Return whether a mask tests which of a token's distinct top choices is one expert."""
+    """Return whether a mask is shown to mark at most one of each token's choices.
+
+    It does if it is ``topk(...).indices == e``, or ``one_hot`` of those at one ``e``, because the
+    indices of a top-k are distinct.
+    """
     x = mask
-    is_tested = False
-    is_picked = False
+    is_tested = False  # whether the `eq` or the `one_hot` has been met, on the way back
+    is_picked = False  # whether a `select` has been met, which takes one expert of a `one_hot`
     while op(x) in (*VIEWS, "select", "slice", "eq", "one_hot", "_to_copy"):
         if (
             op(x) == "eq"

@@ -1,7 +1,8 @@
 """Helpers that read one node: its operation, its arguments and its sizes.
 
-A graph is captured for one sequence, so it has one symbolic size, the number of tokens. A *time
-dimension* is one whose size grows with it.
+A graph is captured for one sequence, so it has one symbolic size: T, the number of tokens. A *time
+dimension* is one whose size grows with T. A *site* is one attention operation in the graph, usually
+one for each layer.
 """
 
 import functools
@@ -25,7 +26,15 @@ class Size(NamedTuple):
     fixed: int
 
 
-TOKENS = Size(1, 0)
+TOKENS = Size(1, 0)  # exactly T
+UNIT = Size(0, 1)  # exactly 1
+EMPTY = Size(0, 0)  # exactly 0
+
+# Operations that work entry by entry, but lack torch's tag `pointwise` in some overload.
+UNTAGGED_POINTWISE = frozenset({
+    "_to_copy", "masked_fill", "where", "floor_divide", "multiply", "polar", "__and__", "__or__",
+    "gelu", "rsub", "hardswish", "complex",
+})  # fmt: skip
 
 
 def op(node: object) -> str:
@@ -64,6 +73,7 @@ def is_tensor(node: object) -> bool:
 
 
 def is_size(node: object) -> bool:
+    """Return whether a node gives a Python integer, such as a dimension's size."""
     return isinstance(node, Node) and isinstance(node.meta.get("val"), torch.SymInt | int)
 
 
@@ -73,25 +83,10 @@ def is_selected(node: Node) -> bool:
 
 
 def is_pointwise(node: Node) -> bool:
-    untagged = (
-        "_to_copy",
-        "masked_fill",
-        "where",
-        "floor_divide",
-        "multiply",
-        "polar",
-        "min",
-        "max",
-        "__and__",
-        "__or__",
-        "gelu",
-        "rsub",
-        "hardswish",
-        "complex",
-    )
+    """Return whether each entry of the result is made from the operands' entries at its place."""
     if op(node) in ("min", "max"):  # these also name reductions
         return len(node.args) == 2 and is_tensor(node.args[1])
-    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or op(node) in untagged
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or op(node) in UNTAGGED_POINTWISE
 
 
 def dtype(node: Node) -> torch.dtype:
@@ -99,6 +94,10 @@ def dtype(node: Node) -> torch.dtype:
 
 
 def measure(size: int | torch.SymInt) -> Size:
+    """Return a size as a linear function of T.
+
+    The line is fitted at two lengths. ``normalize`` refuses the shapes that leave it elsewhere.
+    """
     return Size(0, size) if isinstance(size, int) else _measure(size.node.expr)
 
 
@@ -112,10 +111,12 @@ def _measure(expr: sympy.Expr) -> Size:
 
 
 def as_size(argument: Node | int) -> Size:
+    """Return an integer argument, be it a number or a node, as a linear function of T."""
     return measure(argument.meta["val"] if isinstance(argument, Node) else argument)
 
 
 def sizes(node: Node) -> list[Size]:
+    """Return the shape of a node's result."""
     return [measure(size) for size in node.meta["val"].shape]
 
 
@@ -127,11 +128,17 @@ def time_dims(node: Node) -> list[int]:
 
 
 def named_dims(node: Node, like: Node | None = None) -> list[int]:
-    """Return the dimensions of its input, or of ``like``, that an operation names; or else all."""
+    """Return the dimensions that an operation's argument ``dim`` or ``dims`` names, or else all.
+
+    Negative ones are counted from the end of the first operand's shape, or of the shape of
+    ``like``.
+    """
     rank = len(sizes(like or source(node)))
     named = arguments(node)
     dims = named.get("dim", named.get("dims"))
-    return [d % (rank or 1) for d in ([dims] if isinstance(dims, int) else dims or range(rank))]
+    if isinstance(dims, int):
+        dims = [dims]
+    return [dim % max(rank, 1) for dim in dims or range(rank)]  # a scalar takes dim=0 too
 
 
 def permutation(node: Node) -> list[int]:
@@ -145,19 +152,21 @@ def permutation(node: Node) -> list[int]:
 
 
 class SiteForm(NamedTuple):
-    """The keyword arguments of an ``attention`` node. A *site* is one attention in a graph."""
+    """The keyword arguments of an ``attention`` node."""
 
-    score: str
-    tables: Sequence[Node]
-    scale: float = 1.0
+    score: str  # what is done to a raw score before the softmax, as in ops/formula.py
+    tables: Sequence[Node]  # the tensors that `score` reads
+    scale: float = 1.0  # multiplies q . k, which gives the raw score
     causal: bool = False
-    window: int | None = None
-    span: int | None = None
-    selected: int | None = None  # the keys that its indexer takes, if it has one,
-    run: int = 1  # in runs of so many tokens
+    window: int | None = None  # a query sees so many newest keys, its own included
+    span: int | None = None  # in chunked attention, a query sees only its aligned chunk this long
+    # In learned sparse attention an indexer rates the keys, and a query attends to the best.
+    selected: int | None = None  # how many keys the indexer takes
+    run: int = 1  # how many adjacent tokens it rates and takes as one
 
 
 def site_form(site: Node) -> SiteForm:
+    """Return the settings of an ``attention`` node."""
     return SiteForm(**dict[str, Any](site.kwargs))
 
 

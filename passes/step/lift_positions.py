@@ -1,4 +1,4 @@
-"""Turn the graph of one whole sequence into that of one step over a batch.
+"""Turn the graph of one whole sequence into that of a step: a few new tokens of each row.
 
     forward(tokens [1, T])                 forward(tokens [B, T], start [B], count [B], ...)
     arange(T)                       ->     positions, from each row's `start` on
@@ -6,8 +6,10 @@
     cumsum(x)                              running_sum(x, carried total)
     previous(x)                            carry_previous(x, carried last)
 
-The rows' tokens are packed into one sequence of B * T. The model's own position arithmetic stays in
-the graph, and every operation that ``verify_locality`` has passed works on it unchanged.
+The rows' tokens are packed into one sequence of B * T. The model's own arithmetic on positions
+stays in the graph. Every other operation works on the packed sequence unchanged, because
+``verify_locality`` has shown that it treats each token alone. *Carried* tensors are new state,
+which each step takes and returns. ``real`` [B, T] marks the tokens that are no padding.
 """
 
 import math
@@ -47,7 +49,10 @@ def lift_positions(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def _at_positions(emit: Emitter, node: Node, positions: Node) -> Node:
+    """Return the entries of an ``arange`` or a table's slice at the step's positions."""
     named = arguments(node)
+    if op(node) == "arange" and dtype(node) == torch.float64:
+        positions = emit.cast(positions, torch.float64)  # or a fraction would make them float32
     if (step := named.get("step", 1)) != 1:
         positions = emit(aten.mul.Tensor, positions, step)
     if start := named.get("start"):
@@ -65,6 +70,7 @@ def _carry_previous(emit: Emitter, node: Node, real: Node) -> Node:
 
 
 def _running_sum(emit: Emitter, node: Node, real: Node) -> Node:
+    """Return a ``cumsum`` along the tokens that goes on from the total of earlier steps."""
     (time,) = time_dims(node)
     shape = sizes(node)
     others = [d for d in range(len(shape)) if d != time]

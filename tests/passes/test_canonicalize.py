@@ -124,6 +124,30 @@ def test_route_experts():
     assert count(gm, "expert_linear") == 4
 
 
+class AttendsInItsBranch(nn.Module):
+    """The selected tokens attend to a learned memory, or else to each other."""
+
+    def __init__(self, to_each_other):
+        super().__init__()
+        self.memory = nn.Parameter(torch.randn(1, 3, plain.WIDTH))
+        self.to_each_other = to_each_other
+
+    def forward(self, x):
+        rows = x.flatten(0, 1)
+        (at,) = torch.where(rows[:, 0] > 0)
+        queries = rows[at][None]
+        keys = queries if self.to_each_other else self.memory
+        attended = F.scaled_dot_product_attention(queries, keys, keys)
+        return rows.index_add(0, at, attended[0]).view_as(x)
+
+
+def test_route_selections_takes_attention_to_constants_but_not_among_the_selected():
+    gm = after([pipeline.canonicalize], one_layer(before=AttendsInItsBranch(False)))
+    check(gm, "scaled_dot_product_attention(", "where(", absent=["index_add("])
+    with pytest.raises(UnsupportedModelError, match="each selected token is computed alone"):
+        after([pipeline.canonicalize], one_layer(before=AttendsInItsBranch(True)))
+
+
 def test_absorb_latents():
     found = program("deepseek_v3")
     config = found.model.description.config
