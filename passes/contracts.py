@@ -1,6 +1,10 @@
-"""What each stage promises the next.
+"""What each stage of ``pipeline.py`` promises the next. Each check returns the graph.
 
-A broken contract is a fault in a pass. A model that cannot be rewritten is refused before that.
+A broken contract is a fault in a pass, so it raises ``AssertionError``. A model that cannot be
+rewritten is refused before that, with ``UnsupportedModelError``.
+
+A *site* is one attention operation in the graph, usually one for each layer. A *step graph* runs on
+a few new tokens of each row of a batch.
 """
 
 from collections.abc import Sequence
@@ -23,7 +27,8 @@ def canonical(gm: fx.GraphModule) -> fx.GraphModule:
     logits = source(gm.graph.output_node())
     _require(sites and all(site_form(site).causal for site in sites), "its sites are causal")
     operands = (sizes(source(site, i)) for site in sites for i in range(3))
-    _require(all(s[:-2] == [TOKENS] for s in operands), "sites take [tokens, heads, width]")
+    are_by_token = all(shape[:-2] == [TOKENS] for shape in operands)
+    _require(are_by_token, "sites take [tokens, heads, width]")
     _require(sizes(logits)[:-1] == [TOKENS], "its logits are [tokens, vocabulary]")
     _require(facts(gm).vocab_size, "the size of the vocabulary is known")
     return gm
@@ -51,6 +56,7 @@ def lowered(gm: fx.GraphModule, back_end: BackEnd) -> fx.GraphModule:
 def _with_state(gm: fx.GraphModule, state: Sequence[StateTensor]) -> fx.GraphModule:
     inputs = [node.target for node in gm.graph.find_nodes(op="placeholder")]
     _require(inputs == [*StepInputs._fields, *(t.name for t in state)], "it has a step's inputs")
+    # A step only reads these. The separate graph that evicts is the one that writes them.
     left_to_eviction = Role.POSITIONS, Role.BIAS, Role.NOTE
     written = {t.name for t in state if t.role not in left_to_eviction}
     _require(set(steps.results(gm)[1]) == written, "it returns all the state that a step writes")

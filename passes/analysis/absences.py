@@ -1,8 +1,17 @@
-"""What it means, in a sketch, that a tensor is all zero or that a selection is empty.
+"""Deciding that two ways to say "no token goes to this expert" mean the same.
 
-A model asks ``hot.sum((1, 2))[e] > 0`` and then selects by ``where(hot[e])``. Both are followed
-back to the same fact, "no entry of ``chosen`` is e", which shows that the selection is empty
-whenever the test fails. Each step back is an equivalence.
+    hot = one_hot(chosen).permute(2, 1, 0)
+    if hot.sum((1, 2))[e] > 0:
+        rows = where(hot[e])
+
+To skip the branch changes nothing if ``rows`` is empty whenever the test fails. So both statements,
+"the sum is zero" and "``rows`` is empty", are followed back through the graph until they read "no
+entry of ``chosen`` is e". Each step back is an equivalence.
+
+An *absence* is such a statement about any tensor, and a *fact* is its earliest form. A *selection*
+is a tensor whose size depends on a mask, such as ``nonzero(mask)`` or ``x[mask]``. A *sketch* is a
+light trace of the model that is only read and never run (``frontend/sketch.py``). The graphs here
+are sketches.
 """
 
 import math
@@ -35,17 +44,18 @@ class Absence(NamedTuple, Generic[Subject]):
     """A statement about a tensor, or about its node. By default, that all its entries are zero."""
 
     of: Subject
-    entry: int | None = None  # it is a vector, and only this entry is zero
-    value: int | None = None  # no entry is this number
-    is_empty: bool = False  # it is a selection, and has no entries
-    if_counts: bool = False  # it is only known not to be positive, which says less of other numbers
+    entry: int | None = None  # instead: the tensor is a vector, whose entry of this number is zero
+    value: int | None = None  # instead: no entry of the tensor is this number
+    is_empty: bool = False  # instead: the tensor is a selection, and has no entries
+    # The test showed only that the tensor is not positive. That means zero only for a count.
+    if_counts: bool = False
 
 
 class Fact(NamedTuple):
     """No entry in a part of ``root`` is ``value``; or, if that is None, all of them are zero."""
 
     root: Node
-    picks: frozenset[tuple[int, int]]
+    picks: frozenset[tuple[int, int]]  # the part, as pairs of a dimension and an index into it
     value: int | None
 
 
@@ -83,7 +93,11 @@ def mask_of(selection: Node) -> Node | None:
 
 
 def always_holds(absence: Absence[Node]) -> bool:
-    """Return whether it says that a ranking does not choose a place past its end."""
+    """Return whether an absence holds for any tokens.
+
+    That is shown for one kind: the indices from a top-k or an argmax over n scores never include a
+    number of n or more.
+    """
     if (fact := fact_of(absence)) is None or fact.value is None:
         return False
     x = fact.root
@@ -102,7 +116,10 @@ def _shape(node: Node) -> torch.Size:
 
 
 def _rearranged(node: Node, picks: Picks) -> tuple[Node, Picks] | None:
-    """Step back over an operation that only moves entries."""
+    """Step back over an operation that only moves entries, or return None for any other.
+
+    The result is the operand, and the part of the operand that ``picks`` means.
+    """
     name = op(node)
     if name in COPIES or (name in CASTS and dtype(node) == dtype(source(node))):
         return source(node), picks
@@ -127,11 +144,13 @@ def _extent(node: Node, dim: int) -> tuple[str, str]:
 
 
 def _with_pick(picks: Picks, dim: int, index: int) -> Picks:
-    return {d + (d >= dim): i for d, i in picks.items()} | {dim: index}
+    """Return the picks in the operand of ``select(dim, index)``, which has one more dimension."""
+    shifted = {(d + 1 if d >= dim else d): i for d, i in picks.items()}
+    return shifted | {dim: index}
 
 
 def _as_marks(node: Node, picks: Picks) -> tuple[Node, Picks] | None:
-    """Step back over an operation whose result is zero just where its operand is."""
+    """Step back over an operation whose result is all zero just if its operand is."""
     name = op(node)
     if not node.args or not is_tensor(node.args[0]):
         return None
@@ -164,7 +183,7 @@ def _counts(node: Node) -> bool:
 
 
 def _compared(node: Node, picks: Picks) -> tuple[Node, Picks, int] | None:
-    """Step back from the marks of one number to the tensor in which they were looked for."""
+    """Step back from ``one_hot(x)[..., e]`` or ``x == e``. Return ``x``, its picks and ``e``."""
     last = len(_shape(node)) - 1
     rest = {dim: index for dim, index in picks.items() if dim != last}
     if op(node) == "one_hot" and last in picks:

@@ -1,4 +1,11 @@
-"""Building score formulas, with constants folded as they appear."""
+"""Building score formulas, with constants folded as they appear.
+
+    call("mul", call("mul", SCORE, 0.5), 0.5)    ->    mul(score, 0.25)
+    affine(sub(query, add(key, 3)))              ->    {query: 1, key: -1, None: -3}
+
+A *score formula* says what an attention does to one score before the softmax, in terms of the raw
+``score`` and the positions ``query`` and ``key`` (``ops/formula.py``).
+"""
 
 from collections import Counter
 
@@ -8,6 +15,8 @@ from torch import Tensor
 from sh_compile.ops.formula import SCORE, Apply, Formula, Number, PerHead, Variable, evaluate, walk
 
 Affine = dict[Variable | None, float]  # the coefficient of each variable; None has the constant
+
+OPERAND_WEIGHTS = {"add": (1, 1), "sub": (1, -1), "neg": (-1, 0), "float": (1, 0)}
 
 
 def is_known(formula: Formula) -> bool:
@@ -32,23 +41,27 @@ def call(op: str, *args: Formula) -> Formula:
         return known(as_tensor(Apply(op, args)))
     if op == "where" and (isinstance(args[0], Number) or args[1] == args[2]):
         return args[1] if args[0] else args[2]
+    # These commute. With the number second, the rules below need only one form.
     if op in ("add", "mul", "bitwise_and", "bitwise_or") and isinstance(args[0], Number):
         args = args[::-1]
     if len(args) == 2 and isinstance(args[1], Number):
         x = args[0]
         number = args[1]
-        scales = SCORE in walk(x)  # elsewhere a changed last bit could move a rounded position
-        if op == "div" and number and scales:
+        # Merging factors changes the last bit. In a score that is harmless, but a position may be
+        # rounded to an index afterwards, and then move by one.
+        is_on_score = SCORE in walk(x)
+        if op == "div" and number and is_on_score:
             return call("mul", x, 1 / number)
         if (op, number) in (("add", 0), ("sub", 0), ("mul", 1)):
             return x
         if (op, number) == ("mul", 0):
             return number
         inner = x.args[1] if isinstance(x, Apply) and x.op == op == "mul" else None
-        if scales and isinstance(x, Apply) and isinstance(inner, Number):
+        if is_on_score and isinstance(x, Apply) and isinstance(inner, Number):
             return call(op, x.args[0], inner * number)
         if op in ("bitwise_and", "bitwise_or") and isinstance(number, bool):
-            return x if number == (op == "bitwise_and") else number
+            neutral = op == "bitwise_and"  # x & True and x | False are x
+            return x if number == neutral else number
     return Apply(op, args)
 
 
@@ -60,13 +73,15 @@ def affine(formula: Formula) -> Affine | None:
         return {None: formula}
     if isinstance(formula, PerHead):
         return None
-    first, second = (*formula.args, 0)[:2]
+    # Every affine operation is weights[0] * first + weights[1] * second.
+    first = formula.args[0]
+    second = formula.args[1] if len(formula.args) > 1 else 0
     if formula.op == "mul" and isinstance(second, Number):
         weights = (second, 0.0)
     elif formula.op == "int" and all(float(c).is_integer() for c in (affine(first) or {}).values()):
-        weights = (1, 0)
-    elif formula.op in (sums := {"add": (1, 1), "sub": (1, -1), "neg": (-1, 0), "float": (1, 0)}):
-        weights = sums[formula.op]
+        weights = (1, 0)  # the cast has nothing to round
+    elif formula.op in OPERAND_WEIGHTS:
+        weights = OPERAND_WEIGHTS[formula.op]
     else:
         return None
     total: Counter[Variable | None] = Counter()

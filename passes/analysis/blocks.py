@@ -1,4 +1,9 @@
-"""Questions about a graph that has been split into blocks, each of which is compiled once."""
+"""Questions about a graph that the pass ``split_blocks`` has split into blocks.
+
+A *block* is a subgraph, such as a decoder layer, that is compiled once and called for each layer
+that has it. The split graph calls it as ``operator.call(blocks[number], *inputs)``, with that
+layer's weights among the inputs. A *projection* is a matmul of each token's vector with a weight.
+"""
 
 import operator
 from collections import Counter
@@ -12,7 +17,9 @@ from ..ir.meta import Block
 from ..ir.nodes import op, source
 from .projections import Projection, find_projections
 
-DEEP = 8  # layers
+# A model is deep if some block is called this often. A block that such a model calls only once
+# takes too small a share of a step to repay the time of compiling it.
+DEEP = 8
 
 
 def stored_projections(block: Block) -> Iterator[tuple[Projection, int]]:
@@ -26,7 +33,7 @@ def stored_projections(block: Block) -> Iterator[tuple[Projection, int]]:
 
 
 def projection_weights(split: fx.GraphModule) -> list[Tensor]:
-    """Return the blocks' weight matrices as [outputs, inputs], in the order of a step."""
+    """Return the blocks' weight matrices as [outputs, inputs], in the order of their use."""
     found = [list(stored_projections(block)) for block in facts(split).blocks]
     weights = []
     for call in graphs.find(split, operator.call):
@@ -44,6 +51,7 @@ def worth_compiling(split: fx.GraphModule) -> list[int]:
 
 
 def _number(call: Node) -> int:
+    """Return which block a call runs."""
     number = source(call).args[1]
     assert isinstance(number, int)
     return number

@@ -1,4 +1,9 @@
-"""Say, for the report, what was found at each attention site."""
+"""Describe each attention site for the report that ``sh-compile inspect`` prints.
+
+A *site* is one attention operation in the graph, usually one for each layer. A *store* is the
+cached keys and values that one or more sites read. A *canonical graph* runs one whole sequence, and
+has an ``attention`` node for each attention operation.
+"""
 
 from collections.abc import Iterator
 
@@ -9,7 +14,7 @@ from sh_compile.ops.attention import BUDGETED_ATTENTION, attention, score_learne
 from sh_compile.ops.formula import KEY, QUERY, SCORE, Apply, parse, walk
 from sh_compile.report import SiteReport
 from ..ir import facts, graphs, origin
-from ..ir.nodes import SiteForm, site_form, sizes, source
+from ..ir.nodes import SiteForm, result_number, site_form, sizes, source
 from .kernels import KERNEL_NAMES, kernel_obstacle
 
 
@@ -22,7 +27,9 @@ def describe_sites(gm: fx.GraphModule, layout: Layout) -> tuple[SiteReport, ...]
         store = layout.stores[index]
         groups = layout.groups_of(index)
         first = layout.sites.index(index)
-        uses_normalizer = any(user.args[1] == 1 for user in site.users)
+        # A site's second result is the log-sum-exp of its scores. Only sinks and learned keys,
+        # which share the softmax with the tokens' keys, need it.
+        uses_normalizer = any(result_number(user) == 1 for user in site.users)
         notes = {
             f"reads the slots of site {first}": first < number,
             "stores the latent": not store.value_width,
@@ -44,15 +51,18 @@ def describe_sites(gm: fx.GraphModule, layout: Layout) -> tuple[SiteReport, ...]
 
 
 def describe_lowerings(gm: fx.GraphModule, layout: Layout) -> Iterator[str]:
-    """Say, for each site of a graph with a cache, what ``use_kernels`` does with it."""
+    """Say, for each site of a graph with a cache, whether a kernel runs it, or else why not."""
     nodes = iter(graphs.find(gm, BUDGETED_ATTENTION))
     kernel = KERNEL_NAMES[facts(gm).device.type]
     for store in layout.sites:
+        # A site has one node for each group of heads with the same budget.
         found = [kernel_obstacle(next(nodes), layout) for _ in layout.groups_of(store)]
-        yield "; ".join(dict.fromkeys(f"ATen, for {x}" if x else kernel for x in found))
+        lowerings = [f"ATen, for {obstacle}" if obstacle else kernel for obstacle in found]
+        yield "; ".join(dict.fromkeys(lowerings))
 
 
 def _mask_kind(form: SiteForm) -> str:
+    """Name a site's mask and what it does to the scores, as in "window 128, soft cap"."""
     kinds = [f"chunked {form.span}"] if form.span else []
     if form.window not in (None, form.span):
         kinds.append(f"window {form.window}")

@@ -1,15 +1,20 @@
 """One element of a tensor in the graph, as a formula of its index.
 
-Asked for ``mask[0, 0, query, key]``, this follows the index back through views and pointwise
-operations to ``arange`` and constants, and returns ``le(key, query)``. It replays what the model
-does and runs nothing, so the formula holds at every position and not just at those tried.
+    mask = arange(T) <= arange(T)[:, None]
+    Elements(...).at(mask, (QUERY, KEY))    ->    le(key, query)
+
+The index is followed back through views and pointwise operations to ``arange`` and constants. That
+replays what the model does and tries no position, so the formula holds at every length.
+``ops/formula.py`` describes the formulas.
+
+Each method ``_NAME_at`` is the rule for the ATen operation NAME. It takes the node, its arguments
+by name, and the index into its result. An operation without a rule gets the model refused.
 """
 
 import functools
 import itertools
-import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -31,10 +36,10 @@ from sh_compile.ops.formula import (
 )
 from ..ir import graphs, nodes
 from ..ir.graphs import refusal
-from ..ir.nodes import Size, arguments, dtype, is_tensor, op, permutation, sizes, source
+from ..ir.nodes import EMPTY, arguments, dtype, is_tensor, op, permutation, sizes, source
 from .algebra import affine, as_tensor, call, is_known, known
+from .indices import Index, before_reshape, broadcast, clamped
 
-Index = tuple[Formula, ...]
 Leaf = Callable[[Node, Index], Formula | None]
 
 ANYWHERE = Variable("anywhere")  # an index that is summed over
@@ -44,37 +49,19 @@ SYNONYMS = {
 }  # fmt: skip
 
 
-def broadcast(index: Index, node: Node) -> Index:
-    """Return the index into an operand that was broadcast to the shape of ``index``."""
-    shape = sizes(node)
-    trailing = index[len(index) - len(shape) :]
-    return tuple(0 if size == Size(0, 1) else i for i, size in zip(trailing, shape, strict=True))
-
-
-def ravel(index: Sequence[Formula], shape: Sequence[int]) -> Formula:
-    flat: Formula = 0
-    for i, size in zip(index, shape, strict=True):
-        flat = call("add", call("mul", flat, size), i) if size > 1 else flat
-    return flat
-
-
-def unravel(flat: Formula, shape: Sequence[int]) -> list[Formula]:
-    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-    return [
-        call("remainder", call("floor_divide", flat, stride), size) if size > 1 else 0
-        for stride, size in zip(strides, shape, strict=True)
-    ]
-
-
 class Elements:
-    """Reads elements of one graph. ``leaf`` may answer for a node before the rules here do."""
+    """Reads elements of one graph, through ``at(node, index)``.
+
+    ``from_tokens`` has the nodes that depend on the tokens' values, and ``varying`` also those that
+    depend on their number. ``leaf`` may answer for a node before the rules here do.
+    """
 
     def __init__(self, gm: fx.GraphModule, from_tokens: set[Node], varying: set[Node], leaf: Leaf):
         self.gm = gm
         self.from_tokens = from_tokens
         self.varying = varying
         self.leaf = leaf
-        self.tables: list[Tensor] = []
+        self.tables: list[Tensor] = []  # the constants that formulas read as table(number, ...)
         self.embedded: list[tuple[Formula, int]] = []  # each index into an embedding, and its rows
         self.at = functools.cache(self._at)
 
@@ -87,6 +74,7 @@ class Elements:
             return _narrowed(self._pointwise(node, index), node)
         if rule := getattr(self, f"_{op(node)}_at", None):
             found = rule(node, arguments(node), index)
+            # These two make new numbers, which a narrow dtype rounds. The others only move them.
             return _narrowed(found, node) if op(node) in ("arange", "cumsum") else found
         if _is_on_scores(node):
             raise refusal(node, "this operation on attention scores cannot be replayed")
@@ -95,6 +83,7 @@ class Elements:
         raise refusal(node, "an attention mask or bias cannot be replayed position by position")
 
     def _lookup(self, value: Tensor, index: Index) -> Formula:
+        """Return an element of a constant: a number, or a read of a new table."""
         if all(map(is_known, index)):
             return known(value[tuple(map(as_tensor, index))])
         value = value[tuple(i if isinstance(i, int) else slice(None) for i in index)]
@@ -102,6 +91,7 @@ class Elements:
         return call("table", len(self.tables) - 1, *(i for i in index if not isinstance(i, int)))
 
     def _operand(self, arg: Any, index: Index) -> Formula:
+        """Return the element of an argument: a broadcast tensor, a size or a number."""
         if is_tensor(arg):
             return self.at(arg, broadcast(index, arg))
         if isinstance(arg, Node):
@@ -121,10 +111,12 @@ class Elements:
             pairs = zip(args, named.values(), strict=True)
             args = [_cast(arg, x, node) if is_tensor(x) else arg for arg, x in pairs]
         if name == "masked_fill":
-            return call("where", args[1], args[2], args[0])
+            x, mask, value = args
+            return call("where", mask, value, x)
         if name == "clamp":
-            x = args[0] if args[1] is None else call("maximum", args[0], args[1])
-            return x if args[2] is None else call("minimum", x, args[2])
+            x, low, high = args
+            x = x if low is None else call("maximum", x, low)
+            return x if high is None else call("minimum", x, high)
         if name == "rsub":
             name = "sub"
             args = args[::-1]
@@ -149,7 +141,8 @@ class Elements:
 
     def _arange_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
         start = self._operand(named.get("start", 0), index)
-        value = call("add", call("mul", index[0], named.get("step", 1)), start)
+        step = self._operand(named.get("step", 1), index)
+        value = call("add", call("mul", index[0], step), start)
         return call("float", value) if dtype(node).is_floating_point else value
 
     def _expand_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
@@ -167,16 +160,10 @@ class Elements:
         return self.at(x, tuple(inner))
 
     def _reshape_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
-        # Time dimensions stay whole, so each run of fixed dimensions between them regroups alone.
         x = source(node)
-        inner = []
-        runs = _runs(sizes(node), index)
-        inner_runs = _runs(sizes(x), [0] * len(sizes(x)))
-        if [(math.prod(r[0]), r[2]) for r in runs] != [(math.prod(r[0]), r[2]) for r in inner_runs]:
+        if (inner := before_reshape(index, sizes(node), sizes(x))) is None:
             raise refusal(node, "attention scores are reshaped across a time dimension")
-        for (shape, indices, _, at_time), (inner_shape, *_) in zip(runs, inner_runs, strict=True):
-            inner += [*unravel(ravel(indices, shape), inner_shape), at_time]
-        return self.at(x, tuple(inner[:-1]))
+        return self.at(x, inner)
 
     _unsqueeze_at = _squeeze_at = _reshape_at
 
@@ -220,13 +207,13 @@ class Elements:
         if named["end"] is not None and nodes.as_size(named["end"]).fixed < sys.maxsize:
             is_written = call("bitwise_and", is_written, call("lt", inner[dim], count))
         if isinstance(count, int):
-            inner[dim] = call("minimum", call("maximum", inner[dim], 0), count - 1)
+            inner[dim] = clamped(inner[dim], count)
         written = self.at(part, broadcast(tuple(inner), part))
         return call("where", is_written, _cast(written, part, node), self.at(x, index))
 
     def _cat_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
         dim = named["dim"]
-        pieces = [x for x in named["tensors"] if Size(0, 0) not in sizes(x)]
+        pieces = [x for x in named["tensors"] if EMPTY not in sizes(x)]
         starts = [0, *itertools.accumulate(sizes(x)[dim].fixed for x in pieces[:-1])]
         if any(sizes(x)[dim].per_token for x in pieces[:-1]):
             raise refusal(node, "an attention mask or bias is extended past the last token")
@@ -236,11 +223,10 @@ class Elements:
             size = sizes(x)[dim]
             inner[dim] = call("add", index[dim], -start)
             if not size.per_token:
-                inner[dim] = call("minimum", call("maximum", inner[dim], 0), size.fixed - 1)
+                inner[dim] = clamped(inner[dim], size.fixed)
             own = _cast(self.at(x, tuple(inner)), x, node)
-            found = (
-                own if found is None else call("where", call("lt", index[dim], start), found, own)
-            )
+            is_earlier = call("lt", index[dim], start)
+            found = own if found is None else call("where", is_earlier, found, own)
         assert found is not None
         return found
 
@@ -269,6 +255,7 @@ class Elements:
     _triu_at = _tril_at
 
     def _cumsum_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        """Replay a running sum of equal terms, such as ``ones.cumsum(-1)``."""
         inner = list(index)
         inner[named["dim"]] = ANYWHERE
         term = self.at(source(node), tuple(inner))
@@ -285,15 +272,20 @@ class Elements:
             term = self.at(source(node), (*index[:dim], ANYWHERE, *index[dim + named["keepdim"] :]))
             if isinstance(term, Apply) and term.op == "eq":
                 gap = affine(call("sub", *term.args)) or {}
-                term = not (set(gap) == {ANYWHERE, None} and min(gap.values()) > 0)
+                # As in `position + 1 == 0`, where the position is never negative.
+                is_never_equal = set(gap) == {ANYWHERE, None} and min(gap.values()) > 0
+                term = not is_never_equal
             if term == 0:
                 return 0
         raise refusal(node, "an attention mask or bias depends on a sum over positions")
 
     def _index_at(self, node: Node, named: dict[str, Any], index: Index) -> Formula:
+        """Replay ``x[pickers]``, where each picker is a tensor of indices or None for ``:``."""
         x = source(node)
         pickers = [*named["indices"], *[None] * (len(sizes(x)) - len(named["indices"]))]
         picked = [dim for dim, picker in enumerate(pickers) if picker is not None]
+        # The pickers broadcast to `rank` dimensions. Those stand in the pickers' place in the
+        # result if the pickers are adjacent, and otherwise first.
         rank = len(index) - (len(pickers) - len(picked))
         start = picked[0] if picked[-1] - picked[0] + 1 == len(picked) else 0
         shared = index[start : start + rank]
@@ -305,24 +297,6 @@ class Elements:
         row = self.at(named["indices"], index[:-1])
         self.embedded.append((row, sizes(named["weight"])[0].fixed))
         return self.at(named["weight"], (row, index[-1]))
-
-
-def _runs(
-    shape: list[Size], index: Sequence[Formula]
-) -> list[tuple[list[int], list[Formula], Size | None, Formula]]:
-    """Split a shape and its index at each time dimension, into runs of fixed dimensions."""
-    runs: list[tuple[list[int], list[Formula], Size | None, Formula]] = []
-    fixed: list[int] = []
-    indices: list[Formula] = []
-    for size, i in zip(shape, index, strict=True):
-        if size.per_token:
-            runs.append((fixed, indices, size, i))
-            fixed = []
-            indices = []
-        else:
-            fixed.append(size.fixed)
-            indices.append(i)
-    return [*runs, (fixed, indices, None, 0)]
 
 
 def _is_on_scores(node: Node) -> bool:
@@ -343,14 +317,19 @@ def _kind(node: Node) -> str:
 
 
 def _cast(value: Formula, old: Node, new: Node, force: bool = False) -> Formula:
+    """Return ``value`` converted from the dtype of the node ``old`` to that of ``new``.
+
+    ``force`` is for a plain number, whose kind need not be that of ``old``.
+    """
     value = call(_kind(new), value) if force or _kind(old) != _kind(new) else value
     return value if dtype(old) == dtype(new) else _narrowed(value, new)
 
 
 def _narrowed(value: Formula, node: Node) -> Formula:
-    """Round or wrap what comes from positions as the node's type does, which shows only late.
+    """Round or wrap a value that comes from positions, as the node's narrow dtype does.
 
-    Scores themselves are computed in 32 bits or more.
+    bfloat16 cannot tell position 256 from 257, which no short test would show. A value that holds
+    the score is left alone, because scores are computed in 32 bits or more.
     """
     if (name := dtype_name(dtype(node))) not in NARROW:
         return value
@@ -364,6 +343,7 @@ def _narrowed(value: Formula, node: Node) -> Formula:
 
 
 def _from_sympy(node: Node, expr: sympy.Expr) -> Formula:
+    """Return a symbolic size as a formula of the sequence's length."""
     if expr.is_number:
         return int(expr) if expr.is_integer else float(expr)
     if expr.is_Symbol:

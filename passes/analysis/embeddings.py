@@ -1,4 +1,8 @@
-"""SimHashes of a model's token embeddings, by which recall tells which ids are alike."""
+"""SimHashes of a model's token embeddings, by which recall tells which ids are alike.
+
+Recall is the search for evicted text that a question calls for. A SimHash holds the signs of a
+vector's random projections, so similar embeddings get hashes that differ in few bits.
+"""
 
 import numpy as np
 import torch
@@ -9,11 +13,15 @@ from ..ir import facts, graphs
 from ..ir.nodes import op, source
 
 BLOCK = 4096  # ids that are embedded at a time
-SAMPLE = 16384  # about so many give the covariance
+SAMPLE = 16384  # the covariance is estimated from about so many ids
+SHRINKAGE = 0.1  # this share of the mean variance is added to each, so that noise is not magnified
 
 
 def simhash_embeddings(gm: fx.GraphModule) -> np.ndarray:
-    """Return [vocabulary, BITS / 8] for a canonical graph's largest embedding table, or zeros."""
+    """Return each id's hash as packed bits, [vocabulary, BITS / 8].
+
+    The graph's largest embedding table that the tokens index is used. Without one, all are zeros.
+    """
     ids = torch.arange(facts(gm).vocab_size, device=facts(gm).device)
     from_tokens = graphs.descendants(gm, [graphs.placeholder(gm, "tokens")])
     lookups = (n for n in gm.graph.nodes if op(n) == "embedding" and n.args[1] in from_tokens)
@@ -38,6 +46,6 @@ def _whitening(sample: Tensor) -> Tensor:
     Otherwise a few directions, such as that of frequency, make all common tokens alike.
     """
     variances, axes = torch.linalg.eigh(torch.atleast_2d(sample.T.cov()).double())
-    scales = (variances + 0.1 * variances.mean() + 1e-12).rsqrt()
+    scales = (variances + SHRINKAGE * variances.mean() + 1e-12).rsqrt()
     random = np.random.default_rng(0).standard_normal((len(axes), BITS))
     return (axes * scales @ (axes.T @ torch.from_numpy(random))).float()

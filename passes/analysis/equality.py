@@ -1,4 +1,8 @@
-"""Which nodes compute the same, in one graph or in several, because they are spelled the same."""
+"""Value numbering: which nodes, of one graph or of several, are sure to compute the same.
+
+A node's *spelling* is its operation and its arguments, with each operand replaced by that operand's
+number. Nodes with one spelling get one number. Different numbers prove nothing.
+"""
 
 import hashlib
 from collections.abc import Hashable
@@ -29,10 +33,12 @@ class Spellings:
         return self.numbers[node]
 
     def _spell(self, node: Node) -> Hashable:
+        """Return a node's spelling. Its operands must have their numbers."""
         if node.op == "get_attr":
             x = graphs.attribute(graphs.owner(node), node)
             if isinstance(x, nn.Parameter):
                 return id(x)
+            # Each trace makes its own copy of a constant such as a mask, so the bytes count.
             content = x.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
             return x.shape, x.dtype, hashlib.sha256(content).digest()
         if is_size(node) and node.target is torch.ops.aten.sym_size.int:
@@ -46,6 +52,6 @@ class Spellings:
 
 
 def compute_the_same(a: fx.GraphModule, b: fx.GraphModule, longest: int) -> bool:
-    """Return whether two canonical graphs are spelled alike, for sequences up to this length."""
+    """Return whether two graphs' logits have one spelling, up to ``longest`` tokens."""
     spellings = Spellings(longest)
     return len({spellings.of(source(gm.graph.output_node())) for gm in (a, b)}) == 1

@@ -1,6 +1,8 @@
 """Find the state that a graph's attention sites need, whatever the budget.
 
-A *store* holds the keys and values that one or more sites read.
+A *site* is one attention operation in the graph, usually one for each layer. A *store* is the
+cached keys and values that one or more sites read. The *cache spec* lists the stores, and says
+which one each site reads.
 """
 
 from typing import NamedTuple
@@ -21,19 +23,21 @@ class _Read(NamedTuple):
 
     keys: Node
     values: Node
-    index_keys: Node | None
-    selected: int | None
-    run: int
+    # In learned sparse attention, an indexer chooses the keys that a query attends to.
+    index_keys: Node | None  # what the indexer rates
+    selected: int | None  # how many keys it takes
+    run: int  # how many adjacent tokens share an index key
 
     @classmethod
     def by(cls, site: Node) -> "_Read":
         form = site_form(site)
-        index_keys = index[1] if (index := site_index(site)) else None
+        indexer_inputs = site_index(site)  # queries, keys and weights
+        index_keys = indexer_inputs[1] if indexer_inputs else None
         return cls(source(site, 1), source(site, 2), index_keys, form.selected, form.run)
 
 
 def find_cache_spec(gm: fx.GraphModule) -> CacheSpec:
-    """Return the cache spec of a canonical graph."""
+    """Return the cache spec of a graph whose sites are ``attention`` nodes."""
     reads = {site: _Read.by(site) for site in graphs.find(gm, attention)}
     distinct = list(dict.fromkeys(reads.values()))
     provenance = Provenance(gm)
@@ -44,7 +48,8 @@ def find_cache_spec(gm: fx.GraphModule) -> CacheSpec:
         readers = [site_form(site) for site in reads if reads[site] == read]
         windows = [form.window for form in readers]
         spans = {form.span for form in readers}
-        # A full cache would hold each distinct number once, however often we do.
+        # `token_bytes` is what a token costs in the model's own full cache, for comparison. Equal
+        # values get equal numbers from `provenance`, and each is counted only once.
         held = [provenance.of_token(x).flatten() for x in (k, v)]
         if index_keys is not None:  # and one index key for a run of tokens
             held.append(provenance.of_token(index_keys).flatten()[::run])
@@ -56,7 +61,7 @@ def find_cache_spec(gm: fx.GraphModule) -> CacheSpec:
             Store(
                 heads=sizes(k)[1].fixed,
                 key_width=sizes(k)[2].fixed,
-                value_width=0 if v is k else sizes(v)[2].fixed,
+                value_width=0 if v is k else sizes(v)[2].fixed,  # a latent is key and value
                 dtype=dtype_name(kind),
                 window=None if None in windows else max(filter(None, windows)),
                 span=spans.pop() if len(spans) == 1 else None,

@@ -1,4 +1,10 @@
-"""Which attention sites the kernel for a graph's device can express."""
+"""Which attention sites the kernel for a graph's device can run: C++ on a CPU, Triton on a GPU.
+
+A *site* is one attention operation in the graph, usually one for each layer. Once it has a cache,
+it is a ``budgeted_attention`` node. An eviction policy turns the site's attention probabilities
+into *votes*, and a ``track_importance`` node adds those to a *tally* for each cached key. The
+kernels do that work too, so they must know the policy's rule.
+"""
 
 from typing import Any, NamedTuple
 
@@ -31,17 +37,20 @@ def kernel_obstacle(site: Node, layout: Layout) -> str | None:
     voting = find_voting(site)
     obstacles = {
         "float64": layout.stores[group.store].dtype == "float64",
-        "a ring": on_cpu and group.ring,
+        "a ring": on_cpu and group.ring,  # a sliding window that overwrites its oldest key
         "an indexer": Role.INDEX_KEYS in group,
         "a score function": given["score"] != "score" and (on_cpu or not _translates(site)),
-        "sinks": on_cpu and given["normalizer"],
+        "sinks": on_cpu and given["normalizer"],  # which need the softmax's log-sum-exp
         "the policy's own votes": voting is None or (on_cpu and voting.below_uniform),
     }
     return next((name for name, is_there in obstacles.items() if is_there), None)
 
 
 def find_voting(site: Node) -> Voting | None:
-    """Follow a site's probabilities to their tally. Return None if a policy's own code is there."""
+    """Follow a site's probabilities to their tally.
+
+    Return None if they pass through a policy's own code, which no kernel knows.
+    """
     results = [user for user in site.users if result_number(user) == PROBABILITIES]
     if not results:
         return Voting(tracking=None)
@@ -57,6 +66,7 @@ def find_voting(site: Node) -> Voting | None:
 
 
 def _translates(site: Node) -> bool:
+    """Return whether what a site does to its scores can be written in Triton."""
     given = dict[str, Any](site.kwargs)
     tables = [graphs.attribute(graphs.owner(site), node) for node in given["tables"]]
     formula, added = tabulate_heads(parse(given["score"]), first=len(tables))

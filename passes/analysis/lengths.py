@@ -1,4 +1,7 @@
-"""Up to which length a condition on the number of tokens holds."""
+"""Up to which length a condition on the number of tokens holds, such as a guard of an export.
+
+holds_up_to(T <= 512, first=13, last=2**31)    ->    512
+"""
 
 import functools
 import math
@@ -13,9 +16,15 @@ SCANNED = 2**20  # a condition that cannot be proved is tried at every length up
 
 @functools.lru_cache(maxsize=1024)
 def holds_up_to(condition: sympy.Basic, first: int, last: int) -> int:
-    """Return the greatest length up to ``last`` to which a condition holds from ``first`` on."""
+    """Return the greatest length, at most ``last``, up to which a condition holds from ``first``.
+
+    The condition has at most one symbol. Unless it can be proved, the result is at most
+    ``SCANNED``.
+    """
     if first > last or _is_proved(condition, first, last):
         return last
+    # sympy's own substitution would take minutes for a million lengths. `*_` takes the length if
+    # the condition has no symbol.
     names = ", ".join([*map(str, condition.free_symbols), "*_"])
     holds = eval(
         f"lambda {names}: {PythonPrinter().doprint(condition)}", {"math": math, "torch": torch}
@@ -25,6 +34,7 @@ def holds_up_to(condition: sympy.Basic, first: int, last: int) -> int:
 
 
 def _is_proved(condition: sympy.Basic, first: int, last: int) -> bool:
+    """Return whether interval arithmetic shows the condition at all lengths in the range."""
     lengths = dict.fromkeys(condition.free_symbols, ValueRanges(first, last))
 
     def winner(part: sympy.Expr) -> sympy.Expr:

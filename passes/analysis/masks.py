@@ -1,7 +1,15 @@
 """Proofs about the keys that a score formula hides.
 
-A proof simplifies the formula on an assumption about the distance ``query - key``, and sees whether
-the score vanishes. No position is tried, so a window of 4096 cannot pass for a causal mask.
+A *score formula* says what an attention does to one score before the softmax, in terms of the raw
+``score`` and the positions ``query`` and ``key`` (``ops/formula.py``). It *hides* a key if it gives
+-inf there, or adds a number so negative that the softmax gives the key no weight.
+
+A proof assumes a range for the *distance* ``query - key``, and simplifies the formula:
+
+    where(le(key, query), score, -inf), at distances below 0    ->    -inf, so it is causal
+
+No position is tried, so a window of 4096 cannot pass for a causal mask. A *span* is the chunk
+length of chunked attention, where a query sees only the keys of its own aligned chunk.
 """
 
 import bisect
@@ -27,12 +35,15 @@ from sh_compile.ops.formula import (
 from .algebra import affine, call, is_known, known
 
 FAR = 2**31  # further than any two positions are apart
-VANISHING = -1e4 * 0.99  # the mildest number that models add to hide a score; 16 bits round it
-WHOLE_ROWS = 1024  # that are searched for a key, at most
+# -1e4 is the mildest number that models add to hide a score. bfloat16 rounds it to -9984.
+VANISHING = -1e4 * 0.99
+# A constant beside a position, as in `key - 20000`, hides a key only if it is at least this low.
+BELOW_ANY_POSITION = -1e8
+WHOLE_ROWS = 1024  # for at most so many queries, all keys are searched for one that is visible
 
 
 class MaskProver:
-    """Proves which keys a site's score formula hides."""
+    """Proves which keys a score formula hides. ``tables`` are the tensors that it reads."""
 
     def __init__(self, formula: Formula, tables: Sequence[Tensor]) -> None:
         self.formula = formula
@@ -48,7 +59,10 @@ class MaskProver:
         return 1 + bisect.bisect_left(range(1, FAR), True, key=lambda d: self.hides(d, FAR))
 
     def shows_own_key(self, span: int | None) -> bool:
-        """Return whether a query always sees its own key, so that no row can be empty."""
+        """Return whether every query is shown to see its own key, and so sees at least one.
+
+        That holds if no number that is left in the formula at distance 0 is large enough to hide.
+        """
         for part in walk(self.assume(0, 0, span)):
             if isinstance(part, Apply) and part.op == "table" and isinstance(part.args[0], int):
                 part = float(self.tables[part.args[0]].double().abs().max())
@@ -65,13 +79,19 @@ class MaskProver:
     def assume(
         self, near: int, far: int, span: int | None = None, same_span: bool = True
     ) -> Formula:
-        """Return the formula, simplified on the assumption ``near <= query - key <= far``."""
+        """Return the formula, simplified on the assumption ``near <= query - key <= far``.
+
+        If a ``span`` is given, ``same_span`` says whether query and key lie in one chunk of that
+        length.
+        """
 
         def rule(part: Formula) -> Formula:
             if not isinstance(part, Apply):
                 return part
             if (size := _span(part)) and (size == span or near >= size):
-                return (same_span and size == span) == (part.op == "eq")
+                # Positions that are a whole chunk apart never share one.
+                share_a_chunk = same_span and size == span
+                return share_a_chunk if part.op == "eq" else not share_a_chunk
             if part.op == "table":
                 return self._table(part, near, far)
             if part.op in ("lt", "le", "gt", "ge", "eq", "ne"):
@@ -85,20 +105,23 @@ class MaskProver:
 
     def _hidden(self, near: int, far: int, span: int | None = None, same_span: bool = True) -> bool:
         def greatest(table: Apply) -> float:
+            """Return the greatest number that a table adds at these distances, but at most 0."""
             values = self._bounds(table, near, far)
             return 0 if values is None else min(float(values.max()), 0)
 
         return _offset(self.assume(near, far, span, same_span), greatest) <= VANISHING
 
     def _table(self, part: Apply, near: int, far: int) -> Formula:
+        """Replace a read of a table by a number, if all entries at these distances are equal."""
         values = self._bounds(part, near, far)
         return known(values) if values is not None and (values == values[0, 0]).all() else part
 
     def _bounds(self, part: Apply, near: int, far: int) -> Tensor | None:
         """Return the least and greatest value on each diagonal of a table within the distances.
 
-        A table of (query, key) is finite, so it is checked in full. It may have heads before those
-        two dimensions, and the bounds are over all of them.
+        The result is [diagonals, 2], or None unless the table is read by query and key. A table is
+        finite, so all of it is checked. It may have heads before those two dimensions, and the
+        bounds are over all heads.
         """
         number, *index = part.args
         if len(index) < 2 or not all(map(is_known, index[:-2])):
@@ -107,14 +130,14 @@ class MaskProver:
             return None
         shape = self.tables[number].shape[-2:]  # type: ignore[index]
         if not all(map(_is_never_negative, index[-2:], shape)):
-            return None  # it may count from the end
+            return None  # a negative index counts from the end, and lands on another diagonal
         first, bounds = self.diagonals(number)
         start, end = (int(min(max(d - first, 0), len(bounds) - 1)) for d in ends)
         return bounds[start : end + 1]
 
 
 def first_empty_row(formula: Formula, tables: Sequence[Tensor], queries: int) -> int:
-    """Return the first of so many queries that may see no key in some head, or their number."""
+    """Return the first of so many queries that may see no key in a head, or else ``queries``."""
     device = tables[0].device if tables else None
 
     def sees_none(query: Tensor, keys: Tensor) -> Tensor:  # [Q, 1] and [Q, K] -> [Q]
@@ -123,6 +146,7 @@ def first_empty_row(formula: Formula, tables: Sequence[Tensor], queries: int) ->
         return ~(scores > VANISHING).any(2).all(0)
 
     at = torch.arange(queries, device=device)[:, None]
+    # Nearly every mask shows a query its own key, the one before, or the first.
     likely = torch.cat([at, (at - 1).clamp_min(0), 0 * at], 1)
     for tried, query in enumerate(at[sees_none(at, likely), 0].tolist()):
         if tried == WHOLE_ROWS or sees_none(at[query, None], at[: query + 1].T):
@@ -131,13 +155,21 @@ def first_empty_row(formula: Formula, tables: Sequence[Tensor], queries: int) ->
 
 
 def _offset(formula: Formula, greatest: Callable[[Apply], float]) -> float:
-    """Return the number that a formula adds to the score; of two choices, the greater."""
+    """Return the constant that a formula adds to the score, or 0 if none is found.
+
+    Where the formula has two branches, the greater of their constants counts. ``greatest`` gives
+    the constant for a read of a table.
+    """
     if not isinstance(formula, Apply):
         return formula if isinstance(formula, Number) else 0
     terms = affine(formula) or {}
     last = formula.args[-1]
-    if SCORE not in terms and terms.keys() & {QUERY, KEY} and terms.get(None, 0) > -1e8:
-        return 0  # `key - 20000` is a position, and hides nothing
+    if (
+        SCORE not in terms
+        and terms.keys() & {QUERY, KEY}
+        and terms.get(None, 0) > BELOW_ANY_POSITION
+    ):
+        return 0
     of = functools.partial(_offset, greatest=greatest)
     if formula.op == "table":
         return greatest(formula)
@@ -156,7 +188,8 @@ def _is_never_negative(index: Formula, size: int) -> bool:
     """Return whether an index into a dimension of this size is shown to be at least 0."""
     if (terms := affine(index)) is None:
         return False
-    # As in table[-T:]. The sequence's length is then limited to the table's.
+    # As in table[-T:], whose index is `size - T + position`. `positions.table_ends` limits T to the
+    # lengths at which that is not negative.
     if terms.get(LENGTH) == -1 and terms.get(None, 0) >= size:
         del terms[LENGTH]
     return all(coefficient >= 0 for coefficient in terms.values())
@@ -177,17 +210,21 @@ def depends_on_distance_alone(part: Apply, tables: Sequence[Tensor]) -> bool:
 
 
 def _diagonals(table: Tensor) -> tuple[int, Tensor]:
-    """Return the least ``row - column``, and each diagonal's extremes from there on."""
+    """Return a table's least ``row - column``, and the least and greatest entry of each diagonal.
+
+    The second result is [diagonals, 2], in the order of ``row - column``.
+    """
     rows, columns = table.shape[-2:]
     bounds = [torch.stack(table.diagonal(-d, -2, -1).aminmax()) for d in range(1 - columns, rows)]
     return 1 - columns, torch.stack(bounds).cpu()
 
 
 def _ends(formula: Formula, near: int, far: int) -> tuple[float, float] | None:
-    """Return the extremes of an affine formula, over those distances and any key."""
+    """Return the least and greatest value of an affine formula, at these distances and any key."""
     terms = affine(formula)
     if terms is None or not set(terms) <= {QUERY, KEY, None}:
         return None
+    # With query = key + distance, the formula is slope * distance + drift * key + offset.
     slope = terms.get(QUERY, 0)
     offset = terms.get(None, 0)
     drift = slope + terms.get(KEY, 0)
@@ -196,8 +233,10 @@ def _ends(formula: Formula, near: int, far: int) -> tuple[float, float] | None:
 
 
 def _compare(part: Apply, near: int, far: int) -> Formula:
+    """Replace a comparison by True or False, if it comes out the same at all these distances."""
     if ends := _ends(call("sub", *part.args), near, far):
         first, last = (call(part.op, end, 0) for end in ends)
+        # `x == 0` may be false at both ends of a range, and true inside it.
         crosses = part.op in ("eq", "ne") and min(ends) < 0 < max(ends)
         if first == last and not crosses:
             return first

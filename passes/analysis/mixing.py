@@ -1,7 +1,16 @@
 """Along which dimensions of its operands an operation combines or moves elements.
 
-Any other dimension goes into the result entry by entry. A rule names operands by their arguments,
-and one that it leaves out counts as read whole, so a gap in a rule can only refuse.
+    softmax(x, -1)      mixes the last dimension of x
+    linear(x, W)        mixes the last dimension of x, and the last of W
+    x + y               mixes none
+
+Any other dimension goes into the result entry by entry. A *time dimension* is one whose size grows
+with T, the number of tokens. An operation that mixes it makes one token's result depend on other
+tokens.
+
+A rule gives the mixed dimensions for each operand, under the operand's name in the ATen schema. An
+operand that the rule leaves out counts as mixed in all dimensions. So a gap in a rule can get a
+model refused, but never gives a wrong result.
 """
 
 from collections.abc import Callable, Iterable
@@ -32,7 +41,9 @@ def mixed_dims(node: Node) -> list[tuple[Node, set[int]]] | None:
     """Return the dimensions that a node mixes in each tensor operand, or None without a rule."""
     if is_pointwise(node) or op(node) == "getitem":
         return []
-    if node.target is previous:  # time is its own business, as it is attention's
+    # Our own nodes read earlier tokens, but a step gives them the state for that. So their time
+    # dimension, which is the first of [tokens, heads, width], does not count as mixed.
+    if node.target is previous:
         return []
     if node.target in (score_learned_keys, cross_attention):
         return [(source(node), {1, 2})]
@@ -65,16 +76,20 @@ def fills_under_mask(node: Node) -> bool:
 
 
 def _fixed(**dims: Dims) -> Rule:
+    """Return a rule that mixes the same dimensions, whatever the node's other arguments are."""
     return lambda node: dims
 
 
 def _along_dim(**others: Dims) -> Rule:
+    """Return a rule that mixes the dimensions of ``self`` that the argument ``dim`` names."""
     return lambda node: {"self": named_dims(node), **others}
 
 
 def _einsum(node: Node) -> list[tuple[Node, set[int]]]:
+    """An einsum mixes the dimensions whose letters are not in its result."""
     equation, operands, _ = arguments(node).values()
     terms, arrow, kept = equation.replace(" ", "").replace("...", ".").partition("->")
+    # Without an arrow, the result has the ellipsis and the letters that occur once.
     kept = kept if arrow else "." + "".join(c for c in terms if terms.count(c) == 1)
     mixed = []
     for x, term in zip(operands, terms.split(","), strict=True):
@@ -84,7 +99,11 @@ def _einsum(node: Node) -> list[tuple[Node, set[int]]]:
 
 
 def _by_index(node: Node) -> dict[str, Dims]:
-    """``gather`` and ``scatter`` pair up entries from the start, however the sizes differ."""
+    """The rule of ``gather`` and ``scatter``.
+
+    They pair up the entries of their operands from the start of each dimension, even if the sizes
+    differ. So all operands must have time in the same dimension.
+    """
     tensors = [x for x in node.all_input_nodes if is_tensor(x)]
     along = named_dims(node)
     index = arguments(node)["index"]
@@ -95,6 +114,7 @@ def _by_index(node: Node) -> dict[str, Dims]:
 
 
 def _indexed(node: Node) -> list[int]:
+    """Return the dimensions that ``x[...]`` indexes with a tensor."""
     return [dim for dim, index in enumerate(arguments(node)["indices"]) if index is not None]
 
 
@@ -105,7 +125,10 @@ def _index_put(node: Node) -> dict[str, Dims]:
 
 
 def _attend_to_constants(node: Node) -> dict[str, Dims]:
-    """With ``is_causal``, what a query sees would depend on its place in the step."""
+    """The rule of an SDPA whose keys are not the tokens', such as a learned memory.
+
+    With ``is_causal``, what a query sees would depend on its place in the step.
+    """
     return {"query": [-2, -1] if arguments(node)["is_causal"] else [-1], "attn_mask": [-1]}
 
 
@@ -114,10 +137,12 @@ def _norm(node: Node) -> dict[str, Dims]:
 
 
 def _pad(node: Node) -> dict[str, Dims]:
+    """``pad`` lists two amounts for each dimension, from the last dimension backwards."""
     return {"self": [-1 - i // 2 for i, amount in enumerate(arguments(node)["pad"]) if amount]}
 
 
 def _per_sample(node: Node) -> dict[str, Dims]:
+    """The rule of convolutions and pooling, which keep only their batch dimension apart."""
     return dict.fromkeys(("self", "input"), range(1, len(sizes(source(node)))))
 
 

@@ -1,4 +1,11 @@
-"""Find the channels of the keys that would drown the others when the cache is quantized."""
+"""Find the channels of the keys that would drown the others when the cache is quantized.
+
+Some models have a few key channels that are far larger than the rest. If they set the scale of
+quantization, the other channels round to zero. So the cache keeps such *outliers* apart.
+
+A *store* is the cached keys and values that one or more sites read. A *site* is one attention
+operation in the graph, usually one for each layer.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -11,18 +18,19 @@ from sh_compile.ops import slots
 from sh_compile.ops.attention import attention
 from ..ir import facts, steps
 
-TOKENS = 32
-PRIME = 7919
-FARTHEST = 2**15
-# Times a head's median channel. Those of SmolLM2-135M reach 26, and are quantized.
+TOKENS = 32  # on which the keys are measured
+PRIME = 7919  # its multiples spread those tokens over the vocabulary
+FARTHEST = 2**15  # their positions are spread up to here, if the model has no limit
+# A channel's size, as a multiple of its head's median channel. Only a store with a huge channel has
+# outliers, and then all its large channels count. SmolLM2-135M reaches 26, and quantizes well.
 HUGE = 40
 LARGE = 5
 
 
 def find_outliers(gm: fx.GraphModule, cache_spec: CacheSpec, longest: int | None) -> CacheSpec:
-    """Return the cache spec with its outlier channels, from a step graph without a cache.
+    """Return the cache spec with each store's outlier channels.
 
-    Where a layer has a huge channel, all of its large ones count.
+    ``gm`` is a step graph without a cache, and ``longest`` is the model's position limit.
     """
     length = min(TOKENS, longest or TOKENS)
     positions = torch.linspace(0, (longest or FARTHEST) - 1, length, dtype=torch.float64).long()
@@ -45,9 +53,12 @@ def find_outliers(gm: fx.GraphModule, cache_spec: CacheSpec, longest: int | None
 
 
 def _with_outliers(store: Store, keys: Tensor) -> Store:
+    """Return the store with the outliers of its ``keys`` [tokens, heads, width]."""
     sizes = keys.double().square().mean(0).sqrt()
     typical = sizes.median(1, keepdim=True).values
     times = torch.where(typical > 0, sizes / typical, 0)
-    if not store.value_width or not (times > HUGE).any():  # a latent is normalised
+    is_latent = not store.value_width  # latent attention normalises what it stores
+    if is_latent or not (times > HUGE).any():
         return store
-    return replace(store, outliers=tuple(tuple(h.nonzero()[:, 0].tolist()) for h in times > LARGE))
+    by_head = (is_large.nonzero().flatten().tolist() for is_large in times > LARGE)
+    return replace(store, outliers=tuple(map(tuple, by_head)))

@@ -1,10 +1,12 @@
-"""Which parts of its inputs an operation needs, to compute one part of its result.
+"""For tensor parallelism: which parts of its inputs an operation needs for a part of its result.
 
     part(a * b)                 =     part(a) * part(b)
     part(linear(x, W))          =     linear(x, rows of W)
     part(attention(q, k, v))    =     attention(part(q), its heads of k, its heads of v)
 
-An operation without a rule is computed whole, so a gap here costs memory and never correctness.
+Each rule takes a node and the partition of its result, and returns the partitions of its inputs, or
+None. An operation without a rule is computed whole on every rank, so a gap here costs memory and
+never correctness.
 """
 
 from __future__ import annotations
@@ -23,10 +25,13 @@ from .projections import as_projection
 
 @dataclass(frozen=True)
 class Partition:
-    """The entries along ``dim`` that each rank computes. All are planned, so all ranks agree."""
+    """Which entries along ``dim`` each rank computes.
+
+    Every rank plans for all ranks, so that they reach the same decisions without talking.
+    """
 
     dim: int
-    index: tuple[tuple[int, ...], ...]
+    index: tuple[tuple[int, ...], ...]  # [ranks, entries]
 
     @classmethod
     def of(cls, dim: int, index: np.ndarray) -> Partition:
@@ -48,6 +53,7 @@ def needed(node: Node, part: Partition) -> Needed | None:
 
 
 def _broadcast(node: Node, part: Partition) -> Needed:
+    """A pointwise operation needs the same part of each operand that is not broadcast there."""
     from_end = part.dim - len(sizes(node))
     return {
         x: replace(part, dim=from_end + len(sizes(x)))
@@ -57,15 +63,17 @@ def _broadcast(node: Node, part: Partition) -> Needed:
 
 
 def _reshape(node: Node, part: Partition) -> Needed | None:
-    """Return the input's partition with the same elements, if they are whole entries of it."""
+    """Return the operand's partition that has the same elements, if any dimension has one."""
     x = source(node)
 
     def describe(n: Node, dim: int) -> tuple[int, int, bool]:
+        """Return a dimension's stride, its stride times its size, and whether it follows time."""
         counts = [size.per_token + size.fixed for size in sizes(n)]  # for one token
         after_time = all(time < dim for time in time_dims(n))
         return math.prod(counts[dim + 1 :]), math.prod(counts[dim:]), after_time
 
     def spread(index: np.ndarray, stride: int) -> np.ndarray:
+        """Turn each rank's entries of a dimension into the offsets of all their elements."""
         return (index[..., None] * stride + np.arange(stride)).reshape(len(index), -1)
 
     stride, extent, side = describe(node, part.dim)
@@ -91,6 +99,7 @@ def picks_along(node: Node, part: Partition) -> bool:
 
 
 def _pick(node: Node, part: Partition) -> Needed | None:
+    """A slice or a constant ``index_select`` needs the entries that it picks for each rank."""
     x = source(node)
     named = arguments(node)
     if not picks_along(node, part):
@@ -142,6 +151,7 @@ def _attention(node: Node, part: Partition) -> Needed | None:
 
 
 def _getitem(node: Node, part: Partition) -> Needed | None:
+    """The results of an ``attention`` node are split by head, as the node is."""
     site = source(node)
     return {site: part} if op(site) == "attention" and _attention(site, part) else None
 

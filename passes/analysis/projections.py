@@ -1,7 +1,9 @@
-"""Matmuls of tokens with a weight. After ``unify_projections`` they have two forms:
+"""Projections, which are the matmuls of each token's vector with a weight.
 
-linear(x, W, bias)                W is [outputs, inputs], or t(W) of one stored the other way
-expert_linear(x, W, experts)      W is [experts, inputs, outputs]
+After the pass ``unify_projections`` they have two forms:
+
+    linear(x, W, bias)                W is [outputs, inputs], or t(W) of one stored the other way
+    expert_linear(x, W, experts)      W is [experts, inputs, outputs]
 """
 
 import re
@@ -24,8 +26,8 @@ class Projection:
     x: Node
     weight: Node
     bias: Node | None
-    inputs: int  # the weight's dimensions
-    outputs: int
+    inputs: int  # the number of the weight's dimension that meets x
+    outputs: int  # the number of the weight's dimension that becomes the result's last
 
     @property
     def transposed(self) -> bool:
@@ -42,24 +44,28 @@ class Projection:
 
     @property
     def owns_weight(self) -> bool:
-        """Whether nothing else reads it, so that a copy in another form can take its place."""
+        """Whether no other node reads the weight, so that a repacked copy can replace it."""
         chain = [self.weight, source(self.weight)] if self.transposed else [self.weight]
         return all(len(node.users) == 1 for node in chain)
 
 
 def as_projection(node: Node) -> Projection | None:
+    """Return a node as a projection, or None if it is not one."""
     if op(node) == "expert_linear":
         return Projection(node, source(node), source(node, 1), None, inputs=1, outputs=2)
     if op(node) != "linear":
         return None
     x, weight, bias = arguments(node).values()
-    return Projection(node, x, weight, bias, 1, 0) if weighs_tokens(x, weight) else None
+    if not weighs_tokens(x, weight):
+        return None
+    return Projection(node, x, weight, bias, inputs=1, outputs=0)
 
 
 def weighs_tokens(x: Node, weight: Node) -> bool:
     """Return whether ``x`` has a vector for each token and the weight is one matrix for all.
 
-    Shapes are unknown only in what later passes have made of such operands.
+    An operand without a known shape passes. Only later passes make such nodes, and they make them
+    from operands that have passed this test.
     """
     if is_tensor(x) and (not time_dims(x) or sizes(x)[-1].per_token):
         return False
@@ -82,7 +88,7 @@ def is_router(p: Projection) -> bool:
 
 
 def is_angle(p: Projection) -> bool:
-    """Return whether its result goes into a sine or a rotation."""
+    """Return whether a projection's result goes into a sine or a rotation, as RoPE's angles do."""
     return any(op(node) in ("sin", "cos", "polar") for node in _up_to_next(p))
 
 
@@ -92,7 +98,7 @@ def is_head(p: Projection) -> bool:
 
 
 def _up_to_next(p: Projection) -> set[Node]:
-    """Return what is made of a projection's result before it meets other weights or tokens."""
+    """Return the nodes that are computed from a projection's result, up to the next matmul."""
 
     def onward(node: Node) -> list[Node]:
         return [n for n in node.users if n.op == "call_function" and op(n) not in _MATMULS]

@@ -1,8 +1,12 @@
 """Which elements of a tensor are the same value, however the model copied them about.
 
+    k                            [[0, 1], [2, 3]]
+    k.repeat_interleave(2, 0)    [[0, 1], [0, 1], [2, 3], [2, 3]]    so heads 0 and 1 are one
+
 Every element gets a number. Operations that move data move the numbers, pointwise operations hash
-them, and anything else issues new ones. Equal numbers prove equal values, which is how repeated KV
-heads, keys shared among layers and latent attention are found without knowing how they are spelled.
+them, and any other operation issues new ones. Equal numbers prove equal values. That is how
+repeated KV heads, keys shared among layers and latent attention are found, whatever code the model
+has for them.
 """
 
 import math
@@ -16,7 +20,10 @@ from ..ir import graphs, nodes
 from ..ir.nodes import TOKENS, dtype, is_pointwise, is_size, measure, op, sizes, time_dims
 from .mixing import mixes_time
 
-LENGTH = 2  # of the sequence on which numbers are worked out; 1 would confuse squeeze
+LENGTH = 2  # of the sequence on which numbers are worked out; at 1, squeeze would remove time
+# The hash multiplies by the constant of Knuth's 64-bit generator, and folds the high bits down.
+HASH_MULTIPLIER = 6364136223846793005
+HASH_SHIFT = 29
 MOVES = frozenset({
     "reshape", "expand", "permute", "transpose", "t", "squeeze", "unsqueeze", "slice", "select",
     "cat", "stack", "split", "split_with_sizes", "unbind", "repeat", "repeat_interleave",
@@ -49,12 +56,17 @@ class Provenance:
         return [n for n in timed if [size for size in sizes(n) if size.per_token] == [TOKENS]]
 
     def holder(self, node: Node, wanted: Tensor) -> Node | None:
-        """Return the smallest, earliest tensor behind ``node`` with just ``wanted`` for a token."""
+        """Return a tensor in a node's lineage whose first token has just the numbers ``wanted``.
+
+        Of several, the one with the narrowest dtype is taken, and then the earliest. For repeated
+        keys, that is the tensor before the repeat, which is the one to cache.
+        """
         flat = wanted.flatten()
         holders = [n for n in self.lineage(node) if torch.equal(self.of_token(n).flatten(), flat)]
         return min(holders, key=lambda n: dtype(n).itemsize, default=None)
 
     def _parents(self, node: Node) -> list[Node]:
+        """Return the operands whose numbers go into a node's, or [] if the node gets new ones."""
         if node.op != "call_function" or node not in self.varying or mixes_time(node):
             return []
         inputs = [n for n in node.all_input_nodes if not is_size(n)]
@@ -72,15 +84,16 @@ class Provenance:
             self.issued = self.issued + math.prod(shape)
             return torch.arange(start, self.issued).reshape(shape)
         if op(node) == "_to_copy" and dtype(node).is_floating_point:
-            return self.of(parents[0])  # `holder` prefers the narrowest type
+            return self.of(parents[0])  # a cast counts as a copy, so `holder` can look behind it
         if is_pointwise(node):
             self.issued += 1
             mixed = torch.tensor(self.issued)
             for parent in parents:
-                mixed = (mixed + self.of(parent)) * 6364136223846793005  # wraps around
-                mixed = mixed ^ (mixed >> 29)
+                mixed = (mixed + self.of(parent)) * HASH_MULTIPLIER  # wraps around
+                mixed = mixed ^ (mixed >> HASH_SHIFT)
             return mixed
 
+        # The operation only moves data, so it is run on the numbers themselves.
         def argument(n: Node) -> Any:
             if is_size(n):
                 size = measure(n.meta["val"])

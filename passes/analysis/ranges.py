@@ -1,7 +1,10 @@
 """Bounds on the entries of a tensor, by interval arithmetic on the graph.
 
+    arange(T) // 4 + 1, for up to 100 tokens    ->    Range(1, 25)
+
 A range holds for every sequence up to a given length, whatever its tokens. An operation without a
-rule gives ``ANY``, so a gap in the rules can only make a range too wide.
+rule gives ``ANY``, so a gap in the rules can only make a range too wide. ``bound_positions`` uses
+ranges to show that an index stays inside its table.
 """
 
 import functools
@@ -21,6 +24,8 @@ from .positions import counts_positions
 
 
 class Range(NamedTuple):
+    """The least and the greatest value that an entry can have, both included."""
+
     low: float
     high: float
 
@@ -34,6 +39,7 @@ MOVING = frozenset({
     "index", "index_select", "gather", "embedding", "amax", "amin",
 })  # fmt: skip
 RANKINGS = ("topk", "sort", "max", "min")  # which return values and their indices
+# These never fall, so they map the ends of a range to the ends of the result's.
 RISING: dict[str, Callable[[float], float]] = {
     "floor": math.floor,
     "ceil": math.ceil,
@@ -81,6 +87,7 @@ class Ranges:
             return ANY
 
     def _count(self, size: Node | int) -> int:
+        """Return a size at the greatest length."""
         per_token, fixed = as_size(size)
         return per_token * self.length + fixed
 
@@ -115,11 +122,12 @@ class Ranges:
             if not counts_positions(node) and isinstance(start, Node):
                 return ANY
             (size,) = sizes(node)
-            steps = size.per_token * self.length + size.fixed - 1
-            return _spanning([start, start + steps * named.get("step", 1)])
+            last_index = size.per_token * self.length + size.fixed - 1
+            return _spanning([start, start + last_index * named.get("step", 1)])
         if name in ("sum", "cumsum"):
             x = self.of(node.args[0])
-            return _spanning([*x, *(end * self._entries_along(node) for end in x)])
+            count = self._entries_along(node)  # a sum has from one term up to so many
+            return _spanning([x.low, x.high, x.low * count, x.high * count])
         if name in ("cat", "stack"):
             return _union(map(self.of, named["tensors"]))
         if name == "full":
@@ -160,7 +168,7 @@ class Ranges:
         return _corners(CORNERS[name], x, y) if name in CORNERS else ANY
 
 
-# These are extreme where both of their operands are.
+# The extremes of these lie at the ends of their operands' ranges. In `mul`, 0 * inf must be 0.
 CORNERS: dict[str, Callable[[float, float], float]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -191,6 +199,7 @@ def _rising(function: Callable[[float], float], x: Range) -> Range:
 
 
 def _division(name: str, x: Range, y: Range, rounding: str | None, whole: bool) -> Range:
+    """Return the range of a quotient or a remainder. ``whole`` says that it is an integer."""
     if y.low <= 0:
         return ANY
     if name in ("remainder", "fmod"):

@@ -1,8 +1,17 @@
 """Find attention sites by dataflow: SDPA, or a matmul with a softmax over a matmul.
 
-The matcher starts at ``probabilities @ values`` and asks for one element of the probabilities.
-Whatever views and pointwise stages lie on the way back to ``queries @ keys`` become the site's
-score formula, so scaling, soft caps, biases and masks need no patterns of their own.
+A *site* is one attention operation in the graph, usually one for each layer. A *score formula* says
+what an attention does to one score before the softmax, in terms of the raw ``score`` and the
+positions ``query`` and ``key`` (``ops/formula.py``). A *time dimension* is one whose size grows
+with T, the number of tokens.
+
+The matcher starts at ``probabilities @ values``, and asks ``Elements`` for one element of the
+probabilities. Whatever views and pointwise operations lie on the way back to ``queries @ keys``
+become the formula. So scaling, soft caps, biases and masks need no patterns of their own.
+
+A site may have *learned* keys and values before the first token's, as in prefix tuning, and
+*sinks*, which are extra columns in the softmax that have no value. An *indexer* rates the keys for
+each query in learned sparse attention, and the query attends only to the best.
 """
 
 import functools
@@ -20,11 +29,14 @@ from ..ir import graphs
 from ..ir.graphs import refusal
 from ..ir.nodes import Size, arguments, dtype, named_dims, op, sizes, source, time_dims
 from .algebra import affine, as_tensor, call, known
-from .elements import Elements, Index, broadcast, ravel, unravel
+from .elements import Elements
+from .indices import Index, broadcast, ravel, unravel
 from .masks import FAR, MaskProver
 from .positions import index_ends
 
-PROBABILITY = Variable("probability")
+DIGITS = "9876543210"  # in an einsum, they name the dimensions of "...", counted from the right
+
+PROBABILITY = Variable("probability")  # an element of the softmax's result
 TAKEN = Variable("taken")  # whether the site's indexer gives the query this key
 
 
@@ -33,13 +45,13 @@ class Operand:
     """A tensor with a time dimension, a width, and heads in all its other dimensions."""
 
     node: Node
-    time: int
+    time: int  # this and `width` are numbers of dimensions
     width: int
     heads: tuple[int, ...]  # for each head of the site, which of this tensor's heads it uses
 
     @property
     def learned(self) -> int:
-        """The keys or values that stand before the first token's."""
+        """How many keys or values stand before the first token's."""
         return sizes(self.node)[self.time].fixed
 
     @property
@@ -56,9 +68,9 @@ class Scores:
     query: Operand
     key: Operand
     formula: Formula
-    sinks: Sequence[Operand] = ()  # extra columns
-    normalizers: Sequence[Node] = ()  # log-sum-exps of the scores
-    indexer: Node | None = None  # the formula is for the keys that it takes
+    sinks: Sequence[Operand] = ()
+    normalizers: Sequence[Node] = ()  # the model's own log-sum-exps of the scores
+    indexer: Node | None = None  # with one, the formula holds for the keys that the indexer takes
 
 
 @dataclass(frozen=True)
@@ -76,7 +88,7 @@ class Site:
 class Matmul:
     """A matmul in einsum notation."""
 
-    operands: tuple[tuple[Node, str], tuple[Node, str]]
+    operands: tuple[tuple[Node, str], tuple[Node, str]]  # each with its dimensions' letters
     result: str
 
     @property
@@ -85,6 +97,7 @@ class Matmul:
 
 
 def as_matmul(node: Node) -> Matmul | None:
+    """Return a node in einsum notation, or None if it is no product of two matrices."""
     if op(node) in ("matmul", "bmm", "mm"):
         equation = "...ik,...kj->...ij"
         a = source(node)
@@ -97,20 +110,24 @@ def as_matmul(node: Node) -> Matmul | None:
     terms = equation.replace("->", ",").split(",")
     if len(terms) != 3 or min(len(sizes(a)), len(sizes(b))) < 2:
         return None
-    left, right, result = (
-        term.replace("...", "9876543210"[10 - (len(sizes(n)) - len(term) + 3) :])
-        for term, n in zip(terms, (a, b, node), strict=True)
-    )
+    left, right, result = map(_without_ellipsis, terms, (a, b, node))
     return Matmul(((a, left), (b, right)), result)
 
 
+def _without_ellipsis(term: str, node: Node) -> str:
+    """Return a term of an einsum with one character for each dimension of ``node``."""
+    unnamed = len(sizes(node)) - len(term.replace("...", ""))
+    return term.replace("...", DIGITS[len(DIGITS) - unnamed :])
+
+
 def find_sites(gm: fx.GraphModule) -> list[Site]:
+    """Return a graph's sites in order. Refuse what looks like attention but cannot be matched."""
     tokens = graphs.placeholder(gm, "tokens")
     from_tokens = graphs.descendants(gm, [tokens])
     varying = graphs.descendants(gm, [tokens], sizes=True)
     matcher = functools.partial(_Matcher, gm, from_tokens, varying)
     sites = []
-    weights = {n for n in from_tokens if len(time_dims(n)) == 2}
+    weights = {n for n in from_tokens if len(time_dims(n)) == 2}  # [..., queries, keys]
     for node in gm.graph.nodes:
         if op(node) == "scaled_dot_product_attention" and _runs_over_tokens(source(node, 1)):
             sites.append(matcher(node, time=-2, width=-1).match_sdpa())
@@ -125,6 +142,7 @@ def _runs_over_tokens(keys: Node) -> bool:
 
 
 def _weights_and_values(matmul: Matmul) -> list[tuple[Node, str]]:
+    """Return the operands of ``weights @ values``. The weights have two time dimensions."""
     return sorted(matmul.operands, key=lambda operand: -len(time_dims(operand[0])))
 
 
@@ -139,7 +157,7 @@ def _time_and_width(node: Node, matmul: Matmul) -> tuple[int, int]:
 
 
 class _Matcher:
-    """Matches one site."""
+    """Matches the site whose result is ``output``, with its dimensions ``time`` and ``width``."""
 
     def __init__(
         self,
@@ -164,7 +182,7 @@ class _Matcher:
         index |= zip(heads, numbers, strict=True)
         self.index: Index = tuple(index[d] for d in range(len(shape)))
         # What has been met on the way back from the output, in this order:
-        self.learned = 0  # keys, which have negative positions
+        self.learned = 0  # the number of learned keys, which get negative positions
         self.in_softmax = False
         self.query_and_key: tuple[Operand, Operand] | None = None
         self.indexer: Node | None = None
@@ -172,7 +190,7 @@ class _Matcher:
 
     @property
     def key(self) -> Formula:
-        """A key's index."""
+        """A key's index in the model's tensors, where the learned keys come first."""
         return call("add", KEY, self.learned)
 
     def _operand(
@@ -248,6 +266,7 @@ class _Matcher:
         return Site(output=output, value=value, scores=scores, tables=tables, ends=ends)
 
     def _leaf(self, node: Node, index: Index) -> Formula | None:
+        """Answer for the nodes at which ``Elements`` must stop, or else return None."""
         if len(time_dims(node)) != 2 or node not in self.elements.from_tokens:
             return None
         if op(node) == "softmax":
@@ -277,6 +296,7 @@ class _Matcher:
         formula = self.elements.at(scores, index)
         if self.query_and_key is None:
             raise refusal(node, "the attention scores are not a product of queries and keys")
+        # The site can give the model's own log-sum-exp, if that is laid out as [heads, queries].
         numbered = [i for d, i in enumerate(index) if d not in (time, dim)]
         shape = [s.fixed for d, s in enumerate(sizes(scores)) if d not in (time, dim)]
         normalizers = []
@@ -296,7 +316,7 @@ class _Matcher:
         return TAKEN
 
     def _if_taken(self, formula: Formula) -> Formula:
-        """Return the formula for the keys that an indexer takes. It must hide all others."""
+        """Return the formula for the keys that an indexer takes, which must hide all others."""
         if self.indexer is None:
             return formula
 
@@ -313,6 +333,7 @@ class _Matcher:
         return given(True)
 
     def _scores(self, node: Node, matmul: Matmul, index: Index) -> Formula:
+        """Note the queries and keys of ``queries @ keys``, whose element is the raw score."""
         if not self.in_softmax:
             raise refusal(node, "this attention has no softmax, so no key can be told unimportant")
         if self.query_and_key is not None or len(matmul.summed) != 1:

@@ -1,8 +1,16 @@
-"""Whether two sketches of one model compute the same, given that some selections are empty.
+"""Whether two traces of one model compute the same, given that some selections are empty.
 
-A *sketch* is a trace with its writes in place (``frontend/sketch.py``). Each value in it gets a
-number, made from its operation and its operands' numbers, and so does each state of a piece of
-memory. A write through an empty selection leaves the state's number as it was.
+    rows = nonzero(chosen == 3)
+    out.index_add_(0, rows, expert(x[rows]))     changes nothing if no entry of chosen is 3
+
+A *sketch* is a light trace of the model that is only read and never run (``frontend/sketch.py``).
+Unlike an export, it keeps the model's writes in place. A *selection* is a tensor whose size depends
+on a mask, as ``rows`` above. An *absence* states that a tensor is zero or a selection is empty
+(``absences.py``).
+
+The method is value numbering. Each value gets a number from its operation and its operands'
+numbers, and so does each state of a tensor's memory. A write through an empty selection leaves the
+state's number as it was.
 """
 
 import hashlib
@@ -25,18 +33,22 @@ WRITES = ("index_put", "index_add", "index_copy", "index_fill", "scatter", "scat
 SMALL = 2**14  # elements; a constant up to this size may be made anew by each call
 FRESH = -1  # the state of memory that has not been written since it was filled
 
-Statement = tuple[int, int | None]  # a Fact without its picks, with its root's number
+Statement = tuple[int, int | None]  # the number of a Fact's root, and the Fact's value
 
 
 def overwritten(x: Tensor, part: Tensor) -> Tensor:
-    """In a sketch: ``x``, after ``part`` was written to the memory that they share."""
+    """Mark in a sketch that ``x`` is read after a write to ``part``, which shares its memory."""
     return x
 
 
 def compute_alike(
     usual: fx.GraphModule, other: fx.GraphModule, absences: Iterable[Absence[Node]] = ()
 ) -> bool:
-    """Return whether two sketches give the same logits if the absences in ``other`` hold."""
+    """Return whether two sketches give the same logits if the absences hold.
+
+    The absences are about nodes of ``other``. Both must also write the same to the model's own
+    tensors.
+    """
     table: dict[Hashable, int] = {}
     assumed = defaultdict[Statement, list[frozenset[tuple[int, int]]]](list)
     facts = [fact for absence in absences if (fact := fact_of(absence)) is not None]
@@ -45,6 +57,8 @@ def compute_alike(
 
 
 class _Numbering:
+    """Numbers one sketch. Two that are compared share ``table``, and the ``assumed`` absences."""
+
     def __init__(
         self,
         table: dict[Hashable, int],
@@ -53,14 +67,14 @@ class _Numbering:
         self.table = table
         self.assumed = assumed
         self.views: dict[Node, int] = {}  # which entries of which memory a node is
-        self.values: dict[Node, int] = {}  # that, with the memory's state when the node was made
+        self.values: dict[Node, int] = {}  # a node's view, with the memory's state at that node
         self.states: dict[int, int] = defaultdict(lambda: FRESH)  # by storage
         self.symbols: dict[sympy.Symbol, sympy.Expr] = {}  # each selection's size: 0, or a name
         self.stored: set[Node] = set()  # the model's own tensors, and views of them
-        self.effects: list[int] = []  # writes to those
+        self.effects: list[int] = []  # the writes to the nodes in `stored`
 
     def of_graph(self, gm: fx.GraphModule, facts: list[Fact]) -> tuple[int, ...]:
-        """Return the numbers of the logits and of all effects. ``facts`` join those assumed."""
+        """Return the numbers of the logits and of all effects, with ``facts`` assumed too."""
         by_root = defaultdict(list)
         for fact in facts:
             by_root[fact.root].append(fact)
@@ -79,6 +93,7 @@ class _Numbering:
         return self.table.setdefault(key, len(self.table))
 
     def _view(self, node: Node) -> int:
+        """Return the number of a node's view. If the node writes, renumber that memory's state."""
         if node.op == "placeholder":
             self.stored.add(node)
             return self._number("input", _identity(node))
@@ -97,18 +112,19 @@ class _Numbering:
             if self.stored.intersection(shared or node.all_input_nodes[:1]):
                 self.effects.append(written)
             return written
-        if schema is None or (
-            any(x.alias_info for x in schema.returns) and "lift_fresh" not in op(node)
-        ):
+        # `lift_fresh` is declared as a view, but it brings in a tensor that this call has made.
+        returns_a_view = schema is None or any(x.alias_info for x in schema.returns)
+        if returns_a_view and "lift_fresh" not in op(node):
             self._inherit(node)
         return self._call(node, shared)
 
     def _inherit(self, node: Node) -> None:
+        """Note that a view of one of the model's own tensors is the model's own too."""
         if node.all_input_nodes and node.all_input_nodes[0] in self.stored:
             self.stored.add(node)
 
     def _call(self, node: Node, viewed: list[Node]) -> int:
-        """Number a call. It does not read the memory of the operands that it only views."""
+        """Number a call. For the operands in ``viewed``, what their memory holds does not count."""
 
         def spell(x: Any) -> Any:
             if isinstance(x, Node):
@@ -133,12 +149,15 @@ class _Numbering:
                     self.symbols[symbol] = sympy.Integer(0)
 
     def _is_all_zero(self, mask: Node) -> bool:
+        """Return whether an assumed absence covers the whole of a mask."""
         fact = fact_of(Absence(mask))
         assert fact is not None
         known = self.assumed.get((self.values[fact.root], fact.value), [])
+        # Fewer picks mean a larger part of the tensor.
         return any(picks <= fact.picks for picks in known)
 
     def _writes_nothing(self, node: Node) -> bool:
+        """Return whether an indexed write has an index that is shown to be empty."""
         named = arguments(node)
         indices = [x for x in named.get("indices") or [named["index"]] if is_tensor(x)]
 
@@ -152,6 +171,7 @@ class _Numbering:
 
 
 def _storages(node: Node) -> list[int]:
+    """Return an identifier for the memory of each of a node's results."""
     values = tree_leaves(node.meta["val"])
     return [x.untyped_storage()._cdata for x in values if isinstance(x, FakeTensor)]
 

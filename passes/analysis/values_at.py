@@ -1,9 +1,15 @@
 """Whether two graphs compute the same at one length, where they differ only in their constants.
 
-A model that stores a mask or a table of angles reads it on one path, and makes it on another. What
-depends on the tokens must be spelled alike in both. What depends only on positions is computed, at
-that length, and compared entry by entry. In canonical graphs a position's values do not depend on
-the length, so the result then holds for all shorter sequences too.
+    mask = self.stored[:T, :T]     on one path through the model
+    mask = ones(T, T).tril()       on another
+
+The nodes that depend on the tokens are compared by value numbering: they must apply the same
+operations to the same operands. The nodes that depend only on positions are computed at the given
+length, and compared entry by entry.
+
+A *canonical graph* runs one whole sequence, and has an ``attention`` node for each attention
+operation. In such a graph a position's values do not depend on the length, so the result holds for
+all shorter sequences too.
 """
 
 import functools
@@ -23,7 +29,9 @@ from ..ir.nodes import dtype, is_tensor, op, site_form, source
 
 LONGEST_COMPARED = 4096  # tokens; a mask has the square of that many entries
 QUERIES_AT_ONCE = 256
-LAST_BITS = 4  # by which a table may differ, as kernels round the end of a vector differently
+# Two tables may differ by so many epsilons. A vectorised sine rounds the last few entries of a
+# tensor in another way than the rest, so the same angle can give two results.
+LAST_BITS = 4
 # Each gives back its operand if the result has the same shape and type.
 IDENTITIES = (
     "slice",
@@ -41,7 +49,7 @@ IDENTITIES = (
 
 
 def compute_the_same_at(a: fx.GraphModule, b: fx.GraphModule, length: int) -> bool:
-    """Return whether two graphs of a whole sequence are shown to give the same logits there."""
+    """Return whether two graphs are shown to give the same logits on any ``length`` tokens."""
     if length > LONGEST_COMPARED:
         return False
     table = _Table()
@@ -49,7 +57,7 @@ def compute_the_same_at(a: fx.GraphModule, b: fx.GraphModule, length: int) -> bo
 
 
 class _Table:
-    """Gives equal numbers to equal spellings, and to tensors with equal entries."""
+    """Gives equal numbers to equal keys and to equal tensors. Two graphs share one."""
 
     def __init__(self) -> None:
         self.numbers: dict[Hashable, int] = {}
@@ -83,6 +91,8 @@ def _values_read(node: Node) -> list[Node]:
 
 
 class _Numbering:
+    """Numbers the nodes of one graph that depend on the tokens, and computes the others."""
+
     def __init__(self, gm: fx.GraphModule, length: int, table: _Table) -> None:
         self.gm = gm
         self.length = length
@@ -109,6 +119,7 @@ class _Numbering:
         return self.table.of(node.target, repr(fx.map_arg((node.args, kwargs), self._operand)))
 
     def _operand(self, node: Node) -> Any:
+        """Return what stands for an operand in a key: "%" and its number, or a plain value."""
         if node in self.numbers:
             return f"%{self.numbers[node]}"
         value = self.value(node)
@@ -117,6 +128,8 @@ class _Numbering:
         return f"%{self.table.of_tensor(value)}" if isinstance(value, Tensor) else value
 
     def _looks(self, node: Node) -> tuple[list[int], torch.dtype]:
+        """Return a node's shape at the compared length, and its dtype."""
+
         def at_length(size: int | torch.SymInt) -> int:
             expr = sympy.sympify(size if isinstance(size, int) else size.node.expr)
             return int(expr.xreplace(dict.fromkeys(expr.free_symbols, sympy.Integer(self.length))))
@@ -133,7 +146,7 @@ class _Numbering:
         return node.target(*args, **kwargs)  # type: ignore[operator]
 
     def _site(self, node: Node) -> dict[str, Any]:
-        """Return a site's settings, with each mask or bias in its formula given by its entries."""
+        """Return an attention's settings, with each mask or bias given by a hash of its entries."""
         form = site_form(node)
         tables = [graphs.attribute(self.gm, x) for x in form.tables]
 

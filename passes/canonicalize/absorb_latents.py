@@ -1,10 +1,13 @@
-"""Let latent attention store its latent, and not the keys and values that it expands to.
+"""Let latent attention (MLA) cache its latent, and not the keys and values that it expands to.
 
     k, v = split(linear(latent, W))             q' = cat(q_own @ W_k, q_shared)
     attention(q, cat(k, shared), v)      ->     c = cat(latent, shared)
                                                 attention(q', c, c)[..., :rank] @ W_v.mT
 
-One KV head is left, whose keys are its values too.
+``shared`` is the part of the keys that all heads have in common, such as the rotary part, and
+``rank`` is the latent's width. One KV head is left, whose keys are its values too. A *site* is one
+attention operation in the graph, usually one for each layer. One that does not match stays as it
+is.
 """
 
 import operator
@@ -25,11 +28,11 @@ class Latent:
     """How a site's keys and values are expanded from a latent vector."""
 
     expansion: Node  # linear(latent, W), whose outputs are grouped by head
-    key_rows: list[int]  # of one head's part of W
-    value_rows: list[int]
+    key_rows: list[int]  # the rows of each head's part of W that make its keys
+    value_rows: list[int]  # those that make its values
     own: list[int]  # the columns of the keys that come from the latent
     shared: list[int]  # the others, which are the same for all heads
-    holder: Node | None  # of the shared columns
+    holder: Node | None  # the tensor with just the shared columns, if the model has one
 
 
 def absorb_latents(gm: fx.GraphModule) -> fx.GraphModule:
@@ -43,12 +46,18 @@ def absorb_latents(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def _match(site: Node, provenance: Provenance) -> Latent | None:
+    """Return how a site's keys and values come from a latent, or None if they do not.
+
+    ``provenance`` numbers the elements of tensors, so that a copy has its original's number.
+    """
     q, k, v = (source(site, i) for i in range(3))
     heads, width = (size.fixed for size in sizes(v)[1:])
     expansion = provenance.lineage(v)[0]
+    # Keys that another site reads too must stay as they are.
     if op(expansion) != "linear" or arguments(expansion)["bias"] is not None or len(k.users) > 1:
         return None
     outputs, rank = (size.fixed for size in sizes(source(expansion, 1)))
+    # Each query head needs its own part of W, and the latent must be smaller than the values.
     if sizes(q)[1].fixed != heads or rank >= heads * width or outputs % heads:
         return None
     first = provenance.of_token(expansion).flatten()
@@ -72,6 +81,7 @@ def _match(site: Node, provenance: Provenance) -> Latent | None:
 
 
 def _absorb(emit: Emitter, site: Node, latent: Latent) -> None:
+    """Replace a site by one on the latent, with W moved to its queries and to its output."""
     q = source(site)
     k = source(site, 1)
     heads = sizes(q)[1].fixed
@@ -89,6 +99,7 @@ def _absorb(emit: Emitter, site: Node, latent: Latent) -> None:
         stored = emit(aten.cat.default, [stored, shared], 2)
         query = emit(aten.cat.default, [query, emit.select(q, 2, latent.shared)], 2)
 
+    # `lse` is the log-sum-exp of the scores, which the rewrite does not change.
     output, lse = site.meta["val"]
     vals = output.new_empty(query.meta["val"].shape), lse
     absorbed = emit.shaped(vals, attention, query, stored, stored, *site.args[3:], **site.kwargs)

@@ -1,9 +1,13 @@
-"""Spell each shift or short causal convolution along time with ``previous``, which a step carries.
+"""Write each shift or short causal convolution along the tokens in terms of ``previous``.
 
     cat([x[:1], x[1:] + x[:-1]])     ->     where(arange(T) < 1, x, x + previous(x))
     conv1d(pad(x, [1, 0]), W)               sum(stack([previous(x), x]) * W)
 
-What reads later tokens, or cannot be followed, is left for ``verify_locality`` to refuse.
+``previous(x)`` gives each token the vector of the token before it. When tokens come a few at a
+time, that needs only one vector of state, which ``lift_positions`` adds.
+
+A shift that reads later tokens, or that ``entries.py`` cannot follow, stays as it is.
+``verify_locality`` then refuses the model.
 """
 
 import contextlib
@@ -25,7 +29,7 @@ def carry_shifts(gm: fx.GraphModule) -> fx.GraphModule:
     entries = Entries(Emitter(gm, origin(tokens)), graphs.descendants(gm, [tokens], sizes=True))
     for node in shifts:
         with before(gm, node) as entries.emit, contextlib.suppress(UnreadableError):
-            new = entries.anew(node, Reading(time_dims(node)[0], 0))
+            new = entries.anew(node, Reading(dim=time_dims(node)[0], shift=0))
             entries.varying |= {new}
             node.replace_all_uses_with(new)
     return graphs.finish(gm)

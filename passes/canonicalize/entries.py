@@ -1,8 +1,14 @@
-"""Reading a tensor along time at an offset, for ``carry_shifts`` and for learned keys.
+"""Emitting the nodes that read a tensor at an offset along the tokens, with no slice or join.
 
-Asked for entry ``p - 1`` of ``cat([a, x[:-1]])`` for each token p, this follows the offset back
-through cuts, joins, padding and whatever treats each entry alone. It ends at constants, and at
-tensors with an entry for each token, of which it takes the token's own or an earlier one.
+    entry p of cat([a, x[:-1]]), for each token p    ->    where(arange(T) < 1, a, previous(x))
+
+The offset is followed back through slices, joins, padding, and operations that treat each entry
+alone. It ends at constants, and at tensors with an entry for each token. Of those it takes the
+token's own entry, or an earlier one through ``previous``. ``carry_shifts`` and ``learned_keys`` use
+this.
+
+A method of ``Entries`` that is named after an ATen operation is the rule for that operation. A
+*time dimension* is one whose size grows with T, the number of tokens.
 """
 
 import functools
@@ -17,7 +23,9 @@ from sh_compile.ops.shifts import previous
 from ..analysis.mixing import mixed_dims, mixes_time
 from ..ir import Emitter
 from ..ir.nodes import (
+    EMPTY,
     TOKENS,
+    UNIT,
     Size,
     arguments,
     as_size,
@@ -31,7 +39,7 @@ from ..ir.nodes import (
     time_dims,
 )
 
-FURTHEST = 64  # tokens back; each costs a state and a node
+FURTHEST = 64  # the longest shift, in tokens; each of them costs a state tensor and a node
 
 
 class UnreadableError(Exception):
@@ -39,9 +47,10 @@ class UnreadableError(Exception):
 
 
 class Reading(NamedTuple):
-    """A request for entry ``p + shift`` along ``dim``, for each p.
+    """A request for entry ``p + shift`` along ``dim``, for each token's position p.
 
-    Only the entries from ``first`` to ``last`` must be right.
+    Only the entries from ``first`` to ``last`` must be right. The caller takes the others from
+    elsewhere.
     """
 
     dim: int
@@ -50,7 +59,7 @@ class Reading(NamedTuple):
     last: float = math.inf
 
     def moved(self, by: int, size: Size) -> "Reading":
-        """Return this reading in a tensor of this size, whose entry ``i + by`` is entry i."""
+        """Return the same request for an operand of this size, in which entry i is ``i + by``."""
         last = self.last + by if size.per_token else min(self.last + by, size.fixed - 1)
         return Reading(self.dim, self.shift + by, max(self.first + by, 0), last)
 
@@ -59,7 +68,10 @@ class Entries:
     """Emits the nodes that compute a reading of a tensor."""
 
     def __init__(self, emit: Emitter, varying: set[Node], count: Size = TOKENS) -> None:
-        """Results have ``count`` entries. A fixed number of them must not depend on any token."""
+        """``varying`` has the nodes that depend on the tokens or on their number.
+
+        Each result has ``count`` entries. If that is a fixed number, they must be constants.
+        """
         self.emit = emit
         self.varying = varying
         self.count = count
@@ -105,7 +117,7 @@ class Entries:
         named = arguments(node)
         whole = sizes(source(node))[dim]
         start = as_size(named["start"] or 0)
-        if start < Size(0, 0):
+        if start < Size(0, 0):  # it counts from the end
             start = Size(*map(operator.add, start, whole))
         if start.per_token or start.fixed < 0 or named["step"] != 1:
             raise UnreadableError
@@ -125,7 +137,7 @@ class Entries:
             return self._entry_by_entry(node, reading)
         found = None
         start = 0
-        for x in (x for x in arguments(node)["tensors"] if Size(0, 0) not in sizes(x)):
+        for x in (x for x in arguments(node)["tensors"] if EMPTY not in sizes(x)):
             size = sizes(x)[reading.dim]
             if (inner := reading.moved(-start, size)).first <= inner.last:
                 own = self.emit.cast(self._within(x, inner), dtype(node))
@@ -138,13 +150,17 @@ class Entries:
         return found
 
     def _within(self, x: Node, reading: Reading) -> Node:
-        """Read a piece of a tensor. What follows it must be out of reach, or the end would show."""
+        """Read a piece of a larger tensor. No token may reach past the piece's end.
+
+        What lies there would be read only by the last tokens, and so depend on the length.
+        """
         size = sizes(x)[reading.dim]
         if size.per_token and (size.per_token != 1 or reading.shift > size.fixed):
             raise UnreadableError
         return self.at(x, reading)
 
     def _padded(self, x: Node, reading: Reading, left: int, value: float) -> Node:
+        """Read ``x`` as if it had ``left`` entries of ``value`` before its first."""
         if not (size := sizes(x)[reading.dim]).per_token:
             raise UnreadableError
         inside = self._within(x, reading.moved(-left, size))
@@ -155,6 +171,7 @@ class Entries:
 
     def _pad(self, node: Node, reading: Reading) -> Node:
         named = arguments(node)
+        # `pad` lists two amounts for each dimension, from the last dimension backwards.
         at = 2 * (len(sizes(node)) - 1 - reading.dim)
         amounts = list(named["pad"])
         if not any(amounts[at : at + 2]):
@@ -183,9 +200,8 @@ class Entries:
         size = sizes(part)[reading.dim]
         found = self._within(part, reading.moved(-start, size))
         if not size.per_token:
-            rest = reading._replace(
-                first=reading.first if start else max(reading.first, size.fixed)
-            )
+            first_kept = reading.first if start else max(reading.first, size.fixed)
+            rest = reading._replace(first=first_kept)
             found = self._before(start + size.fixed, reading, found, self.at(source(node), rest))
         if start <= reading.first:
             return found
@@ -193,8 +209,9 @@ class Entries:
         return self._before(start, reading, early, found)
 
     def _conv1d(self, node: Node, reading: Reading) -> Node:
+        """Read a convolution of [1, channels, T] as a weighted sum of shifted copies."""
         x, weight, bias, stride, padding, dilation, groups = arguments(node).values()
-        is_one_sample = reading.dim == 2 and sizes(x)[0] == Size(0, 1)
+        is_one_sample = reading.dim == 2 and sizes(x)[0] == UNIT
         if not is_one_sample or list(stride) != [1] or isinstance(padding, str):
             raise UnreadableError
         offsets = range(0, sizes(weight)[2].fixed * dilation[0], dilation[0])
@@ -207,6 +224,7 @@ class Entries:
         if inputs == 1:  # many tiny matmuls would be slow
             y = emit(aten.sum.dim_IntList, emit(aten.mul.Tensor, stacked, weight), [3])
         else:
+            # Tokens, groups, a unit dimension, and each group's inputs or outputs.
             y = emit(aten.einsum.default, "tgui,goi->tguo", [stacked, weight])
         y = emit.reshape(y, [self.count, 1, outputs])
         return emit.permute(y if bias is None else emit(aten.add.Tensor, y, bias), [1, 2, 0])
@@ -214,11 +232,10 @@ class Entries:
     def _reshape(self, node: Node, reading: Reading) -> Node:
         x = source(node)
         shape = sizes(node)
+        # The dimension must survive whole: with its size, and as many elements ahead of it.
+        ahead = math.prod(size.fixed for size in shape[: reading.dim])
         for dim, size in enumerate(sizes(x)):
-            ahead = (
-                math.prod(s.fixed for s in xs) for xs in (sizes(x)[:dim], shape[: reading.dim])
-            )
-            if size == shape[reading.dim] and operator.eq(*ahead):
+            if size == shape[reading.dim] and math.prod(s.fixed for s in sizes(x)[:dim]) == ahead:
                 shape[reading.dim] = self.count
                 return self.emit.reshape(self.at(x, reading._replace(dim=dim)), shape)
         raise UnreadableError
@@ -242,6 +259,10 @@ class Entries:
         return self.emit(operator.getitem, parts, node.args[1])
 
     def _entry_by_entry(self, node: Node, reading: Reading, result: Node | None = None) -> Node:
+        """Read an operation that moves nothing along time, from readings of its operands.
+
+        If it has several results, ``result`` is the one that is wanted.
+        """
         shape = sizes(result or node)
         if node.op != "call_function" or mixed_dims(node) is None or mixes_time(node):
             raise UnreadableError
@@ -252,8 +273,9 @@ class Entries:
             if is_size(x) or len(dims := time_dims(x)) > 1:
                 raise UnreadableError
             if not shape[reading.dim].per_token:
-                dims = [d for d in [reading.dim - len(shape) + len(sizes(x))] if d >= 0]
-                dims = [d for d in dims if sizes(x)[d] == shape[reading.dim]]
+                # The dimension is fixed, so the operand has it where broadcasting aligns it.
+                dim = reading.dim - len(shape) + len(sizes(x))
+                dims = [dim] if dim >= 0 and sizes(x)[dim] == shape[reading.dim] else []
             return self.at(x, reading._replace(dim=dims[0])) if dims else x
 
         args, kwargs = fx.map_arg((node.args, node.kwargs), operand)

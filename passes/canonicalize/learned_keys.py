@@ -1,7 +1,12 @@
-"""Keys and values that stand before the first token, as in prefix tuning, for ``match_attention``.
+"""A part of ``match_attention``: learned keys and values before the first token's.
 
-They are the same for every sequence, so they stay out of the cache. Each query attends to them
-apart, and the two outputs are weighed by their softmaxes' normalisers.
+                                                  y, lse = attention(q, k, v)
+    attention(q, cat(K, k), cat(V, v))     ->     shares = softmax(cat(lse, q @ K.mT))
+                                                  shares[:1] * y + shares[1:] @ V
+
+Prefix tuning makes such keys. They are the same for every sequence, so they stay out of the cache.
+``lse`` is the log-sum-exp of a query's scores for the tokens' keys. A *site* is one attention
+operation in the graph, usually one for each layer.
 """
 
 from dataclasses import replace
@@ -51,14 +56,17 @@ def set_apart(gm: fx.GraphModule, site: Site) -> tuple[Site, Learned | None]:
 def attend_to_learned(
     emit: Emitter, query: Node, keys: Node, values: Node, *, output: Node, lse: Node, **form: object
 ) -> tuple[Node, Node]:
-    """Return a site's output and log-sum-exp, with learned [n, heads, width] taken in."""
+    """Return a site's output and log-sum-exp, with the learned keys and values taken in.
+
+    ``keys`` and ``values`` are [learned, heads, width]. ``output`` and ``lse`` are the site's
+    results on the tokens alone, and ``form`` has its ``score`` formula and ``tables``.
+    """
     query, keys, values = (emit.cast(x, dtype(output)) for x in (query, keys, values))
     raw = emit(aten.einsum.default, "thd,nhd->thn", [query, keys])
     scores = emit.shaped(raw.meta["val"], score_learned_keys, raw, emit.places(), **form)
     joined = emit(aten.cat.default, [emit(aten.unsqueeze.default, lse, 2), scores], 2)
     shares = emit(aten.softmax.int, joined, 2)
     own = emit(aten.mul.Tensor, output, emit(aten.slice.Tensor, shares, 2, 0, 1))
-    others = emit(
-        aten.einsum.default, "thn,nhd->thd", [emit(aten.slice.Tensor, shares, 2, 1), values]
-    )
+    learned_shares = emit(aten.slice.Tensor, shares, 2, 1)
+    others = emit(aten.einsum.default, "thn,nhd->thd", [learned_shares, values])
     return emit(aten.add.Tensor, own, others), emit(aten.logsumexp.default, joined, [2])

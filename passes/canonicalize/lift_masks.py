@@ -1,11 +1,15 @@
-"""Prove each site causal, find its window, and take both out of its score formula.
+"""Prove each attention causal, find its window, and take both out of its score formula.
 
     attention(score="where(bitwise_and(le(key, query), gt(key, sub(query, 8))),
                            mul(score, 0.25), -inf)")
     ->  attention(score="score", scale=0.25, causal=True, window=8)
 
-If the score vanishes for every negative distance ``query - key`` the site is causal, and if it does
-from some distance on, that is its window. What is left between the two stays in the formula.
+A *score formula* says what an attention does to one score before the softmax, in terms of the raw
+``score`` and the positions ``query`` and ``key`` (``ops/formula.py``).
+
+An attention is causal if its formula hides every key at a negative distance ``query - key``. If it
+also hides all keys from some distance on, that distance is the window. What the formula does to the
+keys between the two stays in it. A *span* is the chunk length of chunked attention.
 """
 
 from collections.abc import Sequence
@@ -24,6 +28,9 @@ from ..ir import facts, graphs
 from ..ir.graphs import refusal
 from ..ir.nodes import EXAMPLE_LENGTH, site_form
 
+# A table counts as linear if its second differences are within so many epsilons of its scale.
+LINEAR_WITHIN = 8
+
 
 def lift_masks(gm: fx.GraphModule) -> fx.GraphModule:
     for node in graphs.find(gm, attention):
@@ -35,12 +42,15 @@ def lift_masks(gm: fx.GraphModule) -> fx.GraphModule:
             facts(gm).limit_length(tokens, reason)
         formula = _cut_from_start(formula, tables)
         prover = MaskProver(formula, tables)
-        if not prover.hides(-FAR, -1):
+        if not prover.hides(near=-FAR, far=-1):
             raise refusal(node, "its attention is not causal: only a decoder can be given a cache")
-        if prover.hides(0, 0):
+        if prover.hides(near=0, far=0):
             raise refusal(node, "its attention hides each token from itself")
         span = prover.find_span()
         window = prover.find_window()
+        # An *indexer* rates the keys for each query in learned sparse attention, and the query
+        # attends only to the best. The cache would have dropped keys outside the window that the
+        # model's indexer still rates.
         if form.selected and (span or window < FAR):
             raise refusal(node, "its indexer rates keys that its window hides")
         score = prover.assume(0, window - 1, span, same_span=True)
@@ -59,9 +69,10 @@ def lift_masks(gm: fx.GraphModule) -> fx.GraphModule:
 def _limit_to_rows_with_a_key(
     gm: fx.GraphModule, node: Node, formula: Formula, tables: Sequence[Tensor]
 ) -> None:
-    """Limit the length to the first query that sees no key.
+    """Limit the length to the position of the first query that sees no key.
 
-    There a model gives zeros, NaN or even a mean over the future.
+    For such a query a model gives zeros, NaN, or even a mean over future tokens. No cache can give
+    that.
     """
     longest = facts(gm).longest
     if (tokens := first_empty_row(formula, tables, min(longest, PROBED))) < EXAMPLE_LENGTH:
@@ -84,9 +95,11 @@ def _cut_from_start(formula: Formula, tables: Sequence[Tensor]) -> Formula:
 
 
 def _drop_length(node: Node, formula: Formula, tables: Sequence[Tensor]) -> Formula:
-    """Allow the sequence's length in one place: the offset into a linear bias that is added.
+    """Take the sequence's length out of a formula, or refuse the model.
 
-    That only shifts all of a query's scores alike, so the sequence may as well end at the query.
+    A cache cannot know how long the sequence will get. The length is harmless in one place: as the
+    offset into a linear bias that is added, as in ALiBi's ``bias[-T:]``. There it shifts all of a
+    query's scores alike, which the softmax ignores. So the sequence may as well end at the query.
     """
     if LENGTH not in walk(formula):
         return formula
@@ -95,7 +108,7 @@ def _drop_length(node: Node, formula: Formula, tables: Sequence[Tensor]) -> Form
     if isinstance(formula, Apply) and formula.op == "table" and isinstance(formula.args[0], int):
         *others, last = formula.args[1:]
         table = tables[formula.args[0]]
-        noise = 8 * torch.finfo(table.dtype).eps if table.is_floating_point() else 0.0
+        noise = LINEAR_WITHIN * torch.finfo(table.dtype).eps if table.is_floating_point() else 0.0
         shift = last.args[1] if isinstance(last, Apply) and last.op == "add" else None
         if (
             last == Apply("add", (KEY, shift))  # type: ignore[arg-type]
@@ -123,6 +136,7 @@ def _peel_scale(formula: Formula) -> tuple[Formula, float]:
 
 
 def _renumber_tables(formula: Formula) -> tuple[Formula, list[int]]:
+    """Number the tables that a formula still reads from 0. Return it, and their old numbers."""
     used: list[int] = []
 
     def rule(part: Formula) -> Formula:

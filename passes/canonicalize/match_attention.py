@@ -1,12 +1,17 @@
-"""Bring every attention site to one form, on the KV heads alone.
+"""Bring every attention site to one ``attention`` node, on the KV heads alone.
 
     k = repeat_kv(k); v = repeat_kv(v)
     s = q @ k.mT * 0.25 + mask         ->    attention(q, k, v, score="add(mul(score, 0.25), ...)")
     out = softmax(s) @ v
 
-Queries, keys and values become [tokens, heads, width]. Sites that read the same keys and values are
-given the same nodes. Sinks in the softmax become a factor on the output, and learned keys a term.
-An indexer that makes the mask gives the site its own arguments.
+A *site* is one attention operation in the graph, usually one for each layer. The node takes
+queries, keys and values as [tokens, heads, width], and gives the output and the scores'
+log-sum-exp, ``lse``. Sites that read the same keys and values are given the same nodes, so that
+they can share a cache.
+
+*Sinks*, which are extra columns in the softmax, become a factor on the output. Learned keys, as in
+prefix tuning, become a term that is added to it. In learned sparse attention, the inputs of the
+*indexer* that chooses each query's keys become further arguments of the node.
 """
 
 import math
@@ -33,8 +38,8 @@ class StoredVectors:
     """Where a site's keys or values come from: some heads of an operand, or a whole tensor."""
 
     operand: Operand
-    holder: Node | None
-    numbers: Tensor  # [heads, width], see Provenance
+    holder: Node | None  # a tensor that has just these vectors, as the keys before repeat_kv
+    numbers: Tensor  # [heads, width]; equal numbers prove equal values (`Provenance`)
 
 
 def match_attention(gm: fx.GraphModule) -> fx.GraphModule:
@@ -51,29 +56,34 @@ def match_attention(gm: fx.GraphModule) -> fx.GraphModule:
             facts(gm).limit_length(end, f"the mask or bias table of {module} ends there")
     provenance = Provenance(gm)
     plans = [_kv_heads(site, provenance) for site in sites]
-    shared: dict[bytes, Node] = {}
+    shared: dict[tuple[torch.Size, bytes], Node] = {}  # keys or values, by their numbers
     replacements: dict[Node, Node] = {}
-    for site, first, (order, keys, values) in zip(sites, learned, plans, strict=True):
+    for site, own_learned, (order, keys, values) in zip(sites, learned, plans, strict=True):
         with before(gm, min([site.output.node, *site.scores.normalizers])) as emit:
             stored = []
             for vectors in (keys, values):
-                name = vectors.numbers.numpy().tobytes() + bytes(len(vectors.numbers))
-                stored.append(shared[name] if name in shared else _stored(emit, vectors))
-                shared[name] = stored[-1]
+                identity = vectors.numbers.shape, vectors.numbers.numpy().tobytes()
+                if identity not in shared:
+                    shared[identity] = _stored(emit, vectors)
+                stored.append(shared[identity])
             k, v = stored
-            replacements |= _emit_site(emit, site, first, order=order, k=k, v=v)
+            replacements |= _emit_site(emit, site, own_learned, order=order, k=k, v=v)
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
     return graphs.finish(gm)
 
 
 def _numbers(operand: Operand, provenance: Provenance) -> Tensor:
+    """Return the numbers [query heads, width] of the first token's keys or values."""
     numbers = provenance.of(operand.node).permute(operand.order)[0]
     return numbers.reshape(-1, numbers.shape[-1])[list(operand.heads)]
 
 
 def _kv_heads(site: Site, provenance: Provenance) -> tuple[list[int], StoredVectors, StoredVectors]:
-    """Return the heads ordered so that equal keys and values are adjacent, and those two."""
+    """Group the query heads by the keys and values that they read.
+
+    Return the query heads in the order of their groups, and then each group's keys and values.
+    """
     keys = _numbers(site.scores.key, provenance)
     values = _numbers(site.value, provenance)
     groups: dict[bytes, list[int]] = {}
@@ -96,6 +106,7 @@ def _reorder(operand: Operand, heads: list[int]) -> Operand:
 
 
 def _by_head(emit: Emitter, operand: Operand) -> Node:
+    """Return an operand as [tokens, heads, width], with its heads in the site's order."""
     count, *heads, width = (sizes(operand.node)[d] for d in operand.order)
     node = emit.permute(operand.node, operand.order)
     node = emit.reshape(node, [count, math.prod(size.fixed for size in heads), width])
@@ -111,6 +122,10 @@ def _stored(emit: Emitter, vectors: StoredVectors) -> Node:
 def _emit_site(
     emit: Emitter, site: Site, learned: Learned | None, *, order: list[int], k: Node, v: Node
 ) -> dict[Node, Node]:
+    """Add a site's ``attention`` node. Return, for each node that it replaces, the new one.
+
+    ``order`` lists the query heads so that those of one KV head are adjacent.
+    """
     q = _by_head(emit, _reorder(site.scores.query, order))
     tables = [emit.constant("table", table) for table in site.tables]
     like = q.meta["val"].to(precise(dtype(q)))
@@ -120,7 +135,7 @@ def _emit_site(
     index = indexer.args if indexer else ()
     how = indexer.kwargs if indexer else {}
     node = emit.shaped(vals, attention, q, k, v, *index, score=score, tables=tables, **how)
-    back = sorted(range(len(order)), key=order.__getitem__)
+    back = sorted(range(len(order)), key=order.__getitem__)  # the inverse of `order`
     output, lse = (emit.select(emit(operator.getitem, node, i), 1, back) for i in range(2))
 
     if learned is not None:

@@ -1,10 +1,12 @@
-"""Bring a decoder's attention to its encoder's output to one node, whose keys a step can be given.
+"""Bring each attention of a decoder to its encoder's output to one ``cross_attention`` node.
 
     softmax(q @ keys(source).mT * 0.25) @ values(source)
     ->  cross_attention(q, keys(source), values(source), None, 0.25)
 
-``source`` is an example of the encoder's output. It must leave no other trace in the graph, so
-whatever else reads it is refused.
+``source`` is an example of the encoder's output, which the frontend has stored in the model. A
+later pass replaces the node's keys and values by inputs of the graph. The example must then be
+gone, so a model that reads it in any other way is refused. The argument None is for the bias that
+hides the encoder's padding.
 """
 
 from torch import fx
@@ -13,11 +15,12 @@ from torch.fx import Node
 from sh_compile.ops.cross_attention import EXAMPLE_SOURCE, cross_attention
 from sh_compile.ops.formula import QUERY, SCORE, Formula
 from ..analysis.algebra import affine
-from ..analysis.elements import Elements, Index, broadcast
+from ..analysis.elements import Elements
+from ..analysis.indices import Index, broadcast
 from ..analysis.masks import FAR, MaskProver
 from ..ir import before, graphs
 from ..ir.graphs import refusal
-from ..ir.nodes import TOKENS, Size, arguments, aten, dtype, op, sizes, source
+from ..ir.nodes import TOKENS, UNIT, arguments, aten, dtype, op, sizes, source
 
 UNKNOWN = "it reads the encoder's output, other than by plain attention"
 
@@ -28,7 +31,7 @@ def match_cross_attention(gm: fx.GraphModule) -> fx.GraphModule:
         return gm
     tokens = graphs.placeholder(gm, "tokens")
     varying = graphs.descendants(gm, [tokens], sizes=True)
-    fixed = graphs.descendants(gm, examples) - varying
+    fixed = graphs.descendants(gm, examples) - varying  # computed from the example alone
     from_tokens = graphs.descendants(gm, [tokens])
     found = {}
     for node in gm.graph.nodes:
@@ -42,17 +45,15 @@ def match_cross_attention(gm: fx.GraphModule) -> fx.GraphModule:
             found[node] = _spelled_out(gm, node, from_tokens, varying)
     for node, (query, keys, values, scale) in found.items():
         *_, heads, count, width = sizes(query)
-        if keys not in fixed or count != TOKENS or any(s != Size(0, 1) for s in sizes(query)[:-3]):
+        if keys not in fixed or count != TOKENS or any(s != UNIT for s in sizes(query)[:-3]):
             raise refusal(node, UNKNOWN)
         with before(gm, node) as emit:
-            keys = (
-                keys if op(node).endswith("attention") else emit(aten.transpose.int, keys, -1, -2)
-            )
+            if op(node) != "scaled_dot_product_attention":  # a matmul has them transposed
+                keys = emit(aten.transpose.int, keys, -1, -2)
             keys, values = (emit.reshape(x, [1, *sizes(x)[-3:]]) for x in (keys, values))
             query = emit.time_first(query, [heads.fixed, width.fixed])
-            like = query.meta["val"].new_empty(
-                (*query.meta["val"].shape[:2], sizes(values)[3].fixed)
-            )
+            fake_query = query.meta["val"]
+            like = fake_query.new_empty((*fake_query.shape[:2], sizes(values)[3].fixed))
             output = emit.shaped(like, cross_attention, query, keys, values, None, scale)
             node.replace_all_uses_with(emit.reshape(emit.permute(output, [1, 0, 2]), sizes(node)))
     graphs.finish(gm)
@@ -65,13 +66,17 @@ def match_cross_attention(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def _formulas(elements: Elements, x: Node, keys: int) -> set[Formula]:
-    """Return the formulas of all entries of scores or a mask [..., heads, tokens, keys]."""
+    """Return the distinct entries of scores or a mask [..., heads, tokens, keys], as formulas.
+
+    The example has few keys, so each is read on its own. Plain attention has one formula for all.
+    """
     heads = range(sizes(x)[-3].fixed if len(sizes(x)) > 2 else 1)
     indices = (broadcast((0, head, QUERY, key), x) for head in heads for key in range(keys))
     return {MaskProver(elements.at(x, index), elements.tables).assume(0, FAR) for index in indices}
 
 
 def _sdpa(node: Node, elements: Elements) -> tuple[Node, Node, Node, float]:
+    """Return an SDPA's query, keys, values and scale. Its mask must hide nothing."""
     named = arguments(node)
     query = named["query"]
     keys = named["key"]
@@ -87,6 +92,7 @@ def _sdpa(node: Node, elements: Elements) -> tuple[Node, Node, Node, float]:
 
 
 def _softmax_behind(node: Node) -> Node | None:
+    """Return the softmax over the last dimension of which a node is a cast or a reshape."""
     while op(node) in ("_to_copy", "reshape"):
         node = source(node)
     is_over_keys = op(node) == "softmax" and arguments(node)["dim"] == len(sizes(node)) - 1
@@ -96,6 +102,7 @@ def _softmax_behind(node: Node) -> Node | None:
 def _spelled_out(
     gm: fx.GraphModule, node: Node, from_tokens: set[Node], varying: set[Node]
 ) -> tuple[Node, Node, Node, float]:
+    """Return the query, transposed keys, values and scale of ``softmax(q @ k * scale) @ v``."""
     matmuls: set[Node] = set()
 
     def leaf(x: Node, index: Index) -> Formula | None:

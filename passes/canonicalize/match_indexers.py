@@ -1,10 +1,13 @@
-"""Bring each indexer of learned sparse attention to one node, which ``match_attention`` takes in.
+"""Bring each indexer of learned sparse attention to one node, for ``match_attention`` to find.
 
     keys = pool(ending_runs(x, 2))                 keys = pool(stack([previous(x), x]))
     ratings = weights @ relu(q @ keys.mT / 4)  ->  indexer(q, keys, weights, selected=8, run=2)
     best_keys(ratings, counts, 8, 2)
 
-Only the order of the ratings matters, so positive factors are left out.
+An *indexer* rates the keys for each query in learned sparse attention, and the query attends only
+to the best. Some rate a *run* of adjacent tokens by one pooled key. The frontend has put
+``ending_runs`` and ``best_keys`` in the place of transformers' helpers, and ``ops/selection.py``
+defines them. Only the order of the ratings matters, so positive factors are left out.
 """
 
 import torch
@@ -19,7 +22,7 @@ from ..ir.graphs import refusal
 from ..ir.nodes import (
     EXAMPLE_LENGTH,
     TOKENS,
-    Size,
+    UNIT,
     arguments,
     aten,
     dtype,
@@ -30,7 +33,6 @@ from ..ir.nodes import (
     source,
 )
 
-ONE = Size(0, 1)
 OTHER_RATINGS = "its indexer does not rate keys by a weighted sum of relu(query . key)"
 
 
@@ -56,6 +58,7 @@ def match_indexers(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def _check_unpadded(gm: fx.GraphModule, node: Node, counts: Node) -> None:
+    """Refuse the model unless ``counts``, the real tokens before each place, is 0, 1, 2, ..."""
     tokens = torch.zeros(1, EXAMPLE_LENGTH, dtype=torch.int64, device=facts(gm).device)
     from_tokens = counts in graphs.descendants(gm, [graphs.placeholder(gm, "tokens")])
     if from_tokens or graphs.compute(gm, counts, tokens).tolist() != [[*range(EXAMPLE_LENGTH + 1)]]:
@@ -63,10 +66,13 @@ def _check_unpadded(gm: fx.GraphModule, node: Node, counts: Node) -> None:
 
 
 def _operands(ratings: Node) -> tuple[Node, Node, Node | None]:
-    """Return the queries [1, T, I, D], keys [1, 1, D, T] and any weights [1, T, 1, I]."""
+    """Return the queries [1, T, I, D], keys [1, 1, D, T] and any weights [1, T, 1, I].
+
+    The indexer has I heads of width D.
+    """
     total = _unscaled(ratings)
     weights = None
-    if op(total) == "matmul" and sizes(source(total))[:3] == [ONE, TOKENS, ONE]:
+    if op(total) == "matmul" and sizes(source(total))[:3] == [UNIT, TOKENS, UNIT]:
         weights = source(total)
         by_head = source(total, 1)
     elif op(total) == "sum" and named_dims(total) == [2]:
@@ -80,7 +86,8 @@ def _operands(ratings: Node) -> tuple[Node, Node, Node | None]:
     queries = source(product)
     keys = source(product, 1)
     heads, width = sizes(queries)[-2:]
-    if (sizes(queries), sizes(keys)) != ([ONE, TOKENS, heads, width], [ONE, ONE, width, TOKENS]):
+    has_one_key_head = sizes(keys) == [UNIT, UNIT, width, TOKENS]
+    if sizes(queries) != [UNIT, TOKENS, heads, width] or not has_one_key_head:
         raise refusal(product, OTHER_RATINGS)
     return queries, keys, weights
 
@@ -98,7 +105,11 @@ def _unscaled(node: Node) -> Node:
 
 
 def _check_pooled(keys: Node, run: int) -> None:
-    """Refuse an index key that knows its place: the model has one a run, and we one a token."""
+    """Refuse a pooled key that depends on more than its run's vectors, such as on its position.
+
+    The model makes one key for each run, and the rewritten graph one for each token. So a position
+    would count runs in the model, and tokens in the graph.
+    """
 
     def inputs(node: Node) -> list[Node]:
         return [] if is_size(node) or node.target is ENDING_RUNS else node.all_input_nodes
@@ -112,6 +123,7 @@ def _check_pooled(keys: Node, run: int) -> None:
 
 
 def _ending_runs(emit: Emitter, x: Node, run: int) -> Node:
+    """Give each token of [1, T, width] the run that ends at it: [1, T, run, width]."""
     members = [emit.time_first(x, [sizes(x)[2].fixed])]
     while len(members) < run:
         members.insert(0, emit.shaped(members[0].meta["val"], previous, members[0]))

@@ -1,13 +1,16 @@
 """Write each operation in one way, so that later passes have fewer forms to know.
 
-x.contiguous().view(s)                      x.reshape(s)
-x[-T:], of T rows                           x
-x[-T:] = y, of T rows                       y
-x[mask] = 0                                 where(mask, 0, x)
-mask == 0                                   logical_not(mask)
-ones_like(tokens)                     ->    full([1, T], 1)
-e = exp(s - s.amax(-1)); e / e.sum(-1)      softmax(s, -1)
-baddbmm(bias, q, k, alpha=a)                bmm(q, k) * a + bias
+    x.contiguous().view(s)                      x.reshape(s)
+    x[-T:], of T rows                           x
+    x[-T:] = y, of T rows                       y
+    x[mask] = 0                                 where(mask, 0, x)
+    mask == 0                                   logical_not(mask)
+    ones_like(tokens)                     ->    full([1, T], 1)
+    e = exp(s - s.amax(-1)); e / e.sum(-1)      softmax(s, -1)
+    baddbmm(bias, q, k, alpha=a)                bmm(q, k) * a + bias
+
+T is the number of tokens, and a *time dimension* is one whose size grows with T. Each function in
+``RULES`` takes a node, and returns its replacement, or None to leave it as it is.
 """
 
 import itertools
@@ -24,6 +27,8 @@ from ..analysis.lengths import holds_up_to
 from ..analysis.mixing import fills_under_mask
 from ..ir import Emitter, before, facts, graphs, nodes
 from ..ir.nodes import (
+    EMPTY,
+    UNIT,
     Size,
     arguments,
     aten,
@@ -39,12 +44,13 @@ from ..ir.nodes import (
 from .views import VIEW_RULES
 
 COPIES = ("clone", "alias", "detach", "detach_", "contiguous", "lift_fresh_copy")
-FILLS = {"ones": 1, "zeros": 0, "empty": 0, "full": None}
+FILLS = {"ones": 1, "zeros": 0, "empty": 0, "full": None}  # the value, or None if it is an argument
 
 
 def normalize(gm: fx.GraphModule) -> fx.GraphModule:
     _refuse_uneven_sizes(graphs.finish(gm))
     _refuse_counts_of_selected(gm)
+    # One node reads T from the input. Every other size is then computed from that node.
     first = next(iter(gm.graph.nodes))
     with before(gm, next(n for n in gm.graph.nodes if n.op != "placeholder")) as emit:
         length = emit(aten.sym_size.int, first, time_dims(first)[0])
@@ -79,9 +85,10 @@ def _why_uneven(node: Node, size: sympy.Expr, line: Size) -> str:
 
 
 def _refuse_counts_of_selected(gm: fx.GraphModule) -> None:
-    """Refuse a count of selected tokens that does more than shape what it counts.
+    """Refuse a size that depends on the data, as ``len(x[mask])``, except in a reshape.
 
-    From here on such a count reads as the number of tokens.
+    ``route_selections`` will give ``x[mask]`` an entry for every token. Any other use of its length
+    would then get the wrong number.
     """
     for count in (n for n in gm.graph.nodes if nodes.is_size(n) and is_selected(n)):
         for user in (n for n in count.users if not nodes.is_size(n)):
@@ -101,7 +108,7 @@ def _replace(node: Node, new: Node | int) -> None:
 def _simplify(emit: Emitter, node: Node) -> Node | int | None:
     name = op(node)
     if name == "sym_size" and _is_linear(node.meta["val"]):
-        # Sizes refer to the tokens alone, so they keep no tensor alive.
+        # Computed from T, the size no longer keeps a tensor alive that is otherwise unused.
         return emit.size(measure(node.meta["val"]))
     if name.removeprefix("new_").removesuffix("_like") in FILLS:
         return _fill(emit, node)
@@ -147,7 +154,7 @@ def _view(emit: Emitter, node: Node) -> Node | None:
 
 
 def _squeeze(emit: Emitter, node: Node) -> Node | None:
-    """Make it a reshape, or in a step of one token it would take the time dimension too."""
+    """Make a squeeze that names time a reshape. In a step of one token it would remove time."""
     takes_time = set(named_dims(node)) & set(time_dims(source(node)))
     if not takes_time:
         return None
@@ -163,6 +170,7 @@ def _takes_all(node: Node) -> bool:
     whole = sizes(source(node))[named["dim"]]
 
     def reaches(bound: Node | int, sign: int) -> bool:
+        """Return whether ``sign * bound`` is at least the dimension's size, at every length."""
         # x[:100] is no identity along time, though it looks like one at the example's length.
         per_token, fixed = (sign * n for n in nodes.as_size(bound))
         return fixed >= sys.maxsize or (per_token >= whole.per_token and fixed >= whole.fixed)
@@ -209,11 +217,12 @@ def _select_scatter(emit: Emitter, node: Node) -> Node | None:
 
 
 def _index_put(emit: Emitter, node: Node) -> Node | None:
-    x, [mask, *others], value, accumulates = arguments(node).values()
-    if mask and not others and dtype(mask) != torch.bool:
-        if sizes(mask) == [Size(0, 0)]:
+    """Make ``x[mask] = number`` a ``where``. Simplify a write to no entry, or to the only one."""
+    x, [index, *others], value, accumulates = arguments(node).values()
+    if index and not others and dtype(index) != torch.bool:
+        if sizes(index) == [EMPTY]:
             return x
-        if sizes(mask) == sizes(x)[:1] == [Size(0, 1)] and not accumulates:  # its only entry
+        if sizes(index) == sizes(x)[:1] == [UNIT] and not accumulates:
             return _broadcast(emit, value, node)
     if not fills_under_mask(node):
         return None
@@ -239,7 +248,7 @@ def _baddbmm(emit: Emitter, node: Node) -> Node:
 
 
 def _reduction(node: object, names: tuple[str, ...], of: object) -> int | None:
-    """Return the dimension, if ``node`` is such a reduction of ``of`` that keeps it."""
+    """If ``node`` is one of these reductions of ``of`` with ``keepdim``, return its dimension."""
     if op(node) == "getitem" and isinstance(node, Node) and node.args[1] == 0:
         node = source(node)
     if not isinstance(node, Node) or op(node) not in names or node.args[0] is not of:
@@ -249,6 +258,7 @@ def _reduction(node: object, names: tuple[str, ...], of: object) -> int | None:
 
 
 def _softmax_of(emit: Emitter, like: Node, x: Node, dim: int) -> Node:
+    """Add ``softmax(x, dim)``, with the dtype of the node ``like`` that it replaces."""
     dim %= len(sizes(x))
     if op(x) == "sub" and _reduction(x.args[1], ("max", "amax"), x.args[0]) == dim:
         x = source(x)  # a shift that softmax ignores
@@ -261,6 +271,7 @@ def _softmax(emit: Emitter, node: Node) -> Node:
 
 
 def _div(emit: Emitter, node: Node) -> Node | None:
+    """Find ``exp(x) / exp(x).sum()``."""
     top, bottom = node.args[:2]
     if op(top) == "exp" and (dim := _reduction(bottom, ("sum",), top)) is not None:
         return _softmax_of(emit, node, source(source(node)), dim)
@@ -268,6 +279,7 @@ def _div(emit: Emitter, node: Node) -> Node | None:
 
 
 def _exp(emit: Emitter, node: Node) -> Node | None:
+    """Find ``exp(log_softmax(x))`` and ``exp(x - logsumexp(x))``."""
     x = source(node)
     if op(x) == "log_softmax":
         return _softmax_of(emit, node, source(x), arguments(x)["dim"])

@@ -1,12 +1,15 @@
 """Rules for ``verify_rows`` where a mixture of experts selects or sorts the tokens of all rows.
 
-    at = nonzero(mask)          a pointer: it says whose entry each one is, in the mask's layout
-    y = f(x[at])                picked: each entry is computed from one row, whichever that is
+    at = nonzero(mask)          a *pointer*: each entry says which row's token was selected
+    y = f(x[at])                *picked*: each entry is computed from one row, whichever that is
     out[at] = y                 each entry goes back to its row
 
-That keeps the rows apart if a pointer is used only on tensors of its layout, and if picked entries
-are treated one by one. Whether two selections of a row pair up, and whether sorted tokens are cut
-where their experts change, is shown for one row by ``route_selections`` and ``unsort_experts``.
+That keeps the rows apart on two conditions. A pointer may index only tensors that lay out their
+rows as its mask did. And picked entries must be treated one by one.
+
+Here ``time_dims`` gives the dimension of the rows, or of the picked entries. The passes
+``route_selections`` and ``unsort_experts`` prove the rest, within one row: that two selections pair
+up, and that sorted tokens are cut where their experts change.
 """
 
 import math
@@ -47,29 +50,38 @@ from .row_kinds import (
     values_read,
 )
 
+# The order in which `nonzero` lists its entries, if the rows are the mask's outermost dimension.
 ROW_BY_ROW = "all of one row's entries, then all of the next row's"
 
 
 class Layout(NamedTuple):
-    per_row: int
-    run: int
+    """How the rows share one dimension of a tensor."""
+
+    per_row: int  # the entries that each row has
+    run: int  # how many of them are adjacent
 
 
 class Picked(NamedTuple):
-    order: Hashable  # of its entries; only tensors of one order may be combined
-    points_into: Layout | None = None  # if its entries are indices along the rows
-    column: int | None = None  # if it has several results or columns: the one that points
+    """What is known of a tensor whose entries were selected or sorted across the rows."""
+
+    order: Hashable  # names the order of the entries; only tensors of one order may be combined
+    points_into: Layout | None = None  # set if the tensor is a pointer
+    column: int | None = None  # of several results or columns, the one that is the pointer
 
 
 class Group(NamedTuple):
     """The order of one of the parts into which sorted entries were cut."""
 
-    cut: Node
-    number: int | None
+    cut: Node  # the split
+    number: int | None  # which part, or None for the list of all parts
 
 
 def summed_for_cuts(gm: fx.GraphModule) -> dict[object, Node | None]:
-    """For each number that ``tolist`` gives, return the tensor that was summed over all rows."""
+    """Map the symbol of each number that ``tolist`` gives to the tensor whose sum it is.
+
+    A model cuts its sorted tokens by such counts. The value is None unless the sum is over all
+    rows.
+    """
     found: dict[object, Node | None] = {}
     for node in gm.graph.nodes:
         if op(node) == "item" and isinstance(node.meta["val"], torch.SymInt):
@@ -82,7 +94,11 @@ def summed_for_cuts(gm: fx.GraphModule) -> dict[object, Node | None]:
 
 
 class PickedRows:
-    """Follows the picked tensors of one sketch. ``known`` has the others, and gains results."""
+    """Follows the picked tensors of one trace.
+
+    ``known`` has the tensors that are laid out by row, and gains those that picked entries are
+    written back to. ``summed`` is the result of ``summed_for_cuts``.
+    """
 
     def __init__(self, known: dict[Node, Rows], summed: dict[object, Node | None]) -> None:
         self.known = known
@@ -90,10 +106,12 @@ class PickedRows:
         self.picked: dict[Node, Picked] = {}
 
     def concerns(self, node: Node) -> bool:
+        """Return whether a node is for ``follow``, and not for the plain rules."""
         reads_picked = any(x in self.picked for x in values_read(node))
         return reads_picked or is_selected(node) or self._sorts(node) or self._has_mask(node)
 
     def follow(self, node: Node) -> None:
+        """Record what a node holds, or raise if it may mix rows."""
         name = name_of(node)
         first = node.all_input_nodes[0] if node.all_input_nodes else None
         if name == "split_with_sizes" and first in self.picked and is_selected(node):
@@ -103,7 +121,8 @@ class PickedRows:
         elif name in FINDS and len(node.args) == 1 and first in self.known:
             found = self._coordinates(source(node))
         elif self._sorts(node):
-            found = Picked(node, self._layout(source(node)), 1 if name == "sort" else None)
+            column = 1 if name == "sort" else None  # `sort` gives values and indices
+            found = Picked(order=node, points_into=self._layout(source(node)), column=column)
         elif name in ("index", "index_select") and first in self.known:
             found = Picked(self._addressed(node).order)
         elif name in ("index_put", "index_add") and first in self.known:
@@ -136,6 +155,7 @@ class PickedRows:
         return Layout(per_row(x), run)
 
     def _coordinates(self, mask: Node) -> Picked:
+        """Return what ``nonzero(mask)`` holds."""
         layout = self._layout(mask)
         (dim,) = time_dims(mask)
         ahead = math.prod(size.fixed for size in sizes(mask)[:dim])
@@ -163,16 +183,16 @@ class PickedRows:
         if pointer is None or pointer.points_into is None or pointer.column is not None:
             raise NoRuleError(node)
         kind, run = self.known[x]
-        fits = pointer.points_into == (
-            count,
-            pointer.points_into.run if kind is Kind.ALIKE else run,
-        )
+        if kind is Kind.ALIKE:  # all rows hold the same, so any order of them will do
+            run = pointer.points_into.run
+        fits = pointer.points_into == Layout(count, run)
         others = {other for other in by_dim if other is not None}
         if not fits or kind not in (Kind.ALIKE, Kind.OWN) or others - {Picked(pointer.order)}:
             raise refusal(node, MIXES)
         return pointer
 
     def _put_back(self, node: Node) -> Rows:
+        """Follow ``x[pointer] = values``, whose values must be in the pointer's order."""
         pointer = self._addressed(node)
         named = arguments(node)
         values = named.get("values") or named["source"]
@@ -183,6 +203,7 @@ class PickedRows:
         return Rows(Kind.OWN, pointer.points_into.run)
 
     def _from_pointer(self, node: Node, pointer: Picked) -> Picked:
+        """Follow a view of a pointer, one of its columns, or ``pointer // k``."""
         name = name_of(node)
         if pointer.column is not None:
             if name in ("t", "numpy_T", "transpose", "unbind") and not mixes_time(node):
@@ -199,12 +220,14 @@ class PickedRows:
             return pointer
         assert pointer.points_into is not None
         count, run = pointer.points_into
+        # With k choices for each token, `pointer // k` points from a choice to its token.
         rounds = name == "floor_divide" or (name == "div" and node.kwargs.get("rounding_mode"))
         if rounds and isinstance(by := node.args[1], int) and by > 0 and run % by == 0:
             return Picked(pointer.order, Layout(count // by, run // by))
         raise NoRuleError(node)
 
     def _cut(self, node: Node) -> Picked:
+        """Follow the split of sorted entries into one part for each expert."""
         counts = arguments(node)["split_sizes"]
         marks = {
             self.summed.get(n.node.expr) if isinstance(n, torch.SymInt) else None for n in counts
@@ -215,6 +238,7 @@ class PickedRows:
         return Picked(Group(node, None))
 
     def _entry_by_entry(self, node: Node) -> Picked:
+        """Follow an operation on picked entries, which must treat each of them alone."""
         name = name_of(node)
         inputs = [self.picked[x] for x in values_read(node) if x in self.picked]
         if not inputs or any(x.points_into is not None for x in inputs):
@@ -246,7 +270,7 @@ def _takes_all(node: Node) -> bool:
 
 
 def _along_entries(node: Node) -> list[tuple[str, int]]:
-    """Return the size of the dimension of a tensor's picked entries, and what lies behind it."""
+    """Return the size and the stride of the dimension that holds a tensor's picked entries."""
     shape = node.meta["val"].shape
     return [
         (str(shape[dim]), math.prod(size.fixed for size in sizes(node)[dim + 1 :]))

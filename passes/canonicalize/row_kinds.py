@@ -1,6 +1,7 @@
-"""What a tensor in a sketch holds along the rows of a batch, for ``verify_rows``.
+"""What a tensor holds along the rows of a batch. ``verify_rows`` works that out for each node.
 
-In that sketch the number of rows is the symbolic size, so ``time_dims`` gives their dimension.
+It reads a trace in which the symbolic size is the number of rows, and not that of tokens. So here
+``time_dims`` gives the dimension of the rows, and ``per_token`` means "for each row".
 """
 
 from enum import Enum, auto
@@ -19,17 +20,22 @@ COUNTS = "a row's logits depend on the number of rows in its batch, or on its pl
 RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "view_as", "reshape_as")
 COPIES = ("to", "type_as", "contiguous", "detach", "alias", "dropout", "copy", "fill", "zero")
 BROADCASTS = ("expand", "expand_as", "repeat", "broadcast_to")
-LIKE_ANOTHER = ("view_as", "reshape_as", "expand_as", "type_as")  # whose values they do not read
+# These read only the shape or the dtype of their second operand.
+LIKE_ANOTHER = ("view_as", "reshape_as", "expand_as", "type_as")
 
 
 class Kind(Enum):
-    ALIKE = auto()  # in all rows, as a mask is
-    NUMBERS = auto()  # of the rows, good only for each to pick itself
-    OFFSETS = auto()  # whole numbers made from those, as to index a batch that is flattened
+    """How a tensor's entries depend on their row."""
+
+    ALIKE = auto()  # the same in all rows, as a causal mask is
+    NUMBERS = auto()  # arange(rows), which is harmless only where each row picks itself by it
+    OFFSETS = auto()  # integers computed from the rows' numbers, as to index a flattened batch
     OWN = auto()  # each entry is computed from its own row alone
 
 
 class Rows(NamedTuple):
+    """What is known of a tensor that has a dimension of rows."""
+
     kind: Kind
     run: int = 1  # how many adjacent entries along the dimension belong to one row
 
@@ -48,6 +54,7 @@ def name_of(node: Node) -> str:
 
 
 def values_read(node: Node) -> list[Node]:
+    """Return the operands whose values a node reads."""
     return [source(node)] if name_of(node) in LIKE_ANOTHER else node.all_input_nodes
 
 

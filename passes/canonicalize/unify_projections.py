@@ -1,8 +1,10 @@
-"""Bring every matmul of tokens with a weight to the form that ``analysis/projections.py`` reads.
+"""Bring every matmul of the tokens' vectors with a weight to ``linear``.
 
-addmm(b, x, W)                  linear(x, t(W), b)
-x @ W                   ->      linear(x, t(W))
-x @ W.T                         linear(x, W)
+    addmm(b, x, W)                  linear(x, t(W), b)
+    x @ W                   ->      linear(x, t(W))
+    x @ W.T                         linear(x, W)
+
+Sharding, quantization and repacking then know only one form, through ``analysis/projections.py``.
 """
 
 from torch import fx
@@ -18,13 +20,15 @@ def unify_projections(gm: fx.GraphModule) -> fx.GraphModule:
         if (operands := _operands(node)) is not None:
             x, weight, bias = operands
             with before(gm, node) as emit:
-                is_turned = op(weight) in ("t", "transpose", "permute") and permutation(weight)[0]
+                is_permuted = op(weight) in ("t", "transpose", "permute")
+                is_turned = is_permuted and permutation(weight) == [1, 0]
                 weight = source(weight) if is_turned else emit(aten.t.default, weight)
             graphs.substitute(node, aten.linear.default, x, weight, bias)
     return graphs.finish(gm)
 
 
 def _operands(node: Node) -> tuple[Node, Node, Node | None] | None:
+    """Return the input, the weight [inputs, outputs] and any bias, if a node is such a matmul."""
     if op(node) in ("matmul", "mm") and len(node.args) == 2:
         x = source(node)
         weight = source(node, 1)

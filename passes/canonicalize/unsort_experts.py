@@ -6,8 +6,10 @@
     out = index_add(out, order // k, y)                   y[experts == 1] = g(rows[experts == 1])
                                                           out = out + sum(y as [T, k, ...], 1)
 
-That is the same only if the counts are those of the experts that were sorted, and if whatever is
-sorted is treated entry by entry until it is put back. ``route_selections`` then takes the groups.
+Each of the T tokens has chosen k experts. The rewrite gives the same result on two conditions: the
+counts are those of the expert numbers that were sorted, and sorted tensors are treated entry by
+entry until they are put back. Anything else is refused. The next pass, ``route_selections``,
+rewrites the masks on the right.
 """
 
 from typing import NamedTuple
@@ -56,10 +58,11 @@ class Group(NamedTuple):
 
     order: Node
     expert: int
-    among: int
+    among: int  # the number of experts
 
 
 def unsort_experts(gm: fx.GraphModule) -> fx.GraphModule:
+    # `counts.tolist()` leaves `item` nodes, so a graph without any has no such cut.
     if not any(op(node) == "item" for node in gm.graph.nodes):
         return gm
     unsorter = _Unsorter()
@@ -70,6 +73,8 @@ def unsort_experts(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 class _Unsorter:
+    """Rewrites a graph node by node, and notes which nodes are indices, sorted or groups."""
+
     emit: Emitter
 
     def __init__(self) -> None:
@@ -95,6 +100,7 @@ class _Unsorter:
             self.indices[node] = Index(node)
 
     def _index(self, node: Node) -> None:
+        """Follow a use of the sort's order: a division, a read ``x[order // k]``, or a write."""
         name = op(node)
         x = source(node)
         if x in self.indices and (divisor := _divisor(node)):
@@ -115,6 +121,7 @@ class _Unsorter:
             node.replace_all_uses_with(self._put_back(node, order, divisor))
 
     def _put_back(self, node: Node, order: Node, divisor: int) -> Node:
+        """Rewrite ``x[order // divisor] = values``, or ``+=``, for sorted values."""
         emit = self.emit
         x = source(node)
         named = arguments(node)
@@ -133,6 +140,7 @@ class _Unsorter:
         return emit(aten.add.Tensor, x, y, alpha=named.get("alpha", 1)) if adds else y
 
     def _cut(self, node: Node) -> None:
+        """Replace each part of a split by ``plain[experts == number]``."""
         x = self.sorted.get(source(node))
         counts = arguments(node)["split_sizes"]
         if x is None or named_dims(node) != [0]:
@@ -146,6 +154,7 @@ class _Unsorter:
             self.groups[new] = group
 
     def _join(self, node: Node, first: Group) -> Sorted:
+        """Rewrite the ``cat`` of all experts' results as writes under their masks."""
         parts = arguments(node)["tensors"]
         every = [first._replace(expert=expert) for expert in range(first.among)]
         is_whole = list(map(self.groups.get, parts)) == every and named_dims(node, node) == [0]
@@ -159,9 +168,11 @@ class _Unsorter:
         return Sorted(first.order, y)
 
     def _is(self, group: Group) -> Node:
+        """Add the mask of a group's entries, in the unsorted order."""
         return self.emit(aten.eq.Scalar, _keys(group.order), group.expert)
 
     def _entry_by_entry(self, node: Node) -> Sorted:
+        """Do an operation on the unsorted tensors. It must treat each entry alone."""
         order, *others = {self.sorted[x].order for x in node.all_input_nodes if x in self.sorted}
         unsorted = [x for x in node.all_input_nodes if x not in self.sorted]
         if others or node.op == "output" or any(is_size(x) or time_dims(x) for x in unsorted):
@@ -185,7 +196,7 @@ def _times(size: Size, factor: int) -> Size:
 
 
 def _keys(node: Node) -> Node | None:
-    """Return the vector along time that a node puts in ascending order, if it does."""
+    """If a node is the ascending order of a vector that grows with T, return that vector."""
     is_order = op(node) == "getitem" and op(source(node)) == "sort" and result_number(node) == 1
     if not is_order and op(node) != "argsort":
         return None
@@ -195,6 +206,7 @@ def _keys(node: Node) -> Node | None:
 
 
 def _divisor(node: Node) -> int | None:
+    """Return k if a node is ``x // k``."""
     rounds = op(node) == "floor_divide" or (op(node) == "div" and node.kwargs.get("rounding_mode"))
     return by if rounds and isinstance(by := node.args[1], int) and by > 0 else None
 
@@ -239,9 +251,8 @@ def _marked(marks: Node) -> Node | None:
     # A number that came twice would be marked once, but a token's top choices are distinct.
     is_top = op(index) == "getitem" and op(source(index)) == "topk" and result_number(index) == 1
     is_distinct = is_top and named_dims(source(index)) == last
-    return (
-        index if marks_ones and is_distinct and op(zeros) == "full" and zeros.args[1] == 0 else None
-    )
+    starts_from_zeros = op(zeros) == "full" and zeros.args[1] == 0
+    return index if marks_ones and is_distinct and starts_from_zeros else None
 
 
 def _unshaped(x: Node | None) -> Node | None:

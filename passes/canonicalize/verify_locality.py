@@ -1,7 +1,12 @@
-"""The static verifier: outside the attention sites, each token must be computed on its own.
+"""The static verifier: outside attention, each token must be computed on its own.
 
-That is what allows a step to run on new tokens alone, and on the tokens of all rows packed into one
-sequence. An operation is refused unless a rule shows from its arguments that it leaves time alone.
+    x + x.mean(-1, keepdim=True)     passes
+    x + x.mean(1, keepdim=True)      is refused, because dimension 1 holds the tokens
+
+That property lets the graph run on new tokens alone, and on the tokens of all rows packed into one
+sequence. An operation is refused unless a rule in ``analysis/mixing.py`` shows, from its arguments,
+that it mixes no time dimension. A *time dimension* is one whose size grows with T, the number of
+tokens. This pass changes nothing in the graph.
 """
 
 import torch
@@ -27,12 +32,13 @@ from ..ir.nodes import (
 
 MIXES = "it mixes positions outside attention, which a cache of keys and values cannot reproduce"
 
+# These may take the number of tokens as an argument, because it only gives their result's shape.
 SHAPED_BY_LENGTH = frozenset({"reshape", "expand", "full", "repeat"})
 
 
 def verify_locality(gm: fx.GraphModule) -> fx.GraphModule:
-    # Where a dimension holds several entries for each token, how many of them are adjacent.
-    # None if they are all the same, so that any order will do.
+    # A time dimension may hold several entries for each token. A node's *run* is how many adjacent
+    # entries belong to one token, or None if all tokens' entries are the same, as in `ones(2 * T)`.
     runs: dict[Node, int | None] = {graphs.placeholder(gm, "tokens"): 1}
     for node in gm.graph.nodes:
         if node.op != "call_function" or is_size(node):
@@ -58,12 +64,14 @@ def _is_length(node: object) -> bool:
 
 
 def _time_size(node: Node) -> Size:
+    """Return the size of a node's one time dimension. Two of them would pair tokens up."""
     if (size := growing_size(node)) is None:
         raise refusal(node, MIXES)
     return size
 
 
 def _start(node: Node) -> int | None:
+    """Return the run of a node that is made from constants and the number of tokens alone."""
     if op(node) == "repeat" and time_dims(node):
         dim = time_dims(node)[0] - len(sizes(node))
         return sizes(source(node))[dim].fixed if -dim <= len(sizes(source(node))) else None
@@ -71,6 +79,7 @@ def _start(node: Node) -> int | None:
 
 
 def _follow(node: Node, inputs: list[Node], runs: dict[Node, int | None], size: Size) -> int | None:
+    """Return a node's run from those of its ``inputs``, or refuse the model."""
     known = {run for n in inputs if (run := runs[n]) is not None}
     if len(known) > 1:
         raise refusal(node, MIXES)
@@ -86,7 +95,7 @@ def _follow(node: Node, inputs: list[Node], runs: dict[Node, int | None], size: 
             return run and run * repeats
     if any(_time_size(n) != size for n in inputs):
         raise refusal(node, MIXES)
-    if sums_over_time(node):
+    if sums_over_time(node):  # `lift_positions` carries its total from step to step
         return run
     if mixed_dims(node) is None:
         raise refusal(node, "it is not known to treat each position on its own")

@@ -1,8 +1,15 @@
 """The static verifier for batches: a row's logits must not depend on the other rows.
 
-It reads a sketch in which the number of rows is the symbolic size, so ``time_dims`` there gives the
-dimension of the rows. The rules are those by which ``verify_locality`` judges time, and
-``picked_rows.py`` has those for tokens that are selected or sorted for experts.
+    x - x.mean(0)                  is refused
+    x[arange(len(x)), last]        passes, because each row picks itself
+
+It reads a trace in which the symbolic size is the number of rows, so here ``time_dims`` gives the
+dimension of the rows. Each tensor that has such a dimension gets a ``Kind`` (``row_kinds.py``). The
+rules are those by which ``verify_locality`` judges the dimension of the tokens. ``picked_rows.py``
+has more, for tokens that are selected or sorted for experts.
+
+The trace keeps writes in place. A node ``overwritten(x, part)`` stands for ``x`` after a write to
+``part``, which shares its memory.
 """
 
 import torch
@@ -37,14 +44,15 @@ INDEXING = ("index", "index_select", "index_put", "index_add", "gather", "scatte
 
 
 def verify_rows(gm: fx.GraphModule) -> None:
-    """Refuse what depends on a batch. Raise ``NoRuleError`` where no rule can tell."""
+    """Refuse a model whose rows depend on their batch. Without a rule, raise ``NoRuleError``."""
     logits = source(gm.graph.output_node())
-    if not time_dims(logits):  # it answers for one row, and has no batches
+    if not time_dims(logits):  # the model answers for one row, and so has no batches
         return
     known = {graphs.placeholder(gm, "tokens"): Rows(Kind.OWN)}
     summed = summed_for_cuts(gm)
     picked = PickedRows(known, summed)
     cuts_tokens = any(name_of(node) == "split_with_sizes" for node in gm.graph.nodes)
+    # The counts by which sorted tokens are cut reach the logits as sizes, and not through nodes.
     counted = [x for x in summed.values() if x is not None and cuts_tokens]
     for node in graphs.ancestors([logits, *counted]):
         if node.op != "call_function":
@@ -81,7 +89,8 @@ def _follow(node: Node, known: dict[Node, Rows]) -> Rows | None:
         raise refusal(node, MIXES)
     run: int | None = min(runs, default=1)
     if name in RESHAPES:
-        run = run and run_after_reshape(node, run, size) if source(node) in inputs else run
+        if run and source(node) in inputs:
+            run = run_after_reshape(node, run, size)
     elif name == "repeat_interleave" and named_dims(node) == time_dims(source(node)):
         run = run and run * size.per_token // per_row(source(node))
     elif _acts_along_rows(node, name):
@@ -100,6 +109,7 @@ def _run_of_overwritten(node: Node, part: Rows) -> int:
 
 
 def _with_numbers(node: Node, name: str, inputs: dict[Node, Rows]) -> Rows:
+    """Follow an operation that reads the rows' numbers, or integers computed from them."""
     kinds = {x: rows.kind for x, rows in inputs.items()}
     if name == "index" and source(node) in inputs and growing_size(node):
         pickers = dict(enumerate(arguments(node)["indices"]))
@@ -111,11 +121,13 @@ def _with_numbers(node: Node, name: str, inputs: dict[Node, Rows]) -> Rows:
         raise NoRuleError(node)
     if name not in INDEXING and is_tensor(node) and dtype(node) in (torch.int32, torch.int64):
         moved = name in ("unsqueeze", "slice", "expand", *COPIES, *RESHAPES) and growing_size(node)
-        return Rows(Kind.NUMBERS if moved and {*kinds.values()} == {Kind.NUMBERS} else Kind.OFFSETS)
+        are_still_numbers = moved and set(kinds.values()) == {Kind.NUMBERS}
+        return Rows(Kind.NUMBERS if are_still_numbers else Kind.OFFSETS)
     raise refusal(node, COUNTS)
 
 
 def _acts_along_rows(node: Node, name: str) -> bool:
+    """Return whether an operation combines or moves entries along the dimension of the rows."""
     if (
         node.target is overwritten
         or name in (*COPIES, *BROADCASTS, "masked_fill")

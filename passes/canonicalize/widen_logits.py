@@ -1,9 +1,9 @@
-"""Make a model that returns logits for its last position only return them for all.
+"""Make a model that returns logits for its last position only return them for all positions.
 
     head(x[:, -1])     ->     head(x.reshape(T, ...))
 
-The tokens take the place of the batch of one. ``verify_locality`` then checks the head as it does
-everything else. In the end, the logits of every graph are [tokens, vocabulary].
+The T tokens take the place of the batch of one. ``verify_locality`` then checks the head as it
+checks everything else. After this pass, every graph's logits are [tokens, vocabulary].
 """
 
 from torch import fx
@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from ..ir import before, graphs
 from ..ir.graphs import refusal
-from ..ir.nodes import TOKENS, Size, arguments, measure, op, sizes, source, time_dims
+from ..ir.nodes import TOKENS, UNIT, Size, arguments, measure, op, sizes, source, time_dims
 
 
 def widen_logits(gm: fx.GraphModule) -> fx.GraphModule:
@@ -22,7 +22,7 @@ def widen_logits(gm: fx.GraphModule) -> fx.GraphModule:
             raise refusal(source(output), "the output is not logits for each position, or the last")
         _widen(gm, last)
     *rest, vocabulary = sizes(source(output))
-    if [size for size in rest if size != Size(0, 1)] != [TOKENS] or vocabulary.per_token:
+    if [size for size in rest if size != UNIT] != [TOKENS] or vocabulary.per_token:
         reason = "the output is not logits of shape [batch, tokens, vocabulary]"
         raise refusal(source(output), reason)
     with before(gm, output) as emit:
@@ -31,6 +31,7 @@ def widen_logits(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def _takes_last(gm: fx.GraphModule, node: Node) -> bool:
+    """Return whether a node is ``x[:, -1]``, ``x[:, -1:]`` or ``x[:, [-1]]`` along the tokens."""
     if op(node) not in ("select", "slice", "index") or time_dims(node):
         return False
     if len(dims := time_dims(source(node))) != 1:
@@ -44,16 +45,18 @@ def _takes_last(gm: fx.GraphModule, node: Node) -> bool:
             return False
         return graphs.compute(gm, index).flatten().tolist() == [-1]
     start = named.get("index", named.get("start"))
-    from_end = isinstance(start, Node) and measure(start.meta["val"]) == Size(1, -1)
+    from_end = isinstance(start, Node) and measure(start.meta["val"]) == Size(1, -1)  # T - 1
     return named["dim"] % rank == dims[0] and (start == -1 or from_end)
 
 
 def _of_one_token(node: Node) -> tuple[int, ...]:
+    """Return the shape of a node for the last token, without its batch of one."""
     shape = tuple(size.fixed for size in sizes(node))
     return shape[1:] if shape[0] == 1 else shape
 
 
 def _widen(gm: fx.GraphModule, last: Node) -> None:
+    """Make all nodes after ``last`` again, for all tokens, so that they get their new shapes."""
     head = sorted(graphs.descendants(gm, [last]) - {last, gm.graph.output_node()})
     with before(gm, last) as emit:
         wide = emit.time_first(source(last), _of_one_token(last))

@@ -1,5 +1,13 @@
-"""Adding nodes to a graph."""
+"""Adding nodes to a graph.
 
+    with before(gm, node) as emit:
+        doubled = emit(aten.mul.Tensor, x, 2)
+
+Shapes are lists of ``Size``, which may grow with T, the number of tokens. The *time dimension* of a
+tensor is the one that does.
+"""
+
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,11 +29,13 @@ class Emitter:
     """Adds nodes to a graph, and works out their shapes if those of their arguments are known."""
 
     def __init__(self, gm: fx.GraphModule, origin: Origin) -> None:
+        """Each new node is marked as coming from ``origin``, for reports and refusals."""
         self.gm = gm
         self.origin = origin
         self.fake_mode = facts(gm).fake_mode
 
     def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        """Add a call of ``target``, and run it on fake tensors to find the result's shape."""
         node = self.gm.graph.call_function(target, args, kwargs)
         set_origin(node, self.origin)
         if all("val" in n.meta for n in node.all_input_nodes) and self.fake_mode:
@@ -36,7 +46,7 @@ class Emitter:
         return node
 
     def shaped(self, val: Any, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-        """Add a node whose result is known to look like ``val``."""
+        """Add a call without running it. The fake tensor ``val`` has the result's shape."""
         node = self.gm.graph.call_function(target, args, kwargs)
         set_origin(node, self.origin)
         node.meta["val"] = val
@@ -44,7 +54,8 @@ class Emitter:
 
     def constant(self, name: str, value: Tensor) -> Node:
         """Add a tensor to the graph's module, and return the node that reads it."""
-        name = next(f"{name}_{i}" for i in range(2**31) if not hasattr(self.gm, f"{name}_{i}"))
+        numbered = (f"{name}_{number}" for number in itertools.count())
+        name = next(candidate for candidate in numbered if not hasattr(self.gm, candidate))
         self.gm.register_buffer(name, value.to(facts(self.gm).device))
         node = self.gm.graph.get_attr(name)
         value = getattr(self.gm, name)
@@ -56,25 +67,29 @@ class Emitter:
         """Return a size as an argument: a number, or a node that computes it from the length."""
         if not size.per_token:
             return size.fixed
+        # `normalize` has put the node that reads T first in the graph.
         node = find(self.gm, aten.sym_size.int)[0]
         node = node if size.per_token == 1 else self(operator.mul, node, size.per_token)
         return self(operator.add, node, size.fixed) if size.fixed else node
 
     def places(self, count: Size = TOKENS) -> Node:
-        """Add an ``arange``, by default of the tokens' positions."""
+        """Add ``arange(count)``, which by default gives the tokens' positions."""
         return self(aten.arange.default, self.size(count), device=facts(self.gm).device)
 
     def reshape(self, node: Node, shape: Iterable[Size | int]) -> Node:
+        """Add a reshape, unless the node has this shape already."""
         wanted = [Size(0, s) if isinstance(s, int) else s for s in shape]
         if wanted == sizes(node):
             return node
         return self(aten.reshape.default, node, [self.size(s) for s in wanted])
 
     def cast(self, node: Node, kind: torch.dtype) -> Node:
+        """Add a cast, unless the node has this dtype already."""
         is_already = is_tensor(node) and dtype(node) == kind
         return node if is_already else self(aten._to_copy.default, node, dtype=kind)
 
     def permute(self, node: Node, order: list[int]) -> Node:
+        """Add a permute, unless the order changes nothing."""
         return node if order == sorted(order) else self(aten.permute.default, node, order)
 
     def time_first(self, node: Node, shape: Sequence[int]) -> Node:
@@ -97,6 +112,9 @@ class Emitter:
 
 @contextmanager
 def before(gm: fx.GraphModule, node: Node, group: Group | None = None) -> Iterator[Emitter]:
-    """Yield an emitter that adds nodes before ``node``, as a part of its module."""
+    """Yield an emitter that adds nodes before ``node``, with that node's module and line.
+
+    ``group`` marks the new nodes as working on one group of the cache's heads.
+    """
     with gm.graph.inserting_before(node):
         yield Emitter(gm, Origin(origin(node).module, group, line=origin(node).line))

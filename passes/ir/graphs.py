@@ -18,6 +18,7 @@ Vertex = TypeVar("Vertex")
 
 
 def placeholder(gm: fx.GraphModule, name: str) -> Node:
+    """Return the graph's input of this name."""
     return next(n for n in gm.graph.find_nodes(op="placeholder") if n.target == name)
 
 
@@ -35,7 +36,12 @@ def substitute(node: Node, target: Callable[..., Any], *args: Any, **kwargs: Any
 
 
 def descendants(gm: fx.GraphModule, roots: Iterable[Node], *, sizes: bool = False) -> set[Node]:
-    """Return the roots and all that is computed from their values, or also from their sizes."""
+    """Return the roots, and all nodes that are computed from the roots' values.
+
+    With ``sizes``, the nodes that depend only on the roots' shapes count too. For the root
+    ``tokens``, that adds ``arange(T)`` and the masks. The passes call the smaller set
+    ``from_tokens``, and the larger ``varying``. All other nodes are constants.
+    """
     found = set(roots)
     for node in gm.graph.nodes:
         if (sizes or not is_size(node)) and not found.isdisjoint(node.all_input_nodes):
@@ -62,6 +68,7 @@ def ancestors(nodes: Iterable[Node]) -> list[Node]:
 
 
 def owner(node: Node) -> fx.GraphModule:
+    """Return the module whose graph holds a node."""
     gm = node.graph.owning_module
     assert gm is not None
     return gm
@@ -74,7 +81,10 @@ def attribute(gm: fx.GraphModule, node: Node) -> Any:
 
 @torch.no_grad()
 def compute(gm: fx.GraphModule, node: Node, tokens: Tensor | None = None) -> Any:
-    """Run just the part of the graph that a node needs."""
+    """Run just the part of the graph that a node needs, and return the node's value.
+
+    Without ``tokens``, the node must be a constant.
+    """
     values: dict[Node, Any] = {}
     for n in ancestors([node]):
         if n.op == "call_function":
@@ -82,7 +92,9 @@ def compute(gm: fx.GraphModule, node: Node, tokens: Tensor | None = None) -> Any
             values[n] = n.target(*args, **kwargs)  # type: ignore[operator]
         else:
             values[n] = attribute(gm, n) if n.op == "get_attr" else tokens
-    if tokens is None:  # a pass may fold the result, or rest a proof on it
+    # A pass may fold the result into the graph, or rest a proof on it. The graph then no longer
+    # follows edits to these weights, so they are noted.
+    if tokens is None:
         facts(gm).evaluated |= {values[n].data_ptr() for n in values if n.op == "get_attr"}
     return values[node]
 
@@ -99,6 +111,7 @@ def refusal(node: Node, reason: str) -> UnsupportedModelError:
 
 
 def add_input(gm: fx.GraphModule, name: str) -> Node:
+    """Add an input after the graph's other inputs."""
     with gm.graph.inserting_before(next(n for n in gm.graph.nodes if n.op != "placeholder")):
         return gm.graph.placeholder(name)
 

@@ -1,7 +1,8 @@
 """Generating a graph module's Python code only when the code is needed.
 
-Most graphs are rewritten again before they run, and their code would be thrown away. Unlike
-torch's own lazy module, these hand out the real ``forward``, which a caller may keep.
+Most graphs are rewritten again before they run, and their code would be thrown away. torch has a
+lazy graph module too, but its ``forward`` is a stub. Ours is the generated function, so a caller
+may keep a reference to it.
 """
 
 from typing import Any
@@ -26,7 +27,9 @@ class _Pending:
 
 def defer_code(gm: fx.GraphModule) -> None:
     """Do what ``gm.recompile()`` does, but only once ``forward`` or ``code`` is looked up."""
-    if type(gm.graph._codegen) is not fx.graph.CodeGen:  # it also sets attributes that others read
+    # For other code generators, `recompile` also sets attributes that are read without `forward`,
+    # such as the pytree specs of an export. That cannot wait.
+    if type(gm.graph._codegen) is not fx.graph.CodeGen:
         _generate_code(gm)
         return
     vars(gm).pop("_code", None)
@@ -35,7 +38,7 @@ def defer_code(gm: fx.GraphModule) -> None:
 
 
 class LazyGraphModule(fx.GraphModule):
-    """A graph module whose ``recompile`` always waits."""
+    """A graph module whose ``recompile`` waits until the code is needed."""
 
     recompile = defer_code  # type: ignore[assignment]
 

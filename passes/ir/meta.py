@@ -1,6 +1,10 @@
 """All that capture and the passes tell each other, beside the graph itself.
 
-The one other entry of ``meta`` is torch's own ``"val"``, a fake tensor like the node's result.
+``Facts`` are kept in a graph module's ``meta``, and an ``Origin`` in each node's. The only other
+entry that passes use is torch's own ``"val"``, a fake tensor like the node's result.
+
+A *site* is one attention operation in the graph, usually one for each layer. A *step graph* runs on
+a few new tokens of each row of a batch.
 """
 
 from dataclasses import dataclass
@@ -13,7 +17,8 @@ from torch.fx import Node
 from sh_compile.layout import Group, OptionalIO, StateTensor
 from sh_compile.report import Limit
 
-LONGEST = 2**31  # stands for any length
+# A number of tokens that stands for "no limit".
+LONGEST = 2**31
 
 Shape = tuple[int | None, ...]  # None where the size differs from step to step
 
@@ -22,8 +27,9 @@ Shape = tuple[int | None, ...]  # None where the size differs from step to step
 class Sharding:
     """What one rank of a sharded model computes."""
 
-    kv_heads: tuple[tuple[int, ...] | None, ...]  # this rank's of each site; None if it has all
-    split_modules: frozenset[str]
+    # For each site, the numbers of this rank's KV heads, or None if the rank has all of them.
+    kv_heads: tuple[tuple[int, ...] | None, ...]
+    split_modules: frozenset[str]  # the paths of the modules whose weights are cut
 
 
 @dataclass(frozen=True)
@@ -32,16 +38,17 @@ class Block:
 
     graph: fx.GraphModule
     shapes: tuple[Shape, ...]  # of its inputs
-    stored: tuple[int, ...]  # the inputs that are weights of the model
+    stored: tuple[int, ...]  # the numbers of the inputs that are weights of the model
 
 
 @dataclass(frozen=True)
 class ModuleBoundaries:
     """The modules at whose edges a graph can take embeddings or give hidden states."""
 
-    embedding: tuple[str, ...] = ()  # all paths of the one module
-    rotary: tuple[str, ...] = ()
-    body: tuple[str, ...] = ()  # which has all the layers, and not the head
+    # Each field has all the paths under which one module is registered.
+    embedding: tuple[str, ...] = ()  # the token embedding
+    rotary: tuple[str, ...] = ()  # the module that turns positions into RoPE's angles
+    body: tuple[str, ...] = ()  # the module that has all the layers, but not the LM head
 
 
 @dataclass
@@ -49,12 +56,14 @@ class Facts:
     """What is known of a whole graph. The values are immutable, so copies may share them."""
 
     # From capture:
-    model: str  # its name, for messages
+    model: str  # the model's name, for messages
     device: torch.device
-    fake_mode: FakeTensorMode | None  # works out shapes, until nodes have sizes that it lacks
-    limit: Limit | None = None  # the passes that find a table's end lower it
-    unproved_lengths: tuple[int, ...] = ()  # short ones, for which the trace may not hold
-    branch: Limit | None = None  # where the model's code takes another path
+    # Works out the shapes of new nodes. A pass that adds a symbolic size of its own clears it.
+    fake_mode: FakeTensorMode | None
+    limit: Limit | None = None  # the longest sequence; a pass that finds a table's end lowers it
+    # Lengths below the example's that export's guards exclude. The verifier runs each of them.
+    unproved_lengths: tuple[int, ...] = ()
+    branch: Limit | None = None  # the length past which the model's code takes another path
     # From graphs.compute:
     evaluated: frozenset[int] = frozenset()  # the addresses of the weights that a pass has read
     # From bound_positions:
@@ -62,8 +71,8 @@ class Facts:
     # From shard_blocks:
     sharding: Sharding | None = None
     # From the passes that make a step:
-    recurrent: tuple[StateTensor, ...] = ()
-    # From the compiler, once it has tried them:
+    recurrent: tuple[StateTensor, ...] = ()  # state beside the KV cache, such as Mamba's
+    # From the compiler, once it has compared the embeddings step with the model:
     boundaries: ModuleBoundaries = ModuleBoundaries()
     optional_io: OptionalIO = OptionalIO()  # noqa: RUF009
     # From split_blocks:
@@ -71,6 +80,7 @@ class Facts:
 
     @property
     def longest(self) -> int:
+        """The most tokens for which the graph is the model, or ``LONGEST``."""
         return LONGEST if self.limit is None else self.limit.tokens
 
     def limit_length(self, tokens: int, reason: str) -> None:
@@ -83,13 +93,14 @@ class Facts:
 class Origin:
     """Where a node comes from, in the user's model or in the cache."""
 
-    module: str = ""  # the innermost one of the user's model
-    group: Group | None = None  # if it works on one group of heads
-    joins_groups: bool = False  # if it puts the results of several groups together
+    module: str = ""  # the path of the innermost module of the user's model
+    group: Group | None = None  # set if the node works on one group of heads with equal budgets
+    joins_groups: bool = False  # whether the node puts the results of several groups together
     line: str = ""  # FILE:NUMBER in the model's own code
 
 
 def facts(gm: fx.GraphModule) -> Facts:
+    """Return what is known of a graph. Passes change the result in place."""
     return gm.meta[Facts.__name__]
 
 
@@ -98,6 +109,7 @@ def set_facts(gm: fx.GraphModule, found: Facts) -> None:
 
 
 def origin(node: Node) -> Origin:
+    """Return where a node comes from."""
     return node.meta.get(Origin.__name__, Origin())
 
 

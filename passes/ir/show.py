@@ -17,6 +17,8 @@ Rewrite = Callable[Concatenate[fx.GraphModule, Arguments], fx.GraphModule]
 
 
 class _Name(str):
+    """A string that ``repr`` gives without quotes, also inside a list of arguments."""
+
     __repr__ = str.__str__
 
 
@@ -29,6 +31,7 @@ def show_graph(gm: fx.GraphModule, numbers: Numbers | None = None) -> str:
     numbers = {} if numbers is None else numbers
 
     def show(argument: Any) -> str:
+        """Return an argument as text, with each node in it replaced by its name."""
         return repr(fx.map_arg(argument, names.__getitem__))
 
     lines = []

@@ -1,6 +1,10 @@
 """The inputs and results of a step graph, which runs on a few tokens of each row of a batch.
 
-``sh_compile.layout.signature`` declares them.
+    forward(tokens [B, T], seen [B], start [B], count [B], pick [P], *state)
+        -> (logits [P, vocabulary], {a state tensor's name: its new value})
+
+``sh_compile.layout.signature`` says what each input means. The *state* is the KV cache, and
+whatever recurrent layers and shifts keep from one step to the next.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -25,6 +29,7 @@ def begin(gm: fx.GraphModule) -> None:
 
 
 def inputs(gm: fx.GraphModule) -> StepInputs[Node]:
+    """Return the placeholders of the inputs that come before the state."""
     return StepInputs(*(graphs.placeholder(gm, name) for name in StepInputs._fields))
 
 
@@ -45,7 +50,10 @@ def update(gm: fx.GraphModule, state: Node, value: Node) -> None:
 
 
 def carry(gm: fx.GraphModule, field: str, shape: tuple[int, ...], dtype: torch.dtype) -> Node:
-    """Add an input for state that starts at zero and has no slots."""
+    """Add an input for state that is no KV cache: it starts at zero, and has a fixed shape.
+
+    ``field`` becomes a part of the tensor's name, and ``shape`` is that of one row.
+    """
     owner = f"c{len(facts(gm).recurrent)}"
     tensor = StateTensor(owner, field, Role.RECURRENT, shape, dtype_name(dtype))
     facts(gm).recurrent += (tensor,)
@@ -53,7 +61,7 @@ def carry(gm: fx.GraphModule, field: str, shape: tuple[int, ...], dtype: torch.d
 
 
 def add_state(gm: fx.GraphModule, state: Sequence[StateTensor]) -> None:
-    """Make these the inputs after a step's own, in this order."""
+    """Make the state tensors the inputs that follow ``StepInputs``, in the given order."""
     last = inputs(gm)[-1]
     present = {n.target: n for n in gm.graph.find_nodes(op="placeholder")}
     for t in reversed(state):
@@ -61,7 +69,10 @@ def add_state(gm: fx.GraphModule, state: Sequence[StateTensor]) -> None:
 
 
 def real_and_positions(gm: fx.GraphModule) -> tuple[Node, Node]:
-    """Return the nodes of ``real_tokens`` and ``token_positions``, first in the graph."""
+    """Return two nodes [B, T]: which tokens are no padding, and each token's position.
+
+    They are added if the graph lacks them, and moved to its top so that any node may read them.
+    """
 
     def place(last: Node, target: Callable[..., Tensor], *args: Node) -> Node:
         node = (graphs.find(gm, target) or [gm.graph.call_function(target, args)])[0]
@@ -80,11 +91,13 @@ def first_step(
 ) -> list[Tensor]:
     """Return the inputs of a step that prefills empty rows with ``tokens`` [B, T].
 
-    The step sees ``slots`` slots of each head.
+    Each KV head is given room for ``slots`` keys and values.
     """
     rows, count = tokens.shape
     zeros = tokens.new_zeros
-    given = StepInputs(tokens, zeros(rows), zeros(rows), zeros(rows) + count, pick.to(tokens))
+    given = StepInputs(
+        tokens, seen=zeros(rows), start=zeros(rows), count=zeros(rows) + count, pick=pick.to(tokens)
+    )
     empty = (zeros(rows, *t.narrowed(slots), dtype=getattr(torch, t.dtype)) for t in state)
     return [*given, *empty]
 
@@ -95,13 +108,18 @@ def whole_sequence(gm: fx.GraphModule, tokens: Tensor, pick: Tensor) -> list[Ten
 
 
 def example_extras(gm: fx.GraphModule, layout: Layout, tokens: Tensor) -> list[Tensor]:
-    """Return examples of the optional inputs, which follow the state in an embeddings step."""
+    """Return examples of the inputs that follow the state, or [] if the graph has none.
+
+    Only the *embeddings step* has such inputs. It is the variant of a step that also takes input
+    embeddings, position offsets, or an encoder's keys and values.
+    """
+    # A graph that has been split takes its compiled blocks as one more input.
     inputs = len(gm.graph.find_nodes(op="placeholder")) - bool(facts(gm).blocks)
     if inputs == len(StepInputs._fields) + len(layout.tensors):
         return []
     optional_io = facts(gm).optional_io
     zeros = tokens.new_zeros
-    some = tokens.numel() + 1
+    some = tokens.numel() + 1  # an example size that a trace cannot mistake for 1 or for B * T
     stored = getattr(torch, layout.dtype)
     arrays = [
         zeros(len(tokens), heads, some, width, dtype=stored) for heads, width in optional_io.sources

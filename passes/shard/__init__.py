@@ -1,1 +1,1 @@
-"""From a canonical graph to one rank's share of it."""
+"""Tensor parallelism: from the graph of a whole model to one rank's share of it."""

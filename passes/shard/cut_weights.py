@@ -1,8 +1,9 @@
-"""Keep of each weight only what the graph reads.
+"""Keep of each weight only the part that this rank's graph reads.
 
     linear(x, W[0:32])     ->     linear(x, W_part)
 
-The parts are copies, so the whole can be freed, or never be loaded at all.
+The parts are copies, so the whole weight can be freed. If the weights are still in a checkpoint,
+the graph holds stand-ins, and a ``Reader`` loads only those parts.
 """
 
 from collections.abc import Callable
@@ -17,6 +18,7 @@ Reader = Callable[[Tensor, Cut | None], Tensor]  # gives a weight, or a copy of 
 
 
 def read_from_memory(weight: Tensor, cut: Cut | None) -> Tensor:
+    """The ``Reader`` for weights that are loaded already."""
     return weight if cut is None else cut(weight.detach()).clone()
 
 
@@ -30,6 +32,7 @@ def cut_weights(gm: fx.GraphModule, read: Reader = read_from_memory) -> fx.Graph
                 part = read(weight, _cut(node, how)).contiguous()
                 node.replace_all_uses_with(emit.constant(name, part))
     gm = graphs.clone(graphs.finish(gm))  # the copy holds only the weights that are still in use
+    # The weights that are used whole may be stand-ins too.
     for node in gm.graph.find_nodes(op="get_attr"):
         owner, _, name = str(node.target).rpartition(".")
         weight = graphs.attribute(gm, node)
@@ -40,6 +43,8 @@ def cut_weights(gm: fx.GraphModule, read: Reader = read_from_memory) -> fx.Graph
 
 
 def _cut(node: fx.Node, how: list[object]) -> Cut:
+    """Return the function that does to a weight what ``node`` does, with the arguments ``how``."""
+
     def cut(whole: Tensor) -> Tensor:
         arguments = (x.to(whole.device) if isinstance(x, Tensor) else x for x in how)
         return node.target(whole, *arguments)  # type: ignore[operator]

@@ -3,9 +3,13 @@
     linear(act(linear(x, Up)), Down)     ->     h = act(linear(x, Up[mine]))
                                                 all_reduce(linear(h, Down[:, mine]))
 
-Each projection is tried as the end of a block. Every rank is given a part of its input, and that
-part is traced back through the operations that nothing else needs, until it reaches the weights of
-other projections. Fused weights and grouped queries are just indices on the way.
+A *projection* is a matmul of each token's vector with a weight. Here a *block* is all the nodes
+from some column-parallel projections to one row-parallel projection, which is its *end*.
+
+Each projection is tried as an end. Every rank is given a part of the end's input, and that part is
+traced back through the operations that nothing else needs, until it reaches the weights of other
+projections. Fused weights and grouped queries need no rules, because they are just indices on the
+way.
 """
 
 import itertools
@@ -29,7 +33,9 @@ from ..ir.nodes import Size, arguments, aten, is_pointwise, op, result_number, s
 collectives = torch.ops._c10d_functional
 ALL_REDUCE = collectives.all_reduce.default
 
-Block = dict[Node, dict[Partition, Needed]]  # the nodes that are computed in parts, and from what
+# For each node that is computed in parts, and each partition of it that is asked for: the
+# partitions of its inputs that give it.
+Block = dict[Node, dict[Partition, Needed]]
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Rank:
     """One process among those that share a model."""
 
     number: int
-    of: int
+    of: int  # the world size
     group: str  # the name of the process group
 
 
@@ -70,23 +76,27 @@ def shard_blocks(gm: fx.GraphModule, rank: Rank) -> fx.GraphModule:
 
 
 def _splits_to_slices(gm: fx.GraphModule) -> None:
+    """Replace each result of a split by a slice, which can be traced back on its own."""
     for node in [n for n in gm.graph.nodes if op(n) in ("split", "split_with_sizes")]:
         dim = arguments(node)["dim"]
         ends = [0, *itertools.accumulate(piece.shape[dim] for piece in node.meta["val"])]
         for user in list(node.users):
             with before(gm, user) as emit:
-                start, end = ends[result_number(user) :][:2]
+                start = ends[result_number(user)]
+                end = ends[result_number(user) + 1]
                 user.replace_all_uses_with(emit(aten.slice.Tensor, source(node), dim, start, end))
     graphs.finish(gm)
 
 
 def _trace_back(end: Node, wanted: Needed) -> Block:
-    """Find the nodes that can be computed in parts, from the last to the first.
+    """Find the nodes before ``end`` that can be computed in parts, from the last to the first.
 
-    In that order, all of a node's users are known when it is met.
+    A node can if all its users need only parts of it. In this order, they have all been met by
+    then.
     """
+    # The inner dictionaries are sets that keep their order, so that all ranks make one graph.
     asked = {node: {part: None} for node, part in wanted.items()}
-    in_part = {(end, node) for node in wanted}
+    in_part = {(end, node) for node in wanted}  # each user, with an input that it needs a part of
     block: Block = {}
     while asked:
         node = max(asked)
@@ -103,6 +113,8 @@ def _trace_back(end: Node, wanted: Needed) -> Block:
 
 @dataclass
 class _BlockSplitter:
+    """Emits this rank's part of one block."""
+
     gm: fx.GraphModule
     rank: Rank
     block: Block
@@ -110,6 +122,7 @@ class _BlockSplitter:
     kv_heads: dict[Node, tuple[int, ...]]  # of each site that has been split
 
     def split(self, projection: Projection, wanted: Needed) -> None:
+        """Replace the block's end by this rank's share of it, and a sum over the ranks."""
         end = projection.node
         x, weight = (self.part_of(node, part) for node, part in wanted.items())
         with before(self.gm, end) as emit:
@@ -124,6 +137,7 @@ class _BlockSplitter:
         end.replace_all_uses_with(total)
 
     def part_of(self, node: Node, part: Partition) -> Node:
+        """Return the node with this rank's part of ``node``, computed in parts or else cut out."""
         if (node, part) not in self.made:
             if node in self.block:
                 self.made[node, part] = self._compute(node, part)
@@ -139,7 +153,7 @@ class _BlockSplitter:
         inputs = {x: self.part_of(x, wanted) for x, wanted in needed.items()}
         args: Any = fx.map_arg(node.args, lambda n: inputs.get(n, n))
         kwargs: Any = fx.map_arg(node.kwargs, lambda n: inputs.get(n, n))
-        if partitions.picks_along(node, part):
+        if partitions.picks_along(node, part):  # the operand's part has just the picked entries
             return args[0]
         with before(self.gm, node) as emit:
             if node.target is attention:

@@ -1,1 +1,1 @@
-"""From the graph of one whole sequence to that of one step over a batch."""
+"""From the graph of one whole sequence to that of a step: a few new tokens of each row."""

@@ -1,12 +1,14 @@
-"""Make the embeddings step, which has the optional inputs and outputs beside a step's own.
+"""Make the embeddings step: a step graph for inputs other than ids, and for hidden states.
 
     x = embedding(tokens)               x = where(tokens < 0, vectors[-1 - tokens], embedding(...))
     rotary(positions)           ->      rotary(positions + offsets)
     cross_attention(q, example...)      cross_attention(q, source_keys, source_values, source_bias)
     return head(h)                      return cat([head(h), h], 1)
 
-It takes input embeddings, offsets of positions or the encoder KV, and gives hidden states. A step
-on ids alone does none of this, so it has a graph of its own.
+A *step graph* runs on a few new tokens of each row of a batch. This variant also takes input
+embeddings, which negative ids point to; offsets of the rotary positions, as for M-RoPE; and an
+encoder's keys and values. It is a graph of its own, so that a step on ids alone pays for none of
+this.
 """
 
 from torch import fx
@@ -22,9 +24,10 @@ from ..ir.nodes import aten, dtype, source
 def add_optional_io(
     gm: fx.GraphModule, optional_io: OptionalIO, apart: bool = False
 ) -> fx.GraphModule:
-    """Add inputs for embeddings and offsets, and use those that ``optional_io`` names.
+    """Add the inputs ``vectors`` and ``offsets``, and use whatever ``optional_io`` gives a size.
 
-    With ``apart``, the hidden states are a result of their own, beside the new state.
+    With ``apart``, the hidden states are returned beside the new state, and not joined to the
+    logits.
     """
     cuts = find_cuts(gm)
     tokens = steps.inputs(gm).tokens
@@ -32,9 +35,10 @@ def add_optional_io(
     assert all(cut for cut, size in zip(cuts, optional_io, strict=False) if size), (
         "a pass hid a module boundary"
     )
-    facts(gm).fake_mode = None
+    facts(gm).fake_mode = None  # the new inputs have sizes that the trace does not know
     facts(gm).optional_io = optional_io
     if optional_io.width and (x := cuts.embedded):
+        # The token embedding still runs on every id, so it must not see a negative one.
         packed = next(user for user in tokens.users if user.target is aten.reshape.default)
         with before(gm, packed) as emit:
             packed.replace_input_with(tokens, emit(aten.clamp_min.default, tokens, 0))
@@ -63,9 +67,11 @@ def add_optional_io(
 
 
 def _take_encoder_kv(gm: fx.GraphModule, optional_io: OptionalIO) -> None:
+    """Give each cross-attention its keys, values and padding bias from new inputs."""
     bias, *arrays = [graphs.add_input(gm, name) for name in optional_io.source_dims()]
     sites = graphs.find(gm, cross_attention)
     for site, keys, values in zip(sites, arrays[::2], arrays[1::2], strict=True):
+        # The arguments are the query, the keys, the values, the bias and the scale.
         for position, given in ((1, keys), (2, values)):
             given.meta["val"] = source(site, position).meta["val"]
             site.update_arg(position, given)
@@ -73,6 +79,7 @@ def _take_encoder_kv(gm: fx.GraphModule, optional_io: OptionalIO) -> None:
 
 
 def _given_or(emit: Emitter, x: Node, tokens: Node, vectors: Node) -> Node:
+    """Add the choice between ``x`` and, where an id is negative, the row of ``vectors``."""
     tokens = emit(aten.reshape.default, tokens, [1, -1])
     numbers = emit(aten.clamp_min.default, emit(aten.rsub.Scalar, tokens, -1), 0)
     given = emit.cast(emit(aten.embedding.default, vectors, numbers), dtype(x))

@@ -1,9 +1,13 @@
-"""Cut the attention sites out of a step graph, to replay each on recorded inputs.
+"""For calibration: cut the attention sites out of a step graph, to replay each on recorded inputs.
 
     logits = model(tokens)     ->     logits = cat(attention(Q[tokens], K[tokens], V[tokens]), ...)
 
-A "token" is then a row of the recordings, and its "logits" are the outputs of all sites. With a
-cache, the result shows what eviction costs each site when all the others are exact.
+A *site* is one attention operation in the graph, usually one for each layer. A *step graph* runs on
+a few new tokens of each row of a batch. Q, K and V are a site's inputs, recorded in a run that
+evicted nothing.
+
+A "token" is then the number of a row of the recordings, and its "logits" are the outputs of all
+sites. With a cache, the result shows what eviction costs each site when all the others are exact.
 """
 
 import operator
@@ -39,6 +43,7 @@ def isolate_sites(gm: fx.GraphModule, recordings: Sequence[Sequence[Tensor]]) ->
         picked = emit(aten.index_select.default, joined, 0, steps.inputs(gm).pick)
     steps.set_results(gm, picked, {})
     graphs.finish(gm)
+    # Nothing reads the state of recurrent layers any more.
     for state in facts(gm).recurrent:
         gm.graph.erase_node(graphs.placeholder(gm, state.name))
     facts(gm).recurrent = ()

@@ -1,6 +1,9 @@
-"""Once nothing more goes into the state, go on only with the tokens whose logits are asked for.
+"""After the last node that has state, go on only with the tokens whose logits are asked for.
 
-head(mlp(x + attention(...)))     ->     head(mlp(x[pick] + attention(...)[pick]))
+    head(mlp(x + attention(...)))     ->     head(mlp(x[pick] + attention(...)[pick]))
+
+``pick`` is an input of the graph. A prefill usually asks for one token's logits, so this saves the
+last MLP and the LM head for all the others.
 """
 
 from torch import fx
@@ -19,6 +22,7 @@ def pick_logits(gm: fx.GraphModule) -> fx.GraphModule:
     tail = _tail(gm)
     inputs = _inputs(tail) or [steps.results(gm)[0]]
     tail = tail or [gm.graph.output_node()]
+    # In the tail, the number of tokens becomes the number of picked ones.
     lengths = graphs.find(gm, aten.sym_size.int)
     with before(gm, tail[0]) as emit:
         new = dict.fromkeys(lengths, emit(aten.sym_size.int, pick, 0))
@@ -34,9 +38,10 @@ def pick_logits(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def _tail(gm: fx.GraphModule) -> list[Node]:
-    """Return the longest run of last nodes that has no state, and inputs to pick from."""
+    """Return the most last nodes that have no state, and whose inputs can all be picked from."""
     nodes = list(gm.graph.nodes)[:-1]
     stateful = (attention, slots.running_sum, carry_previous, cross_attention)
+    # A `call_module` node is a recurrent layer's loop.
     last = max(i for i, n in enumerate(nodes) if n.op == "call_module" or n.target in stateful)
     tails = (nodes[start:] for start in range(last + 1, len(nodes) + 1))
     return next(tail for tail in tails if all(map(_can_be_picked, _inputs(tail))))

@@ -1,12 +1,15 @@
-"""Give each recurrent layer of a hybrid model its state, beside the attention cache.
+"""Give each recurrent layer of a hybrid model, such as Mamba, its state beside the KV cache.
 
     recurrence(x, cell=0)     ->     a = in_proj(x)
                                      b, state = scan(real, [a], [state])
                                      out_proj(b)
 
-A cell is the layer's graph for one token of each row: ``(x [B, 1, W], *state) -> (y, *state)``.
-Only what must wait for the previous token stays in the loop. The projections before and after it,
-which hold the weights, run once on all of the step's tokens as if each were a row.
+The frontend has left a ``recurrence`` node in each such layer's place, and captured the layer's
+*cell*: its graph for one token of each row, ``(x [B, 1, W], *state) -> (y, *state)``. ``scan``
+loops over a step's tokens, and skips those that ``real`` marks as padding.
+
+Only the work that must wait for the previous token stays in the loop. The matmuls with weights
+before and after it run once on all of the step's tokens, as if each token were a row.
 """
 
 import operator
@@ -27,9 +30,9 @@ from ..ir.nodes import TOKENS, arguments, aten, dtype, is_size, measure, sizes, 
 class Loop:
     """The part of a cell that runs token by token."""
 
-    inputs: list[Node]  # what it reads of the work before it
+    inputs: list[Node]  # the results of the earlier work that the loop reads
     state: list[Node]
-    outputs: list[Node]  # what the work after it reads
+    outputs: list[Node]  # the loop's results that the later work reads
     new_state: list[Node]
 
 
@@ -78,16 +81,18 @@ def _inline(emit: Emitter, node: Node, cell: fx.GraphModule, *, name: str, real:
 def _find_loop(
     cell: fx.GraphModule, *, x: Node, state: list[Node], y: Node, new_state: list[Node]
 ) -> Loop:
+    """Split a cell into the work before the loop, the loop, and the work after it."""
     from_input = graphs.descendants(cell, [x])
     from_state = graphs.descendants(cell, state)
     projections = {projection.node for projection in find_projections(cell)}
 
-    # Before the loop: all up to the projections that do not depend on the state.
+    # Before the loop: the projections that do not depend on the state, and all that they need.
     early = {x, *graphs.ancestors(projections - from_state)} & from_input
     if not all(map(_is_by_row, _read_outside(early))):
         early = {x}
 
-    # After it: all from those on that depend on the state, but do not go back into it.
+    # After the loop: the projections that depend on the state but do not feed the new state, and
+    # all that follows them.
     last = (projections & from_state) - set(graphs.ancestors(new_state))
     late = graphs.descendants(cell, last) - {cell.graph.output_node()}
     read_late = {n for user in late for n in user.all_input_nodes} & (from_input | from_state)
@@ -100,6 +105,7 @@ def _find_loop(
 
 
 def _read_outside(nodes: set[Node]) -> list[Node]:
+    """Return those of the nodes that some other node reads."""
     return [n for n in sorted(nodes) if not set(n.users) <= nodes]
 
 
@@ -109,6 +115,7 @@ def _is_by_row(node: Node) -> bool:
 
 
 def _as_graph(cell: fx.GraphModule, loop: Loop) -> fx.GraphModule:
+    """Return the loop's body: ``(*inputs, *state) -> (*outputs, *new_state)``."""
     graph = fx.Graph()
     copies = {n: graph.placeholder(n.name) for n in (*loop.inputs, *loop.state)}
     for rows in graphs.find(cell, aten.sym_size.int):

@@ -1,4 +1,8 @@
-"""The long-context tasks of ``sh-compile eval``: which ones to run, and the table of scores."""
+"""The long-context tasks of ``sh-compile eval``: which ones to run, and the table of scores.
+
+A *task* is a kind of question about a long document, which is built from the user's text. A
+*system* is one of the things compared: the original model, or a transformed one with its settings.
+"""
 
 import sys
 from argparse import Namespace

@@ -21,6 +21,7 @@ from .quality import Estimate, compare_logits
 
 MAX_ANSWER_TOKENS = 40
 MAX_SUMMARY_TOKENS = 128
+NGRAM = 4  # tokens; a run this long that comes twice in a summary counts as a repeat
 FULL = "full"  # the name of the system that is the original model, with its full cache
 
 
@@ -110,7 +111,7 @@ class _Scorer:
         replies = self.model.generate_until(suffixes, MAX_ANSWER_TOKENS, is_answered)
         for question, reply in zip(questions, replies, strict=True):
             text = self._decode(reply)
-            is_right = holds_answer(f"{text} ", question)
+            is_right = holds_answer(f"{text} ", question)  # the space ends the last word
             yield _Metric(question.task, float(is_right), question.depth, text)
 
     def score_quotations(self, questions: Sequence[Question]) -> Iterator[_Metric]:
@@ -170,8 +171,8 @@ def holds_answer(reply: str, question: Question) -> bool:
 
 
 def repeated_share(tokens: Ids) -> float:
-    """Return the share of the 4-grams that repeat an earlier one."""
-    grams = [tuple(tokens[i : i + 4]) for i in range(len(tokens) - 3)]
+    """Return the share of the n-grams that repeat an earlier one, as in a reply that loops."""
+    grams = [tuple(tokens[i : i + NGRAM]) for i in range(len(tokens) - NGRAM + 1)]
     return 1 - len(set(grams)) / len(grams) if grams else 0.0
 
 

@@ -29,8 +29,10 @@ from .recording import Recording, record
 
 NUM_TRIAL_BUDGETS = 7  # at which each head's cost is measured; it is interpolated between them
 MAX_PASSAGES = 6
+BUDGETS_PER_PASSAGE = 5  # a passage is so many mean budgets long, and no head gets more slots
 MAX_QUOTATIONS = 6  # at the end of a passage
 QUOTATION_TOKENS = 12
+TOKENS_PER_QUOTATION = 8 * QUOTATION_TOKENS  # so quotations take at most an eighth of a passage
 
 
 class _ExactRun(NamedTuple):
@@ -76,7 +78,8 @@ def calibrate_program(
 
     # A head may get any of `budgets`, but is measured only at `trials`.
     smallest = smallest_share(mean_budget, chunk, policy)
-    budgets = list(range(smallest, min(passages.shape[1], 5 * mean_budget), chunk))
+    largest = min(passages.shape[1], BUDGETS_PER_PASSAGE * mean_budget)
+    budgets = list(range(smallest, largest, chunk))
     indices = np.geomspace(1, len(budgets), NUM_TRIAL_BUDGETS).round().astype(int) - 1
     trials = sorted({budgets[index] for index in indices})
 
@@ -104,7 +107,7 @@ def _passages(program: Program, token_ids: Tensor, mean_budget: int) -> Tensor:
     tokens, _ = check_tokens(token_ids, None, program.bounds.vocab_size)
     length = min(tokens.shape[1], program.bounds.longest or tokens.shape[1])
     if len(tokens) == 1:
-        length = min(length, 5 * mean_budget)
+        length = min(length, BUDGETS_PER_PASSAGE * mean_budget)
         count = min(MAX_PASSAGES, tokens.shape[1] // length)
         starts = torch.linspace(0, tokens.shape[1] - length, count).long()
         tokens = tokens[0, starts[:, None] + torch.arange(length)]
@@ -123,7 +126,7 @@ def _with_quotations(passage: Tensor, generator: torch.Generator) -> Tensor:
     """
     passage = passage.clone()
     length = len(passage)
-    for number in range(min(MAX_QUOTATIONS, length // (8 * QUOTATION_TOKENS))):
+    for number in range(min(MAX_QUOTATIONS, length // TOKENS_PER_QUOTATION)):
         start = int(torch.randint(length // 2 - QUOTATION_TOKENS, (), generator=generator))
         end = length - number * QUOTATION_TOKENS
         passage[end - QUOTATION_TOKENS : end] = passage[start : start + QUOTATION_TOKENS]

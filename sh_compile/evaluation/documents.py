@@ -79,6 +79,10 @@ LOOK_ALIKES = (
 )
 BIRDS = ("heron", "swan", "falcon", "stork", "raven")
 COUNTS = ("two", "three", "four", "five", "six")
+TOKENS_PER_NEEDLE = 100  # at least, so that the haystack stays mostly real text
+MOST_NEEDLES = 20  # for the tasks that no list of words bounds
+FEWEST_REPEATS = 2  # the number that COUNTS begins with
+MEAN_REPEATS = 4
 QUOTE_PREFIX_TOKENS = 20  # the beginning of a quotation, which the model is given
 QUOTE_TARGET_TOKENS = 150  # the rest of it, which the model must produce
 
@@ -128,7 +132,8 @@ class DocumentBuilder:
 
     def look_alikes(self) -> Document:
         """Insert families of eight facts that differ in one word, and ask for each fact."""
-        num_families = max(self._num_needles(24) // len(COLOURS), 1)
+        num_needles = self._num_needles(most=len(LOOK_ALIKES) * len(COLOURS))
+        num_families = max(num_needles // len(COLOURS), 1)
         subjects = [
             family.format(colour) for family in LOOK_ALIKES[:num_families] for colour in COLOURS
         ]
@@ -174,12 +179,12 @@ class DocumentBuilder:
 
     def counts(self) -> Document:
         """Insert the same sentence two to six times, and ask how often it came."""
-        birds = BIRDS[: max(self._num_needles(20) // 4, 1)]
+        birds = BIRDS[: max(self._num_needles(MOST_NEEDLES) // MEAN_REPEATS, 1)]
         needles = []
         questions = []
         for bird in birds:
             index = self.rng.randrange(len(COUNTS))
-            count = index + 2
+            count = index + FEWEST_REPEATS
             needles += [f"A {bird} flew past."] * count
             text = f"How many times did a {bird} fly past?"
             questions.append(Question("count", text, answers=(COUNTS[index], str(count))))
@@ -193,7 +198,8 @@ class DocumentBuilder:
         if length < 2 * span:
             raise ValueError(f"passages of {length} tokens are too short to quote from")
         questions = []
-        for start in self._draw_positions(self._num_needles(20), end=length * 9 // 10 - span):
+        last_start = _before_last_tenth(length) - span
+        for start in self._draw_positions(self._num_needles(MOST_NEEDLES), end=last_start):
             quotation = self.haystack[start : start + span]
             question = Question(
                 "quotation",
@@ -210,12 +216,12 @@ class DocumentBuilder:
         return Document(self.haystack, [Question("summary", "Summarise the text above.")])
 
     def _num_needles(self, most: int) -> int:
-        """Allow one needle for 100 tokens, so that the haystack stays mostly real text."""
-        return min(max(len(self.haystack) // 100, 1), most)
+        """Return how many needles the haystack has room for, from 1 to ``most``."""
+        return min(max(len(self.haystack) // TOKENS_PER_NEEDLE, 1), most)
 
     def _draw_positions(self, count: int, end: int) -> list[int]:
         """Return one position in each of ``count`` equal ranges before ``end``, in random order."""
-        first = len(self.haystack) // 50
+        first = len(self.haystack) // 50  # most policies keep the first tokens, whatever they are
         positions = [
             first + int((i + self.rng.random()) * (end - first) / count) for i in range(count)
         ]
@@ -229,7 +235,7 @@ class DocumentBuilder:
         if num_kept < length // 4:
             raise ValueError(f"passages of {length} tokens are too short to plant facts in")
         tokens = self.haystack[:num_kept]
-        positions = self._draw_positions(len(encoded), end=num_kept * 9 // 10)
+        positions = self._draw_positions(len(encoded), end=_before_last_tenth(num_kept))
         for position, ids in sorted(zip(positions, encoded, strict=True), reverse=True):
             tokens[position:position] = ids
         return tokens, [position / num_kept for position in positions]
@@ -243,6 +249,11 @@ class DocumentBuilder:
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
+
+
+def _before_last_tenth(length: int) -> int:
+    """Return where a text's last tenth begins. Every policy keeps the newest tokens."""
+    return length * 9 // 10
 
 
 TASKS: dict[str, Callable[[DocumentBuilder], Document]] = {

@@ -21,7 +21,7 @@ from .prompts import Ids
 ShouldStop = Callable[[int, Ids], bool]  # (a prompt's index, its reply so far) -> whether it ends
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]  # as in transformers: (ids, logits) -> logits
 
-PADDING = -1
+PADDING = -1  # marks left padding in a batch of ids, until a mask is made from it
 
 
 def never_stop(index: int, reply: Ids) -> bool:
@@ -40,7 +40,8 @@ class PrefilledModel:
     def __init__(self, model: PreTrainedModel, document: Ids) -> None:
         self.model = model
         self.document = document
-        # The document's end is held back, so that recall cannot tell where the question begins.
+        # Recall, which brings evicted text back, searches by a prompt's last QUESTION tokens. So
+        # many are held back, or a short suffix would tell it just where the question begins.
         self.num_prefilled = max(len(document) - QUESTION, 1)
         tokens = self._left_padded([document[: self.num_prefilled]])
         self.cache = model(tokens, logits_to_keep=1, use_cache=True)[CACHE]

@@ -14,7 +14,7 @@ from ..integrations.model import BudgetedModel
 from ..ops.attention import whole_scores
 from .recording import record
 
-SNAPSHOTS = 96
+SNAPSHOTS = 96  # of the cache over a text, which are the rows of the plot
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,14 @@
-"""A model may spell one function in two ways, on either side of a length or at one length alone.
+"""Following a model past a branch on the length, if both sides compute the same.
 
-One that keeps a mask from an earlier call does: it reads the mask where that fits, and makes a new
-one elsewhere. A trace holds only up to such a branch, unless the next path computes the same.
+    if len(self.mask) < T:
+        self.mask = make_mask(T)
+
+A trace takes one side, and so holds only up to the branch. The next *path*, which is what the model
+does just past that length, is traced too. If it computes the same up to there, it replaces the
+first, and the limit is gone.
+
+A *canonical graph* runs one whole sequence, and has an ``attention`` node for each attention
+operation.
 """
 
 import contextlib
@@ -11,13 +18,15 @@ from torch import fx
 from ..passes import compute_the_same, compute_the_same_at, facts, pipeline
 from .model import Captured
 
-MOST_BRANCHES = 8
+MOST_BRANCHES = 8  # each costs an export
 
 
 def past_branches(captured: Captured, whole: fx.GraphModule) -> fx.GraphModule:
     """Return the canonical graph of the longest path that computes the same as all before it."""
     for _ in range(MOST_BRANCHES):
         found = facts(whole)
+        # Where something else, such as a table's end, sets a lower limit, the branch does not
+        # matter.
         if found.branch is None or found.branch.tokens != found.longest:
             break
         if (longer := _past_branch(captured, whole)) is None:
@@ -28,11 +37,12 @@ def past_branches(captured: Captured, whole: fx.GraphModule) -> fx.GraphModule:
 
 
 def _past_branch(captured: Captured, whole: fx.GraphModule) -> fx.GraphModule | None:
-    """Return the next path's graph, or None. Whatever goes wrong there, the shorter one holds."""
+    """Return the next path's graph, or None. After any failure, the shorter path's limit stands."""
     last = facts(whole).longest
     with contextlib.suppress(Exception):
         path = captured.tracer.trace(last + 1, may_be_alone=True)
         paths = [path]
+        # As after `if len(self.mask) == T`. The path that follows must compute the same there.
         if path.is_alone:
             paths.append(path := captured.tracer.trace(last + 2))
             if not compute_the_same_at(paths[0].graph, path.graph, last + 1):

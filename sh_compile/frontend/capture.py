@@ -1,4 +1,8 @@
-"""Capture a model's cache-free forward pass over one sequence, as a functional ATen graph."""
+"""Capture a model's forward pass over one sequence, without its cache, as a functional ATen graph.
+
+``torch.export`` does the tracing. This file turns its failures into refusals that name the model's
+own line, refuses a forward pass that keeps state, and gives the passes a plain ``GraphModule``.
+"""
 
 import inspect
 from collections.abc import Collection, Sequence
@@ -29,6 +33,7 @@ from .scratch import Assignment
 from .tracing import ASKS_FOR_VALUES
 from .values import refuse_questions
 
+# These may return their operand or a copy of it. `normalize` has rules for them.
 VIEW_OR_COPY = ("to", "type_as", "reshape", "contiguous", "dropout", "detach_")
 FIXES_LENGTH = (
     "it loops over the tokens or fixes their number. Compute all positions at once, as with "
@@ -51,14 +56,15 @@ def capture(
     length: int = EXAMPLE_LENGTH,
     is_fixed: bool = False,
 ) -> fx.GraphModule:
-    """Return ``forward(tokens [1, T]) -> logits``. Its facts say for which lengths it holds.
+    """Return the graph ``forward(tokens [1, T]) -> logits``, traced on ``length`` tokens.
 
-    With ``is_fixed``, T is no symbol but ``length`` itself.
+    The graph's facts say for which lengths it holds, within the ``limits`` that are known already.
+    With ``is_fixed``, T is no symbol but ``length`` itself. ``name`` is the model's, for messages.
     """
     for module in decoder.modules():
         if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder):
             _read_mask_as_given(module)
-    example = torch.arange(length, device=device_of(decoder))[None] % 2
+    example = torch.arange(length, device=device_of(decoder))[None] % 2  # in any vocabulary
     program = _export(decoder, (example,), None if is_fixed else ({1: Dim.DYNAMIC},), name)
     gm = _to_graph_module(program, name)
     (tokens,) = gm.graph.find_nodes(op="placeholder")
@@ -76,7 +82,7 @@ def capture(
 
 
 def capture_cell(cell: nn.Module, example: tuple[Any, ...], name: str) -> fx.GraphModule:
-    """Return ``forward(x [B, 1, W], *state) -> (y, *new state)``, for any number of rows."""
+    """Capture a recurrent layer's step, ``(x [B, 1, W], *state) -> (y, *new state)``, for any B."""
     shapes = tree_map(lambda _: {0: Dim.DYNAMIC}, example)
     gm = _to_graph_module(_export(cell, example, shapes, name), name)
     refuse_questions(gm)
@@ -89,7 +95,11 @@ def has_extreme_sizes(gm: fx.GraphModule) -> bool:
 
 
 def refuse_replaced_buffers(gm: fx.GraphModule, assigned: Collection[Assignment]) -> None:
-    """Refuse a forward pass that reads a buffer and stores another: that is state, and no table."""
+    """Refuse a forward pass that reads a buffer and then stores another in its place.
+
+    Such a buffer is state, such as a counter or a cache, and the graph would treat it as a
+    constant.
+    """
     replaced = {x.path for x in assigned if x.replaces_buffer}
     for node in ancestors([gm.graph.output_node()]):
         if node.op == "get_attr" and node.target in replaced:
@@ -135,13 +145,14 @@ def _refuse_writes(program: ExportedProgram) -> None:
         if (name := node.target.overloadpacket.__name__) in VIEW_OR_COPY:
             continue
         writes = alias.is_write and torch.Tag.inplace_view not in node.target.tags
+        # A "lifted tensor" is a literal, which each call makes anew.
         if writes and not path.startswith("lifted_tensor"):
             raise UnsupportedModelError(module_name(path), name, WRITES, lines.of_node(node))
         stored[node.name] = path
 
 
 def _is_functional(program: ExportedProgram) -> bool:
-    """Return whether it changes no tensor, and has only operations that ``normalize`` expects."""
+    """Return whether a program changes no tensor, and has only views that ``normalize`` knows."""
 
     def is_plain(target: Any) -> bool:
         if not isinstance(target, torch._ops.OpOverload):
@@ -193,6 +204,7 @@ def _is_input(node: fx.Node, specs: dict[str, Any]) -> bool:
 
 
 def _check_static(node: fx.Node, module: str, line: str) -> None:
+    """Refuse a subgraph, which ``torch.cond`` and its like store as an attribute."""
     operation = str(node.target)
     if node.op == "get_attr" and node.meta["val"] is None:
         raise UnsupportedModelError(module, operation, "it has control flow in its graph", line)
@@ -210,7 +222,11 @@ def _culprit(error: BaseException, root: nn.Module) -> str | None:
 
 
 def _read_mask_as_given(module: nn.Module) -> None:
-    """Keep torch's transformer stacks from comparing a mask with a causal one, untraceably."""
+    """Keep torch's transformer stacks from testing whether their mask is causal.
+
+    That test reads the mask's values, and cannot be traced. ``is_causal=False`` skips it, and the
+    mask is still applied.
+    """
     forward = module.forward
     hint = "is_causal" if isinstance(module, nn.TransformerEncoder) else "tgt_is_causal"
 

@@ -1,7 +1,8 @@
 """What ``torch.compiler.is_compiling()`` and ``is_exporting()`` say while a model is traced.
 
-A model that asks may take another path for a compiler, and the path to match is the one that it
-takes without. torch and transformers ask only to leave out checks that cannot be traced.
+A model may take another path for a compiler. The graph must match the path that the model takes
+when it is run as usual, so the model's own code is told False. torch and transformers ask only to
+leave out checks that cannot be traced, so they are told True.
 """
 
 import sys
@@ -14,9 +15,9 @@ def is_library(frame: FrameType) -> bool:
 
 
 class IsCompiling(int):
-    """An answer that equals False, and is false to the model's own code but true to libraries."""
+    """A result of ``is_compiling()``, whose truth depends on whose code tests it."""
 
-    was_asked = False  # by the model's own code
+    was_asked = False  # whether the model's own code has tested it
 
     def __bool__(self) -> bool:
         if is_library(sys._getframe(1)):

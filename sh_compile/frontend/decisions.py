@@ -1,8 +1,12 @@
-"""Python branches on values that depend on the tokens, as in a loop that skips idle experts.
+"""Answering Python branches on values that depend on the tokens, while a model is traced.
 
-A trace can follow only one side. Each such branch is a *decision*, and by default it is told that
-there is something to do: a test is true, a selection is not empty, and every expert has tokens.
-``paths.py`` then traces the other sides, and refuses the model unless all compute the same.
+    if (chosen == e).any():    # skips an idle expert
+
+A trace can follow only one side of such a branch, which is a *decision*. The default answer is that
+there is work to do: a test is true, a selection is not empty, and every expert has tokens. A
+decision that gets the other answer is *flipped*, and that answer implies an *absence*, such as
+"this mask is all zero". ``paths.py`` traces the flipped sides too, and refuses the model unless all
+compute the same.
 """
 
 import sys
@@ -23,7 +27,7 @@ from ..passes import Absence
 from . import lines, loops
 
 RANKINGS = ("topk", "argmax", "max", "sort", "argsort")
-MOST_AT_ONE_LINE = 4096  # in one call of a function; more would be a loop that never ends
+MOST_AT_ONE_LINE = 4096  # decisions in one call of a function; more mean a loop without end
 
 
 class EndlessLoopError(Exception):
@@ -33,6 +37,8 @@ class EndlessLoopError(Exception):
 
 @dataclass(frozen=True)
 class Decision:
+    """One branch on the tokens that a trace has met."""
+
     line: str  # FILE:NUMBER
     is_flipped: bool  # whether it got the other answer than the default
     absence: Absence[Tensor] | None  # what that other answer says about a tensor, if anything
@@ -48,21 +54,24 @@ class Constants(Protocol):
 
 
 class Decisions:
-    """Answers the decisions of a model's calls, and lists those of the last one."""
+    """Answers the decisions in a model's calls. ``made`` lists those of the last call."""
 
     def __init__(self, constants: Constants) -> None:
         self.constants = constants
+        # Is given a decision's number in the call and its line, and says whether to flip it.
         self.flips: Callable[[int, str], bool] = lambda number, line: False
-        self.inverted: set[str] = set()  # the lines at which the default answer makes it raise
+        self.inverted: set[str] = set()  # the lines where the default answer makes the model raise
         self.begin()
 
     def begin(self) -> None:
         """Forget the last call."""
         self.made: list[Decision] = []
-        self.impossible: list[Absence[Tensor]] = []  # what the answers took to hold always
-        self._experts = 0  # among how many the model has last ranked
-        self._negated = WeakTensorKeyDictionary()  # x, for `x == 0`
-        self._symbols: dict[sympy.Symbol, Absence[Tensor]] = {}  # what holds if one is 0
+        # The absences that the answers took for granted, which `paths.py` must prove.
+        self.impossible: list[Absence[Tensor]] = []
+        self._experts = 0  # the number of scores in the model's last top-k or argmax
+        self._negated = WeakTensorKeyDictionary()  # maps the tensor `x == 0` to x
+        # For each size that depends on the data, what it means if that size is 0.
+        self._symbols: dict[sympy.Symbol, Absence[Tensor]] = {}
         self._visits = Counter[tuple[FrameType, int]]()
 
     def call(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
@@ -75,12 +84,12 @@ class Decisions:
                 return not self._decide(Absence(self._negated[x]))
             return self._decide(Absence(x))
         options = {key for key, value in kwargs.items() if value is not None and value is not False}
+        # `for e in counts.nonzero()` and `for e in chosen.unique()` decide once for each expert.
         if len(args) == 1 and options <= {"sorted", "as_tuple"}:
             if name in ("nonzero", "where") and x.ndim == 1 and isinstance(x.shape[0], int):
                 found = self._experts_counted_in(x)
-                vector = self.constants.make(
-                    torch.tensor, found, dtype=torch.int64, device=x.device
-                )
+                like = {"dtype": torch.int64, "device": x.device}
+                vector = self.constants.make(torch.tensor, found, **like)
                 is_tuple = name == "where" or kwargs.get("as_tuple")
                 return (vector,) if is_tuple else self.constants.make(torch.unsqueeze, vector, 1)
             if name == "unique" and x.dtype == torch.int64 and self._experts:
@@ -100,13 +109,15 @@ class Decisions:
         if (if_zero := _tests_for_zero(expr)) is None:
             return self._decide(None)
         (symbol,) = expr.free_symbols
-        return self._decide(self._symbols.get(symbol)) != if_zero
+        is_positive = self._decide(self._symbols.get(symbol))
+        return not if_zero if is_positive else if_zero
 
     def _decide(self, absence: Absence[Tensor] | None) -> bool:
-        """Return False to say that the absence holds."""
+        """Make and record a decision. Return False if ``absence`` holds, and otherwise True."""
         frame = lines.asking_frame(sys._getframe())
         line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
         self._visits[frame, frame.f_lineno] += 1
+        # With the default answer, a `while` loop would never end.
         if loops.is_while(frame) or self._visits[frame, frame.f_lineno] > MOST_AT_ONE_LINE:
             raise EndlessLoopError
         is_flipped = self.flips(len(self.made), line)
@@ -137,11 +148,8 @@ class Decisions:
         if name in RANKINGS and x.ndim and x.is_floating_point() and isinstance(x.shape[-1], int):
             self._experts = x.shape[-1]
         is_zero_test = name in ("eq", "__eq__") and type(args[-1]) is int and args[-1] == 0
-        if (
-            is_zero_test
-            or name == "logical_not"
-            or (name == "__invert__" and x.dtype == torch.bool)
-        ):
+        is_negation = name == "logical_not" or (name == "__invert__" and x.dtype == torch.bool)
+        if is_zero_test or is_negation:
             self._negated[result] = x
         if isinstance(result, torch.SymInt):  # from item()
             for symbol in free_unbacked_symbols(result):

@@ -1,4 +1,4 @@
-"""Any model as a function from token ids to logits, on a copy that we may change."""
+"""Any model as a function from token ids to logits, on a copy that the compiler may change."""
 
 import contextlib
 import copy
@@ -11,13 +11,17 @@ from torch import Tensor, nn
 
 from ..errors import UnsupportedModelError
 
-SMALL_BUFFER = 2**14  # elements; larger ones are weights or tables, which no forward pass changes
+# A buffer of up to so many elements is copied, in case a forward pass writes to it. A larger one is
+# a weight or a table, and is shared.
+SMALL_BUFFER = 2**14
 
 CallModel = Callable[[nn.Module, Tensor], Any]
 
 
 def weight_sharing_copy(model: nn.Module) -> nn.Module:
-    """Return a copy in evaluation mode that shares the weights, and that we may change."""
+    """Return a copy in evaluation mode that shares the weights, and has its own attributes."""
+    # `deepcopy` takes what is in its memo as copied already. So weights stay shared, and each
+    # reference to a module leads to that module's copy.
     memo: dict[int, Any] = {}
     modules = list(model.modules())
     for module in modules:
@@ -77,7 +81,7 @@ class Decoder(nn.Module):
 
 
 def module_name(path: str) -> str:
-    """Return a module's path within a ``Decoder`` as the user knows it."""
+    """Return a module's path without the ``model.`` that a ``Decoder`` puts before it."""
     return path.removeprefix("model").removeprefix(".")
 
 

@@ -1,7 +1,7 @@
-"""``flex_attention`` as the plain operations that define it, for the passes to match as any other.
+"""``flex_attention`` as the plain operations that define it, which the passes match as any others.
 
-Its score and mask functions are written for single numbers. Given indices that broadcast, they
-compute all entries at once.
+Its ``score_mod`` and ``mask_mod`` are written for single numbers. Given indices that broadcast,
+they compute all entries at once.
 """
 
 import math
@@ -16,7 +16,7 @@ from torch.nn.attention import flex_attention as flex
 
 @dataclass
 class _Mask:
-    """A block mask's blocks only save work. What it hides is said by its function."""
+    """Stands in for a ``BlockMask``. Its blocks only save work, so ``mask_mod`` says it all."""
 
     mask_mod: Callable[..., Tensor]
 
@@ -43,6 +43,7 @@ def attend(
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    # The indices of the row, the head, the query and the key, each along its own dimension.
     at = [
         torch.arange(size, device=query.device).view(-1, *[1] * (3 - dim))
         for dim, size in enumerate(scores.shape)

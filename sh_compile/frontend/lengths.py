@@ -1,4 +1,8 @@
-"""For which lengths a trace holds, from the guards that tracing has left."""
+"""For which lengths a trace holds, from the guards that ``torch.export`` has left.
+
+A guard is a condition on the number of tokens, such as ``T <= 512``, under which the model takes
+the traced path.
+"""
 
 import sympy
 import torch
@@ -11,7 +15,11 @@ from ..report import Limit
 def traced_lengths(
     program: ExportedProgram, length: torch.SymInt
 ) -> tuple[Limit | None, tuple[int, ...]]:
-    """Return up to which length a trace holds, and the short lengths for which it may not."""
+    """Return the limit up to which a trace holds, or None if it has no limit.
+
+    Also return the lengths below the example's at which a guard fails. They are too few to refuse a
+    model for, so the numerical verifier runs each of them.
+    """
     symbol = length.node.expr
     env = length.node.shape_env
     guards = {guard.expr for guard in env.guards}

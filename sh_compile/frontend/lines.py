@@ -1,4 +1,8 @@
-"""Where in a model's own code something happened, as FILE:NUMBER."""
+"""Where in a model's own code something happened, as FILE:NUMBER, for the message of a refusal.
+
+The model's own code is any but that of sh_compile, torch, einops and Python's standard library. A
+function that finds no such line returns "".
+"""
 
 import dis
 import inspect
@@ -14,18 +18,19 @@ from torch import fx, nn
 
 from ..errors import first_line
 
+# Raised inside torch's tracer, these mean that it has a gap, and their text is of no use to a user.
 SLIPS = LookupError, AssertionError, AttributeError, StopIteration
 PACKAGE = Path(__file__).parents[1]
 LIBRARY = Path(torch.__file__).parent
 NOT_ITS_OWN = tuple(f"{folder}/" for folder in (PACKAGE, LIBRARY, LIBRARY.with_name("einops")))
-OUR_CALL = str(PACKAGE / "frontend" / "decoder.py")
-STANDARD = str(Path(inspect.__file__).parent)
+OUR_CALL = str(PACKAGE / "frontend" / "decoder.py")  # the file that calls the user's model
+STANDARD = str(Path(inspect.__file__).parent)  # Python's standard library
 
 
 def _innermost(frames: Iterable[tuple[str, object]]) -> str:
-    """Return the model's innermost line among frames that are given innermost first.
+    """Return the model's innermost line, from pairs of a file and a number, innermost first.
 
-    The frames past the nearest call of ours are the caller's, and not the model's.
+    The search stops at our call of the model, since the frames outside it belong to our caller.
     """
     for file, number in frames:
         if file == OUR_CALL:

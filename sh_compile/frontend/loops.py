@@ -1,8 +1,17 @@
 """Read the source around a decision, to see whether Python keeps a record of its answer.
 
-If it keeps none, one decision cannot change what the code does at another, except through tensors,
-which a trace shows. A few traces then stand for all combinations of answers. Whatever is not
-understood here counts as a record, and so does source that cannot be found.
+A *decision* is a Python branch on a value that depends on the tokens, such as ``if mask.any()``.
+
+    for e in range(n):                      for e in range(n):
+        if mask[e].any():                       if mask[e].any():
+            out += expert(e)                        used += 1
+
+The loop on the left keeps no record. One decision then cannot change what the code does at another,
+except through tensors, which a trace shows. So a few traces stand for all combinations of answers.
+The loop on the right keeps one, in ``used``.
+
+Code that is not understood here counts as keeping a record, and so does source that cannot be
+found.
 """
 
 import ast
@@ -12,11 +21,13 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
 
-# They leave a loop early or reach beyond the function's own variables.
+# These statements leave a loop early, or reach beyond the function's own variables.
 ESCAPES = ast.Break, ast.Return, ast.Yield, ast.YieldFrom, ast.Global, ast.Nonlocal, ast.Delete
 
 
 class _Place(NamedTuple):
+    """Where a line stands in its file's syntax tree."""
+
     function: ast.FunctionDef
     statements: list[ast.stmt]  # those that hold the line, from the outermost in
 
@@ -34,7 +45,11 @@ def is_assert(frame: FrameType) -> bool:
 
 
 def keeps_no_record(frame: FrameType, is_opaque: Callable[[object], bool]) -> bool:
-    """Return whether only opaque tensors outlive the code that a frame's decision guards."""
+    """Return whether only opaque values outlive the code that a frame's decision guards.
+
+    A value is opaque if Python can learn nothing from it but by another decision, as from a traced
+    tensor.
+    """
     place = _place(frame.f_code.co_filename, frame.f_lineno)
     if place is None or place.function.name != frame.f_code.co_name:
         return False
@@ -62,7 +77,10 @@ def _place(file: str, line: int) -> _Place | None:
 
 @functools.lru_cache(maxsize=256)
 def _outliving_names(file: str, line: int) -> frozenset[str] | None:
-    """Return the variables that the guarded code sets for later code; None if it does more."""
+    """Return the variables that the guarded code sets, and that later code or a later turn reads.
+
+    Return None if the code may keep a record in some other way.
+    """
     place = _place(file, line)
     assert place is not None
     if isinstance(place.statements[-1], ast.Assert):
@@ -77,6 +95,7 @@ def _outliving_names(file: str, line: int) -> frozenset[str] | None:
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node not in inside
     }
     read_first = set(_read_before_stored([region], set()))
+    # `seen[e] = True` changes `seen` without storing to its name.
     indexed = {
         name
         for node in inside
@@ -122,9 +141,11 @@ def _is_only_listed(value: ast.expr) -> bool:
 
 
 def _may_keep_a_record(node: ast.AST) -> bool:
+    """Return whether a syntax node may change more than a local variable or a tensor."""
     if isinstance(node, ast.Attribute):
         return isinstance(node.ctx, ast.Store)
-    if isinstance(node, ast.Expr):  # a call for its effect, which is fine if it is a tensor's
+    # A call for its effect, such as `append`. An in-place method, as `add_`, is a tensor's.
+    if isinstance(node, ast.Expr):
         called = node.value.func if isinstance(node.value, ast.Call) else None
         return called is not None and not getattr(called, "attr", "").endswith("_")
     if isinstance(node, ast.Call):

@@ -1,4 +1,4 @@
-"""From the user's model to all that the compiler needs of it: adapt it, then trace it."""
+"""The way into the frontend: adapt a copy of the user's model, and trace it."""
 
 from dataclasses import dataclass
 
@@ -21,16 +21,16 @@ class Captured:
     """A model as graphs, with what the compiler needs to know beside them."""
 
     description: Description
-    path: Path  # that the model takes on a short sequence
-    cells: list[fx.GraphModule]  # of its recurrent layers
-    weights: Weights
-    read: Reader  # gives the graphs' weights, which may be stand-ins
+    path: Path  # the graph of what the model does on a short sequence
+    cells: list[fx.GraphModule]  # each recurrent layer's graph for one token
+    weights: Weights  # gives the fingerprint by which a saved cache knows the model
+    read: Reader  # loads a weight, where the graphs hold stand-ins for those of a checkpoint
     original: Decoder | None  # to compare with; None if its weights are still in a checkpoint
-    tracer: Tracer  # for the paths of other lengths, and the proofs
+    tracer: Tracer  # traces other lengths, and proves that a graph holds for any batch
 
     @property
     def asked(self) -> frozenset[Tensor]:
-        """The constants whose values decided the model's path."""
+        """The model's tensors whose values its Python code has read to choose its path."""
         return self.tracer.asked
 
 
@@ -39,7 +39,8 @@ def capture_model(
 ) -> Captured:
     """Adapt a copy of the model and export it.
 
-    A rank of a sharded model names its device, and may then give a model without weights.
+    A rank of a sharded model gives ``rank_device``. Its model may then be on the meta device, and
+    the weights are read from the checkpoint later. ``call`` is the user's way to call the model.
     """
     checkpoint = _checkpoint(model, rank_device)
     model = model if checkpoint is None else checkpoint.model

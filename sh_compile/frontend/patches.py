@@ -32,14 +32,15 @@ from . import flex, lines, shape_cache, size_cache
 from .compiling import IsCompiling, is_library
 
 Function = Callable[..., Any]
+# An export replaces the built-in functions, so the real ones are kept here.
 PYTHON_MAX = max
 PYTHON_MIN = min
 
 # torch.compile holds this lock while it compiles, and so never reads a patched function. It also
 # saves and restores the same global flags as torch.export.
 LOCK = compile_lock
-OBJECTS_BETWEEN_COLLECTIONS = 100_000
-_caching = False  # read and written under the lock
+OBJECTS_BETWEEN_COLLECTIONS = 100_000  # the garbage collector's first threshold while tracing
+_caching = False  # whether the caches of shapes are in place; read and written under the lock
 
 
 @contextlib.contextmanager
@@ -77,7 +78,8 @@ def _collecting_seldom() -> Iterator[None]:
     """
     young, *older = gc.get_threshold()
     try:
-        gc.set_threshold(young and PYTHON_MAX(young, OBJECTS_BETWEEN_COLLECTIONS), *older)
+        if young:  # 0 means that the user has switched the collector off
+            gc.set_threshold(PYTHON_MAX(young, OBJECTS_BETWEEN_COLLECTIONS), *older)
         yield
     finally:
         gc.set_threshold(young, *older)
@@ -85,7 +87,7 @@ def _collecting_seldom() -> Iterator[None]:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Drop this thread's log messages, warnings and output to stderr. Failures are raised."""
+    """Drop this thread's log messages, warnings and output to stderr. Errors are still raised."""
     is_enabled = logging.Logger.isEnabledFor
 
     def only_critical(logger: logging.Logger, level: int) -> bool:
@@ -193,8 +195,8 @@ def answering_conditions(answer: Condition) -> Iterator[None]:
             given = answer(condition, frame) if is_ours else None
             return plain(condition) if given is None else given
 
-        # An export keeps an `assert` that it cannot decide, which it knows by the first frame that
-        # is not in its own files. So this frame must pass for one of those.
+        # An export turns an `assert` that it cannot decide into a node. It finds the `assert` in
+        # the first frame outside torch's own files, so this function must pass for torch's.
         asked.__code__ = asked.__code__.replace(co_filename=plain.__code__.co_filename)
         with _set(torch.SymBool, "__bool__", asked):
             yield
@@ -204,7 +206,9 @@ def answering_conditions(answer: Condition) -> Iterator[None]:
 def branching_on_extremes() -> Iterator[None]:
     """Make ``max`` and ``min`` of sizes branch in the model's own code, as Python's own do.
 
-    An export replaces them by functions that give a symbolic maximum or minimum.
+    An export replaces them by functions that give a symbolic maximum or minimum. A mask of
+    ``max(T, 64)`` rows then has a size that no pass can read. As a branch, each side has a plain
+    one.
     """
 
     def in_own_code(python: Function, exported: Function) -> Function:
@@ -261,6 +265,7 @@ def _by_thread(here: Function, elsewhere: Function) -> Function:
 
 @contextlib.contextmanager
 def _set(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute for all threads, and put back what was there."""
     with LOCK:
         had_own = name in vars(owner)
         own = vars(owner).get(name)
@@ -276,7 +281,7 @@ def _set(owner: object, name: str, value: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _replaced(owner: object, name: str, here: Function) -> Iterator[None]:
-    """Replace a function that its callers look up as an attribute."""
+    """Replace, for this thread, a function that its callers look up as an attribute."""
     with LOCK, _set(owner, name, _by_thread(here, getattr(owner, name))):
         yield
 
@@ -285,7 +290,11 @@ def _replaced(owner: object, name: str, here: Function) -> Iterator[None]:
 def _rewired(
     function: Any, here: Function | None = None, elsewhere: Function | None = None
 ) -> Iterator[None]:
-    """Replace the code of a function, which reaches callers that have imported it by name."""
+    """Replace a function's code, which also reaches callers that have imported it by name.
+
+    This thread then calls ``here``, and others ``elsewhere``. Each defaults to the function as it
+    was.
+    """
     with LOCK:
         code = function.__code__
         defaults = function.__kwdefaults__
@@ -315,6 +324,7 @@ def _warnings_ignored() -> Iterator[None]:
         def __subclasscheck__(cls, category: type) -> bool:
             return threading.get_ident() in threads
 
+    # A filter is (action, message, category, module, line). This category matches by thread.
     entry = ("ignore", None, MatchesHere("Here", (Warning,), {}), None, 0)
     filters: Any = warnings.filters
     try:

@@ -1,12 +1,17 @@
-"""Prove that the answers which a trace gave to a model's decisions change none of its logits.
+"""Prove that a model's branches on the tokens change none of its logits.
 
-The export has followed the *usual* path, on which every expert has tokens (``decisions.py``). Other
-paths are sketched, and each must compute what the usual one does if the selections that it skips
-are empty. A path may also end in the model's own ``raise``, but only if the model asks
-``torch.compiler.is_compiling()``, and so allows a compiler to leave its checks out.
+A *decision* is a Python branch on a value that depends on the tokens, such as ``if mask.any()``.
+The export has followed the *usual* path, on which every expert has tokens (``decisions.py``). A
+decision that gets the other answer is *flipped*.
 
-If Python keeps no record of any answer (``loops.py``), it is enough that each decision is flipped
-once without each other one. Otherwise every combination is sketched, if there are few enough.
+A *sketch* is a light trace of the model that is only read and never run (``frontend/sketch.py``).
+The other paths are sketched, and each must compute what the usual one does if the selections that
+it skips are empty. A path may also end in the model's own ``raise``. That is accepted only if the
+model asks ``torch.compiler.is_compiling()``, and so allows a compiler to leave its checks out.
+
+If Python keeps no record of any answer (``loops.py``), few paths are enough: for any two decisions
+of a line, one path flips the first and not the second. Otherwise every combination is sketched, if
+there are at most ``MOST_PATHS``.
 """
 
 import itertools
@@ -33,9 +38,13 @@ TOO_MANY = (
 
 
 def prove_paths(tracing: Tracing, exported: Sequence[Decision], name: str, shape: Example) -> None:
-    """Refuse the model unless all its paths compute what the one with these decisions does."""
+    """Refuse the model unless all its paths compute what the exported one does.
+
+    ``exported`` has the export's decisions, and ``shape`` says on which tokens to sketch.
+    """
     prover = _Prover(tracing, name, shape)
     usual = prover.usual_decisions
+    # The sketch stands for the export only if both have met the same decisions.
     if [x.line for x in usual] != [x.line for x in exported]:
         raise prover.refusal(DIFFERS, [*exported, *usual][0])
     is_settled = all(decision.is_independent for decision in usual) and prover.prove_in_pairs()
@@ -44,6 +53,8 @@ def prove_paths(tracing: Tracing, exported: Sequence[Decision], name: str, shape
 
 
 class _Prover:
+    """Sketches the usual path when it is made, and compares other paths with that one."""
+
     def __init__(self, tracing: Tracing, name: str, shape: Example) -> None:
         assert tracing.decisions is not None
         self.tracing = tracing
@@ -64,7 +75,10 @@ class _Prover:
         return UnsupportedModelError(self.name, "forward", reason, decision.line)
 
     def prove_in_pairs(self) -> bool:
-        """Flip the decisions of one line at a time. Return False if that uncovers other lines."""
+        """Flip the decisions of one line at a time.
+
+        Return False if a path has a decision at a new line, or one of which Python keeps a record.
+        """
         counts = Counter(decision.line for decision in self.usual_decisions)
         for line, count in counts.items():
             for visits in _separating(count):
@@ -105,7 +119,8 @@ class _Prover:
         made = self.decisions.made
         flipped = [decision for decision in made if decision.is_flipped]
         culprit = (flipped or self.usual_decisions)[0]
-        # On a path with a test of its own, other sizes may take yet another.
+        # If this path tests a size that the usual one does not, other sizes may lead to yet another
+        # path, which no sketch here would show.
         backed = {x for x in sketcher.guards | self.tracing.tested if _is_on_sizes(x)}
         if not backed <= self.usual.guards | self.usual_tests:
             raise self.refusal(DIFFERS, culprit) from failure
@@ -125,9 +140,10 @@ def _is_on_sizes(condition: sympy.Basic) -> bool:
 
 
 def _separating(count: int) -> Iterator[set[int]]:
-    """Yield few sets of the numbers below ``count``, so that each is in one without each other.
+    """Yield few sets of the numbers below ``count``. For any a and b, one set has a but not b.
 
-    Each number gets another half of the sets, and no half lies within another.
+    Each number is put into a different half of the sets. No half lies within another, so a has a
+    set that b lacks. About log2(count) sets are enough.
     """
     sets = next(n for n in itertools.count(1) if math.comb(n, (n + 1) // 2) >= count)
     halves = list(itertools.islice(itertools.combinations(range(sets), (sets + 1) // 2), count))
@@ -136,9 +152,11 @@ def _separating(count: int) -> Iterator[set[int]]:
 
 
 def _at_visits(line: str, visits: Collection[int]) -> Callable[[int, str], bool]:
+    """Return a rule that flips the decisions at a line whose turns there are in ``visits``."""
     counter = itertools.count()
     return lambda number, at: at == line and next(counter) in visits
 
 
 def _at_numbers(numbers: Collection[int]) -> Callable[[int, str], bool]:
+    """Return a rule that flips the decisions of these numbers, counted over the whole call."""
     return lambda number, at: number in numbers

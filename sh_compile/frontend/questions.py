@@ -1,8 +1,12 @@
 """What a model's Python code is told when it asks for the values in a tensor that is being traced.
 
-A value that follows from the model's constants alone is computed. So is one that follows from a
-tensor with one number throughout (``uniform.py``). A value that depends on the tokens has no
-answer, unless the trace is allowed to choose one (``decisions.py``).
+    if self.scale.item() > 1:       # follows from the model's constants, and is computed
+    if attention_mask.all():        # follows from a tensor of ones (uniform.py)
+    if (chosen == e).any():         # depends on the tokens (decisions.py)
+
+A traced tensor is fake, and has no values. So for each one that follows from constants alone, a way
+to compute it is kept. The third kind of question has no true answer. The trace fails on it, unless
+``decisions`` has been set to choose one.
 """
 
 import contextlib
@@ -22,6 +26,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from . import uniform
 from .decisions import Decisions
 
+# The methods that turn a tensor's values into Python's.
 QUESTIONS = (
     "__bool__",
     "__int__",
@@ -34,7 +39,9 @@ QUESTIONS = (
     "equal",
     "allclose",
 )
+# Functions that would give another result if they were computed again.
 UNREPEATABLE = re.compile(r"rand|^normal$|bernoulli|multinomial|dropout|empty")
+# Such as `add_`, `__iadd__` and `__setitem__`.
 IN_PLACE = re.compile(
     r"[^_]_$|^__(setitem|i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor))__$"
 )
@@ -61,9 +68,9 @@ class Questions(TorchFunctionMode):
     @contextlib.contextmanager
     def answered(self) -> Iterator[None]:
         """Surround one call of the model, whose tensors may by now have been swapped for fakes."""
-        self.known = WeakTensorKeyDictionary()
-        self.entries = WeakTensorKeyDictionary()  # of the uniform tensors
-        self.versions = WeakTensorKeyDictionary()  # at which either of those was noted
+        self.known = WeakTensorKeyDictionary()  # a `Known` for each tensor of constants
+        self.entries = WeakTensorKeyDictionary()  # the one number in each uniform tensor
+        self.versions = WeakTensorKeyDictionary()  # each tensor's version when it was noted
         self.written = set[torch.UntypedStorage]()
         for place, x in _tensors(self.model):
             if (real := self.real.get(place)) is not None:
@@ -76,7 +83,8 @@ class Questions(TorchFunctionMode):
         kwargs = kwargs or {}
         if name in ("__getitem__", "__setitem__"):
             args = args[0], tree_map_only(Tensor, self._as_index, args[1]), *args[2:]
-        if IN_PLACE.search(name) or "out" in kwargs:  # in inference mode, no version shows it
+        # After a write, what was known of a tensor is stale. Inference mode has no version counter.
+        if IN_PLACE.search(name) or "out" in kwargs:
             targets = tree_leaves(kwargs.get("out", args[:1]))
             self.written |= {x.untyped_storage() for x in targets if isinstance(x, FakeTensor)}
         if (answer := uniform.answer(name, args, self._entry)) is not None:
@@ -87,6 +95,7 @@ class Questions(TorchFunctionMode):
         return result
 
     def _call(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        """Make a call, or answer it if it is a question. Note its results if they are constants."""
         given = tree_leaves((args, kwargs))
         tensors = [x for x in given if isinstance(x, Tensor)]
         known = {id(x): found for x in tensors if (found := self._known(x)) is not None}
@@ -153,6 +162,7 @@ def _constant(x: Tensor) -> Known:
 
 
 def _tensors(model: nn.Module) -> Iterator[tuple[tuple[int, str], Tensor]]:
+    """Yield each tensor that a module holds, after the module's id and the tensor's name."""
     for module in model.modules():
         held = {**vars(module), **module._buffers, **module._parameters}
         yield from (((id(module), name), x) for name, x in held.items() if isinstance(x, Tensor))

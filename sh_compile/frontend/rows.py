@@ -1,7 +1,8 @@
 """Prove that a model gives each row of a batch the logits that it gives the row alone.
 
-The export is of one row, and says nothing about that. So the model is sketched with a symbolic
-number of rows, and ``verify_rows`` reads the sketch. A model that has no such sketch is refused.
+The export is of one row, and says nothing about that. So the model is traced again with a symbolic
+number of rows, as a *sketch*: a light trace that is only read (``sketch.py``). ``verify_rows`` then
+checks each of its operations. A model that takes batches but has no such sketch is refused.
 """
 
 from collections.abc import Collection
@@ -27,8 +28,10 @@ from .patches import quietly
 from .sketch import Example, Sketch, Sketcher
 from .tracing import Tracing
 
-EXAMPLE_ROWS = 7, 11  # the second shows whether the model only branches at the first
-MOST_ROWS = 2**16
+# A trace fixes the number of rows if the model happens to compare it with an equal size. The second
+# number tells that from a model that always fixes it.
+EXAMPLE_ROWS = 7, 11
+MOST_ROWS = 2**16  # a trace's guards must hold up to so many rows
 UNPROVED = (
     "so sh_compile cannot show that a row's logits do not depend on the other rows of its batch. "
     "If each row is meant to be computed alone, say so, as in "
@@ -45,6 +48,8 @@ def prove_rows(
         try:
             verify_rows(sketch.graph)
         except NoRuleError as error:
+            # An operation without a rule may consist of others that have one. Trace again, in
+            # parts.
             target = error.node.target
             is_composite = isinstance(target, torch._ops.OpOverload) and target._can_decompose()
             if not is_composite or target in decomposed:
@@ -59,17 +64,18 @@ def prove_rows(
 def _sketch(
     tracing: Tracing, original: Decoder | None, name: str, length: int, decomposed: Collection[Any]
 ) -> Sketch | None:
-    """Return a sketch that holds for any number of rows from 2 on, or None if all of them fail."""
+    """Return a sketch that holds for any number of rows from 2 on, or else refuse the model.
+
+    Return None if the model itself fails on every batch.
+    """
     for rows in EXAMPLE_ROWS:
         sketcher = Sketcher(Example(rows, length), decomposed)
         try:
             sketch = sketcher.trace(tracing.decoder, name)
         except Exception as error:
-            if (
-                _hold_for_any_rows(sketcher.guards)
-                and original
-                and _fails_on_batches(original, length)
-            ):
+            # If the way to the error did not depend on the number of rows, all batches take it.
+            is_for_any_rows = _hold_for_any_rows(sketcher.guards)
+            if is_for_any_rows and original and _fails_on_batches(original, length):
                 return None
             reason = f"it cannot be traced on a batch ({lines.describe_failure(error)}), {UNPROVED}"
             raise UnsupportedModelError(name, "forward", reason, lines.of_error(error)) from error
@@ -107,9 +113,14 @@ def _fails_on_batches(original: Decoder, length: int) -> bool:
 def _prove_single_row(
     tracing: Tracing, sketch: Sketch, name: str, length: int, decomposed: Collection[Any]
 ) -> None:
-    """Sketch the path that the model's own tests choose for one row, which the export has taken."""
+    """Refuse a model that computes something else for one row than for several.
+
+    Tracing assumes that a symbolic size is not 1, so the sketch says nothing of ``if rows == 1``.
+    Such tests are forced to their result for one row, and that path must compute the same.
+    """
 
     def for_one_row() -> dict[sympy.Basic, bool]:
+        """Return the last call's tests that differ between one row and two, as for one row."""
         on_rows = (test for test in tracing.tested if test.free_symbols == {sketch.rows})
         values = {test: [bool(test.subs(sketch.rows, n)) for n in (1, 2)] for test in on_rows}
         return {test: one for test, (one, two) in values.items() if one != two}

@@ -1,7 +1,7 @@
-"""What a forward pass stores for later calls, such as a mask that it makes on first use.
+"""Undoing what a traced forward pass stores for later calls, such as a mask made on first use.
 
-A trace would leave fake tensors there, on which the next trace fails. If they are in a global
-variable or in a class, the user's own model would fail on them too.
+A trace would leave fake tensors in those places, on which the next trace fails. Global variables
+and classes are shared with the user's own model, which would then fail too.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ class Assignment(NamedTuple):
     """An attribute of a module that the forward pass has set."""
 
     path: str  # with the attribute's name as its last part
-    replaces_buffer: bool  # whether a buffer of the same type was there before
+    replaces_buffer: bool  # whether a buffer of the same dtype was there before
 
 
 @contextlib.contextmanager
@@ -41,7 +41,8 @@ def restored(model: nn.Module, assigned: set[Assignment]) -> Iterator[None]:
             assigned.update(_assignments(path, module, before[path]))
         for snapshot in own:
             snapshot.restore()
-        for snapshot in shared:  # another thread may have changed these, for its own reasons
+        # Another thread may have changed these for its own reasons, so only a trace's are undone.
+        for snapshot in shared:
             if snapshot.has_gained_traced_values():
                 snapshot.restore()
 
@@ -53,10 +54,9 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
 def _assignments(path: str, module: nn.Module, before: dict[str, Any]) -> Iterator[Assignment]:
     for name, new in _attributes(module).items():
         if name not in before or new is not before[name]:
-            old = before.get(name)
-            is_alike = (
-                isinstance(old, Tensor) and isinstance(new, Tensor) and old.dtype == new.dtype
-            )
+            old: Any = before.get(name)
+            are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
+            is_alike = are_tensors and old.dtype == new.dtype  # a mere cast keeps no state
             yield Assignment(f"{path}.{name}".lstrip("."), is_alike and name in module._buffers)
 
 
@@ -88,7 +88,8 @@ def _is_container(x: object) -> bool:
         return len(x) <= LARGEST  # type: ignore[arg-type]
     if issubclass(kind, type):
         return not _is_library(x)  # type: ignore[arg-type]
-    return not issubclass(kind, nn.Module) and not _is_library(kind) and kind.__dictoffset__ != 0
+    has_attributes = kind.__dictoffset__ != 0
+    return has_attributes and not issubclass(kind, nn.Module) and not _is_library(kind)
 
 
 def _entries(container: Any) -> dict[Any, Any]:
@@ -98,7 +99,9 @@ def _entries(container: Any) -> dict[Any, Any]:
 
 
 def _is_traced(x: object) -> bool:
-    return any(map(_is_traced, x)) if type(x) in (tuple, list) else issubclass(type(x), TRACED)  # type: ignore[call-overload]
+    if type(x) in (tuple, list):
+        return any(map(_is_traced, x))  # type: ignore[call-overload]
+    return issubclass(type(x), TRACED)
 
 
 class _Snapshot:

@@ -1,11 +1,12 @@
-"""Remembers the shapes of the results of operations on fake tensors.
+"""A cache of the shapes that operations on fake tensors give, which makes tracing faster.
 
 With symbolic sizes, torch takes a millisecond or more to work out one result, and a model repeats
 the same operations in every layer and in every trace. torch's own cache lasts for one trace, and
-with several symbolic sizes it costs more than it saves.
+with several symbolic sizes it costs more than it saves. ``patches.py`` puts this one in its place.
 
-An operation may also add a guard to the shape environment, or rest on an earlier one. So the key
-holds all that the environment knows, and a call that adds to it is never remembered.
+An operation may add a guard to the trace's ``ShapeEnv``, or its result may rest on an earlier
+guard. So the key holds all that the environment knows, and a call that adds to that is never
+cached.
 """
 
 import functools
@@ -26,7 +27,7 @@ from . import size_cache
 
 Dispatch = Callable[..., Any]
 
-MOST_RESULTS = 50_000
+MOST_RESULTS = 50_000  # at so many, the cache is emptied
 CONSTANTS = {int, float, bool, str, type(None), torch.dtype, torch.device}
 CONSTANTS |= {torch.layout, torch.memory_format}
 IMPURE = {torch.Tag.data_dependent_output, torch.Tag.inplace_view}
@@ -38,7 +39,7 @@ class _UncacheableError(Exception):
 
 @dataclass(frozen=True)
 class _GivenSize:
-    """A size of a result that is the very size of an operand, by its number among them."""
+    """A result's size that is the same object as an operand's, by its number in ``_Operands``."""
 
     number: int
 
@@ -56,6 +57,7 @@ class _Operands:
         self.numbers: dict[int, int] = {}  # of the sizes, by the identity of their nodes
 
     def describe(self, x: Any) -> object:
+        """Return an argument as a part of the key, and note the tensors and sizes in it."""
         kind = type(x)
         if kind in CONSTANTS:
             return kind, x  # because 1 == 1.0 == True
@@ -82,6 +84,7 @@ class _Operands:
         return size_cache.describe(node)
 
     def store_size(self, size: Any) -> _Size:
+        """Return a result's size in a form that holds for any call with the same key."""
         if type(size) is int:
             return size
         if id(size.node) in self.numbers:
@@ -91,6 +94,7 @@ class _Operands:
         return size_cache.stored(size.node)
 
     def restore_size(self, size: _Size) -> int | SymInt:
+        """Return a stored size as one of this call."""
         if isinstance(size, int):
             return size
         if isinstance(size, _GivenSize):
@@ -121,6 +125,7 @@ class _Result:
         ]
         offset = operands.store_size(x.storage_offset())
         base = operands.tensors[bases[0]] if bases else None
+        # `restore` can only make a new tensor, or a plain view of one operand.
         if len(bases) > 1 or (base is None and offset != 0):
             raise _UncacheableError
         if x is not base and (x.requires_grad or (base is not None and base.dtype != x.dtype)):
@@ -136,6 +141,7 @@ class _Result:
         )
 
     def restore(self, operands: _Operands) -> FakeTensor:
+        """Return a new fake tensor like the stored one, for this call's operands."""
         base = None if self.base is None else operands.tensors[self.base]
         if base is not None and self.is_base:
             return base
@@ -213,7 +219,7 @@ def _is_pure(op: Any) -> bool:
 
 
 def _check_plain(x: Any, mode: FakeTensorMode) -> None:
-    """Raise unless a tensor is told in full by its type, device, sizes and strides."""
+    """Raise unless a tensor's dtype, device, sizes and strides describe it in full."""
     if type(x) is not FakeTensor or x.fake_mode is not mode or x.constant is not None:
         raise _UncacheableError
     if x.layout != torch.strided or x.is_conj() or x.is_neg():
@@ -223,7 +229,8 @@ def _check_plain(x: Any, mode: FakeTensorMode) -> None:
 def _state(env: ShapeEnv) -> object:
     """Return a token that two environments share only if they know the same about their sizes."""
     ranges = tuple(env.var_to_range.items())
-    progress = ranges, len(env.guards), env._get_key()  # all but the ranges only ever grow
+    # A quick test of whether the environment has changed. Apart from the ranges, it only grows.
+    progress = ranges, len(env.guards), env._get_key()
     last, token = _last_state.get(env, (None, None))
     if progress != last:
         asserted = (x.expr for some in env.deferred_runtime_asserts.values() for x in some)

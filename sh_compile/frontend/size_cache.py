@@ -1,7 +1,8 @@
-"""Remembers the results of arithmetic on symbolic sizes.
+"""A cache of the results of arithmetic on symbolic sizes, which makes tracing faster.
 
 torch works out the shape of a traced result by adding, multiplying and comparing symbolic sizes,
-dozens of times for each operation. The same few expressions come again and again.
+dozens of times for each operation, and each goes through sympy. The same few expressions come again
+and again. ``patches.py`` puts this cache in place.
 """
 
 from collections.abc import Callable
@@ -28,9 +29,10 @@ def cached(name: str, operation: Operation) -> Operation:
 
     def compute(left: SymNode, right: SymNode) -> SymNode:
         env = left.shape_env
-        # A tracer must see the operation. A size that has no example value may still be renamed.
+        # A tracer that records arithmetic on sizes must see the operation.
         if env is None or type(right) is not SymNode or left.fx_node or get_proxy_mode():
             return operation(left, right)
+        # A size without an example value depends on the data, and torch may still rename it.
         if left._hint is None or right._hint is None:
             return operation(left, right)
         key = describe(left), describe(right)

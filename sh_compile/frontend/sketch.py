@@ -1,7 +1,11 @@
 """A light trace of a model, with a symbolic number of rows, of tokens, or of both.
 
-A *sketch* is only read, never run. So it need not be functional, and is quicker than an export.
-Writes in place stay in it, and an ``overwritten`` node marks a tensor whose memory they changed.
+Such a *sketch* serves the proofs that an export of one row cannot give: that rows are independent
+(``rows.py``), and that branches on the tokens change nothing (``paths.py``). It is only read, never
+run. So it need not be functional, and is quicker than an export.
+
+Writes in place stay in it. When a tensor is read after a write to another view of its memory, a
+node ``overwritten(tensor, write)`` shows that dependence.
 """
 
 import contextlib
@@ -40,14 +44,20 @@ class Example:
 
 @dataclass(frozen=True)
 class Sketch:
+    """The result of ``Sketcher.trace``."""
+
     graph: fx.GraphModule  # forward(tokens) -> logits
     rows: sympy.Expr  # a number if the trace holds for the example's rows alone
-    guards: frozenset[sympy.Basic]  # the conditions on sizes under which it holds
-    nodes: dict[int, Node]  # the first of each tensor, by its id
+    guards: frozenset[sympy.Basic]  # the conditions on sizes under which the trace holds
+    nodes: dict[int, Node]  # the first node of each traced tensor, by the tensor's id
     written: Collection[int]  # the storages that were changed in place
 
     def about_node(self, absence: Absence[Tensor]) -> Absence[Node] | None:
-        """Return a statement about a tensor as one about its node, if it has only one value."""
+        """Turn a statement about a traced tensor into one about its node.
+
+        Return None if the tensor has no node, or was written to, so that its values may have
+        changed.
+        """
         x = absence.of
         if id(x) not in self.nodes or (_storage(x) in self.written and not absence.is_empty):
             return None
@@ -64,16 +74,17 @@ class Sketcher(TorchDispatchMode):
         self.decomposed = decomposed
         self.env = symbolic_shapes.ShapeEnv()
         self.graph = fx.Graph()
-        self.modules = [""]
+        self.modules = [""]  # the paths of the modules that are running, the innermost last
         self.nodes: dict[int, Node] = {}  # by the tensor's id; the node keeps the tensor alive
         self.first_nodes: dict[int, Node] = {}
-        self.writes: dict[int, Node] = {}  # the last one to each storage
+        self.writes: dict[int, Node] = {}  # the last write to each storage
 
     @property
     def guards(self) -> frozenset[sympy.Basic]:
         return frozenset(guard.expr for guard in self.env.guards)
 
     def trace(self, decoder: Decoder, name: str) -> Sketch:
+        """Run the decoder on fake tokens, and record its operations. ``name`` is for messages."""
         fake = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True, static_shapes=True)
         tokens = self._tokens(fake, device_of(decoder))
         self._note(self.graph.placeholder("tokens"), tokens)
@@ -124,7 +135,7 @@ class Sketcher(TorchDispatchMode):
                 self.writes[_storage(result)] = node
         if isinstance(result, torch.SymInt) and op is aten.item.default:
             if (most := upper_bound(self._read(args[0]))) is not None:
-                torch._check(result <= most)  # as the model may assert
+                torch._check(result <= most)  # so that the model's own assert of that passes
         return result
 
     def _read(self, x: Tensor) -> Node:

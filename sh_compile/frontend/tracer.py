@@ -1,4 +1,8 @@
-"""Export a path through a model, and prove what the export of one row cannot show."""
+"""Export the path that a model takes at some length, and prove what that export cannot show.
+
+An export is of one row, and takes one side of each branch. ``Tracer.prove`` shows that it holds for
+each row of a batch, and for any tokens.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,8 +30,8 @@ class Path:
 
     graph: fx.GraphModule
     length: int
-    is_alone: bool  # whether it takes it at no other length, so that the graph's sizes are fixed
-    decisions: Sequence[Decision]
+    is_alone: bool  # whether no other length has this path, so that the graph's sizes are fixed
+    decisions: Sequence[Decision]  # the branches on the tokens' values that lie on the path
 
 
 class Tracer:
@@ -36,7 +40,7 @@ class Tracer:
     def __init__(
         self, decoder: Decoder, name: str, limits: Sequence[Limit], original: Decoder | None
     ) -> None:
-        """``original`` is the model as it can be run, if its weights are at hand."""
+        """``original`` is the model as the user runs it, or None if its weights are not loaded."""
         self.tracing = Tracing(decoder)
         self.name = name
         self.limits = limits
@@ -44,11 +48,12 @@ class Tracer:
 
     @property
     def asked(self) -> frozenset[Tensor]:
-        """The constants whose values have decided a path so far."""
+        """The model's tensors whose values its Python code has read to choose a path."""
         questions = self.tracing.questions
         return frozenset(questions.asked if questions else ())
 
     def trace_first(self) -> Path:
+        """Export the path for a short sequence, or refuse the model with the true reason."""
         try:
             return self.trace(EXAMPLE_LENGTH)
         except UnsupportedModelError as error:
@@ -60,6 +65,10 @@ class Tracer:
             raise
 
     def trace(self, length: int, may_be_alone: bool = False) -> Path:
+        """Export the path for ``length`` tokens, with as many tries as ``Tracing`` has fallbacks.
+
+        With ``may_be_alone``, a path that holds for just this length is accepted.
+        """
         tracing = self.tracing
         is_alone = False
         while True:
@@ -72,7 +81,8 @@ class Tracer:
                 elif not tracing.fall_back(error):
                     raise
                 continue
-            # As in make_mask(max(T, 2 * size)). Each side of that is a path of its own.
+            # As in `self.mask = make_mask(max(T, 2 * size))`. Each side of the `max` is a path of
+            # its own, so the model is traced again with `max` as a branch.
             if tracing.assigned and has_extreme_sizes(graph) and not tracing.branches_on_extremes:
                 tracing.branches_on_extremes = True
                 continue
@@ -90,6 +100,7 @@ class Tracer:
             prove_paths(self.tracing, path.decisions, self.name, shape)
 
     def _holds_size(self, size: int) -> bool:
+        """Return whether the model keeps a tensor that has a dimension of this size."""
         modules = self.tracing.decoder.modules()
         values = (x for m in modules for x in (*vars(m).values(), *m._buffers.values()))
         return any(isinstance(x, Tensor) and size in x.shape for x in values)

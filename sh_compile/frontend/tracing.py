@@ -1,4 +1,9 @@
-"""How a model is called while it is traced, and what to fall back on when that fails."""
+"""How a model is called while it is traced, and what to fall back on when the trace fails.
+
+The first try is plain. If the model's code asks for a tensor's values, the next try answers what
+follows from constants (``questions.py``). The one after that also chooses answers that depend on
+the tokens (``decisions.py``). Each fallback makes tracing slower, and most models need none.
+"""
 
 import contextlib
 from collections.abc import Mapping
@@ -20,18 +25,18 @@ ASKS_FOR_VALUES = "its Python code branches or loops on the values in a tensor"
 
 
 class Tracing:
-    """Its ``decoder`` calls a model so that it can be traced. It notes what the calls show."""
+    """Wraps a model as ``decoder``, which can be traced, and notes what its calls show."""
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = Decoder(decoder.model, self._call)
         self._own_call = decoder.call
         self.is_compiling = IsCompiling()
-        self.assigned: set[scratch.Assignment] = set()  # by the calls since it was cleared
-        self.tested: set[sympy.Basic] = set()  # by the model's own code, in the last call
-        # What a trace may ask for:
+        self.assigned: set[scratch.Assignment] = set()  # the attributes that calls have set
+        self.tested: set[sympy.Basic] = set()  # the conditions on sizes in the model's last call
+        # Set by whoever traces:
         self.forced: Mapping[sympy.Basic, bool] = {}  # answers to conditions on sizes
-        self.branches_on_extremes = False
-        # What has been fallen back on:
+        self.branches_on_extremes = False  # whether `max` and `min` of sizes are branches
+        # Set by `fall_back`:
         self.questions: Questions | None = None
 
     @property
@@ -46,7 +51,7 @@ class Tracing:
         if error.reason == ASKS_FOR_VALUES and self.questions and self.decisions is None:
             self.questions.decisions = Decisions(self.questions)
             return True
-        # As after `if x.isnan().any(): raise`, where the default answer is the unusual one.
+        # In `if x.isnan().any(): raise`, the default answer of True is the unusual one.
         decisions = self.decisions
         if decisions and decisions.made and lines.raised_on_purpose(error.__cause__ or error):
             if (line := decisions.made[-1].line) not in decisions.inverted:
@@ -69,12 +74,14 @@ class Tracing:
             return self._own_call(model, tokens)
 
     def _condition(self, condition: torch.SymBool, frame: FrameType) -> bool | None:
-        # An export keeps an assertion on a count, and `values.py` judges it.
+        """Answer a condition on sizes that code outside torch tests. None leaves it to torch."""
+        # An `assert` on a count is left to the export, which keeps it for `values.py` to judge.
         if self.decisions and (self.is_compiling.was_asked or not loops.is_assert(frame)):
             if (decided := self.decisions.condition(condition)) is not None:
                 return decided
         if is_library(frame):
             return None
-        # Tracing takes a size not to be 1, and leaves no guard that would show such a test.
+        # Tracing assumes that a size is not 1, and leaves no guard for `if rows == 1`. So the tests
+        # are noted here, for `rows.py`.
         self.tested.add(condition.node.expr)
         return self.forced.get(condition.node.expr)

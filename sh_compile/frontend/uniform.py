@@ -1,7 +1,8 @@
 """Tensors whose entries are all the same number, such as the attention mask of ones that we supply.
 
 Their sizes are symbolic, so they cannot be computed as other constants are. But a model may ask
-``mask.all()``, ``0 in mask`` or ``mask.sum() == mask.numel()``, and one entry gives the answer.
+``mask.all()``, ``0 in mask`` or ``mask.sum() == mask.numel()``, and that one number gives the
+answer. So the number, called the tensor's *entry*, is followed through the model's calls.
 """
 
 import math
@@ -16,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 Entry = bool | int | float | torch.SymInt | torch.SymBool
-EntryOf = Callable[[Tensor], Entry | None]
+EntryOf = Callable[[Tensor], Entry | None]  # None for a tensor that is not known to be uniform
 
 FILLS = {"ones": 1, "zeros": 0}
 # Each entry of the result is an entry of the first operand.
@@ -88,6 +89,7 @@ def _entry(func: Any, args: Any, kwargs: Any, result: Tensor, entry_of: EntryOf)
         return entry
     if name in ("sum", "count_nonzero") and isinstance(entry, int | float) and entry in (0, 1):
         count = math.prod(args[0].shape) // math.prod(result.shape)
+        # A narrower float would round a long count.
         is_exact = result.dtype in (torch.int64, torch.float64)
         return count * int(entry) if is_exact else None
     if name in POINTWISE and not kwargs and all(entry_of(x) is not None for x in others):
@@ -96,6 +98,7 @@ def _entry(func: Any, args: Any, kwargs: Any, result: Tensor, entry_of: EntryOf)
 
 
 def _pointwise(func: Any, name: str, args: Any, entry_of: EntryOf) -> Entry | None:
+    """Return the entry of a pointwise call, by making the call on one entry of each operand."""
     entries = tree_map_only(Tensor, entry_of, args)
     if not all(isinstance(entry, int | float) for entry in entries):
         is_whole = all(isinstance(entry, int | torch.SymInt) for entry in entries)
@@ -109,6 +112,7 @@ def _pointwise(func: Any, name: str, args: Any, entry_of: EntryOf) -> Entry | No
 
 
 def _as_type(entry: Entry, dtype: torch.dtype) -> Entry | None:
+    """Return an entry as a cast to ``dtype`` leaves it, or None if that is not known."""
     if not isinstance(entry, int | float):
         return entry if dtype == torch.int64 and isinstance(entry, torch.SymInt) else None
     if dtype.is_complex:

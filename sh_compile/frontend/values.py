@@ -1,8 +1,9 @@
-"""Where a captured graph shows that the model's Python code asked for the values in a tensor.
+"""Finding where a captured graph shows that the model's Python code asked for a tensor's values.
 
-Two such questions need no answer: an assertion that holds whatever the tokens are, and the sizes at
-which the tokens are cut into groups, which ``unsort_experts`` judges. Any other is a refusal, upon
-which ``questions.py`` answers those that follow from the model's constants.
+An export keeps ``x.item()`` as a node with a symbolic result, which the passes cannot use. Two such
+questions are harmless: an assertion that holds whatever the tokens are, and the counts at which
+sorted tokens are cut into groups, which the pass ``unsort_experts`` judges. Any other raises a
+refusal. The tracer then tries again, with ``questions.py`` to give the answers.
 """
 
 import math
@@ -18,7 +19,7 @@ from .tracing import ASKS_FOR_VALUES
 
 
 def refuse_questions(gm: fx.GraphModule, tokens: Node | None = None) -> None:
-    """Refuse a graph in which Python code has asked for a value that it needs."""
+    """Refuse a graph in which Python code has asked for a value that it goes on to use."""
     varying = descendants(gm, [tokens] if tokens else [], sizes=True)
     for node in gm.graph.nodes:
         if op(node) in ("item", "_local_scalar_dense"):
@@ -42,12 +43,14 @@ def _always_holds(test: Node, number: Node) -> bool:
 
 
 def upper_bound(x: Node) -> int | torch.SymInt | None:
-    """Return a bound on each entry of a tensor that counts, or None."""
+    """Return a bound on each entry of a count, such as ``mask.sum()``, or None for other nodes."""
     if (kind := getattr(x.meta["val"], "dtype", None)) == torch.bool:
         return 1
     if kind != torch.int64 or op(x) not in ("sum", "max", "amax", "to", "_to_copy"):
         return None
     if len(x.all_input_nodes) != 1 or (most := upper_bound(source(x))) is None:
         return None
-    summed, sums = (math.prod(y.meta["val"].shape) for y in (source(x), x))
-    return most * (summed // sums) if op(x) == "sum" else most
+    if op(x) != "sum":
+        return most
+    terms = math.prod(source(x).meta["val"].shape) // math.prod(x.meta["val"].shape)
+    return most * terms

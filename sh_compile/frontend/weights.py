@@ -11,14 +11,15 @@ from ..runtime import Weights
 
 
 def identify(weights: Sequence[Tensor], buffers: Sequence[Tensor] = ()) -> Weights:
-    """Describe these weights. Their fingerprint is computed each time that it is asked for."""
+    """Return a ``Weights`` that hashes these tensors anew whenever its fingerprint is asked for."""
     return Weights(functools.partial(_fingerprint, weights, buffers))
 
 
 def _fingerprint(weights: Sequence[Tensor], buffers: Sequence[Tensor]) -> str:
     """Hash every byte of the weights, whatever their names and order, and the buffers' values.
 
-    Saved caches and export folders hold it, so it must stay the same from release to release.
+    Saved caches and export folders hold the result, so it must stay the same from release to
+    release.
     """
     # Buffers such as RoPE's are computed, and their last bits differ among machines.
     rounded = [x.to(torch.bfloat16) for x in buffers if x.is_floating_point()]

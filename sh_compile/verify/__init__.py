@@ -1,4 +1,7 @@
-"""The numerical verifier: what the passes have made, against the original, on the same tokens."""
+"""The numerical verifier, which runs the rewritten model and the original on the same tokens.
+
+The passes prove their rewrites by rules. These checks are the second line: they catch a wrong rule.
+"""
 
 from .changes import ReferenceLogits
 from .copies import Expected, expect

@@ -1,4 +1,9 @@
-"""Whether a model that has been used since its capture still gives its graph's logits."""
+"""Whether a model still gives the logits of the graph that was captured from it.
+
+Running a model can change it harmlessly, as when it stores a mask for later calls. When
+``frontend/changes`` sees such a change, this comparison decides. A *step graph* runs on a few new
+tokens of each row of a batch.
+"""
 
 import torch
 from torch import Tensor, fx
@@ -9,7 +14,7 @@ from .numerics import verify_numerics
 from .rewriting import first_logits
 
 TOKENS = 61  # a length that the model is unlikely to have cached a mask for
-COLUMNS = 256  # of the vocabulary
+COLUMNS = 256  # about so many ids of the vocabulary are compared, so that the logits stay small
 
 
 class ReferenceLogits:
@@ -35,6 +40,7 @@ class ReferenceLogits:
                 return _some_columns(first_logits(model, self._tokens))
 
         expected = theirs()
+        # A model may return its last position's logits only.
         ours = self._logits()[-len(expected) :]
         return verify_numerics(ours, expected, self._dtype, theirs) is None
 

@@ -1,6 +1,10 @@
-"""Check a folder that has just been written against the graph that it came from.
+"""Check an export or a saved folder that has just been written against the model in memory.
 
-What to expect is noted first, so that the two need not be in memory at once.
+    expected = expect(engine, report)
+    expected.verify(the folder's engine, "export_onnx")
+
+The expected results are computed first, so that the two models need not be in memory at once. Both
+the logits and the tokens that an eviction keeps are compared.
 """
 
 from collections.abc import Iterator
@@ -18,22 +22,29 @@ from ..runtime import Cache, EncoderKV, Engine, InputEmbeddings, Job
 from .numerics import OtherRounding, arithmetic, verify_numerics
 from .rewriting import exact_length, random_tokens, stepwise_logits
 
-LARGEST_FIRST = 4096  # slots; the time of a row's first eviction may grow with their square
+# A sequence's first eviction may take time with the square of the budget, so it is tried only up to
+# this many slots.
+LARGEST_FIRST = 4096
+BATCH_TOKENS = 16  # in each row of the batch whose logits are compared
+SINGLE_TOKENS = 5  # in the single row, for which a back end may have other code
+ENCODER_TOKENS = 5  # in the first row's encoder output; each later row has one fewer
 
 
 class Expected(NamedTuple):
     """What a written copy of a model must reproduce."""
 
-    model: str  # its name, for messages
+    model: str  # the model's name, for messages
     logits: Tensor
-    rounded: Tensor  # the same, with other rounding
-    noise: torch.dtype
-    kept: dict[tuple[int, bool], Tensor]  # the positions after an eviction of each kind
+    rounded: Tensor  # the same logits under `OtherRounding`, which shows the model's own noise
+    noise: torch.dtype  # the type whose rounding to expect
+    # The positions that an eviction keeps, by the number of the group of heads, and by whether
+    # it is the sequence's first eviction.
+    kept: dict[tuple[int, bool], Tensor]
 
     def verify(self, copy: Engine, culprit: str) -> None:
-        if difference := verify_numerics(
-            _logits(copy), self.logits, self.noise, lambda: self.rounded
-        ):
+        """Raise ``UnsupportedModelError`` if the copy differs. ``culprit`` names what made it."""
+        difference = verify_numerics(_logits(copy), self.logits, self.noise, lambda: self.rounded)
+        if difference:
             raise UnsupportedModelError(self.model, culprit, difference)
         for key, kept in self.kept.items():
             heads = zip(_kept(copy, *key), kept, strict=True)
@@ -44,12 +55,14 @@ class Expected(NamedTuple):
 
 def expect(engine: Engine, report: Report, evictions: bool = True) -> Expected:
     """Run an engine, and return what a copy of it must give."""
-    # In a quantized cache or matmul, a last bit can mean another level.
+    # With quantization, a changed last bit can round to the next level. That is about as much noise
+    # as bfloat16 has.
     has_levels = report.kv_bits or report.weight_bits
     own = torch.bfloat16 if has_levels else getattr(torch, engine.layout.dtype)
     noise = arithmetic(own, engine.device.name)
     with OtherRounding(noise):
         rounded = _logits(engine)
+    # Groups of heads that evict in the same way are tried only once.
     kinds = {kind: key for key, kind in eviction_kinds(engine.layout).items() if evictions}
     tried = (key for kind, key in kinds.items() if not kind.first or kind.slots <= LARGEST_FIRST)
     kept = {key: _kept(engine, *key) for key in tried}
@@ -58,8 +71,8 @@ def expect(engine: Engine, report: Report, evictions: bool = True) -> Expected:
 
 def _logits(engine: Engine) -> Tensor:
     """Return the logits of a batch and of a single row, joined."""
-    tokens = random_tokens(engine, exact_length(engine, 16))
-    batches = tokens, tokens[:1, :5]
+    tokens = random_tokens(engine, exact_length(engine, BATCH_TOKENS))
+    batches = tokens, tokens[:1, :SINGLE_TOKENS]
     logits = [stepwise_logits(engine, x, _cache(engine, len(x)))[0] for x in batches]
     return torch.cat([x.flatten(0, 1) for x in (*logits, *_with_optional_io(engine, tokens))])
 
@@ -71,10 +84,10 @@ def _cache(engine: Engine, rows: int) -> Cache:
     shapes = engine.runner.optional_io.sources
     dtype = getattr(torch, engine.layout.dtype)
     for row in range(rows if shapes else 0):
-        drawn = (torch.randn(heads, 5 - row, width, generator=seeded) for heads, width in shapes)
-        cache.update_sequence(
-            row, encoder_kv=EncoderKV([engine.device.array(x.to(dtype)) for x in drawn])
-        )
+        length = ENCODER_TOKENS - row
+        drawn = (torch.randn(heads, length, width, generator=seeded) for heads, width in shapes)
+        encoder_kv = EncoderKV([engine.device.array(x.to(dtype)) for x in drawn])
+        cache.update_sequence(row, encoder_kv=encoder_kv)
     return cache
 
 
@@ -84,12 +97,14 @@ def _with_optional_io(engine: Engine, tokens: Tensor) -> Iterator[Tensor]:
     vectors = InputEmbeddings()
     tokens = tokens[:, :3].clone()
     if optional_io.width:
+        # At about the size of a real embedding, with another offset on each axis of positions.
         vector = np.random.default_rng(0).standard_normal(optional_io.width, np.float32) / 50
         tokens[0, 0] = vectors.add(vector, 3 * np.arange(optional_io.axes))
         yield engine.feed(engine.new_cache(len(tokens)), tokens, tokens >= 0, 0, vectors).cpu()
 
 
 def _kept(engine: Engine, number: int, first: bool) -> Tensor:
+    """Evict from a full, random state of one group of heads. Return the positions that stay."""
     group = engine.layout.groups[number]
     state = {t: engine.device.array(x) for t, x in _random_state(group).items()}
     engine.runner.evict([Job(number, first, group.slots, 1, list(state.values()))])
@@ -97,6 +112,7 @@ def _kept(engine: Engine, number: int, first: bool) -> Tensor:
 
 
 def _random_state(group: Group) -> dict[StateTensor, Tensor]:
+    """Return one sequence's state for a group of heads, with a token in every slot."""
     generator = torch.Generator().manual_seed(0)
     state = {}
     for t in group.tensors:

@@ -1,4 +1,11 @@
-"""Check a step graph without a cache against the original, on a long sequence in a batch."""
+"""Check the rewritten graph, without its cache, against the original on a long sequence.
+
+A short check misses what begins late, such as a wide window. Without a cache nothing is evicted, so
+the logits must be the original's at any length. The original runs two rows, which also shows
+whether a row depends on its batch.
+
+``step`` is the graph that runs some tokens of each row. Here it takes a whole sequence at once.
+"""
 
 import functools
 
@@ -11,11 +18,12 @@ from ..passes import facts, whole_sequence
 from .numerics import verify_numerics
 from .rewriting import VERIFIED_LENGTH, failed, first_logits
 
-LONGEST, LONGEST_SCAN = 512, 96  # a recurrent layer takes the tokens one by one
-# Capture's time grows with a graph's nodes, and the check's with weights times tokens. At this
-# rate it adds a sixth or so, on a CPU.
+LONGEST = 512  # tokens
+LONGEST_SCAN = 96  # for a model with recurrent layers, which take the tokens one by one
+# The check may cost so many weights times tokens for each node of the graph. Capture's time grows
+# with the nodes, and at this rate the check adds about a sixth to it, on a CPU.
 WORK_PER_NODE = 1.2e7
-TRIES = 3  # rounding may send a token to another expert, but not in every text
+TRIES = 3  # rounding may send a token to another expert, so one text of these must agree
 
 
 def verify_far(step: fx.GraphModule, original: Decoder, dtype: torch.dtype, longest: int) -> None:
@@ -34,6 +42,7 @@ def verify_far(step: fx.GraphModule, original: Decoder, dtype: torch.dtype, long
 
 
 def affordable_length(step: fx.GraphModule, original: Decoder) -> int:
+    """Return on how many tokens the original can be run without slowing ``transform`` much."""
     weights = sum(p.numel() for p in original.parameters()) or 1
     tokens = int(WORK_PER_NODE * len(step.graph.nodes) / weights)
     most = LONGEST_SCAN if step.graph.find_nodes(op="call_module") else LONGEST
@@ -43,6 +52,7 @@ def affordable_length(step: fx.GraphModule, original: Decoder) -> int:
 def _difference(
     step: fx.GraphModule, original: Decoder, tokens: Tensor, dtype: torch.dtype
 ) -> str | None:
+    """Return how the logits for the first row of ``tokens`` differ, or None if they agree."""
     ours = step(*whole_sequence(step, tokens[0], torch.arange(tokens.shape[1])))[0]
     try:
         if (together := _compare(ours, original, tokens, dtype)) is None:
@@ -50,7 +60,9 @@ def _difference(
     except Exception:  # a model may take only one row
         together = None
     alone = _compare(ours, original, tokens[:1], dtype)
-    return alone or (together and "a row's logits depend on the other rows of its batch")
+    if alone or together is None:
+        return alone
+    return "a row's logits depend on the other rows of its batch"
 
 
 def _compare(ours: Tensor, original: Decoder, tokens: Tensor, dtype: torch.dtype) -> str | None:
@@ -58,7 +70,9 @@ def _compare(ours: Tensor, original: Decoder, tokens: Tensor, dtype: torch.dtype
     expected = first_logits(original, tokens)
     again = functools.cache(functools.partial(first_logits, original, tokens))
     for start in range(0, len(expected), VERIFIED_LENGTH):
-        piece = slice(max(min(start, len(expected) - VERIFIED_LENGTH), 0), start + VERIFIED_LENGTH)
+        # The last piece reaches back, so that it is as long as the others.
+        first = max(min(start, len(expected) - VERIFIED_LENGTH), 0)
+        piece = slice(first, start + VERIFIED_LENGTH)
         own = ours[-len(expected) :][piece]
         difference = verify_numerics(own, expected[piece], dtype, lambda at=piece: again()[at])  # type: ignore[misc]
         if difference:

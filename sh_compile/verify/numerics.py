@@ -1,4 +1,12 @@
-"""Whether two sets of logits differ by more than rounding explains."""
+"""Whether two sets of logits differ by more than rounding explains.
+
+The *error* is the largest difference, as a share of the *logit scale*, which is the largest
+expected logit by magnitude. It passes if it is within the fixed tolerance of its dtype.
+
+Some models magnify rounding, and a right rewrite of one exceeds that tolerance. The original is
+then run again with its last bits disturbed. How far that moves its logits is the model's own
+*noise*, and a few times that much passes too.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,48 +15,61 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-# Of the logit scale. The 16-bit types round every intermediate result, and differently in a step
-# than in a whole sequence. Many float64 models compute their norms and RoPE in float32.
+# The error that always passes. The 16-bit types round every intermediate result, and round
+# differently for a few tokens than for a whole sequence. float64 is allowed as much as float32,
+# because many models compute their norms and RoPE in float32 whatever their dtype.
 TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-NOISES = 4  # so many times a model's own rounding noise is allowed too,
-MOST_TOLERANCES = 200  # up to this
-MASKED_FROM = 1000  # a logit that lies so many times further below zero than the median is a mask
+NOISES = 4  # an error of so many times the model's own noise passes too
+MOST_TOLERANCES = 200  # but one of more than so many tolerances fails, whatever the noise
+# A negative logit of more than so many times the median magnitude only bars its token.
+MASKED_FROM = 1000
 
 
 def arithmetic(dtype: torch.dtype, device: torch.device | str) -> torch.dtype:
-    """Return the type whose rounding to expect. With TF32 turned on, that is float16."""
-    tf32 = (
-        torch.device(device).type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    )
-    return torch.float16 if dtype == torch.float32 and tf32 else dtype
+    """Return the dtype whose rounding to expect from a model of ``dtype`` on this device.
+
+    That is ``dtype`` itself, unless CUDA's matmuls use TF32, which has the 10 bits of float16.
+    """
+    is_cuda = torch.device(device).type == "cuda"
+    uses_tf32 = is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return torch.float16 if dtype == torch.float32 and uses_tf32 else dtype
 
 
 def logit_error(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
-    """Return the distance of two [tokens, vocabulary] tensors, as a share of the logit scale."""
+    """Return the error of ``actual`` [tokens, vocabulary], as a share of the logit scale.
+
+    The error is infinite for a NaN, and if the two do not bar the same tokens.
+    """
     actual = actual.double().cpu()
     expected = expected.double().cpu()
-    barred = expected.isinf() | (expected <= torch.finfo(dtype).min)  # tokens never to be chosen
+    # A model bars a token from being chosen with -inf, or with its dtype's lowest number.
+    barred = expected.isinf() | (expected <= torch.finfo(dtype).min)
     if not torch.equal(actual[barred], expected[barred]):
         return float("inf")
     actual = actual.masked_fill(barred, 0)
     expected = expected.masked_fill(barred, 0)
     if not (actual - expected).isfinite().all():
         return float("inf")
-    # A model may also bar tokens with a finite number, such as -1e9. That must not set the scale.
-    sizes = expected.abs()
-    is_masked = expected < -MASKED_FROM * sizes[sizes > 0].median().nan_to_num(1.0)
-    scale = float(sizes.masked_fill(is_masked, 0).max()) or 1.0
-    errors = ((actual - expected).abs() / sizes.clamp_min(scale)).amax(-1)
-    # In 16 bits, rounding can send a token to another expert, so the median token counts.
-    return float(errors.max() if dtype.itemsize > 2 else errors.median())
+    # A model may also bar tokens with a number such as -1e9. As the scale, that would let any error
+    # pass. So such a logit is left out of the scale, and is compared to its own magnitude.
+    magnitudes = expected.abs()
+    typical = magnitudes[magnitudes > 0].median().nan_to_num(1.0)  # NaN if all logits are 0
+    is_masked = expected < -MASKED_FROM * typical
+    scale = float(magnitudes.masked_fill(is_masked, 0).max()) or 1.0
+    errors = (actual - expected).abs() / magnitudes.clamp_min(scale)
+    by_token = errors.amax(-1)
+    # In 16 bits, rounding alone can send a token to another expert, so the median token counts.
+    is_16_bit = dtype.itemsize <= 2
+    return float(by_token.median() if is_16_bit else by_token.max())
 
 
 def verify_numerics(
     actual: Tensor, expected: Tensor, dtype: torch.dtype, again: Callable[[], Tensor] | None = None
 ) -> str | None:
-    """Return how the logits differ, if it is by more than rounding explains.
+    """Return a sentence on how the logits differ, or None if rounding explains the difference.
 
-    ``again`` computes ``expected`` anew. Some models magnify rounding, and that shows by how much.
+    ``again`` runs the original once more, and returns what ``expected`` holds. It is called under
+    ``OtherRounding``, to measure the model's noise, and only if the fixed tolerance is exceeded.
     """
     error = logit_error(actual, expected, dtype)
     allowed = TOLERANCES[dtype]
@@ -63,7 +84,10 @@ def verify_numerics(
 
 
 class OtherRounding(TorchDispatchMode):
-    """Moves matmul results and attention scores by up to a last bit, as another kernel might."""
+    """Disturbs each matmul's result and each softmax's input by up to its last bit.
+
+    Another kernel, which sums in another order, would differ by about that much.
+    """
 
     MATMULS = "mm", "addmm", "bmm", "baddbmm"
 
@@ -82,4 +106,4 @@ class OtherRounding(TorchDispatchMode):
     def _moved(self, x: Tensor) -> Tensor:
         shift = (2 * torch.rand(x.shape, generator=self.seeded) - 1) * self.bit
         moved = x + x * shift.to(x)
-        return torch.where(moved.isfinite(), moved, x)
+        return torch.where(moved.isfinite(), moved, x)  # a mask's -inf would become NaN

@@ -1,4 +1,9 @@
-"""Check the embeddings step against a transformers model that is given more than ids."""
+"""Check the embeddings step against a transformers model that is given more than ids.
+
+The *embeddings step* is the variant of the rewritten graph that also takes input embeddings,
+offsets of the rotary positions or an encoder's keys and values, and gives hidden states.
+``OptionalIO`` says which of those a model has, and their sizes.
+"""
 
 from typing import Any
 
@@ -9,20 +14,22 @@ from ..errors import UnsupportedModelError
 from ..frontend.decoder import Decoder
 from ..frontend.hf.seq2seq import Seq2SeqEncoder, call_decoder, example_source
 from ..frontend.patches import quietly
-from ..layout import OptionalIO
+from ..layout import OptionalInputs, OptionalIO
 from ..ops.cross_attention import cross_attention
 from ..passes import facts, find, find_cuts, pipeline, whole_sequence
 from ..runtime import Device, EncoderKVBatch
 from .numerics import verify_numerics
 
-LENGTH = 6
+LENGTH = 6  # of the decoder's input, in tokens
+ENCODER_LENGTHS = 9, 5  # of the two rows' encoder outputs, so that the second is padded
+OFFSETS_BELOW = 9  # each rotary position is moved by a random number below this
 
 
 @torch.no_grad()
 def verified_optional_io(step: fx.GraphModule, original: Decoder, dtype: torch.dtype) -> OptionalIO:
-    """Return the optional inputs and outputs that give the original's results.
+    """Return those optional inputs and outputs that give the original's results.
 
-    A model that lacks one loses nothing else.
+    One that fails is left out, and the model is not refused, since it still works on ids.
     """
     try:
         if (optional_io := find_cuts(step).optional_io) == OptionalIO():
@@ -32,6 +39,7 @@ def verified_optional_io(step: fx.GraphModule, original: Decoder, dtype: torch.d
     except Exception:
         return OptionalIO()
     logits, hidden = ours.tensor_split([ours.shape[1] - optional_io.hidden], 1)
+    # `_both` leaves out the first token's results, which shows that the choice of tokens works.
     if verify_numerics(logits, expected.logits[0, 1:], dtype):
         return OptionalIO()
     last = expected.hidden_states[-1][0, 1:] if expected.get("hidden_states") else hidden[:0]
@@ -48,13 +56,15 @@ def verified_sources(
     model = original.model
     ids = torch.randint(found.vocab_size, (2, LENGTH), generator=torch.Generator().manual_seed(2))
     ids = ids.to(found.device)
-    encoded = example_source(model, 2, 9)
-    padded = (torch.arange(9) < torch.tensor([[9], [5]])).long().to(found.device)
+    encoded = example_source(model, rows=2, tokens=max(ENCODER_LENGTHS))
+    is_real = torch.arange(max(ENCODER_LENGTHS)) < torch.tensor(ENCODER_LENGTHS)[:, None]
+    padded = is_real.long().to(found.device)
     mask = padded if model.main_input_name == "input_ids" else None
     with quietly():
         expected = call_decoder(model, ids, encoded, attention_mask=mask).logits.flatten(0, 1)
         sources = tuple(Seq2SeqEncoder(model).sources(encoded, mask))
     optional_io = OptionalIO(sources=tuple((x.shape[0], x.shape[2]) for x in sources[0].arrays))
+    # Each cross-attention has one array of keys and one of values.
     if len(optional_io.sources) != 2 * len(find(step, cross_attention)):
         raise UnsupportedModelError(
             found.model, "forward", "it caches other keys than it attends to"
@@ -63,10 +73,9 @@ def verified_sources(
     stacked = EncoderKVBatch.of(sources, device).arrays
 
     def logits(row: int) -> Tensor:
-        own = (x[row, None] for x in stacked)
-        return embeddings_step(
-            *whole_sequence(step, ids[row], torch.arange(LENGTH)), None, None, *own
-        )[0]
+        inputs = whole_sequence(step, ids[row], torch.arange(LENGTH))
+        optional = OptionalInputs(None, None, source=[x[row, None] for x in stacked])
+        return embeddings_step(*inputs, *optional.flat())[0]
 
     ours = torch.cat([logits(0), logits(1)])
     if difference := verify_numerics(ours, expected, dtype):
@@ -79,14 +88,16 @@ def _both(step: fx.GraphModule, model: Any, optional_io: OptionalIO) -> tuple[Te
     found = facts(step)
     seeded = torch.Generator().manual_seed(2)
     ids, other = torch.randint(found.vocab_size, (2, LENGTH), generator=seeded).to(found.device)
-    offsets = torch.randint(9, (LENGTH, optional_io.axes), generator=seeded).to(found.device)
+    offsets = torch.randint(OFFSETS_BELOW, (LENGTH, optional_io.axes), generator=seeded).to(
+        found.device
+    )
     at = torch.arange(LENGTH, device=found.device)
     given: dict[str, Any] = {"input_ids": ids[None]}
     vectors = torch.zeros(1, optional_io.width, device=found.device)
     if optional_io.width:
         embed = model.get_input_embeddings()
-        vectors = (embed(ids[None]) + embed(other[None]))[0] / 2
-        ids = -1 - at
+        vectors = (embed(ids[None]) + embed(other[None]))[0] / 2  # the embedding of no token
+        ids = -1 - at  # the id -1 - i stands for row i of `vectors`
         given = {"inputs_embeds": vectors[None]}
     if optional_io.axes:
         given["position_ids"] = (at + offsets.T)[:, None]

@@ -1,7 +1,9 @@
-"""A step graph with quantized weights against the original model, on one long sequence.
+"""Check the graph with quantized weights against the original model, on one long sequence.
 
-Quantization always moves the logits, by a loss that the user has asked for. This refuses the models
-in which it leaves little of them, and names the module whose weights do the harm.
+Quantization always moves the logits, by a loss that the user has asked for. This check refuses a
+model whose logits it wrecks, and names the module whose weights do the harm. The *error* is the
+standard deviation of the change in the likeliest tokens' logits, over the *spread*, which is the
+standard deviation of all the original's logits.
 """
 
 import math
@@ -19,16 +21,20 @@ from ..passes import facts, module_path, pipeline, whole_sequence
 from .far import affordable_length
 from .rewriting import VERIFIED_LENGTH, first_logits
 
-# Bits -> the largest error, as a share of the logits' spread. Unrelated logits give 1.4.
+# The largest error that passes, by the number of bits. Unrelated logits give about 1.4.
 TOLERANCES = {8: 0.25, 4: 0.9}
-LIKELY = 256  # the words whose logits are compared
+LIKELY = 256  # at each position, the logits of so many likeliest ids are compared
+INT8_MAX = 127
 MATMULS = (quantized_weights.QUANTIZED_LINEAR, quantized_weights.QUANTIZED_EXPERT_LINEAR)
 
 
 def verify_quantized(
     quantized: fx.GraphModule, step: fx.GraphModule, original: Decoder, bits: int
 ) -> None:
-    """Refuse the model unless ``quantized``, which was made from ``step``, is still like it."""
+    """Refuse the model unless ``quantized`` is still like the original.
+
+    ``step`` is the graph that it was made from, with the weights in floats.
+    """
     length = min(affordable_length(step, original), facts(step).longest)
     seeded = torch.Generator().manual_seed(1)
     tokens = torch.randint(facts(step).vocab_size, (length,), generator=seeded)
@@ -55,7 +61,7 @@ def verify_quantized(
 
 
 def _worst(paths: Sequence[str], error_with: Callable[[Sequence[str]], float]) -> tuple[str, float]:
-    """Find a module that does much harm, by keeping the worse half until one is left."""
+    """Return a module that does much harm, and its error. Halving keeps the worse half."""
     while len(paths) > 1:
         middle = len(paths) // 2
         paths = max(paths[:middle], paths[middle:], key=error_with)
@@ -70,7 +76,8 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     allowed = (expected > torch.finfo(expected.dtype).min).all(0)  # a model may bar some tokens
     ranked, order = expected[:, allowed].float().sort(descending=True)
     likely = actual[:, allowed].float().gather(1, order[:, :LIKELY]) - ranked[:, :LIKELY]
-    # One standard deviation, from ranks: unused tokens may have logits that are far off.
+    # A sixth of a normal distribution lies more than one standard deviation above its median. Ranks
+    # are used because unused ids may have logits that are far off.
     words = ranked.shape[1]
     spread = (ranked[:, words // 6] - ranked[:, words // 2]).clamp_min(torch.finfo().tiny)
     errors = (likely.std(-1, correction=0) / spread).nan_to_num(math.inf)
@@ -87,7 +94,7 @@ class _QuantizedInputs(TorchDispatchMode):
             width = x.shape[-1]
             padded = nn.functional.pad(x.float(), (0, -width % quantized_weights.BLOCK))
             blocks = padded.unflatten(-1, (-1, quantized_weights.BLOCK))
-            scales = (blocks.abs().amax(-1, keepdim=True) / 127).clamp_min(torch.finfo().tiny)
+            scales = (blocks.abs().amax(-1, keepdim=True) / INT8_MAX).clamp_min(torch.finfo().tiny)
             levels = (blocks / scales).round()
             args = (levels * scales).flatten(-2)[..., :width].to(x.dtype), *others
         return op(*args, **(kwargs or {}))

@@ -1,4 +1,7 @@
-"""Check a model with its cache against the original, in a padded batch of short sequences."""
+"""Check a model with its cache against the original, in a padded batch of short sequences.
+
+The sequences fit the budget, so nothing is evicted, and the logits must be the original's.
+"""
 
 import contextlib
 import functools
@@ -15,9 +18,11 @@ from ..passes import Facts
 from ..runtime import Cache, Engine
 from .numerics import arithmetic, verify_numerics
 
-VERIFIED_LENGTH = 32
+VERIFIED_LENGTH = 32  # tokens
+PADDING_PER_ROW = 3  # each row of the batch has so many more tokens of left padding than the last
 
-Pair = tuple[Tensor, Tensor, Callable[[], Tensor]]  # ours, the original's, and the way to that
+# Our logits, the original's, and a function that computes the original's again.
+Pair = tuple[Tensor, Tensor, Callable[[], Tensor]]
 
 
 def verify_rewriting(engine: Engine, original: Decoder, found: Facts) -> None:
@@ -44,7 +49,10 @@ def failed(model: str, error: Exception) -> UnsupportedModelError:
 
 @torch.no_grad()
 def first_logits(original: Decoder, tokens: Tensor) -> Tensor:
-    """Return the first row's logits [tokens, vocabulary], or only its last token's."""
+    """Run the original, and return the logits [tokens, vocabulary] of the batch's first row.
+
+    A model that returns only its last position's logits gives [1, vocabulary].
+    """
     with quietly():
         logits = original(tokens.to(device_of(original)))
     if len(tokens) > 1 and len(logits) not in (len(tokens), tokens.numel()):
@@ -54,10 +62,12 @@ def first_logits(original: Decoder, tokens: Tensor) -> Tensor:
 
 def exact_length(engine: Engine, most: int) -> int:
     """Return the length, at most ``most``, up to which nothing is evicted."""
-    return min([most, *engine.budgets, limit.tokens if (limit := engine.bounds.limit) else most])
+    limit = engine.bounds.limit
+    return min(most, *engine.budgets, limit.tokens if limit else most)
 
 
 def random_tokens(engine: Engine, length: int) -> Tensor:
+    """Return ids [2, length], which are the same on every call."""
     seeded = torch.Generator().manual_seed(0)
     return torch.randint(engine.bounds.vocab_size, (2, length), generator=seeded)
 
@@ -67,7 +77,8 @@ def stepwise_logits(
 ) -> tuple[Tensor, Tensor]:
     """Return a padded batch's logits from two prefill and two decode calls, and its mask."""
     rows, length = tokens.shape
-    mask = torch.arange(length) >= (torch.arange(rows)[:, None] * 3) % length
+    padding = torch.arange(rows)[:, None] * PADDING_PER_ROW % length
+    mask = torch.arange(length) >= padding
     cuts = sorted({0, length // 3, max(length - 2, 0), length - 1, length})
     cache = cache or engine.new_cache(rows)
     calls = zip(tokens.tensor_split(cuts[1:-1], 1), mask.tensor_split(cuts[1:-1], 1), strict=True)
@@ -78,7 +89,11 @@ def stepwise_logits(
 def paired_logits(
     engine: Engine, original: Decoder, tokens: Tensor, short_lengths: Iterable[int] = ()
 ) -> Iterator[Pair]:
-    """Yield our logits and the original's, for each row and for some short prefixes."""
+    """Yield our logits and the original's: for each row, for a single token, and for prefixes.
+
+    ``short_lengths`` are those of the prefixes. At these lengths the model's code may take another
+    path than the one that was traced.
+    """
     ours, mask = stepwise_logits(engine, tokens)
 
     def pair(row: int, prefix: int | None = None) -> Pair:
@@ -88,7 +103,7 @@ def paired_logits(
 
     yield from map(pair, range(len(tokens)))
 
-    def alone() -> Tensor:  # so that every size of the step is 1
+    def alone() -> Tensor:  # one token of one row, where a squeeze could remove a wrong dimension
         return engine.feed(engine.new_cache(1), tokens[:1, :1], tokens[:1, :1] >= 0, keep=0)[0]
 
     yield ours[0, :1], alone(), alone

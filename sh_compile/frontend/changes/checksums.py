@@ -15,6 +15,7 @@ from ..weights import plain_parts
 # A tensor's 64-bit words are laid in rows of this length, and each column is summed. The length is
 # a prime, so that swapping two rows of a matrix moves their words to other columns.
 COLUMNS = 1021
+WORD_BYTES = 8
 SAMPLE_BYTES = 64  # one cache line
 SMALL_BYTES = 1024  # a tensor up to this size is its own sample
 
@@ -36,9 +37,13 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
 
 
 def samples(tensor: Tensor) -> list[Tensor]:
-    """Return views of a few bytes, which show any edit of the whole tensor, such as a merge."""
+    """Return views of a few of a tensor's bytes, for a quick test of whether it has changed.
+
+    They show an edit that touches all of the tensor, such as the merging of an adapter.
+    """
     views = []
     for part in filter(has_values, plain_parts(tensor)):
+        # In the order of its strides, a transposed weight is contiguous too.
         dense = part.data.permute(sorted(range(part.ndim), key=part.stride, reverse=True))
         if dense.is_contiguous():
             data = _bytes(dense)
@@ -56,10 +61,11 @@ def has_values(tensor: Tensor) -> bool:
 def _summary(tensor: Tensor) -> list[Tensor]:
     """Return the bytes of the column sums, and the bytes that fill no whole row."""
     data = _bytes(tensor.data.resolve_conj().resolve_neg().contiguous())
-    whole_rows = len(data) // (8 * COLUMNS) * (8 * COLUMNS)
+    row_bytes = WORD_BYTES * COLUMNS
+    whole_rows = len(data) // row_bytes * row_bytes
     if not whole_rows:
         return [data]
-    aligned = data.clone() if data.storage_offset() % 8 else data
+    aligned = data.clone() if data.storage_offset() % WORD_BYTES else data
     sums = aligned[:whole_rows].view(torch.int64).view(-1, COLUMNS).sum(0)
     return [sums.view(torch.uint8), data[whole_rows:]]
 

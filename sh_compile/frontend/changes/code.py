@@ -1,8 +1,10 @@
 """The Python functions that a model's forward pass may run, and the names that they use.
 
+With these, ``watch.py`` tells an attribute that the model maintains itself, such as a mask made on
+first use, from one that only the user can have changed.
+
 Calls are followed by name: code that mentions ``rotate`` may run the method of that name of any
-module in the model. So the result is too large rather than too small. It tells an attribute that
-the model maintains itself, such as a lazily made mask, from one that only its user can change.
+module in the model. So the result errs on the side of too many functions.
 """
 
 import dis
@@ -21,7 +23,7 @@ STORES = ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL")
 
 
 class Names(NamedTuple):
-    """The names in one function's code, with that of the functions defined inside it."""
+    """The names in one function's code, and in the functions that are defined inside it."""
 
     mentioned: frozenset[str]  # as an attribute, a global variable or a string
     assigned: frozenset[str]
@@ -59,14 +61,15 @@ class ForwardCode:
             self.assigned |= names.assigned
 
         self.classes = list(classes)
-        # Those whose variables are worth watching. Other files are libraries with state to spare.
+        # Only the variables of the model's own files are watched. Libraries keep state of their
+        # own, such as caches, which changes all the time.
         self.functions = [
             weakref.ref(f) for f in reached if f.__module__ in own_files and not _is_hf_wrapper(f)
         ]
 
 
 def _is_hf_wrapper(function: FunctionType) -> bool:
-    """Return whether a decorator of transformers made this. It only bears the model's module."""
+    """Return whether a function is a transformers decorator's wrapper, named after the model's."""
     home = function.__globals__.get("__name__", "")
     return home != function.__module__ and home.startswith("transformers.utils.")
 
@@ -90,7 +93,7 @@ def variables(function: FunctionType) -> dict[str, object]:
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    """Read a function's bytecode."""
+    """Return the names that a function's bytecode mentions, assigns, and reads as globals."""
     mentioned = {*code.co_names, *(x for x in code.co_consts if isinstance(x, str))}
     assigned = set[str]()
     global_variables = set[str]()

@@ -1,7 +1,11 @@
-"""A description of all in a model that can decide its logits.
+"""A snapshot: a description of everything in a model that can decide its logits.
 
 It covers each module's class, parameters, buffers, submodules, attributes and forward hooks, the
 transformers configs, torch's global hooks, and the variables that the model's own functions read.
+``watch.py`` compares snapshots, to notice that a model has changed since it was captured.
+
+A tensor is *shared* if the captured graph reads the same memory, and so follows edits to its
+values. A *tripwire* is the quick test that says when a new snapshot is due (``tripwire.py``).
 """
 
 import enum
@@ -49,19 +53,21 @@ class Entry(NamedTuple):
     """The value at a place. Two entries are equal if the values are."""
 
     kind: Kind
-    form: Hashable
-    checksums: tuple[int, ...]  # of the tensors in it that the graph does not share
+    form: Hashable  # the value as nested tuples, without its tensors' contents
+    checksums: tuple[int, ...]  # of the value's tensors that are not shared
     is_tensor: bool
     is_collection: bool  # a container or object outside the modules, or a dict of tensors
 
 
 class Snapshot(NamedTuple):
+    """The state of a model at one moment."""
+
     entries: dict[Place, Entry]
-    owners: frozenset[Hashable]  # those that were still alive
+    owners: frozenset[Hashable]  # the identities of the owners that were still alive
     shared_values: int  # a checksum of the tensors that the graph shares
 
     def differences(self, earlier: "Snapshot") -> list[Place]:
-        """Return the places that have changed. What has been deleted whole cannot change."""
+        """Return the places that have changed. Those of an owner that was freed do not count."""
         places = (place for place in earlier.entries | self.entries if place.owner in self.owners)
         return [place for place in places if earlier.entries.get(place) != self.entries.get(place)]
 
@@ -118,6 +124,7 @@ class ModelReader:
     def _owners(
         self, modules: dict[str, nn.Module], configs: dict[str, object]
     ) -> Iterator[tuple[object, str, Iterator["_Value"]]]:
+        """Yield each module, config, class and function, with its path and the values it holds."""
         for path, module in modules.items():
             yield module, path, self._in_module(module)
         for path, config in configs.items():
@@ -134,11 +141,11 @@ class ModelReader:
             yield function, f"{function.__qualname__}()", _in_variables(used)
 
     def _in_module(self, module: nn.Module) -> Iterator["_Value"]:
-        yield _Value("__class__", Kind.STRUCTURE, type(module), 0)
+        yield _Value("__class__", Kind.STRUCTURE, type(module), depth=0)
         for name, member in (module._parameters | module._modules).items():
-            yield _Value(name, Kind.STRUCTURE, member, 0)
-        if len(module._modules) > 1:
-            yield _Value("children()", Kind.STRUCTURE, " ".join(module._modules), 0)
+            yield _Value(name, Kind.STRUCTURE, member, depth=0)
+        if len(module._modules) > 1:  # their order counts, as in nn.Sequential
+            yield _Value("children()", Kind.STRUCTURE, " ".join(module._modules), depth=0)
         yield from _in_hooks(module, HOOK_TABLES)
         attributes = bookkeeping.without_traces_of_use(module, vars(module) | module._buffers)
         for name in sorted(attributes.keys() - MODULE_INTERNALS):
@@ -150,14 +157,14 @@ class ModelReader:
             elif name in self.code.mentioned:
                 yield _Value(name, Kind.ATTRIBUTE, value, DEPTH)
             else:  # such as a tokenizer or a trainer, which is not worth looking into
-                yield _Value(name, Kind.ATTRIBUTE, value, 0)
+                yield _Value(name, Kind.ATTRIBUTE, value, depth=0)
 
 
 class _Value(NamedTuple):
     name: str
     kind: Kind
     value: object
-    depth: int  # how far to look into it
+    depth: int  # how many levels of containers and objects within the value are described
 
 
 def _hooks(owner: object, tables: Sequence[str]) -> list[object]:
@@ -168,7 +175,7 @@ def _hooks(owner: object, tables: Sequence[str]) -> list[object]:
 def _in_hooks(owner: object, tables: Sequence[str]) -> Iterator[_Value]:
     for table in (table for table in tables if getattr(owner, table)):
         for number, hook in enumerate(_hooks(owner, [table])):
-            yield _Value(f"{table.lstrip('_')}[{number}]", Kind.STRUCTURE, hook, 0)
+            yield _Value(f"{table.lstrip('_')}[{number}]", Kind.STRUCTURE, hook, depth=0)
             yield _Value(f"{table.lstrip('_')}[{number}]'s state", Kind.VARIABLE, hook, DEPTH)
 
 
@@ -178,13 +185,16 @@ def _in_variables(values: dict[str, object]) -> Iterator[_Value]:
         if isinstance(value, CONTAINERS) or is_record:
             yield _Value(name, Kind.VARIABLE, value, DEPTH)
         elif callable(value) or isinstance(value, CodeType | property):
-            yield _Value(name, Kind.STRUCTURE, value, 0)
+            yield _Value(name, Kind.STRUCTURE, value, depth=0)
         else:
-            yield _Value(name, Kind.VARIABLE, value, 0)
+            yield _Value(name, Kind.VARIABLE, value, depth=0)
 
 
 def _is_own_method(module: nn.Module, name: str, value: object) -> bool:
-    """Undoing a patch with ``module.forward = original`` leaves such an attribute behind."""
+    """Return whether an attribute is only the module's own method, bound.
+
+    Undoing a patch with ``module.forward = original`` leaves such an attribute behind.
+    """
     is_bound = isinstance(value, MethodType) and value.__self__ is module
     return is_bound and getattr(value, "__func__", None) is getattr(type(module), name, None)
 

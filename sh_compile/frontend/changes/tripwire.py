@@ -1,12 +1,16 @@
-"""A fast test of whether a model may have changed, which is run for every token.
+"""A fast test of whether a model may have changed since it was captured. It runs for every token.
 
-It compares counters, addresses and a few bytes of each tensor, in loops that run in C. It may raise
-a false alarm, which a snapshot then clears. It misses an edit to a part of a large tensor that does
-not move the version counter, and what lies deep in containers or outside the modules.
+It compares version counters, addresses and a few bytes of each tensor, in loops that run in C. A
+false alarm only costs time, because a full comparison (``snapshot.py``) then decides.
+
+It misses an edit to a part of a large tensor that does not move the version counter, and a change
+that lies deep in containers or outside the modules. The full comparison at the next prompt finds
+those.
 """
 
 import copy
 import itertools
+import math
 import operator
 import weakref
 from collections import defaultdict
@@ -23,7 +27,7 @@ OBJECTS_PER_SECTION = 8
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 
-_ADDRESS: Callable[[Any], int] = Tensor.data_ptr  # given None for a tensor that has been freed
+_ADDRESS: Callable[[Any], int] = Tensor.data_ptr  # raises for the None of a freed tensor
 _VERSION = operator.attrgetter("_version")
 _FORWARD = operator.attrgetter("forward")
 
@@ -37,7 +41,7 @@ class Tripwire:
         tensors: Sequence[Tensor],
         plain_containers: Sequence[object],
     ) -> None:
-        count = max(1, -(-len(objects) // OBJECTS_PER_SECTION))
+        count = max(1, math.ceil(len(objects) / OBJECTS_PER_SECTION))
         sections = [
             _Section(objects[n::count], tensors[n::count], plain_containers[n::count])
             for n in range(count)
@@ -70,7 +74,7 @@ class Tripwire:
 
 
 class _Section:
-    """Holds objects and tensors weakly, so that the user can still free the model."""
+    """A share of the objects and tensors. It holds them weakly, so the user can free the model."""
 
     def __init__(
         self, objects: Sequence[object], tensors: Sequence[Tensor], containers: Sequence[object]
@@ -80,8 +84,9 @@ class _Section:
         self._counted = [weakref.ref(x) for x in tensors if not x.is_inference()]
         self._containers = [x for x in containers if x]
         self._container_copies = copy.deepcopy(self._containers)
-        self._empty = [x for x in containers if not x]
-        # A module's table may lead back to the model, so it is found through the module each time.
+        self._empty = [x for x in containers if not x]  # quicker to test than to compare
+        # A module's dictionary of members or hooks may lead back to the model, and so keep it
+        # alive. It is therefore looked up through the module each time.
         self._table_owners = list[int]()
         self._table_names = list[str]()
         for number, module in enumerate(objects):
@@ -106,6 +111,7 @@ class _Section:
             return True  # a weak reference has died, or a container now holds a tensor
 
     def _read(self) -> list[object]:
+        """Return what is compared. A dictionary's version changes with each write to it."""
         objects = list(map(operator.call, self._objects))
         fields = list(map(vars, objects))
         owners = map(fields.__getitem__, self._table_owners)
@@ -127,7 +133,7 @@ class _Samples:
             views[view.device].append(view)
         self._views = views
         self._values = {device: torch.cat(own) for device, own in views.items()}
-        # The views would keep the tensors' memory.
+        # A view would keep its tensor's memory alive, so all are dropped when any tensor is freed.
         self._owners = [weakref.ref(x, lambda _: views.clear()) for x in tensors]
 
     def have_changed(self) -> bool:

@@ -48,14 +48,19 @@ def is_plain(value: object, depth: int = DEPTH) -> bool:
 
 
 class Describer:
-    """Turns values into nested tuples, and notes the mutable things that it passes."""
+    """Turns values into nested tuples, and notes the tensors, objects and containers in them."""
 
     def __init__(self, opaque: Mapping[str, object], shared: Iterable[Tensor]) -> None:
-        """``opaque`` objects are described by name, and ``shared`` tensors by their memory."""
+        """``opaque`` objects are described by their name alone.
+
+        ``shared`` tensors are those that the captured graph reads in place. They are described by
+        their memory, and not by their values.
+        """
         self._opaque = {id(x): f"<{name}>" for name, x in opaque.items()}
         self._shared = set(map(placement, shared))
         self._open = set[int]()  # the objects that are being described, against cycles
-        self.unshared: list[Tensor] = []  # their values belong to the description, in this order
+        self.unshared: list[Tensor] = []  # the other tensors, for the caller to take checksums of
+        # All that has been met and can change, by id, for the quick test in `tripwire.py`.
         self.tensors: dict[int, Tensor] = {}
         self.objects: dict[int, object] = {}
         self.plain_containers: dict[int, object] = {}
@@ -101,7 +106,8 @@ class Describer:
         if isinstance(value, nn.Module):  # one that is no submodule, as in a plain list
             fields = {name: x for name, x in fields.items() if name not in MODULE_INTERNALS}
             fields |= value._parameters | value._buffers | value._modules
-        return identity(type(value)), *((n, self.describe(x, depth)) for n, x in fields.items())
+        described = [(name, self.describe(field, depth)) for name, field in fields.items()]
+        return identity(type(value)), *described
 
     def _tensor(self, tensor: Tensor) -> Hashable:
         self.tensors[id(tensor)] = tensor

@@ -1,11 +1,12 @@
 """Deciding whether a captured graph is still the user's model.
 
-The graph reads most weights where they lie, so it follows an edit to their values, and only
-earlier caches become invalid. Any other difference from the *snapshot* taken at capture is refused
-for as long as it lasts, unless running the model could have made it, as with a lazily made mask.
-Then the model as it is now must still give the graph's logits.
+The graph reads most weights in the model's own memory. So it follows an edit to their values, which
+only makes earlier caches invalid. Any other change is refused for as long as it lasts. The
+exception is one that running the model could have made, such as a mask that is stored on first use.
+The model is then run, and must still give the graph's logits.
 
-There are three checks, because a snapshot reads every weight and a decode step cannot wait for it:
+A *snapshot* describes the whole model and reads every weight, which a decode step cannot wait for.
+A *tripwire* is a quick test of whether a new snapshot is needed. So there are three checks:
 
     check_fully     a snapshot; for each call that takes a prompt, and for each export
     check_quickly   the whole tripwire; for a call that decodes one token, and after ``generate``
@@ -79,7 +80,7 @@ class ModelWatch:
         at_version = functools.lru_cache(1)(lambda version: weights.fingerprint())
 
         def version() -> int:
-            """It is 0 for the captured values, so undoing an edit revives earlier caches."""
+            """Return 0 for the captured values, so that undoing an edit revives earlier caches."""
             return self._latest.shared_values - self._captured.shared_values
 
         def fingerprint() -> str:
@@ -114,7 +115,8 @@ class ModelWatch:
             return None
         before = self._captured.entries
         now = snapshot.entries
-        # The message names the first. What had changed at the last check is the less likely cause.
+        # The message names the first place. One that had changed by the last check is less likely
+        # the cause, and goes last.
         places.sort(key=lambda place: now.get(place) == self._latest.entries.get(place))
         unexplained = [p for p in places if not self._is_incidental(p, before.get(p), now.get(p))]
 
@@ -127,7 +129,8 @@ class ModelWatch:
                 return f"{place.path or 'it'} is in train mode"
             return f"{place} has been replaced or edited"
 
-        # Only a module's attribute can still be explained, by seeing a forward pass write it.
+        # The bytecode does not show every write, as by `setattr`. So a module's attribute may still
+        # be explained below, if a forward pass is seen to write it. Nothing else can be.
         for place in unexplained:
             if (now.get(place) or before[place]).kind is not Kind.ATTRIBUTE:
                 return change(place)
@@ -141,7 +144,7 @@ class ModelWatch:
                 copy.model.get_submodule(path).training = model.get_submodule(path).training
             unwritten = {place: _describe_attribute(copy.model, place) for place in unexplained}
             agrees = self._agrees(copy)
-        except Exception:  # it ran when it was captured
+        except Exception:  # the model ran when it was captured, so the change has broken it
             return change((unexplained or places)[0])
         for place, description in unwritten.items():
             if _describe_attribute(copy.model, place) == description:
@@ -149,7 +152,7 @@ class ModelWatch:
         return None if agrees else change(places[0])
 
     def _is_incidental(self, place: Place, before: Entry | None, now: Entry | None) -> bool:
-        """Return whether a difference may be a trace of use, which the logits then decide."""
+        """Return whether running the model may have made a difference. Its logits then decide."""
         code = self._reader.code
         entries = [entry for entry in (before, now) if entry is not None]
         if any(entry.kind is Kind.STRUCTURE for entry in entries):

@@ -1,1 +1,1 @@
-"""What capture must know of transformers."""
+"""What the frontend must know of transformers: its calling conventions, caches and helpers."""

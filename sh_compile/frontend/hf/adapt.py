@@ -23,6 +23,7 @@ from .recurrent import Cell, replace_recurrent_layers
 from .rope import pin_rope, reset_rope
 from .seq2seq import Seq2SeqEncoder, add_example_source, call_decoder
 
+# The names under which a config, or a plain module, may state its context length.
 LENGTH_SETTINGS = (
     "max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions",
     "block_size", "context_length",
@@ -40,11 +41,12 @@ class Description:
 
     @property
     def why_no_generation(self) -> str | None:
-        """The reason, if to generate from the model's logits would be wrong."""
+        """Why generating from this model's logits would be wrong, or None if it would not."""
         return getattr(self.generation_config, NO_GENERATION, None)
 
     @property
     def message_ends(self) -> list[int]:
+        """The ids that end a message, which are the generation config's EOS tokens."""
         ends = self.generation_config.eos_token_id
         return [ends] if isinstance(ends, int) else list(ends or ())
 
@@ -53,12 +55,16 @@ class Adapted(NamedTuple):
     """A copy of a model that can be captured."""
 
     decoder: Decoder
-    cells: dict[str, Cell]  # the recurrent layers, which the decoder now lacks
-    limits: list[Limit]  # up to which it is the model
+    cells: dict[str, Cell]  # the recurrent layers by path; the decoder has stand-ins for them
+    limits: list[Limit]  # the lengths past which the copy differs from the model
 
 
 def as_decoder(model: nn.Module, call: CallModel | None = None) -> Decoder:
-    """Return a weight-sharing copy that computes what the model does, with stable indexer ties."""
+    """Return a weight-sharing copy that computes what the model does, to compare a graph with.
+
+    Two things that the model leaves to chance are fixed: RoPE forgets earlier long sequences, and
+    the top-k of sparse attention breaks ties by age.
+    """
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     reset_rope(own := weight_sharing_copy(model))
     settle_ties(own)
@@ -112,7 +118,7 @@ def _why_no_generation(model: PreTrainedModel) -> str | None:
         return None
     ids = torch.ones(1, 3, dtype=torch.int64, device=device_of(model))
     fed = ids
-    with contextlib.suppress(Exception), quietly():  # it cannot generate, or needs more for that
+    with contextlib.suppress(Exception), quietly():  # such a model cannot generate from ids alone
         fed = model.prepare_inputs_for_generation(ids, use_cache=False)["input_ids"]
     if fed is None or fed.shape[1] <= ids.shape[1]:
         return None
@@ -123,14 +129,14 @@ def _why_no_generation(model: PreTrainedModel) -> str | None:
 
 
 def boundaries_of(model: nn.Module) -> ModuleBoundaries:
-    """Return a model's module boundaries. Only transformers has a convention for them."""
+    """Return the paths of a model's token embedding, rotary embedding and body.
+
+    Only transformers has a convention for finding them. Any other model gets none.
+    """
     try:
-        return (
-            ModuleBoundaries()
-            if (inner := _pretrained(model)) is None
-            else find_boundaries(model, inner)
-        )
-    except Exception:  # it does not say where they are, and so takes only ids
+        inner = _pretrained(model)
+        return ModuleBoundaries() if inner is None else find_boundaries(model, inner)
+    except Exception:  # the model does not say where they are, and so will take only ids
         return ModuleBoundaries()
 
 
@@ -140,7 +146,7 @@ def encoder_of(model: nn.Module) -> Encoder | None:
         return Seq2SeqEncoder(model)
     if (inner := _pretrained(model)) is None or inner.config.get_text_config() is inner.config:
         return None
-    with contextlib.suppress(Exception):  # it does not say where its decoder is
+    with contextlib.suppress(Exception):  # the model does not say where its decoder is
         return MultimodalEncoder(inner)
     return None
 
@@ -153,6 +159,7 @@ def _pretrained(model: nn.Module) -> PreTrainedModel | None:
 
 
 def _call(model: nn.Module, tokens: Tensor) -> Any:
+    """Call a transformers model without its cache, with the arguments that it accepts."""
     # Without a mask, transformers looks for packed sequences, which mixes positions.
     wanted = {"attention_mask": torch.ones_like(tokens), "use_cache": False, "return_dict": True}
     accepted = inspect.signature(model.forward).parameters
@@ -179,7 +186,8 @@ def _choose_traceable_kernels(module: nn.Module) -> None:
     if isinstance(config, PreTrainedConfig):
         if config._attn_implementation not in (None, "eager", "sdpa"):
             config._attn_implementation_internal = "eager"
-        # The others sort the tokens by expert. route_experts takes care of this one's gather.
+        # The other implementations sort the tokens by expert. This one gathers a weight for each
+        # token, which the pass `route_experts` then undoes.
         config._experts_implementation_internal = "batched_mm"
 
 

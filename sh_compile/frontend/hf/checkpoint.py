@@ -28,10 +28,10 @@ def without_weights(build: Callable[[], PreTrainedModel]) -> PreTrainedModel:
 
 
 class Checkpoint:
-    """Holds ``model``, a copy of a meta model that can be captured; ``read`` gives its weights.
+    """Lets a model on the meta device be captured, and loads only the parts that a rank needs.
 
-    Each of its matrices is a stand-in that takes no memory. They hold NaN, so that a value which
-    is used before it has been read cannot pass the numerical verifier.
+    ``model`` is a copy whose matrices are stand-ins that take no memory, and ``read`` gives their
+    values. The stand-ins hold NaN, so a weight that is used without being read cannot go unnoticed.
     """
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
@@ -46,7 +46,7 @@ class Checkpoint:
         self.device = device
         self.model: Any = weight_sharing_copy(model)
         self.loaders = _loaders(model, _files(model))
-        self.names: dict[int, str] = {}  # of the stand-ins, by address
+        self.names: dict[int, str] = {}  # each stand-in's name in the checkpoint, by its address
         self.loaded: dict[str, Tensor] = {}
         twin = without_weights(lambda: type(model)(copy.deepcopy(model.config)))
         self._replace_meta_tensors(twin)
@@ -73,6 +73,10 @@ class Checkpoint:
         return tensor
 
     def _replace_meta_tensors(self, twin: nn.Module) -> None:
+        """Give the model stand-ins for its matrices, and real values for its other tensors.
+
+        ``twin`` is the model built anew, whose computed buffers are real.
+        """
         stored = self.model.state_dict().keys()
         aliases = dict[Tensor, list[str]]()
         for named in (self.model.named_parameters, self.model.named_buffers):
@@ -132,11 +136,17 @@ def _loaders(model: PreTrainedModel, files: list[Path]) -> dict[str, Callable[[]
     converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
     renamings = [entry for entry in mapping if not isinstance(entry, WeightConverter)]
     by_pattern = {pattern: entry for entry in converters for pattern in entry.source_patterns}
-    sources: dict[str, list[tuple[str, str]]] = {}  # first result -> keys and their patterns
+    sources: dict[str, list[tuple[str, str]]] = {}  # see `converted`
 
     def converted(first: str, name: str) -> Tensor:
-        """Load a weight that is stored in another layout, such as a tensor for each expert."""
-        converter = copy.deepcopy(by_pattern[sources[first][0][1]])
+        """Load a weight that is stored in another layout, such as a tensor for each expert.
+
+        One conversion may give several weights, of which ``name`` is wanted. ``sources`` has, under
+        the name of the ``first``, the checkpoint's keys that go into it, each with the pattern that
+        it matched.
+        """
+        _, first_pattern = sources[first][0]
+        converter = copy.deepcopy(by_pattern[first_pattern])
         for key, pattern in sources[first]:
             converter.add_tensor(first, key, pattern, functools.partial(_mapped, homes[key], key))
         result = converter.convert(first, model=model, config=model.config)[name]

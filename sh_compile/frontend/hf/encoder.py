@@ -1,6 +1,8 @@
-"""The encoder: whatever a transformers model does before its decoder, in the model's own code.
+"""The *encoder*: whatever a transformers model runs before its decoder, such as a vision tower.
 
-A folder has the encoder's weights, or subgraphs in their place. The code comes from transformers.
+The compiler does not rewrite it, so it runs as transformers' own code. A saved folder holds its
+weights. An ONNX export holds *subgraphs* instead, which are ONNX files that replace the ``forward``
+of its submodules.
 """
 
 import abc
@@ -22,7 +24,7 @@ REDO = "Export again, with such an input as example=."
 class Encoder(abc.ABC):
     """A weight-sharing copy of a model, of which only what precedes the decoder is run."""
 
-    NAME: ClassVar[str]
+    NAME: ClassVar[str]  # of this kind of encoder, in a stored folder
 
     def __init__(self, model: Any) -> None:
         self.model: Any = weight_sharing_copy(model)
@@ -41,10 +43,11 @@ class Encoder(abc.ABC):
 
     @abc.abstractmethod
     def weights(self, with_submodules: bool) -> dict[str, Tensor]:
-        """Return the model's tensors that it reads, with or without those of its submodules."""
+        """Return the tensors that the encoder reads, with or without those of its ``parts``."""
 
     @property
     def class_name(self) -> str:
+        """The name of the model's class in transformers, from which a folder rebuilds it."""
         if getattr(transformers, name := type(self.model).__name__, None) is not type(self.model):
             raise ValueError(f"{name} is not a class of transformers, and no folder holds code")
         return name
@@ -52,7 +55,8 @@ class Encoder(abc.ABC):
     def in_float32(self) -> Self:
         """Return a copy in float32 on the CPU."""
         model = weight_sharing_copy(self.model)
-        for module in model.modules():  # whose own ``to`` would change the user's weights
+        # `Module.to` would convert the parameters in place, and they are the user's too.
+        for module in model.modules():
             for name, x in [*module.named_parameters("", False), *module.named_buffers("", False)]:
                 plain = x.detach().to("cpu", torch.float32 if x.is_floating_point() else None)
                 is_buffer = not isinstance(x, nn.Parameter)

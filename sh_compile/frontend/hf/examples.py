@@ -1,4 +1,7 @@
-"""What a processor might give a model, guessed from its configuration by the usual conventions."""
+"""Example inputs for a model's encoder, as a processor might give them, for tracing and checking.
+
+They are guessed from the model's configuration, by transformers' usual conventions.
+"""
 
 import inspect
 from collections.abc import Iterator
@@ -8,9 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-# Rows, and how large the input is where that can vary. The first is traced; both are verified.
+# For each example: its number of rows, and a scale for the sizes that can vary. The first example
+# is traced, and both are verified.
 SIZES = (2, 2), (1, 5)
 TEXT = 4  # tokens on either side of an image
+TOKENS_PER_SIZE = 7  # in a text for an encoder
+FIRST_ID = 3  # the ids below are often special tokens
 KINDS = "mm_token_type_ids", "token_type_ids"  # inputs that mark an image's tokens
 
 
@@ -24,10 +30,13 @@ def for_encoder(model: Any) -> Iterator[dict[str, Tensor]]:
     name = model.main_input_name
     for rows, size in SIZES:
         if name == "input_ids":
-            lengths = 7 * size - torch.arange(rows)
-            mask = (torch.arange(7 * size) < lengths[:, None]).long()
-            yield {name: 3 + (_noise(*mask.shape).abs() * 4).long(), "attention_mask": mask}
+            longest = TOKENS_PER_SIZE * size
+            lengths = longest - torch.arange(rows)
+            mask = (torch.arange(longest) < lengths[:, None]).long()
+            ids = FIRST_ID + (_noise(*mask.shape).abs() * 4).long()  # small, for any vocabulary
+            yield {name: ids, "attention_mask": mask}
         elif name == "input_features" and hasattr(config, "num_mel_bins"):
+            # Whisper's convolutions halve the number of frames.
             audio = _noise(rows, config.num_mel_bins, 2 * config.max_source_positions)
             yield {name: audio, "attention_mask": torch.ones_like(audio[:, 0], dtype=torch.int64)}
         elif name == "pixel_values" and hasattr(config, "image_size"):
@@ -55,16 +64,22 @@ def _prompt(model: Any, rows: int, images: dict[str, Tensor]) -> dict[str, Tenso
     mark = model.config.image_token_id
     width = model.get_input_embeddings().weight.shape[1]
     count = sum(x.numel() for x in tree_leaves(features)) // width // rows
-    ids = torch.tensor([[3] * TEXT + [mark] * count + [4] * TEXT] * rows, device=model.device)
+    row = [FIRST_ID] * TEXT + [mark] * count + [FIRST_ID + 1] * TEXT
+    ids = torch.tensor([row] * rows, device=model.device)
     taken = inspect.signature(model.forward).parameters
     kinds = {name: (ids == mark).long() for name in KINDS if name in taken}
     return {"input_ids": ids, **given, **kinds}
 
 
 def _images(config: Any, rows: int, size: int, is_grid: bool) -> Iterator[dict[str, Tensor]]:
+    """Yield one image for each row, in each of the layouts that vision encoders take.
+
+    With ``is_grid``, images are lists of patches, as in Qwen2-VL. Otherwise they have a fixed size.
+    """
     if is_grid:
         merged = config.spatial_merge_size
         patch = config.patch_size
+        # Frames, height and width, in patches. The last two differ, or a trace would equate them.
         grids = torch.tensor([[1, size * merged, (size + 3) * merged]] * rows)
         count = int(grids.prod(1).sum())
         frames = getattr(config, "temporal_patch_size", 1)

@@ -1,7 +1,9 @@
-"""transformers' indexers, which choose the keys of learned sparse attention.
+"""Making transformers' indexers traceable, which choose the keys in learned sparse attention.
 
-Their helpers pack the tokens into runs, cut a top-k to the length, and scatter its indices into a
-mask. No size in that grows evenly, so capture calls stand-ins that leave our own nodes instead.
+An *indexer* rates each key, or each *run* of a few adjacent tokens, and a query attends to the top
+k. transformers' helpers for that pack the tokens into runs, cut the top-k to the length, and
+scatter its indices into a mask. No size in those grows evenly with the number of tokens, as the
+passes need. So capture calls stand-ins, which leave the nodes of ``ops/selection.py`` in the graph.
 """
 
 import inspect
@@ -26,9 +28,10 @@ Helpers = Mapping[str, Callable[..., Any]]
 class _Selection:
     """Stands in for the indices. It is no tensor, so a model that computes with it is refused."""
 
-    taken: Tensor  # [B, N, N]
+    taken: Tensor  # bool [batch, queries, keys]
 
 
+# The stand-ins have the parameters of transformers' helpers. `STAND_INS` pairs them up.
 def _keys(keys: Tensor, attention_mask: Tensor, **_: Any) -> Tensor:
     return keys
 
@@ -77,6 +80,7 @@ def replace_indexers(model: nn.Module) -> None:
             own = _forward(module)
             stand_ins = {name: STAND_INS[helper.__name__] for name, helper in helpers.items()}
             names = own.__globals__ | stand_ins
+            # The same code with other globals, so that transformers' module stays untouched.
             new = types.FunctionType(own.__code__, names, None, own.__defaults__, own.__closure__)
             new.__kwdefaults__ = own.__kwdefaults__
             module.forward = types.MethodType(new, module)
@@ -123,7 +127,7 @@ def _helpers(module: nn.Module) -> Helpers:
 
 
 def _is_helper(function: Any) -> bool:
-    """Return whether it is transformers' own function, with no argument that a stand-in ignores."""
+    """Return whether a function is transformers' helper, with just the stand-in's parameters."""
     if not is_from_transformers(function) or function.__name__ not in STAND_INS:
         return False
 
@@ -144,11 +148,13 @@ def _indexers(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _agree(theirs: Helpers, prepare: str, select: str) -> bool:
-    """Return whether helpers give the stand-ins' mask on a small example.
+    """Return whether the helpers named ``prepare`` and ``select`` give the stand-ins' mask.
 
-    Real budgets are too large for the numerical verifier to reach.
+    A real top-k is larger than any sequence that the numerical verifier runs, so that would never
+    see a key left out. This example is small enough to do so.
     """
-    tokens = 23
+    tokens = 23  # neither this nor `top_k` is a whole number of runs
+    top_k = 7
     seeded = torch.Generator().manual_seed(0)
     queries, states = torch.randn(2, 1, tokens, 4, generator=seeded, device="cpu").double()
     counts = torch.arange(tokens + 1, device="cpu")[None]
@@ -158,11 +164,11 @@ def _agree(theirs: Helpers, prepare: str, select: str) -> bool:
     def mask(helpers: Helpers) -> Tensor:
         keys = helpers[prepare](states, counts, **run)
         keys = keys[0].cumsum(2).sum(2) if run else keys  # which tells a run's tokens apart
-        chosen = helpers[select](queries @ keys.mT, counts, 7, **run)
+        chosen = helpers[select](queries @ keys.mT, counts, top_k, **run)
         return helpers[TO_MASK](config, chosen, queries, tokens) == 0
 
     try:
         to_mask = {TO_MASK: getattr(masking_utils, TO_MASK)}
         return torch.equal(mask({**to_mask, **theirs}), mask(STAND_INS))
-    except Exception:  # they take other arguments
+    except Exception:  # the helpers take other arguments
         return False

@@ -1,7 +1,7 @@
 """What a transformers model does with images and audio, before its text decoder.
 
-That stays the model's own code. It runs on a weight-sharing copy whose decoder only notes what it
-is given.
+That stays the model's own code. It runs on a weight-sharing copy, whose decoder raises an exception
+that carries the embeddings and positions that it was given.
 """
 
 import contextlib
@@ -31,7 +31,10 @@ CACHES = ("past_key_values", "cache")
 
 
 def find_boundaries(model: nn.Module, inner: Any) -> ModuleBoundaries:
-    """Return the module boundaries of ``model``, which is or wraps the model ``inner``."""
+    """Return the paths, within ``model``, of the token embedding, rotary embedding and body.
+
+    ``inner`` is the transformers model, which ``model`` is or wraps.
+    """
 
     def paths(wanted: object) -> tuple[str, ...]:
         modules = model.named_modules(remove_duplicate=False)
@@ -39,7 +42,9 @@ def find_boundaries(model: nn.Module, inner: Any) -> ModuleBoundaries:
 
     body = inner.get_decoder()
     return ModuleBoundaries(
-        paths(inner.get_input_embeddings()), paths(getattr(body, "rotary_emb", 0)), paths(body)
+        embedding=paths(inner.get_input_embeddings()),
+        rotary=paths(getattr(body, "rotary_emb", None)),
+        body=paths(body),
     )
 
 
@@ -52,7 +57,7 @@ class Embedded(NamedTuple):
 
 
 class _ReachedError(Exception):
-    pass
+    """Stops a model at its decoder. ``args`` has that call's positional and keyword arguments."""
 
 
 class MultimodalEncoder(Encoder):
@@ -79,6 +84,7 @@ class MultimodalEncoder(Encoder):
 
     @torch.no_grad()
     def __call__(self, tokens: Tensor, mask: Tensor, inputs: dict[str, Any]) -> Embedded:
+        """Run the model up to its decoder. Raise ``ValueError`` if the cache cannot follow it."""
         tokens, mask = (x.to(device_of(self.embedding)).long() for x in (tokens, mask))
         given = self._given_to_decoder(tokens, mask, inputs)
         names = ", ".join(inputs)
@@ -99,12 +105,14 @@ class MultimodalEncoder(Encoder):
             raise ValueError(f"the model makes NaN of {names}")
         is_own = (vectors == self.embedding(tokens).to(vectors)).all(2)
         if positions is not None and positions.ndim == 2:
-            is_default = positions.tolist() == [list(range(tokens.shape[1]))]  # it counts padding
+            # A plain arange is what the model uses when it is given none, and it counts padding
+            # too.
+            is_default = positions.tolist() == [list(range(tokens.shape[1]))]
             positions = None if is_default else positions[None]
         return Embedded(vectors, is_own, positions)
 
     def examples(self) -> Iterator[Inputs]:
-        with contextlib.suppress(AttributeError):  # it follows other conventions
+        with contextlib.suppress(AttributeError):  # the config follows other conventions
             yield from examples.for_multimodal(self.model)
 
     def results(self, inputs: Inputs) -> list[Tensor]:

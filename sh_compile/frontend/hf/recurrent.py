@@ -1,8 +1,9 @@
-"""Find the recurrent layers of a hybrid through transformers' own cache.
+"""Find the recurrent layers of a hybrid model, such as Mamba's, through transformers' own cache.
 
 Without a cache, such a layer scans the whole sequence, which is slow to trace and says nothing
 about its state. With one, its decode step is a plain function of one token and a few tensors. That
-step becomes a *cell*, and the layer is replaced by a ``recurrence`` node that names it.
+function is captured on its own, as a *cell*. In the model's graph, the layer becomes a
+``recurrence`` node with the cell's number.
 """
 
 from __future__ import annotations
@@ -21,8 +22,8 @@ from ...passes import EXAMPLE_LENGTH
 from ..decoder import device_of
 from ..patches import quietly
 
-STATES = ("conv_states", "recurrent_states")
-WRITERS = ("update_conv_state", "update_recurrent_state")
+STATES = ("conv_states", "recurrent_states")  # attributes of a layer of transformers' cache
+WRITERS = ("update_conv_state", "update_recurrent_state")  # the cache's methods that set those
 
 Place = tuple[int, str, int | None]  # cache layer, attribute, and key if that is a dictionary
 
@@ -36,6 +37,7 @@ class LayerCall:
 
     @property
     def hidden(self) -> int | str:
+        """The key of the hidden states among the arguments, which are the first tensor."""
         return next(key for key, value in self.arguments.items() if isinstance(value, Tensor))
 
     @property
@@ -44,7 +46,7 @@ class LayerCall:
 
 
 def replace_recurrent_layers(model: nn.Module) -> dict[str, Cell]:
-    """Replace the model's recurrent layers by nodes. Returns the cells that they name, by path."""
+    """Replace the model's recurrent layers by stand-ins, and return their cells by path."""
     stateful = (isinstance(m, nn.Conv1d) or getattr(m, "_is_stateful", 0) for m in model.modules())
     if not any(stateful):
         return {}
@@ -54,7 +56,7 @@ def replace_recurrent_layers(model: nn.Module) -> dict[str, Cell]:
         try:
             cell = Cell(call)
         except Exception:
-            continue  # capture will meet it as it is, and carry_shifts may find its state
+            continue  # the layer is traced as it is, and the pass carry_shifts may find its state
         call.module.forward = cell.stand_in(len(cells))
         cells[paths[call.module]] = cell
     return cells
@@ -137,8 +139,11 @@ class Cell(nn.Module):
         self.own_forward = call.module.forward  # the module itself will get a stand-in
         hidden = call.arguments[call.hidden]
         x = hidden.new_ones(EXAMPLE_LENGTH, 1, hidden.shape[2])
-        # The layer's own state is whatever a step changes.
-        every = {p: t.new_full((len(x), *t.shape[1:]), 0.5) for p, t in _states(call.cache).items()}
+        # The layer's own state is whatever a step changes. A state of zeros might stay zero.
+        every = {
+            place: tensor.new_full((len(x), *tensor.shape[1:]), 0.5)
+            for place, tensor in _states(call.cache).items()
+        }
         with torch.no_grad(), quietly():
             self.output, cache = self._run(x, every)
         after = _states(cache)
@@ -150,12 +155,16 @@ class Cell(nn.Module):
             raise ValueError("it does not map one vector for each token to another")
 
     def _run(self, x: Tensor, states: dict[Place, Tensor]) -> tuple[Any, Cache]:
+        """Run the layer on one token a row, from these states. Return its output and cache."""
         cache = _with_states(self.call.cache, states)
-        # Other tensors are masks and positions. verify_numerics shows that none was needed.
-        arguments = {
-            key: cache if isinstance(value, Cache) else None if isinstance(value, Tensor) else value
-            for key, value in self.call.arguments.items()
-        } | {self.call.hidden: x}
+        arguments = dict(self.call.arguments)
+        for key, value in self.call.arguments.items():
+            if isinstance(value, Cache):
+                arguments[key] = cache
+            elif isinstance(value, Tensor):
+                # A mask or positions. If the layer needs one, the numerical verifier refuses it.
+                arguments[key] = None
+        arguments[self.call.hidden] = x
         args = [value for key, value in arguments.items() if isinstance(key, int)]
         keywords = {key: value for key, value in arguments.items() if isinstance(key, str)}
         return self.own_forward(*args, **keywords), cache

@@ -1,6 +1,7 @@
 """Dynamic RoPE and LongRoPE change every position's rotation once a sequence is long enough.
 
-Keys in a cache cannot follow that. So the short frequencies are kept, up to where they end.
+Keys that are in a cache already cannot follow that. So the frequencies for short sequences are
+kept, and the length at which the model would switch becomes its position limit.
 """
 
 import inspect
@@ -14,12 +15,15 @@ from .identity import is_from_transformers
 
 
 class _Switch(NamedTuple):
+    """One set of frequencies that a rotary embedding replaces for long sequences."""
+
     path: str
-    rope: Any
-    layer: str | None  # the type of layer that it is for, if there are several
-    kind: str
+    rope: Any  # the module
+    layer: str | None  # the type of layer that the frequencies are for, if there are several
+    kind: str  # the config's `rope_type`
 
     def name(self, attribute: str) -> str:
+        """Return the name under which the module keeps an attribute for this type of layer."""
         return f"{self.layer}_{attribute}" if self.layer else attribute
 
 

@@ -1,4 +1,9 @@
-"""An encoder-decoder of transformers. Its encoder stays the model's own module."""
+"""An encoder-decoder of transformers. Its encoder stays the model's own module.
+
+The decoder is captured on an example of the encoder's output, called the *source*. At run time it
+is given the *encoder KV* instead: the keys and values that each cross-attention makes of that
+output.
+"""
 
 import threading
 from collections.abc import Iterator
@@ -15,7 +20,7 @@ from ...runtime import EncoderKV
 from . import examples
 from .encoder import Encoder, Inputs
 
-EXAMPLE_TOKENS = 3
+EXAMPLE_TOKENS = 3  # in the source; few, because the passes read the scores for each one
 
 
 @dataclass
@@ -32,6 +37,7 @@ def example_source(model: Any, rows: int, tokens: int) -> Tensor:
 
 
 def add_example_source(model: Any) -> None:
+    """Store an example source in the model, as a buffer that the passes know by its name."""
     model.register_buffer(EXAMPLE_SOURCE, example_source(model, 1, EXAMPLE_TOKENS))
 
 
@@ -48,7 +54,7 @@ def call_decoder(model: Any, tokens: Tensor, encoded: Tensor | None = None, **ke
 
 
 class _Sources(nn.Module):
-    """Computes the encoder KV: one step of the model's decoder makes it, and shows its mask."""
+    """Computes the encoder KV, by one step of the model's decoder with transformers' cache."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -56,7 +62,7 @@ class _Sources(nn.Module):
         self.training = False
 
     def forward(self, encoded: Tensor, attention_mask: Tensor | None = None) -> list[Tensor]:
-        """Return which tokens are shown, [B, S], and then each site's keys and values."""
+        """Return a mask [B, S] of the source's real tokens, then each layer's keys and values."""
         given: dict[str, Any] = {}
         start = torch.ones(encoded.shape[0], 1, dtype=torch.int64, device=encoded.device)
         with self.model.get_decoder().register_forward_pre_hook(
@@ -120,6 +126,7 @@ class Seq2SeqEncoder(Encoder):
             return {}
         state = self.model.state_dict()
         encoded = example_source(self.model, 1, EXAMPLE_TOKENS)
+        # A weight goes into the encoder KV if that has a gradient with respect to it.
         weights = {k: x.detach().requires_grad_() for k, x in self.project.named_parameters()}
         _, *arrays = torch.func.functional_call(self.project, weights, (encoded,))
         total = torch.stack([x.sum() for x in arrays]).sum()
