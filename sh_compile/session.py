@@ -4,17 +4,24 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from . import runtime
 from .errors import check_count
 from .files import PathLike
 from .generation import (
+    CHAT_OPTIONS,
     GENERATION_CONFIG,
+    ChatOptions,
     FixedBatch,
     Prompt,
+    PromptLogprobs,
+    PromptScorer,
     Request,
     Scheduler,
     Stream,
     as_batch,
+    fitting_pin,
     is_chat,
+    system_prefix_length,
     to_ids,
 )
 from .loading import COMPILE_OPTIONS, LoadOptions, open_model
@@ -85,14 +92,18 @@ class Session:
     def generate(self, prompts: Prompts, max_new_tokens: int | None = None, **options: Any) -> Any:
         """Return the reply to a text, to token ids or to chat messages; for a batch, a list.
 
-        A reply is a ``str`` that also has ``ids`` and ``ended_by``. If the model has no tokenizer,
-        it is the list of ids.
+        A reply is a ``str`` that also has ``reasoning``, ``tool_calls``, ``message``, ``ids``,
+        ``ended_by``, ``evicted`` and ``recalled``. If the model has no tokenizer, it is a list of
+        ids with the last four.
 
         Args:
             cache: To go on from. A prompt is still the whole history.
-            pin: How many first tokens are never evicted, or a number for each row.
+            pin: How many first tokens are never evicted, or a number for each row. By default
+                those of a new chat's system messages, and of the tools' definitions.
             per_row: For each prompt, a dictionary of its own settings.
-            **options: Also any of the settings of sampling and stopping.
+            **options: Also any of the settings of sampling and stopping, and ``tools``,
+                ``tool_choice``, ``parallel_tool_calls``, ``response_format``,
+                ``chat_template_kwargs`` and ``reasoning_effort``, as in OpenAI's API.
         """
         stream = self._start(prompts, max_new_tokens=max_new_tokens, **options)
         for _ in stream:
@@ -104,6 +115,19 @@ class Session:
         if self.tokenizer is None:
             raise ValueError("this folder has no tokenizer.json to make text with: use generate")
         return self._start(prompts, max_new_tokens=max_new_tokens, **options)
+
+    def score(self, prompt: Prompt, alternatives: int = 0) -> PromptLogprobs:
+        """Return the log-probability of each token but the first, and of the likeliest there.
+
+        The result has ``ids`` and ``values``, both [tokens - 1, 1 + alternatives]. Column 0 is the
+        prompt's own token.
+        """
+        check_count("alternatives", alternatives, least=0)
+        ids = to_ids(prompt, self.tokenizer, self.engine)
+        scorer = PromptScorer(self.engine, self.engine.new_cache(1), ids, alternatives)
+        while scorer.step():
+            pass
+        return scorer.result
 
     def _start(
         self,
@@ -126,18 +150,45 @@ class Session:
             cache = self.engine.new_cache(len(batch))
         self.engine.check_cache_for_prompts(cache, len(batch))
         sequences = list(itertools.islice(itertools.cycle(cache.sequences), len(batch)))
-        pins = [sequence.pinned for sequence in sequences]
-        if pin is not None:
-            pins = pin_per_row(pin, len(batch))
+        pins = None if pin is None else pin_per_row(pin, len(batch))
+        if pins is not None:
             self.engine.check_pins(pins)
 
         scheduler = Scheduler(self.engine, FixedBatch(self.engine, cache), self._replies)
-        for row, (prompt, sequence) in enumerate(zip(batch, sequences, strict=True)):
-            ids = to_ids(prompt, self.tokenizer, self.engine, sequence)
-            params = self._defaults.updated({**settings, **per_row[row]})
-            self._replies.check(params)
-            request = Request(
-                id=0, prompt=ids, choices={row: params}, pin=pins[row], is_chat=is_chat(prompt)
-            )
-            scheduler.add(request)
+        for row, (prompt, cached) in enumerate(zip(batch, sequences, strict=True)):
+            own_pin = None if pins is None else pins[row]
+            own_settings = {**settings, **per_row[row]}
+            scheduler.add(self._request(row, prompt, own_settings, cached=cached, pin=own_pin))
         return Stream(scheduler, is_batch=is_batch, has_text=self.tokenizer is not None)
+
+    def _request(
+        self,
+        row: int,
+        prompt: Any,
+        settings: dict[str, Any],
+        *,
+        cached: runtime.Sequence,
+        pin: int | None,
+    ) -> Request:
+        """Check one row's prompt and settings. ``cached`` is what its row of the cache holds."""
+        options = ChatOptions.checked(**{name: settings.pop(name, None) for name in CHAT_OPTIONS})
+        ids = to_ids(prompt, self.tokenizer, self.engine, cached, options=options)
+        params = self._defaults.updated(settings)
+        self._replies.check(params)
+        if pin is None:
+            pin = cached.pinned
+            # Another pin empties a row that has evicted, so a used row keeps its own if it can.
+            if is_chat(prompt) and (options.tools or not (cached.seen or cached.pinned)):
+                assert self.tokenizer is not None
+                length = system_prefix_length(prompt, ids, self.tokenizer, options)
+                pin = max(pin, fitting_pin(length, self.engine))
+        return Request(
+            id=0,
+            prompt=ids,
+            choices={row: params},
+            pin=pin,
+            is_chat=is_chat(prompt),
+            output_format=self._replies.formats.for_request(
+                ids, options, params, is_chat=is_chat(prompt)
+            ),
+        )

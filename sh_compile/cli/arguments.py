@@ -197,9 +197,24 @@ def add_generate(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--prompt-file", metavar="FILE", help="UTF-8 or UTF-16; - is standard input"
     )
-    parser.add_argument("--system", metavar="TEXT", help="comes first, and is never evicted")
+    parser.add_argument(
+        "--system", metavar="TEXT", help="comes first, and is pinned as far as it fits"
+    )
     parser.add_argument(
         "--chat", action="store_true", help="a line of input is a turn, /retry or /edit TEXT"
+    )
+    parser.add_argument("--json-schema", metavar="FILE", help="that each answer must fit")
+    parser.add_argument(
+        "--tools",
+        metavar="FILE",
+        help="a JSON list as in OpenAI's API. A call is printed as a line of JSON, and the next "
+        "line of input is its result",
+    )
+    parser.add_argument(
+        "--tool-choice", metavar="CHOICE", help="auto (default), required, none or a tool's name"
+    )
+    parser.add_argument(
+        "--chat-template-kwargs", metavar="JSON", help="""such as '{"enable_thinking": false}'"""
     )
     parser.add_argument("--max-new-tokens", type=at_least(1), default=128, help="default: 128")
     parser.add_argument(

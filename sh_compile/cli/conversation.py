@@ -1,14 +1,24 @@
 """Streams replies to the terminal, from one cache, and says what was prefilled and recalled."""
 
-import contextlib
+import json
 import random
 import re
 import sys
 import textwrap
+from typing import TextIO
 
 import numpy as np
 
-from ..generation import FixedBatch, Request, SamplingParams, Scheduler, TokenOutput
+from ..generation import (
+    ChatOptions,
+    FixedBatch,
+    Request,
+    SamplingParams,
+    Scheduler,
+    Text,
+    TokenOutput,
+    fitting_pin,
+)
 from ..loading import LoadedModel
 from ..progress import is_speaker, say, stage
 from ..runtime import shared_length
@@ -20,12 +30,12 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 class Conversation:
     """One text, which grows by prompts and replies."""
 
-    def __init__(self, model: LoadedModel, params: SamplingParams, *, pin: int, seed: int) -> None:
+    def __init__(self, model: LoadedModel, params: SamplingParams, *, seed: int) -> None:
         """Each reply draws its own seed from ``seed``, so that a retry samples anew."""
         assert model.tokenizer is not None
         self.engine = model.engine
         self.tokenizer = model.tokenizer
-        self.cache = self.engine.new_cache(1, [pin])
+        self.cache = self.engine.new_cache(1)
         self._replies = model.reply_factory
         self._params = params
         self._seeds = random.Random(seed)
@@ -37,35 +47,48 @@ class Conversation:
         """The tokens so far: the cache's, and the newest reply's last, which is not fed yet."""
         return self.cache.sequences[0].ids.array.tolist() + self._unfed
 
-    def reply(self, prompt: list[int], *, is_chat: bool = False) -> str:
-        """Print and return the reply to a whole history, which may depart from the last one."""
-        params = self._params.updated({"seed": self._seeds.getrandbits(64)})
-        pin = self.cache.sequences[0].pinned
+    def reply(
+        self, prompt: list[int], options: ChatOptions, *, system_length: int, is_chat: bool = False
+    ) -> Text:
+        """Print and return the reply to a whole history, which may depart from the last one.
+
+        The first ``system_length`` tokens are pinned, as far as they fit.
+        """
         scheduler = Scheduler(self.engine, FixedBatch(self.engine, self.cache), self._replies)
-        scheduler.add(
-            Request(id=0, prompt=np.array(prompt), choices={0: params}, pin=pin, is_chat=is_chat)
-        )
+        scheduler.add(self._request(np.array(prompt), options, system_length, is_chat))
 
         known = shared_length(self.ids, prompt)
         known = min(known, self.cache.seen[0])
         new = max(len(prompt) - known, 1)
-        pieces = []
-        recalled: set[tuple[int, int]] = set()
-        with contextlib.ExitStack() as prefilling:
-            show_progress = prefilling.enter_context(stage(f"Prefilling {new} tokens"))
-            while scheduler.has_work:
-                outputs = [event for event in scheduler.step() if isinstance(event, TokenOutput)]
-                if not outputs:
-                    show_progress(max(self.cache.seen[0] - known, 0), new)
-                    continue
-                prefilling.close()
-                recalled.update(self.cache.recalled[0])
-                self._unfed = [outputs[0].token]
-                pieces.append(outputs[0].text)
-                _print(outputs[0].text)
-        _print("\n")
-        self._describe_recall(sorted(recalled))
-        return "".join(pieces)
+        outputs: list[TokenOutput] = []
+        with stage(f"Prefilling {new} tokens") as show_progress:
+            while not (outputs := scheduler.step_or_raise()):
+                show_progress(max(self.cache.seen[0] - known, 0), new)
+        printer = _Printer()
+        printer.add(outputs[0])
+        while scheduler.has_work:
+            outputs += scheduler.step_or_raise()
+            printer.add(outputs[-1])
+        printer.finish()
+        self._unfed = [outputs[-1].token]
+        reply = Text.of(outputs)
+        self._describe_recall(reply.recalled)
+        return reply
+
+    def _request(
+        self, prompt: np.ndarray, options: ChatOptions, system_length: int, is_chat: bool
+    ) -> Request:
+        params = self._params.updated({"seed": self._seeds.getrandbits(64)})
+        return Request(
+            id=0,
+            prompt=prompt,
+            choices={0: params},
+            pin=fitting_pin(system_length, self.engine),
+            is_chat=is_chat,
+            output_format=self._replies.formats.for_request(
+                prompt, options, params, is_chat=is_chat
+            ),
+        )
 
     def _describe_recall(self, spans: list[tuple[int, int]]) -> None:
         ids = self.ids
@@ -83,9 +106,43 @@ class Conversation:
             )
 
 
-def _print(text: str) -> None:
-    if sys.stdout.isatty():  # a model must not be able to drive the terminal
+class _Printer:
+    """Prints a reply's answer and calls to standard output, and its reasoning to standard error."""
+
+    def __init__(self) -> None:
+        self._is_reasoning = False
+        self._has_open_line = False
+        self._has_calls = False
+
+    def add(self, output: TokenOutput) -> None:
+        if output.reasoning:
+            _print(output.reasoning, sys.stderr)
+            self._is_reasoning = True
+        if output.text or output.tool_calls:
+            self._end_reasoning()
+        if output.text:
+            _print(output.text, sys.stdout)
+            self._has_open_line = True
+        for call in output.tool_calls:
+            line = json.dumps({"name": call.name, "arguments": json.loads(call.arguments)})
+            _print(f"\n{line}\n" if self._has_open_line else f"{line}\n", sys.stdout)
+            self._has_open_line = False
+            self._has_calls = True
+
+    def finish(self) -> None:
+        self._end_reasoning()
+        if self._has_open_line or not self._has_calls:
+            _print("\n", sys.stdout)
+
+    def _end_reasoning(self) -> None:
+        if self._is_reasoning:
+            _print("\n", sys.stderr)
+            self._is_reasoning = False
+
+
+def _print(text: str, file: TextIO) -> None:
+    if file.isatty():  # a model must not be able to drive the terminal
         text = CONTROL_CHARACTERS.sub("\ufffd", text)
-    encoding = sys.stdout.encoding or "utf-8"
+    encoding = file.encoding or "utf-8"
     if is_speaker():
-        print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+        print(text.encode(encoding, "replace").decode(encoding), end="", file=file, flush=True)

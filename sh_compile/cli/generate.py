@@ -1,12 +1,14 @@
 """``sh-compile generate``: stream a continuation, or hold a conversation."""
 
+import json
 import secrets
 import sys
 from argparse import Namespace
+from typing import Any
 
 import numpy as np
 
-from ..generation import Message, SamplingParams, system_prefix_length
+from ..generation import ChatOptions, Message, SamplingParams
 from ..loading import LoadedModel, TokenizerNeed, open_model
 from ..progress import say
 from ..report import describe_saving, format_bytes
@@ -24,6 +26,7 @@ def run(args: Namespace) -> None:
     if args.prompt == "":
         raise ValueError("the prompt is empty")
     prompt = args.prompt or ""
+    options = _chat_options(args)
     with join_processes(args) as processes:
         file_text = ""
         if args.prompt_file:
@@ -35,24 +38,47 @@ def run(args: Namespace) -> None:
         params = _sampling_params(args, model)
         seed = processes.broadcast(secrets.randbits(64) if args.seed is None else args.seed)
 
+        conversation = Conversation(model, params, seed=seed)
         if args.chat:
             system: list[Message] = []
-            pin = 0
             if args.system:
                 system = [{"role": "system", "content": args.system}]
-                pin = system_prefix_length(system, tokenizer)
-            conversation = Conversation(model, params, pin=pin, seed=seed)
-            chat = Chat(conversation, system)
+            chat = Chat(conversation, system, options)
             if file_text or prompt:
                 chat.add_turn(prompt, attachment=file_text)
             chat.run(lambda: processes.read_input(sys.stdin.readline))
         else:
             opening = f"{args.system}\n\n" if args.system else ""
-            pin = len(tokenizer.encode(opening)) if opening else 0
-            conversation = Conversation(model, params, pin=pin, seed=seed)
+            system_length = len(tokenizer.encode(opening)) if opening else 0
             text = opening + paragraphs(file_text, prompt)
-            conversation.reply(tokenizer.encode(text, check=model.engine.check_length))
+            ids = tokenizer.encode(text, check=model.engine.check_length)
+            conversation.reply(ids, options, system_length=system_length)
         say(summary(conversation.cache))
+
+
+def _chat_options(args: Namespace) -> ChatOptions:
+    """Read the schema, the tools and the template's variables that the arguments name."""
+    if not args.chat and (args.tools or args.chat_template_kwargs):
+        raise ValueError("--tools and --chat-template-kwargs need --chat")
+    given: dict[str, Any] = {"tool_choice": args.tool_choice}
+    if args.tool_choice not in (None, "auto", "required", "none"):
+        given["tool_choice"] = {"type": "function", "function": {"name": args.tool_choice}}
+    if args.tools:
+        given["tools"] = _parse_json(read_text(args.tools), args.tools)
+    if args.json_schema:
+        schema = _parse_json(read_text(args.json_schema), args.json_schema)
+        given["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+    if args.chat_template_kwargs:
+        flag = "--chat-template-kwargs"
+        given["chat_template_kwargs"] = _parse_json(args.chat_template_kwargs, flag)
+    return ChatOptions.checked(**given)
+
+
+def _parse_json(text: str, source: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"{source} is not valid JSON: {error}") from None
 
 
 def _sampling_params(args: Namespace, model: LoadedModel) -> SamplingParams:

@@ -6,7 +6,7 @@ import socket
 from argparse import Namespace
 
 from ..errors import import_extra
-from ..generation import CachePool
+from ..generation import SPARE_ROWS, CachePool
 from ..loading import TokenizerNeed, open_model
 from ..progress import is_speaker, say, stage
 from ..report import format_bytes
@@ -24,7 +24,7 @@ def run(args: Namespace) -> None:
     listener = _listen(args.host, args.port) if is_speaker() else None  # before time is spent
     with join_processes(args) as processes:
         model = open_model(args.model, load_options(args), TokenizerNeed.TEXT)
-        pool = CachePool(model.engine, _max_batch(args, model.engine))
+        pool = CachePool(model.engine, *_divide_memory(args, model.engine))
         with stage("Warming up"):
             scheduler = server.new_scheduler(model, pool, is_sharded=args.tensor_parallel)
         if listener is None:  # a rank other than the first
@@ -32,7 +32,7 @@ def run(args: Namespace) -> None:
             return
         queue = server.RequestQueue()
         inputs = server.InputProcessor(
-            model, pool, max_new_tokens=args.max_new_tokens, pins_system_messages=not args.no_pin
+            model, max_new_tokens=args.max_new_tokens, pins_system_messages=not args.no_pin
         )
         settings = server.ServerSettings(
             model_name=args.name or args.model,
@@ -43,7 +43,7 @@ def run(args: Namespace) -> None:
         app = server.build_app(settings, inputs, scheduler, queue)
         if model.unapplied_settings:
             say(f"The model's own {', '.join(model.unapplied_settings)} will not be applied.")
-        _announce(model.engine, pool.max_batch, listener)
+        _announce(pool, listener)
         server.serve(app, listener, scheduler, queue, processes.broadcast)
 
 
@@ -85,25 +85,28 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _max_batch(args: Namespace, engine: Engine) -> int:
-    """Return how many replies run at a time. The memory also has a row for prefilling prompts."""
+def _divide_memory(args: Namespace, engine: Engine) -> tuple[int, int]:
+    """Return the rows for replies, and those kept for checkpoints. One more is for prefilling."""
     if args.memory is None:
-        return args.max_batch
+        return args.max_batch, SPARE_ROWS
     least = 2 * engine.unsharded.nbytes
     if args.memory < least:
         raise ValueError(
             f"--memory {format_bytes(args.memory)} is too little: one reply and one prompt take "
             f"{format_bytes(least)}. Give more, or lower the budget."
         )
-    return args.memory // engine.unsharded.nbytes - 1
+    rows = args.memory // engine.unsharded.nbytes - 1
+    spare_rows = min(SPARE_ROWS, rows // 3)
+    return rows - spare_rows, spare_rows
 
 
-def _announce(engine: Engine, rows: int, listener: socket.socket) -> None:
+def _announce(pool: CachePool, listener: socket.socket) -> None:
+    engine = pool.engine
     each = engine.unsharded.nbytes
     host, port = listener.getsockname()[:2]
     say(
-        f"Conversations that fit: {rows}, at {format_bytes(each)} each whatever their length "
-        f"({format_bytes(each * (rows + 1))} with the prompt that is being prefilled)."
+        f"Conversations that fit: {pool.max_batch}, at {format_bytes(each)} each whatever their "
+        f"length ({format_bytes(each * pool.num_rows)} with the rows for prompts and checkpoints)."
     )
     if not engine.layout.recall:
         say("Recall is off, so facts past the budget may be lost and answers made up.")

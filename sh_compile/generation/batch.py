@@ -7,6 +7,8 @@ server's come and go, in the rows of a ``CachePool`` (``pool.py``).
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+import numpy as np
+
 from ..runtime import Cache, Engine
 from .reply import Reply
 from .request import Request
@@ -15,12 +17,17 @@ from .request import Request
 class Batch(ABC):
     """The cache whose rows are decoded together, and the reply that each row belongs to."""
 
+    engine: Engine
     cache: Cache
     replies: list[Reply | None]  # for each row; None if it is idle
 
     @abstractmethod
     def start_prefill(self, waiting: Sequence[Request]) -> Cache:
         """Return a prepared cache with a row for each of the first few waiting requests."""
+
+    def prefill_chunk(self, cache: Cache, prompt: np.ndarray) -> bool:
+        """Prefill one step of a lone prompt. Return False if the rest must go to ``prefill``."""
+        return self.engine.prefill_chunk(cache, prompt)
 
     @property
     @abstractmethod

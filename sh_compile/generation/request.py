@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .output import FREE_TEXT, OutputFormat, ToolCall
 from .params import SamplingParams
 from .stopping import FinishReason
 
@@ -18,13 +19,46 @@ class Request:
     choices: dict[int, SamplingParams]  # for each reply, by its index among the call's replies
     pin: int = 0  # so many first tokens are never evicted
     num_logprobs: int | None = None  # alternatives to report with each token's log-probability
+    num_prompt_logprobs: int | None = None  # the same for the prompt's tokens, in a `CachePool`
     cache_salt: str = ""  # only requests with the same salt may reuse each other's caches
+    system_length: int = 0  # the first tokens, which hold system messages and tools' definitions
     is_chat: bool = False  # a reply is then a text of its own, and does not continue the prompt's
+    output_format: OutputFormat = FREE_TEXT
 
     @property
     def preceding_tokens(self) -> np.ndarray:
         """The tokens of the text that a reply continues, the last one first."""
         return self.prompt[:0] if self.is_chat else self.prompt[::-1]
+
+
+class PromptLogprobs(NamedTuple):
+    """For each token of a prompt but the first: that token, and then the likeliest ones."""
+
+    ids: np.ndarray  # [prompt - 1, 1 + alternatives]
+    values: np.ndarray  # their log-probabilities, in the same shape
+
+    def pairs(self, index: int) -> list[tuple[int, float]]:
+        """Return (id, log-probability) for the prompt's token ``index``, and its alternatives."""
+        ids, values = self.ids[index - 1].tolist(), self.values[index - 1].tolist()
+        return list(zip(ids, values, strict=True))
+
+
+class CacheUse(NamedTuple):
+    """What the budget has meant for one reply so far."""
+
+    evicted: int = 0  # the tokens of the prompt and the reply that the cache has no slots for
+    # The (start, stop) in those tokens of all spans that recall has had back during the reply.
+    recalled: tuple[tuple[int, int], ...] = ()
+
+    def updated(self, evicted: int, spans: list[tuple[int, int]]) -> "CacheUse":
+        """Add the spans that are back now. Those that touch or overlap are joined."""
+        joined: list[tuple[int, int]] = []
+        for start, stop in sorted({*self.recalled, *spans}):
+            if joined and start <= joined[-1][1]:
+                joined[-1] = joined[-1][0], max(stop, joined[-1][1])
+            else:
+                joined.append((start, stop))
+        return CacheUse(evicted, tuple(joined))
 
 
 class TokenOutput(NamedTuple):
@@ -33,10 +67,15 @@ class TokenOutput(NamedTuple):
     request_id: int
     choice: int
     token: int
-    text: str  # what has become certain with this token; it may be empty
+    # What has become certain with this token: of the answer, the reasoning, and the calls of tools.
+    text: str
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
     finish_reason: FinishReason | None
     logprobs: list[tuple[int, float]]  # of this token, and then of the alternatives
+    prompt_logprobs: PromptLogprobs | None
     num_cached_tokens: int  # of the prompt, which did not have to be prefilled again
+    cache_use: CacheUse
 
 
 class Failure(NamedTuple):

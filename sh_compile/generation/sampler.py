@@ -63,8 +63,21 @@ class Sampler:
                     continue
                 for processor in state.processors:
                     processor.accept(token)
-                samples.append(Sample(token, self._logprobs(logits[row], token, state)))
+                logprobs = []
+                if state.num_logprobs is not None:
+                    logprobs = self._logprobs(logits[row], token, state.num_logprobs)
+                samples.append(Sample(token, logprobs))
         return samples
+
+    def score(
+        self, logits: Array, tokens: Sequence[int], num_alternatives: int
+    ) -> list[list[tuple[int, float]]]:
+        """Return the log-probabilities of a given token, and of the likeliest, for each row."""
+        if self.device is not self._logits_device:
+            logits = self._logits_device.to_numpy(logits)
+        with self.device.plain_mode(), np.errstate(all="ignore"):
+            rows = zip(logits, tokens, strict=True)
+            return [self._logprobs(row, token, num_alternatives) for row, token in rows]
 
     def process(self, logits: Array, states: Sequence[SamplingState | None]) -> Array:
         """Return a float32 copy of the logits, to which each row's processors have been applied."""
@@ -144,15 +157,13 @@ class Sampler:
         within = 1 - (running[row_numbers, index] - target) / weights[row_numbers, index]
         return index, within
 
-    def _logprobs(self, logits: Array, token: int, state: SamplingState) -> list[tuple[int, float]]:
+    def _logprobs(self, logits: Array, token: int, count: int) -> list[tuple[int, float]]:
         """Return the model's own log-probabilities, before any temperature, bias or penalty."""
-        if state.num_logprobs is None:
-            return []
         xp = self.device.xp
         shifted = self.device.cast(logits, "float64")
         shifted -= shifted.max()
         logprobs = shifted - xp.log(xp.exp(shifted).sum())
-        best = self.device.arg_largest(logprobs, state.num_logprobs)
+        best = self.device.arg_largest(logprobs, count)
         values = xp.concatenate([logprobs[token : token + 1], logprobs[best]])
         ids = [token, *self.device.to_numpy(best).tolist()]
         return list(zip(ids, self.device.to_numpy(values).tolist(), strict=True))

@@ -17,9 +17,11 @@ import numpy as np
 
 from ..runtime import Array, Cache, Engine
 from .batch import Batch
+from .output import ConstraintError
 from .reply import Reply, ReplyFactory
-from .request import Event, Failure, Request
+from .request import Event, Failure, Request, TokenOutput
 from .sampler import Sampler
+from .scoring import PromptScorer
 
 PREFILL_CHUNK = 256  # about so many tokens of a prompt are prefilled between two decode steps
 
@@ -31,6 +33,7 @@ class _Prefill:
     requests: list[Request]
     cache: Cache
     num_cached_tokens: list[int]  # what each row held of its prompt at the start
+    scorer: PromptScorer | None  # if the log-probabilities of a lone prompt are wanted
     logits: Array | None = None  # once the prefill is done
     # The (row, choice) of each reply that has no row in the batch yet.
     unstarted: deque[tuple[int, int]] = field(default_factory=deque)
@@ -91,6 +94,15 @@ class Scheduler:
         except Exception as error:
             yield from self._fail_batch(error)
 
+    def step_or_raise(self) -> list[TokenOutput]:
+        """Take one step, for a caller to whom all requests belong. Any failure is raised."""
+        outputs = []
+        for event in list(self.step()):
+            if isinstance(event, Failure):
+                raise event.error
+            outputs.append(event)
+        return outputs
+
     def _decode(self) -> Iterator[Event]:
         if not self.running:
             return
@@ -98,17 +110,31 @@ class Scheduler:
         tokens = [None if reply is None else reply.last_token for reply in replies]
         yield from self._sample(self.engine.decode(self.batch.cache, tokens), replies)
 
+    def _start_prefill(self) -> _Prefill:
+        cache = self.batch.start_prefill(self.waiting)
+        requests = list(self.waiting)[: cache.batch_size]
+        first = requests[0]
+        scorer = None
+        if first.num_prompt_logprobs is not None:
+            # The reply must be the same as without scores, so recall gets the row in time.
+            recall_point = self.engine.recall_point(first.prompt, first.pin)
+            scorer = PromptScorer(
+                self.engine, cache, first.prompt, first.num_prompt_logprobs, fork_at=recall_point
+            )
+        return _Prefill(requests, cache, cache.seen, scorer)
+
     def _prefill_chunk(self) -> None:
         if self._prefill is None and self.waiting:
-            cache = self.batch.start_prefill(self.waiting)
-            self._prefill = _Prefill(list(self.waiting)[: cache.batch_size], cache, cache.seen)
+            self._prefill = self._start_prefill()
         prefill = self._prefill
         if prefill is None or prefill.logits is not None:
             return
         prompts = [request.prompt for request in prefill.requests]
         if len(prompts) == 1:  # several are prefilled together only when nothing else is running
             steps = max(PREFILL_CHUNK // self.engine.executor.longest_step, 1)
-            if all(self.engine.prefill_chunk(prefill.cache, prompts[0]) for _ in range(steps)):
+            if prefill.scorer is not None and all(prefill.scorer.step() for _ in range(steps)):
+                return
+            if all(self.batch.prefill_chunk(prefill.cache, prompts[0]) for _ in range(steps)):
                 return
         prefill.logits = self.engine.prefill(prefill.cache, prompts)
         for row, request in enumerate(prefill.requests):
@@ -123,7 +149,8 @@ class Scheduler:
             while prefill.unstarted and not self.batch.is_full:
                 row, choice = prefill.unstarted.popleft()
                 request = prefill.requests[row]
-                reply = self._replies.start(request, choice, prefill.num_cached_tokens[row])
+                scores = None if prefill.scorer is None else prefill.scorer.result
+                reply = self._replies.start(request, choice, prefill.num_cached_tokens[row], scores)
                 self.batch.join(reply, row)
                 rows.append(row)
                 replies.append(reply)
@@ -137,17 +164,28 @@ class Scheduler:
 
     def _sample(self, logits: Array, replies: list[Reply | None]) -> Iterator[Event]:
         """Give each reply its next token from its row of the logits, and retire the finished."""
+        self._note_cache_use()
         states = [None if reply is None else reply.sampling for reply in replies]
         for reply, sample in zip(replies, self._sampler.sample(logits, states), strict=True):
             if reply is None or reply.request.id in self._aborted:
                 continue
             try:
                 output = reply.append(sample)
+            except ConstraintError as error:  # all ranks of a sharded model have it alike
+                self.abort(reply.request.id)
+                yield Failure(reply.request.id, error)
             except Exception as error:
                 yield from self._fail({reply.request.id}, error)
             else:
                 yield output
         self._retire()
+
+    def _note_cache_use(self) -> None:
+        cache = self.batch.cache
+        rows = zip(self.batch.replies, cache.evicted, cache.recalled, strict=True)
+        for reply, evicted, spans in rows:
+            if reply is not None:
+                reply.cache_use = reply.cache_use.updated(evicted, spans)
 
     def _retire(self) -> None:
         for reply in reversed(self.running):

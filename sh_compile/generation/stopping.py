@@ -1,12 +1,18 @@
 """Where a reply ends: at an end-of-sequence token, at a stop string, or at its length."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from .params import SamplingParams
 
-FinishReason = Literal["eos", "stop_string", "length"]
+FinishReason = Literal["eos", "stop_string", "length", "tool_calls"]
+
+
+class Mark(NamedTuple):
+    """One character that stands for a control token in a reply's text, so that it can be parsed."""
+
+    character: str
+    token_text: str
 
 
 class StopChecker:
@@ -17,7 +23,8 @@ class StopChecker:
         self.finish_reason: FinishReason | None = None
         self._num_tokens = 0
         self._held_back = ""
-        self._is_shown: list[bool] = []  # for each of its characters; a special token's are not
+        # What is passed on for each of its characters: itself, or for a special token's nothing.
+        self._passed_on: list[str] = []
 
     def add_token(self, token: int) -> None:
         self._num_tokens += 1
@@ -26,17 +33,21 @@ class StopChecker:
         elif self._num_tokens == self.params.max_new_tokens:
             self.finish_reason = "length"
 
-    def add_text(self, new_text: str, skipped: str = "") -> str:
+    def add_text(self, new_text: str, skipped: str = "", mark: Mark | None = None) -> str:
         """Take the latest token's text, and return the text that is now sure to be in the reply.
 
         ``skipped`` is the text of a special token. It is never returned, but may stop the reply.
+        If the token has a ``mark``, that is returned in place of the token's text.
         """
         if self.finish_reason == "eos":
             skipped = ""
         text = self._held_back + new_text + skipped
-        is_shown = self._is_shown + [True] * len(new_text) + [False] * len(skipped)
+        passed_on = [*self._passed_on, *new_text, *[""] * len(skipped)]
+        if mark is not None and (new_text + skipped).endswith(mark.token_text):
+            length = len(mark.token_text)
+            passed_on[-length:] = [*[""] * (length - 1), mark.character]
         everywhere = range(len(text))
-        shown = list(itertools.compress(everywhere, is_shown))
+        shown = [index for index in everywhere if passed_on[index] == text[index]]
         # A stop string counts whether it includes the special tokens or spans them.
         views = [_View(text, everywhere), _View("".join(text[index] for index in shown), shown)]
 
@@ -50,8 +61,8 @@ class StopChecker:
             beginnings = (index for view in views for index in view.beginnings(stops))
             certain = min(beginnings, default=certain)
         self._held_back = text[certain:]
-        self._is_shown = is_shown[certain:]
-        return "".join(itertools.compress(text[:certain], is_shown))
+        self._passed_on = passed_on[certain:]
+        return "".join(passed_on[:certain])
 
 
 class _View(NamedTuple):

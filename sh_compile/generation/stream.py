@@ -1,22 +1,66 @@
 """A batch of replies as a Session hands them out: in pieces of text, and then whole."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .request import TokenOutput
+from .request import CacheUse, TokenOutput
 from .scheduler import Scheduler
 from .stopping import FinishReason
 
 
-class Text(str):
-    """A reply's text. It also has the reply's token ``ids``, and what it was ``ended_by``."""
+class _Outcome:
+    """What a reply says of itself, with or without a text."""
 
-    ids: list[int]
+    ids: list[int]  # all of its tokens, also those of its reasoning and its calls
     ended_by: FinishReason | None
+    evicted: int  # the tokens of the prompt and the reply that the cache has no slots for
+    recalled: list[tuple[int, int]]  # (start, stop) of the spans that recall has had back for it
+
+    def _describe(self, outputs: Sequence[TokenOutput]) -> None:
+        cache_use = outputs[-1].cache_use if outputs else CacheUse()
+        self.ids = [output.token for output in outputs]
+        self.ended_by = outputs[-1].finish_reason if outputs else None
+        self.evicted = cache_use.evicted
+        self.recalled = list(cache_use.recalled)
+
+
+class Ids(list[int], _Outcome):
+    """The reply of a model without a tokenizer."""
+
+    @classmethod
+    def of(cls, outputs: Sequence[TokenOutput]) -> "Ids":
+        ids = cls(output.token for output in outputs)
+        ids._describe(outputs)
+        return ids
+
+
+class Text(str, _Outcome):
+    """A reply's answer. Its ``reasoning`` and its ``tool_calls`` are kept apart from that."""
+
+    reasoning: str
+    tool_calls: list[dict[str, Any]]  # in OpenAI's shape, with the arguments as JSON text
+
+    @classmethod
+    def of(cls, outputs: Sequence[TokenOutput]) -> "Text":
+        text = cls("".join(output.text for output in outputs))
+        text._describe(outputs)
+        text.reasoning = "".join(output.reasoning for output in outputs)
+        text.tool_calls = [call.as_json() for output in outputs for call in output.tool_calls]
+        return text
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The whole reply as an assistant's message, to append to the chat."""
+        message: dict[str, Any] = {"role": "assistant", "content": str(self)}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = self.tool_calls
+        return message
 
 
 class Stream(Iterator[Any]):
-    """Yields pieces of text as they are generated; for a batch, pairs of a row and a piece."""
+    """Yields pieces of the answer as they come; for a batch, pairs of a row and a piece."""
 
     def __init__(self, scheduler: Scheduler, *, is_batch: bool, has_text: bool) -> None:
         """The scheduler has a waiting request for each row, whose one choice is the row's index."""
@@ -35,23 +79,14 @@ class Stream(Iterator[Any]):
     @property
     def result(self) -> Any:
         """What ``Session.generate`` would return, as far as it has been streamed."""
-        replies = [self._reply(outputs) for outputs in self._outputs]
+        replies = [Text.of(x) if self._has_text else Ids.of(x) for x in self._outputs]
         return replies if self._is_batch else replies[0]
-
-    def _reply(self, outputs: list[TokenOutput]) -> Text | list[int]:
-        ids = [output.token for output in outputs]
-        if not self._has_text:
-            return ids
-        text = Text("".join(output.text for output in outputs))
-        text.ids = ids
-        text.ended_by = outputs[-1].finish_reason if outputs else None
-        return text
 
 
 def _run(scheduler: Scheduler) -> Iterator[TokenOutput]:
     """Yield the scheduler's tokens. Between two steps, the caller's own code runs."""
     while scheduler.has_work:
-        outputs = [event for event in scheduler.step() if isinstance(event, TokenOutput)]
+        outputs = scheduler.step_or_raise()
         sequences = scheduler.batch.cache.sequences
         yield from outputs
         if scheduler.has_work and scheduler.batch.cache.sequences is not sequences:

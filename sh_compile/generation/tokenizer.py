@@ -17,12 +17,18 @@ import tokenizers
 from ..errors import first_line
 from ..files import PathLike, parse_json
 from . import pieces
+from .chat_options import NO_OPTIONS, ChatOptions
 from .control_tokens import ControlTokens
 from .messages import Message
 from .template import ChatTemplate
 from .text_encoder import TextEncoder
 
 TOKENIZER = "tokenizer.json"
+# The chat templates that we use, by transformers' names for them.
+TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
 REPLACEMENT = "\ufffd"  # what a tokenizer decodes a part of a character to
 BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's token for a byte: `<0xE2>`
 
@@ -37,18 +43,25 @@ class Tokenizer:
         core: tokenizers.Tokenizer,
         chat_template: str | None = None,
         special_tokens: Mapping[str, str] | None = None,
+        tool_template: str | None = None,
     ) -> None:
-        """``special_tokens`` has the tokens that have a name, such as ``eos_token``."""
+        """
+        Args:
+            special_tokens: The tokens that have a name, such as ``eos_token``.
+            tool_template: The template for chats with tools, if the model has one for just those.
+        """
         self.core = core
         self.special_tokens = dict(special_tokens or {})
         added = self._added_tokens()
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
-        self.controls = ControlTokens.among(
-            added, " ".join([chat_template or "", *self.special_tokens.values()])
-        )
+        sources = [chat_template or "", tool_template or "", *self.special_tokens.values()]
+        self.controls = ControlTokens.among(added, " ".join(sources))
         self.template = None
         if chat_template:
             self.template = ChatTemplate(chat_template, self.special_tokens, self.controls)
+        self._tool_template = self.template
+        if tool_template:
+            self._tool_template = ChatTemplate(tool_template, self.special_tokens, self.controls)
 
     @classmethod
     def read(cls, folder: PathLike) -> Self:
@@ -62,11 +75,11 @@ class Tokenizer:
         core.no_truncation()
         core.no_padding()
         core.encode_special_tokens = bool(config.get("split_special_tokens"))
-        template = default_template(config.get("chat_template"))
-        template_file = Path(folder, "chat_template.jinja")
-        if template_file.exists():
-            template = template_file.read_text(encoding="utf-8-sig")
-        return cls(core, template, named_tokens(config))
+        templates = named_templates(config.get("chat_template"))
+        for name, file in TEMPLATE_FILES.items():
+            if Path(folder, file).exists():
+                templates[name] = Path(folder, file).read_text(encoding="utf-8-sig")
+        return cls(core, templates.get("default"), named_tokens(config), templates.get("tool_use"))
 
     @property
     def eos_token_id(self) -> int | None:
@@ -83,14 +96,29 @@ class Tokenizer:
         return _joined(self._encode_raw(text, special), check)
 
     def encode_chat(
-        self, messages: Sequence[Message], check: LengthCheck | None = None
+        self,
+        messages: Sequence[Message],
+        check: LengthCheck | None = None,
+        options: ChatOptions = NO_OPTIONS,
     ) -> list[int]:
         """Tokenize a chat up to where the assistant begins. Its messages' text stays text."""
-        return self._encode_parts(self._render_parts(messages), check)
+        return self._encode_parts(self.template_for(options).render(messages, options), check)
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def encode_continuation(self, text: str) -> Iterator[list[int]]:
+        """Yield ways to tokenize the end of a text. SentencePiece would begin it with a space."""
+        yield self._encode_parts([text])
+        for before in ("\n", "0"):
+            yield self._encode_parts([before + text])[len(self._encode_parts([before])) :]
+
+    def template_for(self, options: ChatOptions) -> ChatTemplate:
+        template = self._tool_template if options.tools else self.template
+        if template is None:
+            raise ValueError("messages need a chat template, and this model's tokenizer has none")
+        return template
+
+    def render(self, messages: Sequence[Message], options: ChatOptions = NO_OPTIONS) -> str:
         """Return a chat as one string, only to show. ``encode`` on it would allow injection."""
-        return "".join(self._render_parts(messages))
+        return "".join(self.template_for(options).render(messages, options))
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         """Return the text of some ids. Special tokens are left out, unless ``special`` is set."""
@@ -98,8 +126,7 @@ class Tokenizer:
 
     def token_text(self, token: int) -> str:
         """Return what a token adds to a text. Decoded alone, it might lose its leading space."""
-        before = self.decode(self._some_word)
-        return self.decode([*self._some_word, token], special=True)[len(before) :]
+        return self.decode([*self._some_word, token], special=True)[self._length_of_some_word :]
 
     def token_bytes(self, token: int) -> bytes | None:
         """Return a token's UTF-8, which may be a part of a character, or None if it is unknown."""
@@ -127,7 +154,7 @@ class Tokenizer:
             return ids
         run = runs[len(closed)]
         rest = self.decode(run, special=True)[len(self.decode(last, special=True)) :]
-        for ending in self._continuations(rest):
+        for ending in self.encode_continuation(rest):
             if self._is_same_run(last + ending, run):
                 return [*history, *ending, *itertools.chain(*runs[len(closed) + 1 :])]
         return ids
@@ -138,17 +165,6 @@ class Tokenizer:
         if self._control_ids(a) != self._control_ids(b):
             return False
         return self.decode(a, special=True) == self.decode(b, special=True)
-
-    def _continuations(self, text: str) -> Iterator[list[int]]:
-        """Yield ways to tokenize the end of a text. SentencePiece would begin it with a space."""
-        yield self._encode_parts([text])
-        for before in ("\n", "0"):
-            yield self._encode_parts([before + text])[len(self._encode_parts([before])) :]
-
-    def _render_parts(self, messages: Sequence[Message]) -> list[str]:
-        if self.template is None:
-            raise ValueError("messages need a chat template, and this model's tokenizer has none")
-        return self.template.render(messages)
 
     def _encode_parts(self, parts: Sequence[str], check: LengthCheck | None = None) -> list[int]:
         """Tokenize a text, a control token, a text, and so on."""
@@ -171,6 +187,10 @@ class Tokenizer:
     @functools.cached_property
     def _some_word(self) -> list[int]:
         return self.encode("a", special=False)
+
+    @functools.cached_property
+    def _length_of_some_word(self) -> int:
+        return len(self.decode(self._some_word))
 
     # `TransformersTokenizer` overrides these for a Python tokenizer, which has no `core`.
 
@@ -203,11 +223,13 @@ class Tokenizer:
         return TextEncoder(self.core, self.controls)
 
 
-def default_template(given: Any) -> str | None:
-    """Return a tokenizer's chat template. It may have several, in a dictionary or a list."""
+def named_templates(given: Any) -> dict[str, str]:
+    """Return a tokenizer's chat templates by name. It has one, or a dictionary or list of some."""
     if isinstance(given, list):
-        given = {entry["name"]: entry["template"] for entry in given}
-    return given.get("default") if isinstance(given, dict) else given
+        return {entry["name"]: entry["template"] for entry in given}
+    if isinstance(given, dict):
+        return dict(given)
+    return {"default": given} if given else {}
 
 
 def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:

@@ -1,12 +1,13 @@
 """Finds the subfolder that a model was loaded from, so that its own tokenizer can go with it.
 
 ``from_pretrained(name, subfolder=...)`` keeps only the name. Where a folder or a repository holds
-several checkpoints, the model's is the one that has its weights.
+several checkpoints, the model's is the one that has its weights. If its weights are nowhere to be
+seen, as after ``cache_dir=``, it may be any checkpoint of the repository.
 """
 
 import itertools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
@@ -16,19 +17,24 @@ from torch import Tensor, nn
 
 from .hub import find_tokenizer
 
+ANY = "*"  # in place of a subfolder: any of those that the hub has
 DEEPEST = 3  # levels of subfolders
+WEIGHTS = "model*.safetensors", "pytorch_model*.bin"
 SAMPLE = 16  # numbers of each matrix that are compared
 
 
 def find_subfolders(name: str, model: nn.Module) -> tuple[str, ...]:
     """List the subfolders of ``name`` that the model may have come from. The root is ``""``."""
     checkpoints = list(_checkpoints(name)) if name else []
-    if len({subfolder for subfolder, _ in checkpoints}) < 2:
+    is_on_hub = bool(name) and not Path(name).is_dir()
+    if not is_on_hub and len({subfolder for subfolder, _ in checkpoints}) < 2:
         return (checkpoints[0][0] if checkpoints else "",)
     matrices = [x for x in model.parameters() if type(x) is nn.Parameter and x.ndim == 2]
     model_samples = {_sample(matrix.detach()) for matrix in matrices if not matrix.is_meta}
     matches = [_count_matches(folder, model_samples) for _, folder in checkpoints]
-    best = max(count or 0 for count in matches)
+    best = max((count or 0 for count in matches), default=0)
+    if is_on_hub and not best:
+        return "", ANY
     # A checkpoint that cannot be read, whose count is None, cannot be ruled out.
     likely = [
         x for (x, _), count in zip(checkpoints, matches, strict=True) if count in (best, None)
@@ -38,6 +44,8 @@ def find_subfolders(name: str, model: nn.Module) -> tuple[str, ...]:
 
 def own_tokenizer(name: str, subfolders: Sequence[str]) -> Any:
     """Return the tokenizer in a model's subfolder, or else the root's, or else None."""
+    if ANY in subfolders:
+        subfolders = _subfolders_on_hub(name) or [""]
     first, *others = (_tokenizer_of(name, subfolder) for subfolder in subfolders)
     if any(_describe(other) != _describe(first) for other in others):
         raise ValueError(
@@ -45,6 +53,16 @@ def own_tokenizer(name: str, subfolders: Sequence[str]) -> Any:
             "whose tokenizers differ: give its own as tokenizer="
         )
     return first
+
+
+def _subfolders_on_hub(name: str) -> list[str]:
+    """List the subfolders of a repository that hold weights; none if the hub cannot be asked."""
+    try:
+        files = map(PurePosixPath, huggingface_hub.list_repo_files(name))
+    except Exception:  # offline, or not a repository; no tokenizer can be fetched from it then
+        return []
+    weights = (file for file in files if any(map(file.match, WEIGHTS)))
+    return sorted({"/".join(file.parent.parts) for file in weights})
 
 
 def _checkpoints(name: str) -> Iterator[tuple[str, Path]]:
@@ -56,7 +74,7 @@ def _checkpoints(name: str) -> Iterator[tuple[str, Path]]:
     for root, depth in itertools.product(roots, range(DEEPEST + 1)):
         for config in root.glob("*/" * depth + "config.json"):
             folder = config.parent
-            if any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
+            if any(any(folder.glob(pattern)) for pattern in WEIGHTS):
                 yield "/".join(folder.relative_to(root).parts), folder
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from tokenizers import AddedToken
 
 from ..generation import Tokenizer, pieces
-from ..generation.tokenizer import default_template, named_tokens
+from ..generation.tokenizer import named_templates, named_tokens
 
 
 class TransformersTokenizer(Tokenizer):
@@ -16,8 +16,9 @@ class TransformersTokenizer(Tokenizer):
         self.wrapped = wrapped
         wrapped.encode("a")  # which turns off any truncation and padding that its file asks for
         core: Any = wrapped.backend_tokenizer if wrapped.is_fast else None
-        template = default_template(wrapped.chat_template)
-        super().__init__(core, template, named_tokens(wrapped.special_tokens_map))
+        templates = named_templates(wrapped.chat_template)
+        named = named_tokens(wrapped.special_tokens_map)
+        super().__init__(core, templates.get("default"), named, templates.get("tool_use"))
 
     @property
     def eos_token_id(self) -> int | None:

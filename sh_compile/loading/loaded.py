@@ -1,5 +1,6 @@
 """A model that is ready to generate text, whatever it was opened from."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -49,8 +50,9 @@ class LoadedModel:
             return params
         return params.updated({"eos_token_id": [*params.eos_token_id, eos]})
 
-    @property
+    @functools.cached_property
     def reply_factory(self) -> ReplyFactory:
+        """It keeps what it has learned of the template, and the grammars that it has compiled."""
         return ReplyFactory(
             vocab_size=self.engine.bounds.vocab_size,
             device=self.engine.device.for_sampling(),

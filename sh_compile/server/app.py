@@ -6,19 +6,21 @@ from typing import Any
 
 import prometheus_client
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
-from ..generation import Scheduler
+from ..generation import CachePool, Scheduler
 from .body import parse_body, read_body
+from .chat_responses import ChatResponseBuilder
+from .completion_responses import CompletionResponseBuilder
 from .errors import ApiError, handle_error, shortened
 from .guards import GuardMiddleware, ServerSettings
 from .input_processor import InputProcessor
 from .metrics import Metrics
 from .protocol import ChatRequest, CompletionRequest
 from .request_queue import RequestQueue
-from .responses import ChatResponseBuilder, CompletionResponseBuilder, Json
+from .responses import Json, ResponseBuilder
 
 UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 SCHEMA_PATH = "#/components/schemas/{model}"
@@ -64,8 +66,10 @@ class _Routes:
         self._settings = settings
         self._inputs = inputs
         self._queue = queue
+        pool = scheduler.batch
+        assert isinstance(pool, CachePool)
         self._metrics = {
-            tenant: Metrics(scheduler, inputs.pool, queue, tenant) for tenant in settings.tenants
+            tenant: Metrics(scheduler, pool, queue, tenant) for tenant in settings.tenants
         }
         if len(settings.tenants) == 1:  # the process's time and memory are everyone's
             prometheus_client.ProcessCollector(registry=self._metrics[settings.tenants[0]].registry)
@@ -119,12 +123,15 @@ class _Routes:
             raise ApiError(400, str(error)) from None
 
         outputs = metrics.watch(requests, self._queue.generate(requests), arrival)
-        builder_type = (
-            ChatResponseBuilder if body_type is ChatRequest else CompletionResponseBuilder
-        )
-        builder = builder_type(settings.model_name, requests, self._inputs.tokenizer)
+        builder: ResponseBuilder
+        if body_type is ChatRequest:
+            builder = ChatResponseBuilder(settings.model_name, requests, self._inputs.tokenizer)
+        else:
+            builder = CompletionResponseBuilder(
+                settings.model_name, requests, self._inputs.tokenizer, body
+            )
         if not body.stream:
-            return JSONResponse(await builder.full_response(outputs))
+            return await builder.full_response(outputs)
         events = builder.stream_events(outputs, include_usage=body.stream_options.include_usage)
         return StreamingResponse(events, headers=UNBUFFERED, media_type="text/event-stream")
 

@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from .errors import ApiError, shortened
 from .guards import ServerSettings
-from .protocol import BaseRequest, IdArrays
+from .protocol import BaseRequest, CompletionRequest, IdArrays
 
 Body = TypeVar("Body", bound=BaseRequest)
 
@@ -55,7 +55,8 @@ async def read_body(request: Request, settings: ServerSettings) -> bytearray:
 
 def parse_body(body: bytearray, kind: type[Body], max_body: int) -> Body:
     """Return a validated request, or raise an ``ApiError``. The bytes are used up."""
-    spans = _scan(body, max(FEWEST_ELEMENTS, max_body // BYTES_PER_ELEMENT))
+    most_elements = max(FEWEST_ELEMENTS, max_body // BYTES_PER_ELEMENT)
+    spans = _scan(body, most_elements, has_ids=issubclass(kind, CompletionRequest))
     arrays = _take_out_ids(body, spans)
     try:
         fields = pydantic_core.from_json(body, cache_strings="keys")
@@ -70,14 +71,16 @@ def parse_body(body: bytearray, kind: type[Body], max_body: int) -> Body:
         raise _describe(error) from None
 
 
-def _scan(body: bytearray, most_elements: int) -> list[tuple[int, int]]:
+def _scan(body: bytearray, most_elements: int, *, has_ids: bool) -> list[tuple[int, int]]:
     """Refuse a body that would be costly to parse. Return where its long lists of ids are."""
     spans = []
     count = 0
     for element in ELEMENT.finditer(body):
         start, stop = element.span()
         count += 1
-        if element.lastgroup == "ids":
+        if element.lastgroup == "ids" and not has_ids:  # a list of numbers, as in a schema
+            count += body.count(b",", start, stop)
+        elif element.lastgroup == "ids":
             spans.append((start, stop))
             count += ELEMENTS_PER_ARRAY
         elif stop - start > LONGEST_KEY and COLON.match(body, stop):  # its error would copy it
@@ -105,6 +108,8 @@ def _describe(error: pydantic.ValidationError) -> ApiError:
     """Name the field that is at fault. For a union, use the error with the deepest location."""
     faults = error.errors(include_url=False, include_context=False, include_input=False)
     fault = max(faults, key=lambda each: len(each["loc"]))
+    if not fault["loc"]:  # it is in two fields together, which the message names
+        return ApiError(400, fault["msg"])
     field, *path = fault["loc"]
     param = str(field)
     for step in path:

@@ -4,27 +4,27 @@ A *pin* is the number of a prompt's first tokens that are never evicted. With *r
 can come back, and a text may be longer than the model's context.
 """
 
-import itertools
 import secrets
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..generation import (
-    CachePool,
-    Message,
+    CHAT_OPTIONS,
+    ChatOptions,
     Prompt,
     Request,
     SamplingParams,
     Tokenizer,
+    fitting_pin,
     system_prefix_length,
     to_ids,
 )
 from ..loading import LoadedModel
-from ..runtime import Engine, shared_length
+from ..runtime import Engine
 from .protocol import MAX_CHOICES, ChatRequest, CompletionRequest
 
+MOST_ECHOED = 2**18  # tokens and alternatives in one response, which is built in memory
 OPENAI_DEFAULTS = {"do_sample": True, "top_k": 0}  # where transformers has others
 # The fields of a request that mean the same in SamplingParams.
 SAMPLING_FIELDS = {
@@ -38,7 +38,6 @@ class InputProcessor:
     """Tokenizes prompts, and settles each reply's sampling settings. It runs in HTTP's threads."""
 
     model: LoadedModel
-    pool: CachePool  # whose finished conversations a chat may go on from
     max_new_tokens: int  # of any reply
     pins_system_messages: bool
 
@@ -57,17 +56,25 @@ class InputProcessor:
         """Return a request for each of the body's prompts, or raise a ``ValueError``."""
         # Tokenizing may take seconds, so all that can be checked without it comes first.
         params = self._sampling_params(body)
+        options = ChatOptions.checked(**{name: getattr(body, name, None) for name in CHAT_OPTIONS})
+        system_length = 0
+        num_prompt_logprobs = None
         if isinstance(body, ChatRequest):
             if body.top_logprobs and not body.logprobs:
                 raise ValueError("top_logprobs needs logprobs to be true")
             messages = [message.for_template() for message in body.messages]
-            prompts = [self._chat_ids(messages, cache_salt)]
-            pin = self._pin(messages)
+            prompts = [self._ids(messages, options)]
+            system_length = system_prefix_length(messages, prompts[0], self.tokenizer, options)
             num_logprobs = body.top_logprobs if body.logprobs else None
         else:
-            prompts = self._completion_ids(body)
-            pin = 0
+            prompts = self._completion_ids(body, options)
             num_logprobs = body.logprobs
+            if body.echo:
+                num_prompt_logprobs = body.logprobs
+        is_chat = isinstance(body, ChatRequest)
+        formats = self.model.reply_factory.formats
+        output_format = formats.for_request(prompts[0], options, params, is_chat=is_chat)
+        pin = fitting_pin(system_length, self.engine) if self.pins_system_messages else 0
 
         requests = []
         for index, ids in enumerate(prompts):
@@ -86,72 +93,43 @@ class InputProcessor:
                     choices,
                     pin=pin,
                     num_logprobs=num_logprobs,
+                    num_prompt_logprobs=num_prompt_logprobs,
                     cache_salt=cache_salt,
-                    is_chat=isinstance(body, ChatRequest),
+                    system_length=system_length,
+                    is_chat=is_chat,
+                    output_format=output_format,
                 )
             )
         return requests
 
-    def _completion_ids(self, body: CompletionRequest) -> list[np.ndarray]:
+    def _completion_ids(self, body: CompletionRequest, options: ChatOptions) -> list[np.ndarray]:
         prompts = body.prompts()
         if len(prompts) * body.n > MAX_CHOICES:
             raise ValueError(f"n times the number of prompts may be {MAX_CHOICES} at most")
         if not all(map(len, prompts)):
             raise ValueError("the prompt is empty")
         longest_first = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-        ids = {index: self._ids(prompts[index]) for index in longest_first}
+        ids = {index: self._ids(prompts[index], options) for index in longest_first}
+        echoed = sum(map(len, ids.values())) * body.n * (1 + (body.logprobs or 0))
+        if body.echo and echoed > MOST_ECHOED:
+            raise ValueError(
+                f"echo would return {echoed} tokens and alternatives, but {MOST_ECHOED} is the most"
+            )
         return [ids[index] for index in range(len(prompts))]
 
-    def _ids(self, prompt: Prompt) -> np.ndarray:
-        return to_ids(prompt, self.tokenizer, self.engine, check=self._check_length)
-
-    def _chat_ids(self, messages: list[Message], cache_salt: str) -> np.ndarray:
-        """Tokenize a chat. If it extends a cached conversation, its earlier replies keep their ids.
-
-        A model does not always write a word with the tokens that the tokenizer would give it.
-        """
-        ids = self._ids(messages)
-        first_turn = list(itertools.takewhile(lambda m: m["role"] != "assistant", messages))
-        if not 0 < len(first_turn) < len(messages):
-            return ids
-        # Reuse a conversation's tokenization only if it holds this chat's whole first turn. Any
-        # other may be a stranger's, who must have no say in how this prompt is tokenized.
-        opening = ids[: len(self._ids(first_turn)) - 1]
-        related = [
-            text.tolist()
-            for text in self.pool.cached_texts(cache_salt)
-            if shared_length(text, opening) == len(opening)
-        ]
-        for history in sorted(related, key=len, reverse=True):
-            retokenized = self.tokenizer.retokenize(ids.tolist(), history)
-            if retokenized[: len(history)] == history:
-                return np.array(retokenized)
-        return ids
-
-    def _pin(self, messages: Sequence[Message]) -> int:
-        """Return the number of tokens to pin: those of the system messages that open a chat."""
-        system = list(itertools.takewhile(lambda m: m["role"] == "system", messages))
-        if not system or not self.pins_system_messages:
-            return 0
-        length = system_prefix_length(system, self.tokenizer)
-        most = self.engine.unsharded.most_pinned
-        if self.engine.recaller is not None:  # what does not fit can be recalled
-            length = min(length, self.engine.recaller.most_pinned)
-        elif length > most:
-            raise ValueError(
-                f"the system message takes {length} tokens, but only {most} can be pinned: "
-                "shorten it, or start the server with a larger --budget or --no-pin"
-            )
-        self.engine.check_pins([length])
-        return length
+    def _ids(self, prompt: Prompt, options: ChatOptions) -> np.ndarray:
+        """The ids never depend on what is cached, or a hit could change a reply."""
+        return to_ids(
+            prompt, self.tokenizer, self.engine, check=self._check_length, options=options
+        )
 
     def _sampling_params(self, body: ChatRequest | CompletionRequest) -> SamplingParams:
         """Return the model's own settings, with those that the body changes."""
         defaults = self.model.default_params(OPENAI_DEFAULTS)
         given = body.model_dump(include=SAMPLING_FIELDS)
-        given["max_new_tokens"] = (
-            body.max_completion_tokens or body.max_tokens or self.max_new_tokens
-        )
+        limits = body.max_completion_tokens, body.max_tokens, self.max_new_tokens
+        limit = next(each for each in limits if each is not None)
+        given["max_new_tokens"] = max(limit, 1)  # for 0, the response leaves that token out
         given["stop_strings"] = [body.stop] if isinstance(body.stop, str) else list(body.stop)
         if body.ignore_eos:
             given["eos_token_id"] = None

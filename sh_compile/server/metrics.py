@@ -30,12 +30,12 @@ class Metrics:
             return sum(request.cache_salt == tenant for request in scheduler.waiting.copy())
 
         def cached() -> int:
-            return len(pool.cached_texts(tenant))
+            return sum(prefix.salt == tenant for prefix in pool.prefixes)
 
         self.registry = CollectorRegistry()
         self._gauge("rows", "Replies that fit at a time", lambda: pool.max_batch)
         self._gauge("rows_running", "Replies being generated", running)
-        self._gauge("rows_kept", "Conversations in the prefix cache", cached)
+        self._gauge("rows_kept", "Checkpoints in the prefix cache", cached)
         self._gauge("prompts_waiting", "Prompts without a row yet", waiting)
         self._gauge("requests_open", "Requests running or waiting", lambda: queue.count(tenant))
         self.tokens = Counter("sh_compile_tokens", "Tokens", ["kind"], registry=self.registry)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from fastapi import FastAPI
 
-from ..generation import PREFILL_CHUNK, CachePool, Event, Failure, Scheduler
+from ..generation import PREFILL_CHUNK, CachePool, ConstraintError, Event, Failure, Scheduler
 from ..loading import LoadedModel
 from .connections import HttpServer
 from .request_queue import Abort, Command, RequestQueue
@@ -76,7 +76,7 @@ def run_scheduler(
             else:
                 scheduler.add(command)
         for event in scheduler.step():
-            if isinstance(event, Failure):
+            if isinstance(event, Failure) and not isinstance(event.error, ConstraintError):
                 _log(event.error)
             publish(event)
 

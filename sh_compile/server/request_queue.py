@@ -7,8 +7,8 @@ import queue
 from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
-from ..generation import Event, Failure, Request, TokenOutput
-from .errors import RequestFailedError
+from ..generation import ConstraintError, Event, Failure, Request, TokenOutput
+from .errors import ApiError, RequestFailedError
 
 
 class Abort(NamedTuple):
@@ -67,6 +67,8 @@ class RequestQueue:
             if event is None:
                 return
             if isinstance(event, Failure):
+                if isinstance(event.error, ConstraintError):
+                    raise ApiError(400, str(event.error))
                 raise RequestFailedError
             if event.finish_reason is not None:
                 unfinished -= 1

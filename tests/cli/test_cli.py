@@ -167,10 +167,8 @@ def test_the_system_prompt_is_pinned(cli, recalling, mode, pinned, monkeypatch):
     )
     (sequence,) = caches[0].sequences
     assert text_of(sequence.ids.array[: sequence.pinned].tolist()) == pinned
-    assert (
-        "cannot pin"
-        in cli("generate", recalling, *mode, "--system", PROMPT, "--prompt", "a", status=1).err
-    )
+    cli("generate", recalling, *mode, "--system", PROMPT, "--prompt", "a", "--max-new-tokens", 2)
+    assert len(pinned) < caches[1].sequences[0].pinned < len(PROMPT)  # as far as it fits
 
 
 def test_a_prompt_file_is_the_prompt(cli, exported, tmp_path):

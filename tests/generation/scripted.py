@@ -29,20 +29,30 @@ class _Dictation:
         self.tokens = itertools.cycle(tokens)
 
     def process(self, scores):
-        scores[next(self.tokens)] = 1e9
+        scores[next(self.tokens)] += 1e9  # a token that a grammar has barred stays so
 
     def accept(self, token):
         pass
 
 
-def model(monkeypatch, tokenizer, reply, **generation_config):
-    """Return a model that answers every prompt with the ids of ``reply``."""
+def model(monkeypatch, tokenizer, reply, budget=90, **generation_config):
+    """Return a model that answers every prompt with the ids of ``reply``.
+
+    That may also be a function from the prompt's text to the reply's.
+    """
+
+    def dictation(params, prompt):
+        if not callable(reply):
+            return _Dictation(reply), params
+        text = reply(tokenizer.decode(prompt.tolist(), special=True))
+        return _Dictation(tokenizer.encode(text, special=False)), params
+
     monkeypatch.setattr(fake, "VOCAB", VOCAB)
     return dataclasses.replace(
-        fake.model(),
+        fake.model(budget=budget),
         tokenizer=tokenizer,
         generation_config=generation_config,
-        extra_processor=lambda params, prompt: (_Dictation(reply), params),
+        extra_processor=dictation,
     )
 
 

@@ -224,9 +224,11 @@ def test_a_template_may_cut_a_switch_from_a_system_message_but_not_drop_it():
     system = [{"role": "system", "content": "Be brief. /no_think"}]
     source = "{% for m in messages %}{{ m.content.replace('/no_think', '') }}</s>{% endfor %}"
     tokenizer = scripted.tokenizer("byte-level", source)
-    assert system_prefix_length(system, tokenizer) == len(tokenizer.encode("Be brief. </s>"))
+    chat = [*system, user("Who?")]
+    length = system_prefix_length(chat, tokenizer.encode_chat(chat), tokenizer)
+    assert length == len(tokenizer.encode("Be brief. </s>"))
     with pytest.raises(ValueError, match="leaves a system message out"):
-        system_prefix_length(system, scripted.tokenizer("byte-level", "{{ messages[-1].content }}"))
+        scripted.tokenizer("byte-level", "{{ messages[-1].content }}").encode_chat(chat)
 
 
 def test_a_session_and_the_command_line_keep_text_as_text(monkeypatch, tmp_path):

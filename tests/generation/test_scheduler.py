@@ -106,32 +106,6 @@ def test_a_prompt_of_any_length_takes_few_steps():
     assert served.ids[0, 0] == alone_on(engine, prompt, 5)
 
 
-def test_a_cached_prefix_moves_out_of_the_batchs_way_and_the_oldest_is_dropped():
-    served = Served(fake.engine(BUDGET), 3)
-    turns = [served.turn(number, text(80, number)) for number in range(3)]
-    served.turn(3, text(5, 3))
-    for number in (2, 0):
-        served.turn(10 + number, turns[number])
-        assert served.ids[10 + number, 0] == alone(turns[number], 6)
-    assert (served.reused[12], served.reused[10]) == (85, 0)
-
-
-def test_only_a_prompt_that_holds_all_of_a_cached_text_with_its_pin_and_salt_reuses_it():
-    served = Served(fake.engine(BUDGET), 8)
-    second = served.turn(0, text(70))
-    edited = second.copy()
-    edited[74] ^= 1
-    served.turn(1, edited)
-    served.turn(2, second[:60])
-    served.turn(3, second[:75])
-    served.turn(4, second, pin=3)
-    served.turn(5, second, salt="another")
-    assert set(served.reused.values()) == {0}
-    assert served.ids[1, 0] == alone(edited, 6)
-    served.turn(6, second)
-    assert served.reused[6] == 75
-
-
 def test_a_failure_stays_with_its_request():
     served = Served(fake.engine(BUDGET), 4)
     served.ask(0, text(20), 30)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from sh_compile.generation import scheduler
+from sh_compile.generation import Request, SamplingParams, scheduler
 from ..models import transformed
 from .serving import Served, text
 
@@ -55,18 +55,40 @@ def test_a_reply_is_the_same_among_others_that_come_and_go(name, rows):
     assert (served.failed, served.pool.cache.batch_size) == ([], 0)
 
 
-@pytest.mark.parametrize("name", ["restarts", "4 bits"])
-def test_a_later_turn_goes_on_from_the_prefix_cache(name):
+@pytest.mark.parametrize(
+    "name", ["restarts", "4 bits", pytest.param("hybrid", marks=pytest.mark.slow)]
+)
+def test_a_hit_gives_the_reply_of_a_cold_prompt(name):
     lm = model(name)
     served = Served(lm.engine, 3)
-    cache = lm.new_cache()
-    second = served.turn(0, text(70))
-    served.ask(1, text(9, 1), 8, n=2)  # so that the cached row has to move
+    document = text(100)
+    prompts = [served.turn(0, document)]
+    prompts += [np.append(document[:90], text(length, length)) for length in (12, 3, 30)]
+    served.ask(9, text(9, 1), 8, n=3)  # so that the checkpoints have to move
     served.finish()
-    served.turn(2, second)
-    assert served.ids[0, 0] == alone(lm, text(70), 6, cache=cache)
-    assert served.ids[2, 0] == alone(lm, second, 6, cache=cache)
-    assert served.reused == {0: 0, 1: 0, 2: 75}
+    for number, prompt in enumerate(prompts, 1):
+        served.turn(number, prompt, 12)
+        assert served.ids[number, 0] == alone(lm, prompt, 12)
+        assert bool(served.cache_use[number].recalled) == MODELS[name][1]["recall"]
+    assert sum(served.reused[number] > 72 for number in (1, 2, 3, 4)) >= 3  # past the budget
+
+
+@pytest.mark.parametrize("name", ["restarts", "4 bits"])
+def test_a_prompts_scores_are_those_of_the_forward_pass_and_change_no_reply(name):
+    lm = model(name)
+    prompt = text(150)
+    served = Served(lm.engine, 1)
+    request = Request(0, prompt, {0: SamplingParams(max_new_tokens=9)}, num_prompt_logprobs=2)
+    served.scheduler.add(request)
+    outputs = []
+    while served.scheduler.has_work:
+        outputs += served.scheduler.step_or_raise()
+    assert [output.token for output in outputs] == alone(lm, prompt, 9)
+
+    expected = lm(torch.tensor(prompt)[None]).logits[0, :-1].log_softmax(1)
+    scores = outputs[0].prompt_logprobs
+    assert scores.ids.tolist() == np.column_stack([prompt[1:], expected.topk(2).indices]).tolist()
+    np.testing.assert_allclose(scores.values, np.take_along_axis(expected.numpy(), scores.ids, 1))
 
 
 def test_a_type_that_numpy_lacks():

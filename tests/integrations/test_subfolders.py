@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import sh_compile
+from sh_compile.integrations.hub import find_tokenizer
 from sh_compile.integrations.subfolders import find_subfolders, own_tokenizer
 from .. import models
 
@@ -43,6 +44,21 @@ def test_equal_weights_with_different_tokenizers_are_refused(root):
     (root / "copy" / "chat_template.jinja").write_text("another")
     with pytest.raises(ValueError, match="give its own as tokenizer="):
         template_of(root, "copy")
+
+
+def test_a_model_from_another_cache_dir_gets_no_strangers_tokenizer(root, monkeypatch):
+    """The hub is played by the folder. Its default cache does not have the repository."""
+    files = [path.relative_to(root).as_posix() for path in root.rglob("*")]
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda name: files)
+    monkeypatch.setattr(
+        "sh_compile.integrations.subfolders.find_tokenizer",
+        lambda name, **where: find_tokenizer(str(root), **where),
+    )
+    subfolders = find_subfolders("some/repository", models.pretrained(root / "tuned" / "chat"))
+    with pytest.raises(ValueError, match="give its own as tokenizer="):
+        own_tokenizer("some/repository", subfolders)
+    files.remove("model.safetensors")
+    assert own_tokenizer("some/repository", subfolders).chat_template == "its own"
 
 
 @pytest.mark.slow

@@ -98,9 +98,9 @@ def in_process(model, max_batch=3, **changed_settings):
     pool = CachePool(model.engine, max_batch)
     scheduler = server.new_scheduler(model, pool, is_sharded=False)
     queue = server.RequestQueue()
-    inputs = server.InputProcessor(model, pool, max_new_tokens=10**6, pins_system_messages=True)
-    settings = {"api_keys": (KEY,), "max_body": 20_000, "max_requests": 4} | changed_settings
-    settings = server.ServerSettings(model_name="tiny", **settings)
+    inputs = server.InputProcessor(model, max_new_tokens=10**6, pins_system_messages=True)
+    settings = {"model_name": "tiny", "api_keys": (KEY,), "max_body": 20_000, "max_requests": 4}
+    settings = server.ServerSettings(**settings | changed_settings)
     http_server = server.HttpServer(server.build_app(settings, inputs, scheduler, queue))
     listener = socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -78,7 +78,7 @@ def test_a_conversation_stays_on_its_replica(exported, tmp_path):
                 messages.append(user(STORY[100 * number + 30 * turn :][:30]))
                 header = {"X-Conversation": f"chat-{number}"}
                 reply = create(messages=messages, extra_headers=header, **GREEDY)
-                assert reply.usage.prompt_tokens_details.cached_tokens == seen
+                assert reply.usage.prompt_tokens_details.cached_tokens >= seen
                 messages.append(reply.choices[0].message)
-                seen = reply.usage.total_tokens - 1
+                seen = 30  # what a checkpoint has at least, wherever the recall point is
         assert all(replica.metric("replies_total") for replica in replicas)

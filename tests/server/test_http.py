@@ -3,6 +3,7 @@
 import json
 import pickle
 
+import numpy as np
 import openai
 import pytest
 from openai.types import Completion, CompletionCreateParams
@@ -11,6 +12,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk, completion_cr
 from sh_compile.server import connections, protocol
 from .. import fake
 from ..generation import scripted
+from ..generation.parsing import calling
 from ..generation.vocabularies import STORY
 from .running import KEY, in_process, until
 
@@ -64,7 +66,8 @@ def test_a_chat_is_the_sessions_with_its_system_message_pinned(server, expected)
     assert "".join(piece.delta.content for piece in pieces) == choice.message.content
     assert [piece.logprobs.content[0] for piece in pieces] == choice.logprobs.content
     assert [piece.finish_reason for piece in pieces] == [None] * 19 + ["length"]
-    assert (pieces[0].delta.role, last.choices, last.usage) == ("assistant", [], whole.usage)
+    assert (pieces[0].delta.role, last.choices) == ("assistant", [])
+    assert last.usage.total_tokens == whole.usage.total_tokens
 
 
 def test_every_form_of_prompt_and_several_samples_of_each(server, expected):
@@ -92,19 +95,60 @@ def test_where_a_reply_ends(server, expected):
     assert ending(**penalties)[0] == expected("c", **penalties) != text
 
 
-def test_a_later_turn_prefills_only_what_is_new(server):
+def test_a_later_turn_prefills_what_follows_the_first_ones_recall_point(server, expected):
     messages = [{"role": "user", "content": [{"type": "text", "text": STORY[500:700]}]}]
     first = server.client.chat.completions.create(messages=messages, **GREEDY)
-    messages += [first.choices[0].message, {"role": "user", "content": "Why?"}]
-    usage = server.client.chat.completions.create(messages=messages, **GREEDY).usage
-    assert usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
+    messages += [first.choices[0].message.to_dict(), {"role": "user", "content": "Why?"}]
+    second = server.client.chat.completions.create(messages=messages, **GREEDY)
+    prompt = np.array(TOKENIZER.encode_chat(messages[:1]))
+    recall_point = fake.engine(recall=True).recall_point(prompt, 0)
+    assert second.usage.prompt_tokens_details.cached_tokens == recall_point >= 90
+
+    cold = expected(messages)
+    assert second.choices[0].message.content == cold and cold.evicted and cold.recalled
+    spans = list(map(list, cold.recalled))
+    assert second.choices[0].cache == {"evicted_tokens": cold.evicted, "recalled_spans": spans}
+
+
+def test_echo_gives_the_prompt_and_its_scores_before_the_same_reply(server, expected):
+    prompt = STORY[:150]
+    options = GREEDY | {"prompt": prompt, "echo": True, "logprobs": 2}
+    (whole,) = server.client.completions.create(**options).choices
+    assert whole.text == prompt + expected(prompt) == "".join(whole.logprobs.tokens)
+    assert whole.logprobs.text_offset == [*range(170)]
+    scores = scripted.session(fake.model(recall=True)).score(prompt).values[:, 0].tolist()
+    assert whole.logprobs.token_logprobs[:150] == [None, *scores]
+    first_logits = fake.logits_after(TOKENIZER.encode(prompt[0])).astype(float)
+    second = first_logits[TOKENIZER.encode(prompt[1])[0]] - np.log(np.exp(first_logits).sum())
+    assert scores[0] == pytest.approx(second)
+
+    chunks = [x.choices[0] for x in server.client.completions.create(stream=True, **options)]
+    assert "".join(chunk.text for chunk in chunks) == whole.text
+    assert [x for c in chunks for x in c.logprobs.top_logprobs] == whole.logprobs.top_logprobs
+    alone = server.client.completions.create(**options | {"max_tokens": 0})
+    assert (alone.choices[0].text, alone.usage.completion_tokens) == (prompt, 0)
+    assert alone.choices[0].logprobs.token_logprobs == [None, *scores]
+
+
+def test_a_schema_keeps_its_long_list_of_numbers(server):
+    schema = {"type": "json_schema", "json_schema": {"schema": {"enum": [*range(100, 130)]}}}
+    options = {"model": "tiny", "extra_body": {"response_format": schema}}
+    chat = server.client.chat.completions.create(messages=CHAT, **options).choices[0]
+    completion = server.client.completions.create(prompt="a", **options).choices[0]
+    assert {int(chat.message.content), int(completion.text)} <= {*range(100, 130)}
 
 
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"tools": [{"type": "function"}]}, "tools is not supported"),
-        ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
+        ({"tools": [{"type": "function"}]}, "tools[0] must be"),
+        ({"tools": [{"function": {"name": "f"}}]}, "leaves the tools' definitions out"),
+        ({"tool_choice": "required"}, "there are no tools"),
+        ({"messages": [*CHAT, calling(("f", {}))]}, "leaves a tool call out (message 2)"),
+        ({"response_format": {"type": "xml"}}, "response_format.type"),
+        ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "end-of-sequence"),
+        ({"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
+        ({"echo": True}, "echo is not supported"),
         ({"typical_p": 0.5}, "typical_p is not supported"),
         ({"temperature": -1}, "temperature: "),
         ({"temperature": float("nan")}, "temperature: "),
@@ -112,7 +156,7 @@ def test_a_later_turn_prefills_only_what_is_new(server):
         ({"logit_bias": {"257": 1}}, "logit_bias: "),
         ({"top_logprobs": 1}, "top_logprobs"),
         ({"messages": []}, "messages: "),
-        ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role: "),
+        ({"messages": [{"role": "robot", "content": "a"}]}, "messages[0].role: "),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "not valid JSON in UTF-8"),
         ({"messages": [{"role": "user"}]}, "a user message needs content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content[0].type"),
@@ -125,7 +169,7 @@ def test_what_cannot_be_honoured_is_named(server, fields, named):
 
 
 def test_every_field_of_the_specification_has_been_considered():
-    unsupported = {"audio", "moderation", "reasoning_effort", "verbosity", "web_search_options"}
+    unsupported = {"audio", "moderation", "verbosity", "web_search_options"}
     kinds = {
         protocol.ChatRequest: completion_create_params.CompletionCreateParamsStreaming,
         protocol.CompletionRequest: CompletionCreateParams.__args__[1],

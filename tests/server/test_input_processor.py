@@ -1,9 +1,8 @@
 from unittest import mock
 
-import numpy as np
 import pytest
 
-from sh_compile.generation import CachePool, Tokenizer
+from sh_compile.generation import Tokenizer
 from sh_compile.server import InputProcessor
 from sh_compile.server.protocol import ChatRequest, CompletionRequest
 from .. import fake
@@ -11,8 +10,7 @@ from .. import fake
 
 def processed(body, pins=True, **model_settings):
     model = fake.model(**model_settings)
-    pool = mock.Mock(CachePool, cached_texts=lambda salt: [])
-    return InputProcessor(model, pool, 1000, pins).process(0, body)[0]
+    return InputProcessor(model, 1000, pins).process(0, body)[0]
 
 
 @pytest.mark.parametrize("role", ["system", "developer"])
@@ -27,8 +25,7 @@ def test_a_long_system_message_is_pinned_as_far_as_leaves_recall_its_room():
     messages = [{"role": "system", "content": "a" * 99}, {"role": "user", "content": "Who?"}]
     reservable = 90 - fake.CHUNK - 12  # less a chunk and an eighth
     assert processed(ChatRequest(messages=messages), recall=True).pin == reservable - 3 * 12
-    with pytest.raises(ValueError, match="--no-pin"):
-        processed(ChatRequest(messages=messages), recall=False)
+    assert processed(ChatRequest(messages=messages), recall=False).pin == reservable
 
 
 def test_defaults_are_the_models_and_otherwise_openais():
@@ -47,26 +44,16 @@ def test_without_recall_a_reply_ends_at_the_position_limit():
         processed(CompletionRequest(prompt="a" * 513), positions=512)
 
 
-def test_a_reply_keeps_the_models_tokens_but_a_strangers_text_changes_none():
-    def in_letters(text):
-        return np.array([token for letter in text for token in tokenizer.encode(letter)])
+def test_a_chat_that_is_far_too_long_is_refused_before_it_is_rendered():
+    chat = ChatRequest(messages=[{"role": "user", "content": "🐕 word " * 10**4}])
+    never = mock.patch.object(Tokenizer, "encode_chat", side_effect=AssertionError)
+    with never, pytest.raises(ValueError, match="position limit"):
+        processed(chat, positions=512)
 
-    def prompt(*cached):
-        pool = mock.Mock(CachePool, cached_texts=lambda salt: cached)
-        return InputProcessor(model, pool, 1000, True).process(0, chat)[0].prompt.tolist()
 
-    model = fake.model()
-    model.tokenizer.core.add_tokens(["the"])  # a word that can be spelled in two ways
-    model.engine.bounds = model.engine.bounds._replace(vocab_size=fake.VOCAB + 1)
-    tokenizer = model.tokenizer
-    turns = {"user": "the?", "assistant": "a the b"}
-    messages = [{"role": role, "content": text} for role, text in turns.items()]
-    chat = ChatRequest(messages=[*messages, {"role": "user", "content": "Why?"}])
-    first = tokenizer.encode("<user>the?\n<assistant>")
-    own, sibling = (np.append(first, in_letters(reply)) for reply in ("a the b", "a the bcd"))
-    stranger = in_letters("<user>the")
-    assert prompt(stranger, sibling) == prompt()
-    assert prompt(stranger, sibling, own)[: len(own)] == own.tolist() != prompt()[: len(own)]
+def test_an_echo_that_would_fill_the_memory_is_refused():
+    with pytest.raises(ValueError, match="echo would return"):
+        processed(CompletionRequest(prompt="a" * 200, n=128, echo=True, logprobs=20))
 
 
 @pytest.mark.parametrize(
