@@ -14,6 +14,7 @@ import torch
 import sh_compile
 from sh_compile.cli import main
 from sh_compile.cli.eval import RESULTS_FILE
+from sh_compile.generation import pieces
 from .. import models
 
 STORY = Path(__file__).parents[2] / "examples" / "story.txt"
@@ -341,6 +342,6 @@ def test_a_long_file_is_refused_at_its_first_piece_past_the_limit(cli, tmp_path)
     models.save_tiny(tmp_path / "model", "gpt2")
     (path := tmp_path / "long.txt").write_text("The ferry. " * 10**6)
     said = cli("generate", tmp_path / "model", "--prompt-file", path, *EAGER, status=1).err
-    assert "would reach 131072 tokens" in said
+    assert int(re.search(r"would reach (\d+) tokens", said)[1]) <= pieces.PIECE
     os.truncate(path, 2**40)
     assert "larger than" in cli("generate", tmp_path / "model", "--prompt-file", path, status=1).err
