@@ -27,7 +27,9 @@ class CompletionResponseBuilder(ResponseBuilder):
             choice: _TextOffsets(Detokenizer(tokenizer, request.preceding_tokens))
             for choice, request in self._request_of.items()
         }
-        self._echoed_lengths = dict.fromkeys(self._request_of, 0)  # in characters, by choice
+        given = body.prompts()
+        self._given_prompts = {choice: given[choice // body.n] for choice in self._request_of}
+        self._echoed: dict[int, str] = {}  # the prompt's text, by choice
 
     def _is_costly(self, output: TokenOutput) -> bool:
         return self._echoes and len(self.outputs[output.choice]) == 1
@@ -39,9 +41,11 @@ class CompletionResponseBuilder(ResponseBuilder):
         choice = outputs[0].choice
         text = "".join(output.text for output in self._generated(outputs))
         if self._echoes and is_first:
-            echoed = self.tokenizer.decode(self._request_of[choice].prompt.tolist())
-            self._echoed_lengths[choice] = len(echoed)
-            text = echoed + text
+            prompt = self._given_prompts[choice]
+            if not isinstance(prompt, str):
+                prompt = self.tokenizer.decode(list(map(int, prompt)), special=True)
+            self._echoed[choice] = prompt
+            text = prompt + text
         return {"text": text, "finish_reason": "length"} if self._only_echoes else {"text": text}
 
     def _logprobs(self, outputs: Sequence[TokenOutput], *, is_first: bool) -> Json:
@@ -51,13 +55,14 @@ class CompletionResponseBuilder(ResponseBuilder):
         if last.finish_reason is not None:  # the tokens of a stop string are not in the text
             length = sum(len(output.text) for output in self.outputs[last.choice])
             offsets = [min(offset, length) for offset in offsets]
-        offsets = [self._echoed_lengths[last.choice] + offset for offset in offsets]
+        echoed = self._echoed.get(last.choice, "")
+        offsets = [len(echoed) + offset for offset in offsets]
         tokens = [output.token for output in generated]
         scores: list[Logprobs | None] = [output.logprobs for output in generated]
 
         if is_first and last.prompt_logprobs is not None:
             prompt = self._request_of[last.choice].prompt.tolist()
-            in_prompt = _TextOffsets(Detokenizer(self.tokenizer))
+            in_prompt = _TextOffsets(Detokenizer(self.tokenizer), echoed)
             offsets = [*map(in_prompt.advance, prompt), *offsets]
             tokens = prompt + tokens
             # Nothing comes before the first token, so it has no probability.
@@ -79,15 +84,21 @@ class CompletionResponseBuilder(ResponseBuilder):
 
 
 class _TextOffsets:
-    """Follows one reply, to say at which character each token begins."""
+    """Follows one text, to say at which character each token begins."""
 
-    def __init__(self, detokenizer: Detokenizer) -> None:
+    def __init__(self, detokenizer: Detokenizer, echoed: str = "") -> None:
+        """``echoed`` is the text if it is a prompt, which unlike a reply spells special tokens."""
+        self._echoed = echoed
         self._detokenizer = detokenizer
         self._length = 0
 
     def advance(self, token: int) -> int:
         """Return the next token's offset. All the parts of one character have that character's."""
         start = self._length
+        special = self._detokenizer.skipped_text(token)
+        if special and self._echoed.startswith(special, start):
+            self._length += len(special)
+            return start
         text = self._detokenizer.add(token, is_last=False)
         self._length += len(text)
         token_text = self._detokenizer.tokenizer.token_text(token)

@@ -73,7 +73,9 @@ class InputProcessor:
                 num_prompt_logprobs = body.logprobs
         is_chat = isinstance(body, ChatRequest)
         formats = self.model.reply_factory.formats
-        output_format = formats.for_request(prompts[0], options, params, is_chat=is_chat)
+        output_format = formats.for_request(
+            prompts[0], options, params, is_chat=is_chat, cache_salt=cache_salt
+        )
         pin = fitting_pin(system_length, self.engine) if self.pins_system_messages else 0
 
         requests = []

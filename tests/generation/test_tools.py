@@ -6,6 +6,7 @@ import json
 import sys
 
 import jsonschema
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -142,6 +143,15 @@ def test_what_only_looks_like_a_call_is_text():
     model = replies()
     spelled = [token for character in OSLO for token in model.ids(character)]
     assert model.parsed(model.request(tools=TOOLS), spelled) == OSLO
+
+
+def test_a_model_that_may_not_call_cannot_begin_to():
+    model = replies()
+    reply = model.factory.start(model.request(tools=TOOLS, tool_choice="none"), 0, 0)
+    scores = np.zeros(model.end + 1, np.float32)
+    reply.sampling.processors[0].process(scores)
+    assert np.isinf(scores[model.ids("<tool_call>")]).all()
+    assert np.isfinite(scores[[*model.ids("<think>So."), model.end]]).all()
 
 
 def test_arguments_keep_their_digits_and_can_be_sent():

@@ -130,6 +130,20 @@ def test_echo_gives_the_prompt_and_its_scores_before_the_same_reply(server, expe
     assert alone.choices[0].logprobs.token_logprobs == [None, *scores]
 
 
+def test_an_echo_spells_special_tokens_as_the_prompt_does(server):
+    for prompt in ("a<end>b", TOKENIZER.encode("a<end>b")):
+        options = GREEDY | {"prompt": prompt, "max_tokens": 1, "echo": True, "logprobs": 0}
+        (choice,) = server.client.completions.create(**options).choices
+        assert (choice.text[:-1], choice.logprobs.text_offset) == ("a<end>b", [0, 1, 6, 7])
+
+
+def test_a_reply_that_cannot_go_on_within_its_schema_gets_a_400():
+    with in_process(fake.model({"min_new_tokens": 99})) as server:
+        schema = {"type": "json_schema", "json_schema": {"schema": {"type": "null"}}}
+        status, message = post(server, {"messages": CHAT, "response_format": schema})
+        assert status == 400 and "schema" in message
+
+
 def test_a_schema_keeps_its_long_list_of_numbers(server):
     schema = {"type": "json_schema", "json_schema": {"schema": {"enum": [*range(100, 130)]}}}
     options = {"model": "tiny", "extra_body": {"response_format": schema}}

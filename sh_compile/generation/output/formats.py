@@ -1,6 +1,7 @@
 """Settles how the replies to a request are parsed and constrained. All refusals happen here."""
 
 import functools
+import json
 import threading
 from collections.abc import Mapping
 
@@ -47,9 +48,19 @@ class OutputFormats:
         return self._syntaxes[template]
 
     def for_request(
-        self, prompt: np.ndarray, options: ChatOptions, params: SamplingParams, *, is_chat: bool
+        self,
+        prompt: np.ndarray,
+        options: ChatOptions,
+        params: SamplingParams,
+        *,
+        is_chat: bool,
+        cache_salt: str = "",
     ) -> OutputFormat:
-        """Return the format of the replies to a prompt, or raise a ``ValueError``."""
+        """Return the format of the replies to a prompt, or raise a ``ValueError``.
+
+        Requests share a compiled grammar only if they have the same ``cache_salt``, so that the
+        time of one tells nothing of another client's schemas.
+        """
         syntax = self.syntax(options) if is_chat else Syntax()
         tools = {x["name"]: x["parameters"] for x in options.callable_functions}
         if tools:
@@ -57,7 +68,10 @@ class OutputFormats:
         prompt_end = self._marked_end(prompt, syntax) if is_chat else ""
         grammar = self._grammar(syntax, options, params, prompt_end)
         if grammar is not None:
-            fields = ["response_format"] * (options.schema is not None) + ["tools"] * bool(tools)
+            grammar += f"\n// {json.dumps(cache_salt)}"
+            fields = ["response_format"] * (options.schema is not None) + ["tools"] * bool(
+                options.tools
+            )
             try:
                 if not params.eos_token_id:
                     raise ValueError("the reply has no end-of-sequence token to end with")
@@ -75,7 +89,7 @@ class OutputFormats:
         is_forced = options.tool_choice == "required"
         tools = _guided_tools(syntax, options)
         if options.schema is None and not is_forced:
-            if not tools:
+            if not tools and not _bars_calls(syntax, options):
                 return None
             controls = (x for x in self._required_tokenizer.controls.ids if x < self._vocab_size)
             return writer.finish(writer.text_or_calls(tools, controls, is_parallel=is_parallel))
@@ -130,6 +144,13 @@ def _guided_tools(syntax: Syntax, options: ChatOptions) -> Mapping[str, Schema |
     if not is_needed and not syntax.calls.is_distinct:
         return {}
     return {x["name"]: x["parameters"] if is_forced or x.get("strict") else None for x in functions}
+
+
+def _bars_calls(syntax: Syntax, options: ChatOptions) -> bool:
+    """Whether the model sees tools that it may not call, and a token could be barred to stop it."""
+    if not options.tools or options.tool_choice != "none" or syntax.calls is None:
+        return False
+    return bool(MARK.match(syntax.calls.trigger[-1]))
 
 
 def _check_can_call(syntax: Syntax, params: SamplingParams) -> None:

@@ -58,7 +58,10 @@ class GrammarWriter:
     def text_or_calls(
         self, tools: Mapping[str, Schema | None], control_ids: Iterable[int], *, is_parallel: bool
     ) -> str:
-        """Any text. But once it has the beginning of calls, it goes on as ``calls`` does."""
+        """Any text. But once it has the beginning of calls, it goes on as ``calls`` does.
+
+        Without any ``tools``, the text cannot have a control token that begins calls.
+        """
         syntax = self._syntax.calls
         assert syntax is not None
         trigger = syntax.trigger
@@ -68,9 +71,11 @@ class GrammarWriter:
             head = f"{self._rule(ANY_TEXT)} {self.literal(trigger[-1])}"
         else:
             head = self._text_until(trigger)
-        calls = self._calls_after(syntax.open.removeprefix(trigger), tools, is_parallel)
         text = self._rule(ANY_TEXT)
         tokens = f"({text} <[{_id_ranges(others)}]>)*" if others else ""
+        if not tools:
+            return f"{tokens} {text}"
+        calls = self._calls_after(syntax.open.removeprefix(trigger), tools, is_parallel)
         return f"{tokens} ({text} | {head} {calls})"
 
     def literal(self, literal: str) -> str:

@@ -36,12 +36,14 @@ class ReplyParser:
             self._enter(self._in_reasoning)
         self._is_first_call = True  # since the last trigger
         self._pending = ""
+        self._piece = ""  # the latest
         self._is_last = False
         self._delta = Delta()
 
     def add(self, text: str, is_last: bool) -> Delta:
         """Take the next piece, with marks for control tokens. Return what has become certain."""
         self._pending += text
+        self._piece = text
         self._is_last = is_last
         self._delta = Delta()
         while self._state():
@@ -93,6 +95,8 @@ class ReplyParser:
 
     def _in_calls(self) -> bool:
         assert self._calls is not None
+        if not self._is_last and not self._calls.may_end_in(self._piece):
+            return False  # a long call would be read from its start at every token
         reader = CallReader(self._calls, self._syntax.marks, self._tools)
         try:
             call, stop = reader.read(self._pending, 0, is_first=self._is_first_call)

@@ -12,7 +12,7 @@ DEFINITIONS = "$defs", "definitions"
 # The keywords that no value can violate.
 ANNOTATIONS = frozenset(
     ["title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"]
-) | {"$schema", "$id", "$comment", *DEFINITIONS}
+) | {"nullable", "$schema", "$id", "$comment", *DEFINITIONS}
 TYPES: dict[type, str] = {
     str: "string",
     bool: "boolean",

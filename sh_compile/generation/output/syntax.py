@@ -79,6 +79,16 @@ class CallSyntax(NamedTuple):
         """The text by which the beginning of calls is noticed."""
         return first_marker(self.open)
 
+    def may_end_in(self, piece: str) -> bool:
+        """Whether a piece of a reply has a character with which a call can end."""
+        if isinstance(self.arguments, JsonArguments):
+            closes = ["}" + self.arguments.close]
+        else:
+            arguments = self.arguments
+            closes = [arguments.empty, arguments.value.close]
+            closes.append((arguments.string or arguments.value).close)
+        return any(close[-1:] in piece for close in closes)
+
     @property
     def is_distinct(self) -> bool:
         """Whether the trigger cannot be a part of an ordinary answer, as ``{"name": "`` can."""
