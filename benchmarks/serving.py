@@ -3,7 +3,7 @@
     python benchmarks/serving.py FOLDER TEXT [--only SECTION ...]
 
 FOLDER is saved or exported with recall. The servers are its own, on loopback.
-`soak` needs schemathesis.
+`soak` needs schemathesis. It gives a copy of FOLDER a chat template with tools.
 """
 
 import argparse
@@ -25,9 +25,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import openai
 import peers
 import psutil
 import torch
+from clients import with_tool_template
 from quality import paragraphs
 
 import sh_compile
@@ -36,6 +38,7 @@ from sh_compile.generation import Tokenizer
 from sh_compile.layout.formats.folders import read_manifest
 
 sys.path.append(str(Path(__file__).parents[1]))
+from tests.generation import schemas
 from tests.server.running import KEY, ServerProcess, client_of, serving, until
 
 CLIENTS = 16
@@ -186,11 +189,43 @@ def soak(folder: str, ids: list[int]) -> None:
         if number % 10 == 0:
             headers = {"Authorization": f"Bearer {KEY}"}
             return f"malformed, {next(malformed).call(headers=headers, timeout=600).status_code}"
+        if number % 10 in (2, 3, 4, 5):
+            return chat(number, chance)
         prompt = ids[chance.randrange(len(ids) // 2) :][: chance.randint(1, 2 * budget)]
         count = 4000 if number % 10 == 1 else chance.randint(1, 16)
         with create(prompt=prompt, max_tokens=count, stream=True, **GREEDY) as stream:
             came = len(list(itertools.islice(stream, chance.randrange(4) if count > 16 else None)))
         return "abandoned" if count > 16 else "whole" if came == count else "CUT SHORT"
+
+    def chat(number: int, chance: random.Random) -> str:
+        """Ask for a call or for JSON, by a new schema. Some are refused, and some abandoned."""
+        schema = schemas.draw(5 * number)  # an object's
+        if chance.random() < 0.1:
+            schema["not"] = {"required": ["x"]}
+        text = tokenizer.decode(ids[chance.randrange(9) * 50 :][: chance.randint(1, 2 * budget)])
+        options: dict[str, Any] = {"model": "tiny", "max_tokens": 128, "seed": number}
+        options["messages"] = [{"role": "user", "content": text}]
+        if number % 2:
+            options["response_format"] = schemas.response_format(schema)
+        else:
+            options["tools"] = [
+                {"type": "function", "function": {"name": "f", "parameters": schema}}
+            ]
+            options |= {"tool_choice": "required", "parallel_tool_calls": False}
+        kind = "schema" if number % 2 else "tool"
+        try:
+            if chance.random() < 0.2:
+                with server.client.chat.completions.create(stream=True, **options) as stream:
+                    next(stream)
+                return f"{kind}, abandoned"
+            (choice,) = server.client.chat.completions.create(**options).choices
+        except openai.APIStatusError as error:
+            return f"{kind}, {error.status_code}"
+        if choice.finish_reason == "length":
+            return f"{kind}, cut off"
+        calls = choice.message.tool_calls
+        schemas.validate(calls[0].function.arguments if calls else choice.message.content, schema)
+        return f"{kind}, valid"
 
     def draw(path: str) -> list[Any]:
         schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json", headers=authorized)
@@ -204,7 +239,12 @@ def soak(folder: str, ids: list[int]) -> None:
         return cases
 
     budget = read_manifest(folder).layout.load().budgets[-1]
-    with started(folder) as server, ThreadPoolExecutor(CLIENTS) as pool:
+    tokenizer = Tokenizer.read(folder)
+    with (
+        with_tool_template(folder) as edited,
+        started(edited) as server,
+        ThreadPoolExecutor(CLIENTS) as pool,
+    ):
         authorized = {"Authorization": f"Bearer {KEY}"}
         create = server.client.completions.create
         malformed = itertools.cycle([*draw("/v1/completions"), *draw("/v1/chat/completions")])
@@ -213,7 +253,7 @@ def soak(folder: str, ids: list[int]) -> None:
         for start in range(0, REQUESTS, 200):
             outcomes.update(pool.map(send, range(start, start + 200)))
             until(lambda: not any(map(server.metric, ["rows_running", "requests_open"])))
-            sizes.append(round(resident(server)))
+            sizes.append(round(resident(server), 1))
         print(f"{dict(outcomes)}; no row is lost; MB after each 200: {sizes}")
         print(f"tracebacks in the log: {server.log.read_text().count('File ')}")
 

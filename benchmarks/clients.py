@@ -1,0 +1,200 @@
+"""docs/serving.md and docs/tools.md: schemas, questions about one document, and an agent's loop.
+
+    python benchmarks/clients.py FOLDER TEXT [--only SECTION ...] [--checkout PATH]
+
+FOLDER is a chat model that is saved or exported with recall. The servers are its own, on loopback.
+With `--checkout`, they run another version's source, to compare `questions` with it.
+"""
+
+import argparse
+import collections
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import sh_compile
+from sh_compile.cli.text import read_text
+from sh_compile.generation import Tokenizer
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.generation import schemas
+from tests.server.running import ServerProcess, serving
+
+SCHEMAS = 200
+TIMED_SCHEMAS = 20
+CLIENTS = 8
+DOCUMENT = 4000  # tokens
+QUESTIONS = [
+    "Who is the text about?",
+    "Where does it take place?",
+    "Which people are named in it, and what does each of them do?",
+    "When?",
+    "What happens first?",
+    "Is any sum of money mentioned? If so, say how much it is, and who pays it to whom.",
+    "What is the weather like?",
+    "How does it end?",
+    "Give it a title.",
+    "What would you ask its author, if you could ask just one thing?",
+]
+ANSWER = 32  # tokens at most
+TURNS = 200
+NEAR = 5  # so many turns up to the tenth, and up to the last, also give a median
+GREEDY = {"model": "tiny", "temperature": 0}
+# ChatML with tools, for a model whose own template has none. Its calls are forced.
+TEMPLATE = """\
+{% if tools %}<|im_start|>system
+You may call these functions: {{ tools | tojson }}<|im_end|>
+{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}
+{{ m.content }}{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>\
+{% endfor %}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+PAGE = {"type": "object", "properties": {"page": {"type": "integer", "minimum": 0, "maximum": 999}}}
+TOOL = {"name": "read", "description": "Read a page.", "parameters": PAGE | {"required": ["page"]}}
+RESULT = 30  # tokens
+
+
+@contextlib.contextmanager
+def started(folder: str | Path, checkout: str | None = None) -> Iterator[ServerProcess]:
+    env = os.environ | ({"PYTHONPATH": checkout} if checkout else {})
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        # With -P, Python does not look for the package in the current directory first.
+        serving(folder, Path(scratch, "log"), launcher=["-P"] * bool(checkout), env=env) as server,
+    ):
+        yield server
+
+
+@contextlib.contextmanager
+def with_tool_template(folder: str) -> Iterator[str]:
+    """Yield a copy of a folder that has ``TEMPLATE`` as its chat template."""
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(folder, Path(scratch, "model"))
+        (copy / "chat_template.jinja").write_text(TEMPLATE, encoding="utf-8")
+        sh_compile.accept_edits(copy)
+        yield str(copy)
+
+
+def asking_for(schema: dict[str, Any]) -> list[dict[str, str]]:
+    names = ", ".join(schema.get("properties", ["value"]))
+    return [{"role": "user", "content": f"Describe a ferry as JSON, with: {names}."}]
+
+
+def validity(args: argparse.Namespace) -> None:
+    def ask(seed: int) -> str:
+        schema = schemas.draw(seed)
+        (choice,) = server.client.chat.completions.create(
+            model="tiny",
+            messages=asking_for(schema),
+            response_format=schemas.response_format(schema),
+            max_tokens=96,
+            seed=seed,
+        ).choices
+        if choice.finish_reason == "length":
+            return "cut off"
+        schemas.validate(choice.message.content, schema)
+        return "valid"
+
+    with started(args.folder) as server, ThreadPoolExecutor(CLIENTS) as pool:
+        print(dict(collections.Counter(pool.map(ask, range(SCHEMAS)))))
+
+
+def steps(args: argparse.Namespace) -> None:
+    """Each constrained reply is followed by a free one of as many tokens, to the same prompt."""
+
+    def gaps(schema: dict[str, Any], **options: Any) -> list[float]:
+        create = server.client.chat.completions.create
+        stream = create(messages=asking_for(schema), stream=True, **GREEDY, **options)
+        times = [time.perf_counter() for _ in stream]
+        return [later - earlier for earlier, later in itertools.pairwise(times)]
+
+    constrained: list[float] = []
+    free: list[float] = []
+    with started(args.folder) as server:
+        for schema in map(schemas.draw, range(TIMED_SCHEMAS)):
+            own = gaps(schema, response_format=schemas.response_format(schema), max_tokens=48)
+            constrained += own
+            free += gaps(schema, max_tokens=len(own) + 1, extra_body={"ignore_eos": True})
+    means = [statistics.mean(each) * 1e3 for each in (constrained, free)]
+    print(f"{len(free)} steps: {means[0]:.2f} ms constrained, {means[1]:.2f} ms free")
+    print(f"a constrained step takes {means[0] / means[1]:.3f} times a free one")
+
+
+def questions(args: argparse.Namespace) -> None:
+    tokenizer, ids = tokenized(args)
+    document = tokenizer.decode(ids[:DOCUMENT])
+    seconds = []
+    with started(args.folder, args.checkout) as server:
+        for question in QUESTIONS:
+            messages = [{"role": "user", "content": f"{document}\n\n{question}"}]
+            start = time.perf_counter()
+            reply = server.client.chat.completions.create(
+                messages=messages, max_tokens=ANSWER, **GREEDY
+            )
+            seconds.append(time.perf_counter() - start)
+            cached = reply.usage.prompt_tokens_details.cached_tokens
+            print(f"{seconds[-1]:6.2f} s, {cached} cached: {reply.choices[0].message.content!r}")
+    print(f"{len(QUESTIONS)} questions take {sum(seconds):.1f} s")
+
+
+def agent(args: argparse.Namespace) -> None:
+    tokenizer, ids = tokenized(args)
+    messages: list[Any] = [{"role": "user", "content": "Read the book, one page after the other."}]
+    options = {"tools": [{"type": "function", "function": TOOL}], "parallel_tool_calls": False}
+    waits = []
+    sizes = []
+    with with_tool_template(args.folder) as folder, started(folder) as server:
+        for turn in range(TURNS):
+            start = time.perf_counter()
+            stream = server.client.chat.completions.create(
+                messages=messages, tool_choice="required", stream=True, **options, **GREEDY
+            )
+            chunks = [next(stream)]
+            waits.append(time.perf_counter() - start)
+            chunks += stream
+            (call,) = (x for chunk in chunks for x in chunk.choices[0].delta.tool_calls or ())
+            assert "page" in json.loads(call.function.arguments)
+            result = tokenizer.decode(ids[turn * RESULT :][:RESULT])
+            messages.append({"role": "assistant", "tool_calls": [call.to_dict()]})
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+            sizes.append(psutil.Process(server.process.pid).memory_info().rss / 1e6)
+    print(f"MB after each 20 turns: {[round(size) for size in sizes[19::20]]}")
+    print(f"first token of every tenth turn, s: {[round(wait, 2) for wait in waits[9::10]]}")
+    print(f"the last turn's takes {waits[-1] / waits[9]:.2f} times the tenth's")
+    medians = [statistics.median(waits[stop - NEAR : stop]) for stop in (10, TURNS)]
+    print(f"by the medians of {NEAR} turns: {medians[1] / medians[0]:.2f} times")
+
+
+def tokenized(args: argparse.Namespace) -> tuple[Tokenizer, list[int]]:
+    """Return the tokenizer, and the ids of some text from the middle of the file."""
+    tokenizer = Tokenizer.read(args.folder)
+    text = read_text(args.text)
+    return tokenizer, tokenizer.encode(" ".join(text[len(text) // 2 :][:60_000].split()))
+
+
+def main() -> None:
+    sections = {section.__name__: section for section in (validity, steps, questions, agent)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("text")
+    parser.add_argument("--only", nargs="+", choices=sections, default=sections)
+    parser.add_argument("--checkout")
+    args = parser.parse_args()
+    for name in args.only:
+        sections[name](args)
+
+
+if __name__ == "__main__":
+    main()
