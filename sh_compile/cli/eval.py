@@ -1,29 +1,36 @@
-"""``sh-compile eval``: compare transformed models with the original, on the user's own text."""
+"""``sh-compile eval``: compare transformed models with the original, on the user's text or chats.
+
+A *candidate* is the model as transformed with one setting: a budget, a policy and a number of bits.
+"""
 
 import itertools
 import json
 import math
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import asdict
-from typing import TypeVar
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..compiler import CompileOptions
 from ..evaluation import plots
+from ..evaluation.answers import Score
+from ..evaluation.chats import ChatComparison
 from ..evaluation.needles import NEEDLES_PER_SAMPLE, NeedleSample, insert_needles
 from ..evaluation.quality import Candidate, Result, cut_passages, evaluate
 from ..files import FileKind, check_distinct, check_writable, write_json
 from ..frontend.hf.adapt import as_decoder
 from ..integrations.factory import build_model
 from ..integrations.hub import load_tokenizer
+from ..integrations.tokenizing import TransformersTokenizer
 from ..layout.formats.folders import read_manifest
 from ..loading import is_compiled_folder
 from ..loading.with_torch import analyse_original, load_original, open_budgeted
 from ..progress import say, stage
 from ..report import format_bytes, format_table
 from ..testing import assert_parity
+from .eval_chats import encode_chats, format_chats, read_chats, run_chats
 from .options import compile_options, load_options, passage_length
 from .tasks import TaskSuite, format_scores, run_tasks
 from .text import read_text
@@ -31,20 +38,93 @@ from .text import read_text
 T = TypeVar("T")
 
 RESULTS_FILE = FileKind.of_json(
-    "a result of eval", lambda content: content.keys() >= {"model", "passages", "results"}
+    "a result of eval",
+    lambda content: any(
+        content.keys() >= keys for keys in ({"model", "passages", "results"}, {"model", "chats"})
+    ),
 )
+# A quantized folder's logits may be this far from its original's, as a share of the largest logit.
+QUANTIZED_TOLERANCE = 0.5
+# The flags that mean nothing without --text, by their names in the parsed arguments.
+FOR_TEXT = "length", "tasks", "task_lengths", "squad", "plot", "plot_recall"
 
 
 def run(args: Namespace) -> None:
     # Whatever can be wrong with the arguments is found before a model runs.
-    text = read_text(args.text)
+    _check_inputs(args)
+    text = None if args.text is None else read_text(args.text)
+    chats = [] if args.chats is None else read_chats(args.chats)
     tasks = TaskSuite(args)
     _check_outputs(args)
     is_folder = is_compiled_folder(args.model)
     model, candidates = _from_folder(args) if is_folder else _from_original(args)
-
-    engine = candidates[0].lm.engine
     tokenizer = load_tokenizer(args.model, args.trust_remote_code)
+    if chats:
+        chat_tokenizer = TransformersTokenizer(tokenizer)
+        comparison = ChatComparison(model, candidates, chat_tokenizer, args.max_new_tokens)
+        encoded_chats = encode_chats(comparison, chats, args.chats)
+
+    content: dict[str, Any] = {"model": args.model}
+    sections = []
+    on_text = None
+    if text is not None:
+        on_text = _measure_text(args, text, tasks, model, candidates, tokenizer=tokenizer)
+        content |= on_text.as_json()
+        sections.append(on_text.as_tables())
+    if chats:
+        replies = run_chats(comparison, encoded_chats)
+        content["chats"] = [asdict(result) for result in replies]
+        sections.append(format_chats(replies, args.model, comparison.bounds.longest))
+
+    print(json.dumps(content, indent=1) if args.json == "-" else "\n\n".join(sections))
+    if args.json not in (None, "-"):
+        write_json(args.json, content, RESULTS_FILE)
+    if on_text is not None:
+        _plot(args, on_text)
+
+
+@dataclass(frozen=True)
+class _TextResults:
+    """All that has been measured on ``--text``."""
+
+    model: str
+    length: int  # of a passage, in tokens
+    passages: int
+    facts: int  # planted in the passages
+    results: list[Result]  # the full cache's, and then one for each setting
+    scores: list[Score]  # on the questions of the tasks
+
+    @property
+    def title(self) -> str:
+        return f"{self.model}: {self.passages} passages of {self.length} tokens, {self.facts} facts"
+
+    def as_json(self) -> dict[str, Any]:
+        content = {
+            "length": self.length,
+            "passages": self.passages,
+            "facts": self.facts,
+            "results": [asdict(result) for result in self.results],
+        }
+        if self.scores:
+            content["answers"] = [asdict(score) for score in self.scores]
+        return content
+
+    def as_tables(self) -> str:
+        tables = f"{self.title}\n{format_results(self.results)}"
+        return f"{tables}\n\n{format_scores(self.scores)}" if self.scores else tables
+
+
+def _measure_text(
+    args: Namespace,
+    text: str,
+    tasks: TaskSuite,
+    model: PreTrainedModel,
+    candidates: list[Candidate],
+    *,
+    tokenizer: PreTrainedTokenizerBase,
+) -> _TextResults:
+    """Compare the candidates with the original on passages of the text, and on the tasks."""
+    engine = candidates[0].lm.engine
     length = passage_length(args, engine.layout.mean_budget, engine.bounds.longest)
     passages = cut_passages(tokenizer, text, length, args.passages, shorten=not args.length)
     length = passages.shape[1]
@@ -56,30 +136,34 @@ def run(args: Namespace) -> None:
     with stage(f"Measuring {len(candidates)} settings") as advance:
         original = as_decoder(model)
         results = evaluate(original, candidates, passages, needle_samples, progress=advance)
-    scores = run_tasks(pending) if pending else []
+    return _TextResults(
+        model=args.model,
+        length=length,
+        passages=len(passages),
+        facts=NEEDLES_PER_SAMPLE * len(needle_samples),
+        results=results,
+        scores=run_tasks(pending) if pending else [],
+    )
 
-    num_facts = NEEDLES_PER_SAMPLE * len(needle_samples)
-    title = f"{args.model}: {len(passages)} passages of {length} tokens, {num_facts} facts"
-    content = {
-        "model": args.model,
-        "length": length,
-        "passages": len(passages),
-        "facts": num_facts,
-        "results": [asdict(result) for result in results],
-    }
-    tables = f"{title}\n{format_results(results)}"
-    if scores:
-        content["answers"] = [asdict(score) for score in scores]
-        tables += f"\n\n{format_scores(scores)}"
-    print(json.dumps(content, indent=1) if args.json == "-" else tables)
-    if args.json not in (None, "-"):
-        write_json(args.json, content, RESULTS_FILE)
+
+def _plot(args: Namespace, on_text: _TextResults) -> None:
     if args.plot:
-        plots.plot_quality(results, title, args.plot)
+        plots.plot_quality(on_text.results, on_text.title, args.plot)
         say(f"Wrote {args.plot}")
     if args.plot_recall:
-        plots.plot_recall(scores, args.model, args.plot_recall)
+        plots.plot_recall(on_text.scores, args.model, args.plot_recall)
         say(f"Wrote {args.plot_recall}")
+
+
+def _check_inputs(args: Namespace) -> None:
+    """Raise unless there is something to measure on, and a text for each flag that needs one."""
+    if args.text is None and args.chats is None:
+        raise ValueError("eval needs something to measure on: give --text, --chats or both")
+    if args.text == args.chats == "-":
+        raise ValueError("only one of --text and --chats can be standard input")
+    for name in FOR_TEXT if args.text is None else ():
+        if getattr(args, name) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} needs --text")
 
 
 def _check_outputs(args: Namespace) -> None:
@@ -87,7 +171,7 @@ def _check_outputs(args: Namespace) -> None:
     for path in (args.plot, args.plot_recall):
         if path:
             plots.check_can_plot(path)
-    check_distinct([args.plot, args.plot_recall, args.json], [args.text, args.squad])
+    check_distinct([args.plot, args.plot_recall, args.json], [args.text, args.chats, args.squad])
     if args.json not in (None, "-"):
         check_writable(args.json, RESULTS_FILE)
 
@@ -148,7 +232,7 @@ def _from_folder(args: Namespace) -> tuple[PreTrainedModel, list[Candidate]]:
     model = load_original(source, options)
     is_quantized = lm.report.kv_bits or lm.report.weight_bits
     try:
-        assert_parity(model, lm, tolerance=0.5 if is_quantized else None)
+        assert_parity(model, lm, tolerance=QUANTIZED_TOLERANCE if is_quantized else None)
     except (AssertionError, IndexError, RuntimeError) as error:
         raise ValueError(f"{source} is not the original of {args.model}: {error}") from error
     budget = str(round(lm.engine.layout.mean_budget))
@@ -157,13 +241,14 @@ def _from_folder(args: Namespace) -> tuple[PreTrainedModel, list[Candidate]]:
 
 def format_results(results: Sequence[Result]) -> str:
     """Tabulate the results of ``evaluate``, of which the first is the full cache's."""
-    measures = ["perplexity ratio", "KL", "top-1", "recall"]
-    rows = [["budget", "policy", "bits", "cache", "smaller", *measures]]
+    measures = ["perplexity ratio", "KL", "top-1", "facts"]
+    rows = [["budget", "policy", "bits", "recall", "cache", "smaller", *measures]]
     for result in results:
         cells = [
             result.budget,
             result.policy,
             result.kv_bits,
+            {True: "on", False: "off", None: None}[result.with_recall],
             format_bytes(result.cache_bytes),
             f"{results[0].cache_bytes / result.cache_bytes:.1f}x",
             result.perplexity_ratio,

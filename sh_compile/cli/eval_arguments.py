@@ -4,7 +4,6 @@ from argparse import ArgumentParser
 
 from .arguments import (
     add_model,
-    add_passages,
     add_recall,
     add_weight_bits,
     at_least,
@@ -16,7 +15,19 @@ from .arguments import (
 
 def add_eval(parser: ArgumentParser) -> None:
     add_model(parser, accepts_compiled=True)
-    add_passages(parser, "the first budget")
+    parser.add_argument("--text", metavar="FILE", help="to measure perplexity and facts on")
+    parser.add_argument(
+        "--length", type=at_least(4), help="of a passage (default: 5 times the first budget)"
+    )
+    parser.add_argument("--passages", type=at_least(1), default=6, help="default: 6")
+    parser.add_argument(
+        "--chats",
+        metavar="FILE",
+        help="JSON or JSON Lines; show the replies that differ from the full cache's",
+    )
+    parser.add_argument(
+        "--max-new-tokens", type=at_least(1), default=128, help="of a chat's reply (default: 128)"
+    )
     for flag, plural, convert in (
         ("--budget", "--budgets", budget),
         ("--policy", "--policies", str),

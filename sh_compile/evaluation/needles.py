@@ -1,4 +1,4 @@
-"""A teacher-forced needle-in-a-haystack test, which gives ``sh-compile eval`` its column "recall".
+"""A teacher-forced needle-in-a-haystack test, which gives ``sh-compile eval`` its column "facts".
 
 Two made-up facts (the needles) are inserted early in a passage (the haystack), and stated again at
 its end. Perplexity hardly changes when a cache loses such a fact, so it is measured apart.

@@ -1,4 +1,7 @@
-"""Compares transformed models with the original, teacher-forced, on passages of text."""
+"""Compares transformed models with the original, teacher-forced, on passages of text.
+
+A *needle* is a made-up fact that is planted early in a passage, and asked for at its end.
+"""
 
 from __future__ import annotations
 
@@ -62,11 +65,12 @@ class Result:
     budget: str
     policy: str
     kv_bits: int | None
+    with_recall: bool | None  # whether evicted text can come back; None for the full cache
     cache_bytes: int  # for one passage
     perplexity_ratio: Estimate
     kl: Estimate
     top1: Estimate
-    recall: Estimate | None  # the share of needles recalled, if there were any
+    recall: Estimate | None  # the share of planted facts that came back whole: the column "facts"
 
 
 @dataclass
@@ -101,6 +105,7 @@ class Candidate:
             budget=self.budget,
             policy=self.policy,
             kv_bits=self.lm.report.kv_bits,
+            with_recall=self.lm.engine.layout.recall is not None,
             cache_bytes=self.lm.report.cache_bytes + ID_BYTES * length,
             perplexity_ratio=extra_loss.exp(),
             kl=Estimate.of([comparison.kl for comparison in self.comparisons]),
@@ -170,6 +175,7 @@ def evaluate(
         budget="full",
         policy="",
         kv_bits=None,
+        with_recall=None,
         cache_bytes=candidates[0].lm.engine.layout.full_cache_bytes(length),
         perplexity_ratio=Estimate(1.0, None),
         kl=Estimate(0.0, None),

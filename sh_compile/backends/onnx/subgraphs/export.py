@@ -61,9 +61,10 @@ def _export(folder: Path, name: str, module: nn.Module, call: Call) -> Subgraph:
     )
     assert exported is not None
     inputs = exported.model.graph.inputs
-    used = {x: node.meta["val"] for x, node in zip(inputs, traced, strict=True) if x.uses()}
+    fakes = {x: node.meta["val"] for x, node in zip(inputs, traced, strict=True)}
+    add_conditions(exported.model, fakes)  # which may read the sizes of an input that is unused
+    used = [x for x in inputs if x.uses()]
     inputs[:] = used
-    add_conditions(exported.model, used)
     ClearMetadataAndDocStringPass()(exported.model)  # metadata has paths of the user's machine
     file = f"{name.removeprefix('model.')}.onnx"
     ir.save(exported.model, folder / file, external_data=f"{file}.data")
