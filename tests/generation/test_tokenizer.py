@@ -51,12 +51,16 @@ def in_letters(tokenizer, text):
 
 
 @settings(max_examples=12)
-@given(st.lists(st.sampled_from(WORDS) | RUNS, min_size=10, max_size=20), st.booleans())
-def test_pieces_give_the_tokens_of_the_whole(theirs, ours, words, special):
+@given(
+    st.lists(st.sampled_from(WORDS) | RUNS, min_size=10, max_size=20),
+    st.booleans(),
+    st.integers(201, 240),
+)
+def test_pieces_give_the_tokens_of_the_whole(theirs, ours, words, special, piece):
     text = " ".join([*words, STORY[:900]])
     counts = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces, "PIECE", 237)
+        patch.setattr(pieces, "PIECE", piece)
         patch.setattr(pieces, "CONTEXT", 200)
         both = ours, TransformersTokenizer(theirs)
         found = [tokenizer.encode(text, special, counts.append) for tokenizer in both]
@@ -135,6 +139,8 @@ def test_streamed_text_is_the_whole_text_up_to_a_stop_string(ours, data):
     whole = ours.decode(ids)
     cuts = data.draw(st.lists(st.tuples(st.integers(0, len(whole)), st.integers(1, 6)), max_size=2))
     stops = [s for a, n in cuts if (s := whole[a : a + n]) and "\ufffd" not in s] + ["never said"]
+    # A near miss is held back, and must come out once the text departs from it.
+    stops = [stop + data.draw(st.sampled_from(["", "", "e", "🐕"])) for stop in stops]
     stops = [stop for stop in stops if stop not in "<end>"]
     outputs = streamed(ours, ids, stop_strings=stops)
     written = ours.decode(ids[: len(outputs)])
