@@ -12,6 +12,7 @@ from .analysis.kernels import KERNEL_NAMES
 from .analysis.lengths import holds_up_to
 from .analysis.outliers import find_outliers
 from .analysis.projections import has_experts, whole_projections
+from .analysis.retrieval_heads import MeasuredHead, RetrievalHeads, choose_heads, measure_heads
 from .analysis.sketches import compute_alike, overwritten
 from .analysis.values_at import compute_the_same_at
 from .canonicalize.row_kinds import NoRuleError

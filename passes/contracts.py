@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from torch import fx
 
-from sh_compile.layout import Layout, Role, StateTensor, StepInputs
+from sh_compile.layout import FEATURES, Layout, Role, StateTensor, StepInputs
 from sh_compile.ops.attention import attention
 from sh_compile.ops.recurrence import RECURRENCE
 from .ir import facts, graphs, steps
@@ -59,7 +59,8 @@ def _with_state(gm: fx.GraphModule, state: Sequence[StateTensor]) -> fx.GraphMod
     # A step only reads these. The separate graph that evicts is the one that writes them.
     left_to_eviction = Role.POSITIONS, Role.BIAS, Role.NOTE
     written = {t.name for t in state if t.role not in left_to_eviction}
-    _require(set(steps.results(gm)[1]) == written, "it returns all the state that a step writes")
+    returned = set(steps.results(gm)[1]) - {FEATURES}
+    _require(returned == written, "it returns all the state that a step writes")
     return gm
 
 

@@ -1,8 +1,9 @@
 """The compiler's stages, each a list of passes in the order in which they run.
 
-    canonicalize -> [shard] -> make_step -> [repack or quantize] -> add_cache
-        -> [widen] -> [use_kernels] -> lower_for_torch -> [split -> with_matmul_variant]
-        or lower_for_onnx -> [convert] -> tidy_onnx
+    canonicalize -> [shard] -> make_step -> [repack or quantize] -> [add_features]
+        -> add_cache -> [widen] -> [use_kernels] -> lower_for_torch
+        -> [split -> with_matmul_variant]
+    or, after [widen]: lower_for_onnx -> [convert] -> tidy_onnx
 
 A stage leaves the graph that it is given as it was. It returns another, which keeps the stage's
 contract (``contracts.py``). The verifiers that read a sketch, and no graph, are run by the
@@ -19,6 +20,7 @@ from sh_compile.layout import Layout, OptionalIO
 from sh_compile.ops.matmul import MatmulVariant
 from sh_compile.policies import Policy
 from . import contracts
+from .analysis.retrieval_heads import RetrievalHeads
 from .cache.insert_cache import insert_cache
 from .cache.track_importance import track_importance
 from .canonicalize.absorb_latents import absorb_latents
@@ -50,6 +52,7 @@ from .lower.torch.update_in_place import update_in_place
 from .shard.cut_weights import Reader, cut_weights
 from .shard.shard_blocks import Rank, shard_blocks
 from .step.add_optional_io import add_optional_io
+from .step.expose_heads import expose_all_heads, expose_heads
 from .step.isolate_sites import isolate_sites
 from .step.lift_positions import lift_positions
 from .step.pick_logits import pick_logits
@@ -124,6 +127,16 @@ def quantize(gm: fx.GraphModule, bits: int, modules: Sequence[str] | None = None
     gm = run(join_projections, clone(gm), True)
     gm = run(quantize_weights, gm, bits, modules)
     return contracts.step(clone(gm))
+
+
+def for_measuring_heads(gm: fx.GraphModule) -> fx.GraphModule:
+    """Return a step graph that gives each site's queries and keys, in place of logits."""
+    return run(expose_all_heads, clone(gm))
+
+
+def add_features(gm: fx.GraphModule, heads: RetrievalHeads) -> fx.GraphModule:
+    """Make a step graph also return what recall's index keeps, and what searches it."""
+    return contracts.step(run(expose_heads, clone(gm), heads))
 
 
 def add_cache(gm: fx.GraphModule, layout: Layout, policy: Policy) -> fx.GraphModule:

@@ -29,21 +29,25 @@ from .frontend.hf.encoder import Encoder
 from .frontend.model import Captured, capture_model
 from .layout import CacheSpec, Layout, LogitFingerprint
 from .layout import budget as budgets
+from .layout.index_spec import index_allowance
 from .layout.recall_plan import plan_recall
 from .passes import (
     LONGEST,
+    RetrievalHeads,
+    choose_heads,
     describe_lowerings,
     describe_sites,
     facts,
     find_cache_spec,
     find_outliers,
+    measure_heads,
     pipeline,
     simhash_embeddings,
     whole_sequence,
 )
 from .policies import Policy, resolve_policy
 from .report import Report, format_bytes
-from .runtime import Bounds, Engine, LexicalRetriever, SimHashTable, Weights
+from .runtime import Bounds, Engine, Retriever, SimHashTable, Weights, retriever_for
 from .verify import (
     ReferenceLogits,
     arithmetic,
@@ -127,6 +131,17 @@ class Program:
         found = facts(self.whole)
         return Bounds(found.vocab_size, found.limit, self.model.description.context_length)
 
+    @functools.cached_property
+    def retrieval_heads(self) -> RetrievalHeads | None:
+        """The heads by which recall can search, if the model has any."""
+        measured = measure_heads(pipeline.for_measuring_heads(self.step))
+        stores = self.cache_spec.stores
+        if self.share is not None:
+            measured = self.share.all_heads(measured)
+            stores = self.share.everyone.stores
+        channels = (store.heads * (store.key_width + store.value_width) for store in stores)
+        return choose_heads(measured, index_allowance(channels))
+
     def repacked(self) -> Program:
         """The program with its own copies of weights, where they are faster in another form."""
         return self._with_copies(pipeline.repack(self.step), self.weights.fingerprint())
@@ -163,6 +178,8 @@ class Program:
         layout = budgets.lay_out(cache_spec, budget, settings.chunk, policy, settings.kv_bits)
         is_encoder_decoder = bool(facts(self.step).optional_io.sources)
         recall = plan_recall(settings.recall, layout, self.bounds.longest, is_encoder_decoder)
+        heads = self.retrieval_heads if recall.brings_spans_back else None
+        recall = recall.searching_by(heads.spec if heads else None)
         layout = replace(layout, recall=recall.sizes)
         # Quantization would hide an error, so a quantized cache is verified unquantized.
         exact = cache_spec.lay_out(layout.slots, layout.chunk, policy, None)
@@ -172,6 +189,8 @@ class Program:
             verify_rewriting(engine, self.original, facts(self.whole))
 
         final = self if settings.weight_bits is None else self._quantized(settings.weight_bits)
+        if heads is not None:
+            final = replace(final, step=pipeline.add_features(final.step, heads))
         graph, engine = final._assemble(layout, own, policy, settings.backend, self.bounds)
         ranks = None if self.share is None else self.share.ranks
         optional_io = engine.runner.optional_io
@@ -198,11 +217,12 @@ class Program:
         )
         return graph, engine
 
-    def _retriever(self, layout: Layout) -> LexicalRetriever | None:
+    def _retriever(self, layout: Layout) -> Retriever | None:
         if layout.recall is None:
             return None
         simhash = SimHashTable(simhash_embeddings(self.whole))
-        return LexicalRetriever(simhash, self.model.description.message_ends, layout)
+        message_ends = self.model.description.message_ends
+        return retriever_for(layout, simhash, message_ends, self.bounds.longest)
 
     def _report(
         self,

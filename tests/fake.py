@@ -15,7 +15,15 @@ from sh_compile.generation import Tokenizer
 from sh_compile.layout import CacheSpec, OptionalIO, Recall, Store
 from sh_compile.loading import LoadedModel
 from sh_compile.report import Limit
-from sh_compile.runtime import Bounds, Device, Engine, LexicalRetriever, SimHashTable, Weights
+from sh_compile.runtime import (
+    Bounds,
+    Device,
+    Engine,
+    SimHashTable,
+    StepOutput,
+    Weights,
+    retriever_for,
+)
 from sh_compile.runtime.recall import BITS
 from sh_compile.runtime.schedule import next_slot
 
@@ -72,7 +80,8 @@ class FakeRunner:
         for row, (first, count) in enumerate(zip(first_slots, inputs.count, strict=True)):
             keys[row, first : first + count] = inputs.tokens[row, :count]
         picks = (divmod(int(pick), width) for pick in inputs.pick)
-        return np.stack([logits_after(keys[r, : first_slots[r] + c + 1]) for r, c in picks])
+        logits = [logits_after(keys[r, : first_slots[r] + c + 1]) for r, c in picks]
+        return StepOutput(np.stack(logits))
 
     def evict(self, jobs):
         for job in jobs:
@@ -94,9 +103,8 @@ def engine(budget=90, recall=False, positions=None):
     retriever = None
     if recall:
         layout = replace(layout, recall=Recall.within(budget, CHUNK, positions))
-        retriever = LexicalRetriever(
-            SimHashTable(np.zeros((VOCAB, BITS // 8), np.uint8)), [END], layout
-        )
+        simhash = SimHashTable(np.zeros((VOCAB, BITS // 8), np.uint8))
+        retriever = retriever_for(layout, simhash, [END], positions)
     bounds = Bounds(VOCAB, positions and Limit(positions, "its table ends"))
     return Engine(FakeRunner(budget), layout, Weights.known_as("fake"), bounds, retriever=retriever)
 

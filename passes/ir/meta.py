@@ -30,6 +30,8 @@ class Sharding:
     # For each site, the numbers of this rank's KV heads, or None if the rank has all of them.
     kv_heads: tuple[tuple[int, ...] | None, ...]
     split_modules: frozenset[str]  # the paths of the modules whose weights are cut
+    rank: int
+    group: str  # the name of the process group
 
 
 @dataclass(frozen=True)

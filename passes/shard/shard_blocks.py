@@ -71,7 +71,7 @@ def shard_blocks(gm: fx.GraphModule, rank: Rank) -> fx.GraphModule:
             for node in sorted([end, *block], reverse=True):
                 gm.graph.erase_node(node)
     by_site = tuple(map(kv_heads.get, graphs.find(graphs.finish(gm), attention)))
-    facts(gm).sharding = Sharding(by_site, frozenset(split_modules))
+    facts(gm).sharding = Sharding(by_site, frozenset(split_modules), rank.number, rank.group)
     return gm
 
 

@@ -1,11 +1,15 @@
 """The processes over which a model is sharded."""
 
+from typing import TypeVar
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..runtime import hash_tokens
+
+Item = TypeVar("Item")
 
 
 class Ranks:
@@ -25,6 +29,12 @@ class Ranks:
         state = generator.get_rng_state().to(self.device)
         dist.broadcast(state, dist.get_global_rank(self.group, 0), self.group)
         generator.set_rng_state(state.cpu())
+
+    def gather(self, values: list[Item]) -> list[Item]:
+        """Return the values of all ranks, one rank's after the other's."""
+        gathered: list[list[Item]] = [[] for _ in range(self.size)]
+        dist.all_gather_object(gathered, values, self.group)
+        return [value for own in gathered for value in own]
 
     def agree(self, tokens: Tensor) -> bool:
         """Return whether all ranks hold the same tokens."""

@@ -6,7 +6,7 @@ from torch import fx
 
 from ..frontend.weights import identify
 from ..layout import CacheSpec, Layout
-from ..passes import Rank, Reader, facts, find_cache_spec, pipeline, whole_projections
+from ..passes import MeasuredHead, Rank, Reader, facts, find_cache_spec, pipeline, whole_projections
 from ..policies import Policy
 from ..report import format_bytes
 from ..runtime import Weights
@@ -32,6 +32,12 @@ class Share:
         }
         layout = cache_spec.lay_out(list(budgets.values()), whole.chunk, policy, whole.kv_bits)
         return replace(layout, recall=whole.recall)
+
+    def all_heads(self, own: list[MeasuredHead]) -> list[MeasuredHead]:
+        """Gather each rank's measured heads, once each, under their numbers in the whole model."""
+        renumbered = [replace(x, kv_head=self.heads[x.site][x.kv_head]) for x in own]
+        distinct = {(x.site, x.kv_head): x for x in self.ranks.gather(renumbered)}
+        return list(distinct.values())
 
 
 def shard(

@@ -2,6 +2,7 @@
 
 from .cache_spec import RECENT, SCALE_DTYPE, CacheSpec
 from .fingerprint import LogitFingerprint
+from .index_spec import FEATURES, IndexSpec
 from .reserved_slots import SINKS, NoRoomForRecallError, Recall
 from .signature import (
     HIDDEN,

@@ -5,8 +5,10 @@ To *recall* is to prefill *spans*, short runs of evicted text, again. A model th
 """
 
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
+from .index_spec import IndexSpec
 from .reserved_slots import NoRoomForRecallError, Recall
 from .state import Layout
 
@@ -14,11 +16,26 @@ ENCODER_DECODER = "recall is for decoders: an encoder-decoder keeps all of its i
 WINDOWS_FIT = (
     "every layer has a sliding window that fits the budget, and forgets as the original does"
 )
+NO_HEADS = (
+    "it searches by the ids of a prompt's last tokens, since no retrieval head was found: the "
+    "question must come last"
+)
 
 
 class RecallPlan(NamedTuple):
     sizes: Recall | None  # None if the model only evicts
     notes: list[str]  # for the report
+    brings_spans_back: bool = False  # a model may also have recall only for its restarts
+
+    def searching_by(self, index: IndexSpec | None) -> "RecallPlan":
+        """Return the plan with the model's retrieval heads, of which there may be none."""
+        if self.sizes is None or not self.brings_spans_back:
+            return self
+        note = NO_HEADS
+        if index is not None:
+            heads = ", ".join(f"{head.kv_head} of site {head.site}" for head in index.heads)
+            note = f"it searches by attention ({index.token_bytes} bytes a token): KV head {heads}"
+        return self._replace(sizes=replace(self.sizes, index=index), notes=[*self.notes, note])
 
 
 def plan_recall(
@@ -54,6 +71,7 @@ def plan_recall(
             if wanted:
                 raise
             return RecallPlan(None, [f"no recall, so evicted facts are lost: {error}"])
+        sizes = sizes.grown(layout.budgets, layout.chunk, longest)
         notes = [f"recall: {sizes.spans} spans of {sizes.span} tokens, within the budget"]
     else:
         warnings.warn(
@@ -64,4 +82,4 @@ def plan_recall(
         notes = ["recall: none, as every layer keeps its window"]
     if longest is not None:
         notes.append(f"no limit on a text: it restarts within {longest} positions")
-    return RecallPlan(sizes, notes)
+    return RecallPlan(sizes, notes, brings_spans_back=bool(layout.budgets))

@@ -9,11 +9,14 @@ once it is back; until then they are the policy's.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from .index_spec import IndexSpec
 
 SINKS = 4  # the first tokens, which draw much attention whatever they are
 LONGEST_SPAN = 64
-MOST_SPANS = 4
+USUAL_SPANS = 4  # of that length; a large budget has more
 
 
 class NoRoomForRecallError(ValueError):
@@ -38,6 +41,7 @@ class Recall:
 
     spans: int
     span: int  # the tokens in each
+    index: IndexSpec | None = None  # if the model has retrieval heads
 
     @classmethod
     def within(cls, budget: int, chunk: int, longest: int | None) -> Recall:
@@ -46,7 +50,7 @@ class Recall:
         Together they take at most 2/5 of the budget and 1/6 of the positions. There are as many as
         ``LONGEST_SPAN`` calls for, or up to three if each then still has 12 tokens.
         """
-        slots = min(budget * 2 // 5, _slots_for_spans(budget, chunk), MOST_SPANS * LONGEST_SPAN)
+        slots = min(budget * 2 // 5, _slots_for_spans(budget, chunk), USUAL_SPANS * LONGEST_SPAN)
         if slots < 2:
             raise NoRoomForRecallError(
                 f"a budget of {budget} with a chunk of {chunk} has no room for recall"
@@ -59,6 +63,19 @@ class Recall:
             slots = min(slots, longest // 6)
         spans = max(math.ceil(slots / LONGEST_SPAN), min(slots // 12, 3))
         return cls(spans, slots // spans)
+
+    def grown(self, budgets: Iterable[int], chunk: int, longest: int | None) -> Recall:
+        """Add spans, up to half of the smallest budget that takes any, and 1/6 of the positions.
+
+        The spans keep their length, and no head that had room for them loses it.
+        """
+        taking = [budget for budget in budgets if self.fits(budget, chunk)]
+        if not taking or self.spans < USUAL_SPANS:
+            return self
+        slots = min(min(taking) // 2, _slots_for_spans(min(taking), chunk))
+        if longest is not None:
+            slots = min(slots, longest // 6)
+        return replace(self, spans=max(self.spans, slots // self.span))
 
     @property
     def slots(self) -> int:

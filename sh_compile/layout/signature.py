@@ -2,6 +2,8 @@
 
     forward(*StepInputs, *layout.tensors) -> (logits [picks, vocabulary], {name: new state})
 
+With recall's index, the results also have the features (``index_spec.py``) beside the new state.
+
 A step takes some tokens of each row of a batch. A row's first ``count`` columns are real; the rest
 are padding, which must change nothing.
 

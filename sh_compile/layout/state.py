@@ -21,6 +21,7 @@ from functools import cached_property
 
 import numpy as np
 
+from .index_spec import IndexSpec
 from .reserved_slots import SINKS, Recall, reservable_slots
 
 
@@ -182,6 +183,21 @@ class Layout:
     def recalls_into(self, slots: int) -> bool:
         """Whether evicting heads with this budget take recalled spans."""
         return self.recall is not None and self.recall.fits(slots, self.chunk)
+
+    @property
+    def index(self) -> IndexSpec | None:
+        """The heads by which recall searches, if it has any."""
+        return self.recall.index if self.recall else None
+
+    def holds_spans_of(self, other: Layout) -> bool:
+        """Whether the spans that were recalled under another layout lie where this one has them."""
+        if self.recall is None or other.recall is None:
+            return self.recall == other.recall
+        return (
+            self.recall.span == other.recall.span
+            and self.recall.spans >= other.recall.spans
+            and all(self.recalls_into(b) == other.recalls_into(b) for b in self.budgets)
+        )
 
     @property
     def most_pinned(self) -> int:

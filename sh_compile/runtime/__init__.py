@@ -19,8 +19,8 @@ from .embeddings import NO_EMBEDDINGS, InputEmbeddings
 from .encoder_kv import EncoderKV, EncoderKVBatch
 from .engine import Engine
 from .pins import Pin, pin_per_row
-from .recall import LexicalRetriever, SimHashTable
-from .runner import Job, Runner, State
+from .recall import Retriever, SimHashTable, retriever_for
+from .runner import Job, Runner, State, StepOutput
 from .sequence import Sequence
 from .stored import open_engine, store_engine
 from .tokens import has_id, hash_tokens, shared_length

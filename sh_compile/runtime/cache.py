@@ -62,10 +62,12 @@ class Cache:
 
     @property
     def nbytes(self) -> int:
-        """Every byte of state: keys, values, scales, positions, scores, ids and checkpoints."""
+        """Every byte of state: keys, values, scales, scores, ids, index and checkpoints."""
         sizes = {}  # by identity, since copies of a sequence share these
         for sequence in self.sequences:
             sizes[id(sequence.ids)] = sequence.ids.array.nbytes
+            if sequence.index is not None:
+                sizes[id(sequence.index)] = sequence.index.nbytes
             if sequence.checkpoint is not None:
                 sizes[id(sequence.checkpoint)] = sequence.checkpoint.storage.nbytes
             if sequence.encoder_kv is not None:
@@ -76,7 +78,7 @@ class Cache:
     def recalled(self) -> list[list[tuple[int, int]]]:
         """For each row, the (start, stop) in its tokens of each recalled span, in order."""
         length = self.layout.recall.span if self.layout.recall else 0
-        return [_merge_spans(sequence.recalled, length) for sequence in self.sequences]
+        return [sequence.recalled_ranges(length) for sequence in self.sequences]
 
     @property
     def evicted(self) -> list[int]:
@@ -259,14 +261,3 @@ class Cache:
 
 def _most_cached(sequences: Iterable[Sequence]) -> int:
     return max((sequence.num_cached for sequence in sequences), default=0)
-
-
-def _merge_spans(starts: Iterable[int], length: int) -> list[tuple[int, int]]:
-    """Turn the starts of spans into (start, stop) pairs, and join those that touch."""
-    spans: list[tuple[int, int]] = []
-    for start in sorted(starts):
-        if spans and start <= spans[-1][1]:
-            spans[-1] = spans[-1][0], start + length
-        else:
-            spans.append((start, start + length))
-    return spans

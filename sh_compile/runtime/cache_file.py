@@ -1,6 +1,6 @@
 """Saves a cache's sequences and tensors as a file, and reads them back.
 
-``layout/formats/cache.py`` describes the file. Only a cache with recall saves its token ids.
+``layout/formats/cache.py`` describes the file. Only a cache with recall saves its ids and index.
 """
 
 from collections.abc import Mapping
@@ -9,8 +9,9 @@ import numpy as np
 
 from ..files import PathLike, atomic_file
 from ..layout import Layout
-from ..layout.formats.cache import CACHE_FILE, IDS, CacheHeader, StoredRow, read_cache_file
+from ..layout.formats.cache import CACHE_FILE, IDS, INDEX, CacheHeader, StoredRow, read_cache_file
 from .device import Array, Device
+from .key_index import KeyIndex
 from .sequence import Sequence, recall_mismatch
 from .storage import KVStorage
 from .tokens import NO_ID, TokenIds
@@ -26,18 +27,23 @@ def write_cache(
     if any(sequence.encoder_kv for sequence in sequences):
         raise ValueError("an encoder-decoder's cache cannot be saved")
     device = storage.device
+    spec = storage.layout.index
+    indexes = [None if spec is None else sequence.index_for(spec) for sequence in sequences]
     header = CacheHeader.of(
         model=weights.fingerprint(),
         behaviour=weights.behaviour(),
         layout=storage.layout,
         seen=[sequence.seen for sequence in sequences],
         hashes=[sequence.hash for sequence in sequences],
-        rows=[_stored_row(sequence) for sequence in sequences],
+        rows=list(map(_stored_row, sequences, indexes)),
         lacks_ids=any(sequence.ids.missing for sequence in sequences),
     )
     arrays = dict(storage.state)
     if storage.layout.recall:
         arrays[IDS] = device.array(np.concatenate([sequence.ids.array for sequence in sequences]))
+    if header.has_index:
+        packed = [index.packed.ravel() for index in indexes if index is not None]
+        arrays[INDEX] = device.array(np.concatenate(packed))
     metadata = header.metadata(lambda name: device.bytes_of(arrays[name]))
     with atomic_file(path, CACHE_FILE) as scratch:
         device.save(arrays, scratch, metadata)
@@ -68,12 +74,13 @@ def read_cache(
     return storage, sequences
 
 
-def _stored_row(sequence: Sequence) -> StoredRow:
+def _stored_row(sequence: Sequence, index: KeyIndex | None) -> StoredRow:
     return StoredRow(
         pinned=sequence.pinned,
         skipped=sequence.skipped,
         recalled=sequence.recalled,
         offset=sequence.rope_offset,
+        indexed=bool(index),
     )
 
 
@@ -91,6 +98,20 @@ def _sequences(
             rope_offset=row.offset,
             skipped=row.skipped,
             recalled=row.recalled,
+            index=index,
         )
-        for ids, hashed, row in zip(each_ids, header.hashes, header.each_row, strict=True)
+        for ids, hashed, row, index in zip(
+            each_ids, header.hashes, header.each_row, _indexes(header, arrays, device), strict=True
+        )
     )
+
+
+def _indexes(
+    header: CacheHeader, arrays: Mapping[str, Array], device: Device
+) -> list[KeyIndex | None]:
+    spec = header.layout.load().index
+    if spec is None or not header.has_index:
+        return [None] * len(header.seen)
+    ends = np.cumsum(header.num_indexed) * spec.token_bytes
+    each_packed = np.split(device.to_numpy(arrays[INDEX]), ends[:-1])
+    return [KeyIndex.of(spec, packed) if len(packed) else None for packed in each_packed]

@@ -7,6 +7,7 @@ A KV head's *budget* is its number of slots, one for each token. A *group* is th
 that have the same budget. A *ring* is a group that holds a whole sliding window, and never evicts.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -18,10 +19,11 @@ from .cache import Cache
 from .device import Array
 from .embeddings import NO_EMBEDDINGS, InputEmbeddings
 from .encoder_kv import EncoderKVBatch
-from .runner import Job, Runner
-from .sequence import Sequence
+from .runner import Job, Runner, StepOutput
+from .sequence import Features, Sequence
 
-Advance = Callable[[Sequence, np.ndarray], Sequence]  # what a step's tokens make of a sequence
+# What a step's tokens make of a sequence.
+Advance = Callable[[Sequence, np.ndarray, Features | None], Sequence]
 
 
 class Executor:
@@ -79,11 +81,12 @@ class Executor:
             pick=pad_rows([pick], usual_picks)[0],
         )
         if with_hidden_states or embeddings.occur_in(inputs.tokens) or _needs_extras(cache):
-            logits = self._embeddings_step(cache, inputs, embeddings, with_hidden_states)
+            output = self._embeddings_step(cache, inputs, embeddings, with_hidden_states)
         else:
-            logits = self.runner.step(inputs, cache.state)
-        cache.sequences = tuple(map(advance, cache.sequences, tokens))
-        return logits
+            output = self.runner.step(inputs, cache.state)
+        features = self._features_by_row(output, inputs)
+        cache.sequences = tuple(map(advance, cache.sequences, tokens, features))
+        return output.logits
 
     def write(
         self, cache: Cache, tokens: list[np.ndarray], advance: Advance = Sequence.extended
@@ -104,6 +107,23 @@ class Executor:
         if recall is None or not sequence.recalled or not self.layout.recalls_into(budget):
             return sequence.pinned
         return sequence.num_leading + len(sequence.recalled) * recall.span
+
+    def _features_by_row(
+        self, output: StepOutput, inputs: StepInputs[np.ndarray]
+    ) -> list[Features | None]:
+        """Start to bring a step's features to the CPU, and give each row its real tokens' part."""
+        spec = self.layout.index
+        if spec is None:
+            return [None] * len(inputs.tokens)
+        device = self.runner.device
+        download = functools.cache(device.start_download(device.array(output.features)))
+        width = inputs.tokens.shape[1]
+
+        def part(row: int, count: int) -> np.ndarray:
+            return download()[row * width : row * width + count]
+
+        counts = enumerate(inputs.count.tolist())
+        return [Features(spec, functools.partial(part, row, count)) for row, count in counts]
 
     def _due_jobs(self, cache: Cache, row: int) -> list[Job]:
         """List the evictions that must come before a row's next token."""
@@ -133,7 +153,7 @@ class Executor:
         inputs: StepInputs[np.ndarray],
         embeddings: InputEmbeddings,
         with_hidden_states: bool,
-    ) -> Array:
+    ) -> StepOutput:
         optional_io = self.runner.optional_io
         offsets = [sequence.rope_offset for sequence in cache.sequences]
         step = embeddings.for_step(inputs, offsets, optional_io)
@@ -142,14 +162,15 @@ class Executor:
             cache.encoder_batch = EncoderKVBatch.of(encoder_kvs, cache.device)
         optional_inputs = step.optional_inputs._replace(source=cache.encoder_batch.arrays)
 
-        results = self.runner.embeddings_step(step.inputs, cache.state, optional_inputs)
+        output = self.runner.embeddings_step(step.inputs, cache.state, optional_inputs)
         cache.sequences = tuple(
             replace(sequence, rope_offset=offset)
             for sequence, offset in zip(cache.sequences, step.rope_offsets, strict=True)
         )
         if with_hidden_states:
-            return results
-        return results[:, : results.shape[1] - optional_io.hidden]
+            return output
+        vocab_size = output.logits.shape[1] - optional_io.hidden
+        return output._replace(logits=output.logits[:, :vocab_size])
 
 
 def _needs_extras(cache: Cache) -> bool:

@@ -28,6 +28,13 @@ class Job(NamedTuple):
     arrays: Sequence[Array]  # the row's slice of each of the group's tensors
 
 
+class StepOutput(NamedTuple):
+    """What a step returns. The next step may overwrite it."""
+
+    logits: Array  # [picks, vocabulary]
+    features: Array | None = None  # [batch * tokens, ...], as ``layout/index_spec.py`` describes
+
+
 class Runner(Protocol):
     """A back end, like vLLM's model runner. It updates a cache's state in place."""
 
@@ -39,18 +46,15 @@ class Runner(Protocol):
     @property
     def device(self) -> Device: ...
 
-    def step(self, inputs: StepInputs[np.ndarray], state: State) -> Array:
-        """Run the model on some token ids of each row, and return the logits at ``inputs.pick``.
-
-        The next step may overwrite the logits.
-        """
+    def step(self, inputs: StepInputs[np.ndarray], state: State) -> StepOutput:
+        """Run the model on some token ids of each row, for the logits at ``inputs.pick``."""
 
     def embeddings_step(
         self, inputs: StepInputs[np.ndarray], state: State, extras: OptionalInputs[Array]
-    ) -> Array:
+    ) -> StepOutput:
         """Run a step that also takes input embeddings, position offsets or an encoder's keys.
 
-        Each row of the result holds a token's logits, followed by its last hidden state.
+        Each row of the logits holds a token's logits, followed by its last hidden state.
         """
 
     def evict(self, jobs: Sequence[Job]) -> None:

@@ -12,10 +12,20 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ..layout import SINKS, Layout
+from ..layout.index_spec import IndexSpec
 from .device import Array
 from .encoder_kv import EncoderKV
+from .key_index import FetchFeatures, KeyIndex
 from .storage import KVStorage
 from .tokens import TokenIds, hash_tokens, shared_length
+
+
+@dataclass(frozen=True)
+class Features:
+    """The keys and queries of the retrieval heads, for one row's tokens of a step."""
+
+    spec: IndexSpec
+    fetch: FetchFeatures
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,7 @@ class Sequence:
     encoder_kv: EncoderKV | None = None  # in an encoder-decoder
     skipped: int = 0  # the tokens that a restart at the position limit has left out of the cache
     recalled: tuple[int, ...] = ()  # where each recalled span starts, in the order of their slots
+    index: KeyIndex | None = field(default=None, compare=False)  # by which recall searches
     last_logits: Array | None = field(default=None, compare=False)  # if a caller asked for them
     checkpoint: Checkpoint | None = field(default=None, compare=False)  # at a prefix of the text
 
@@ -71,19 +82,44 @@ class Sequence:
             return self.seen
         return shared_length(self.ids.array, tokens)
 
-    def extended(self, tokens: np.ndarray) -> Sequence:
+    def index_for(self, spec: IndexSpec) -> KeyIndex | None:
+        """Return the index if it has these heads' keys for every token.
+
+        It has not if a model without these heads has added tokens, as an earlier release did.
+        """
+        if not self.seen:
+            return KeyIndex.of(spec)
+        if self.index is None or self.index.spec != spec or len(self.index) != self.seen:
+            return None
+        return self.index
+
+    def recalled_ranges(self, span_length: int) -> list[tuple[int, int]]:
+        """Return the (start, stop) of the recalled spans in order, and join those that touch."""
+        ranges: list[tuple[int, int]] = []
+        for start in sorted(self.recalled):
+            if ranges and start <= ranges[-1][1]:
+                ranges[-1] = ranges[-1][0], start + span_length
+            else:
+                ranges.append((start, start + span_length))
+        return ranges
+
+    def extended(self, tokens: np.ndarray, features: Features | None = None) -> Sequence:
         """Return the sequence after a step has added new tokens to it."""
         if not len(tokens):
             return self
+        index = None
+        if features is not None and (earlier := self.index_for(features.spec)) is not None:
+            index = earlier.extended(len(tokens), features.fetch)
         return replace(
             self,
             ids=self.ids.extended(tokens),
             hash=hash_tokens(tokens, self.hash),
             position=self.position + len(tokens),
+            index=index,
             last_logits=None,
         )
 
-    def refilled(self, tokens: np.ndarray) -> Sequence:
+    def refilled(self, tokens: np.ndarray, features: Features | None = None) -> Sequence:
         """Return the sequence after a restart has written some of its own tokens again."""
         count = len(tokens)
         return replace(self, position=self.position + count, skipped=self.skipped - count)
@@ -98,6 +134,6 @@ def recall_mismatch(sequences: Iterable[Sequence], made_with: Layout, ours: Layo
 
     Other settings of recall do no harm if no sequence has recalled a span or restarted.
     """
-    if made_with.recall == ours.recall or not any(x.recalled or x.skipped for x in sequences):
+    if not any(x.recalled or x.skipped for x in sequences) or ours.holds_spans_of(made_with):
         return None
     return f"another recall: {made_with.recall or False}, not {ours.recall or False}"

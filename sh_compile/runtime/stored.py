@@ -12,7 +12,7 @@ from ..layout.formats.manifest import SIMHASHES, Manifest, StoredOptionalIO, Sto
 from ..report import Report
 from .bounds import Bounds
 from .engine import Engine
-from .recall import LexicalRetriever, SimHashTable
+from .recall import SimHashTable, retriever_for
 from .runner import Runner
 from .weights import Weights
 
@@ -46,10 +46,11 @@ def open_engine(folder: PathLike, manifest: Manifest, runner: Runner) -> tuple[E
     """Build the engine of a folder, around a runner that has loaded the folder's graphs."""
     layout = manifest.layout.load()
     report = manifest.report.load()
+    bounds = Bounds(report.vocab_size, report.limit, report.context_length)
     retriever = None
     if layout.recall is not None:
         simhashes = np.fromfile(Path(folder, SIMHASHES), np.uint8).reshape(report.vocab_size, -1)
-        retriever = LexicalRetriever(SimHashTable(simhashes), manifest.message_ends or (), layout)
+        message_ends = manifest.message_ends or ()
+        retriever = retriever_for(layout, SimHashTable(simhashes), message_ends, bounds.longest)
     weights = Weights.known_as(manifest.model, manifest.behaviour)
-    bounds = Bounds(report.vocab_size, report.limit, report.context_length)
     return Engine(runner, layout, weights, bounds, retriever=retriever), report

@@ -7,11 +7,12 @@ of a cache that was loaded from a file without ids.
 
 from __future__ import annotations
 
-import threading
 import zlib
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from .append_only import AppendOnly
 
 NO_ID = -1
 FIRST_CONTENT_HASH = 2**62  # above every id
@@ -35,31 +36,11 @@ def has_id(tokens: np.ndarray) -> np.ndarray:
     return (tokens >= 0) & (tokens < FIRST_CONTENT_HASH)
 
 
-class _Buffer:
-    """Memory that several ``TokenIds`` share. Its first ``used`` entries never change."""
-
-    def __init__(self, ids: np.ndarray, capacity: int) -> None:
-        self.array = np.empty(capacity, np.int32)
-        self.array[: len(ids)] = ids
-        self.used = len(ids)
-        self.lock = threading.Lock()  # copies of one cache may go on in different threads
-
-    def try_append(self, length: int, ids: np.ndarray) -> bool:
-        """Write ``ids`` after the first ``length`` entries, if that place is still free."""
-        with self.lock:
-            if length != self.used or length + len(ids) > len(self.array):
-                return False
-            self.used += len(ids)
-        self.array[length : length + len(ids)] = ids
-        return True
-
-
 class TokenIds:
     """An immutable list of ids. Extending it takes time for the new ids alone, amortized."""
 
-    def __init__(self, buffer: _Buffer | None = None, length: int = 0, missing: int = 0) -> None:
-        self._buffer = buffer or _Buffer(NO_TOKENS, 0)
-        self._length = length
+    def __init__(self, ids: AppendOnly | None = None, missing: int = 0) -> None:
+        self._ids = AppendOnly.of(np.empty(0, np.int32)) if ids is None else ids
         self.missing = missing  # how many entries are NO_ID
 
     @classmethod
@@ -69,19 +50,15 @@ class TokenIds:
     @property
     def array(self) -> np.ndarray:
         """The ids as int32. It is a view, and must not be written to."""
-        return self._buffer.array[: self._length]
+        return self._ids.array
 
     def extended(self, tokens: np.ndarray) -> TokenIds:
         known = has_id(tokens)
-        ids = np.where(known, tokens, NO_ID)
-        length = self._length + len(ids)
-        buffer = self._buffer
-        if not buffer.try_append(self._length, ids):
-            buffer = _Buffer(np.concatenate([self.array, ids]), length + length // 8 + 64)
-        return TokenIds(buffer, length, self.missing + int(np.count_nonzero(~known)))
+        ids = np.where(known, tokens, NO_ID).astype(np.int32)
+        return TokenIds(self._ids.extended(ids), self.missing + int(np.count_nonzero(~known)))
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._ids)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TokenIds) and np.array_equal(self.array, other.array)

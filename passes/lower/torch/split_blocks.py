@@ -12,6 +12,7 @@ which differs from layer to layer if heads have budgets of their own. The blocks
 
 import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -29,6 +30,15 @@ from ...ir.nodes import op
 class Traced(NamedTuple):
     tensors: dict[Node, tuple[Shape, torch.dtype]]
     sizes: set[Node]  # the nodes that are Python numbers
+
+
+class Run(NamedTuple):
+    """Consecutive nodes that become one call of a block."""
+
+    nodes: list[Node]
+    key: object  # equal for runs that can share a block; None if the run stays outside the blocks
+    inputs: list[Node]
+    outputs: set[int]  # the numbers of the nodes that are read after the run
 
 
 def trace_shapes(gm: fx.GraphModule, examples: Sequence[Sequence[Tensor]]) -> Traced:
@@ -68,20 +78,23 @@ def split_blocks(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
 
     for node in gm.graph.find_nodes(op="placeholder"):
         outside(node)
-    calls = (n for n in gm.graph.nodes if n.op in ("call_function", "call_module"))
-    work = [n for n in calls if n not in traced.sizes]
-    for label, run in itertools.groupby(work, _label):
-        nodes = list(run)
-        if label == "uncompiled":
-            for node in nodes:
+    runs = _runs(gm, traced)
+    # Runs that differ only in which values are read later share a block, which returns them all.
+    wanted = defaultdict[object, set[int]](set)
+    for run in runs:
+        wanted[run.key] |= run.outputs
+    for run in runs:
+        if run.key is None:
+            for node in run.nodes:
                 outside(node)
             continue
-        block, inputs, outputs = _extract(nodes, traced.sizes)
-        stored = tuple(i for i, n in enumerate(inputs) if n.op == "get_attr")
-        key = block.code, stored, *(traced.tensors[n] for n in inputs)
-        blocks.setdefault(key, Block(block, tuple(traced.tensors[n][0] for n in inputs), stored))
-        function = graph.call_function(operator.getitem, (functions, list(blocks).index(key)))
-        results = graph.call_function(operator.call, (function, *map(outside, inputs)))
+        outputs = [run.nodes[number] for number in sorted(wanted[run.key])]
+        if run.key not in blocks:
+            block, _ = _extract(run.nodes, outputs, traced.sizes)
+            shapes = tuple(traced.tensors[n][0] for n in run.inputs)
+            blocks[run.key] = Block(block, shapes, _stored(run.inputs))
+        function = graph.call_function(operator.getitem, (functions, list(blocks).index(run.key)))
+        results = graph.call_function(operator.call, (function, *map(outside, run.inputs)))
         for i, node in enumerate(outputs):
             outer[node] = graph.call_function(operator.getitem, (results, i))
     outside(gm.graph.output_node())
@@ -90,14 +103,36 @@ def split_blocks(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
     return split
 
 
+def _runs(gm: fx.GraphModule, traced: Traced) -> list[Run]:
+    calls = (n for n in gm.graph.nodes if n.op in ("call_function", "call_module"))
+    work = [n for n in calls if n not in traced.sizes]
+    runs = []
+    for label, members in itertools.groupby(work, _label):
+        nodes = list(members)
+        if label == "uncompiled":
+            runs.append(Run(nodes, key=None, inputs=[], outputs=set()))
+            continue
+        block, inputs = _extract(nodes, [], traced.sizes)
+        key = block.code, _stored(inputs), *(traced.tensors[n] for n in inputs)
+        outputs = {i for i, node in enumerate(nodes) if not set(node.users) <= set(nodes)}
+        runs.append(Run(nodes, key, inputs, outputs))
+    return runs
+
+
+def _stored(inputs: list[Node]) -> tuple[int, ...]:
+    return tuple(i for i, node in enumerate(inputs) if node.op == "get_attr")
+
+
 def _label(node: Node) -> object:
     """Return a label that consecutive nodes of one block share: their group, or "uncompiled"."""
     scan = op(node.args[0] if op(node) == "getitem" else node) == "call_module"
     return "uncompiled" if scan or origin(node).joins_groups else origin(node).group
 
 
-def _extract(nodes: list[Node], sizes: set[Node]) -> tuple[fx.GraphModule, list[Node], list[Node]]:
-    """Copy ``nodes`` into a graph. Also return the outer nodes of its inputs and its outputs."""
+def _extract(
+    nodes: list[Node], outputs: list[Node], sizes: set[Node]
+) -> tuple[fx.GraphModule, list[Node]]:
+    """Copy ``nodes`` into a graph that returns ``outputs``. Also return its inputs' outer nodes."""
     graph = fx.Graph()
     inner = dict[Node, Node]()
     inputs = list[Node]()
@@ -117,6 +152,5 @@ def _extract(nodes: list[Node], sizes: set[Node]) -> tuple[fx.GraphModule, list[
 
     for node in nodes:
         inner[node] = copy(node)
-    outputs = [n for n in nodes if not set(n.users) <= set(nodes)]
     graph.output(tuple(inner[n] for n in outputs))
-    return fx.GraphModule({}, graph), inputs, outputs
+    return fx.GraphModule({}, graph), inputs

@@ -28,13 +28,14 @@ MOST_SPARE_BYTES = 2**30  # in the graphs' pool, beyond what the largest step ad
 # whatever may compile or autotune for a GPU holds this lock too.
 CAPTURE_LOCK = threading.RLock()
 
-StepFunction = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]  # of inputs and state
+# From the inputs and the state to the results: the logits, and perhaps some small tensors.
+StepFunction = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
 
 
 class CapturedStep(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: InputBuffer
-    logits: Tensor
+    results: list[Tensor]
 
 
 class DecodeGraphs:
@@ -57,7 +58,7 @@ class DecodeGraphs:
 
     def run(
         self, step: StepFunction, inputs: Sequence[np.ndarray], state: Sequence[Tensor]
-    ) -> Tensor:
+    ) -> Sequence[Tensor]:
         """Return ``step(inputs, state)``. It must do the same work for all inputs of one shape."""
         key = (
             tuple(x.shape for x in inputs),
@@ -74,7 +75,7 @@ class DecodeGraphs:
                 return step(self._uploaded(inputs).tensors, state)
             captured.inputs.upload(inputs)
             captured.graph.replay()
-            return captured.logits.clone()
+            return [x.clone() for x in captured.results]
 
     def _follow_last_stream(self) -> None:
         """If the caller's stream has changed, make it wait for the last: buffers are shared."""
@@ -103,7 +104,7 @@ class DecodeGraphs:
 
     def _run_and_capture(
         self, key: object, step: StepFunction, inputs: Sequence[np.ndarray], state: Sequence[Tensor]
-    ) -> Tensor:
+    ) -> Sequence[Tensor]:
         """Run the step uncaptured, which compiles and autotunes it, and then capture it.
 
         The capture only records kernels, so the cache is updated once.
@@ -112,13 +113,18 @@ class DecodeGraphs:
             self._drop_all()
         with CAPTURE_LOCK, self._on_capture_stream():
             buffer = self._uploaded(inputs)
-            logits = step(buffer.tensors, state)
-            output = self._room_for(logits)
-            graph = self._capture(lambda: output.copy_(step(buffer.tensors, state)))
-            self.captured[key] = None if graph is None else CapturedStep(graph, buffer, output)
+            logits, *others = step(buffer.tensors, state)
+            outputs = [self._room_for(logits), *map(torch.empty_like, others)]
+
+            def step_into_outputs() -> None:
+                for output, result in zip(outputs, step(buffer.tensors, state), strict=True):
+                    output.copy_(result)
+
+            graph = self._capture(step_into_outputs)
+            self.captured[key] = None if graph is None else CapturedStep(graph, buffer, outputs)
             if len(self.captured) > MOST_GRAPHS:
                 self.captured.popitem(last=False)
-        return logits.clone()  # into memory of the caller's stream
+        return [x.clone() for x in (logits, *others)]  # into memory of the caller's stream
 
     @contextlib.contextmanager
     def _on_capture_stream(self) -> Iterator[None]:

@@ -29,7 +29,7 @@ from ...passes import (
 )
 from ...policies import Policy
 from ...policies.eviction import Eviction, eviction_kinds
-from ...runtime import Array, State
+from ...runtime import Array, State, StepOutput
 from .blocks import CompiledBlock
 from .cuda_graphs import DecodeGraphs, StepFunction
 from .device import TorchDevice
@@ -125,28 +125,28 @@ class TorchRunner:
     def split(self) -> fx.GraphModule:
         return pipeline.split(self.graph, self.layout)
 
-    def step(self, inputs: StepInputs[np.ndarray], state: State) -> Tensor:
+    def step(self, inputs: StepInputs[np.ndarray], state: State) -> StepOutput:
         """Run a step on token ids, and return the logits that ``inputs.pick`` asks for."""
         variant = self._variant(*inputs.tokens.shape)
 
-        def step(uploaded: Sequence[Tensor], resident: Sequence[Tensor]) -> Tensor:
-            return variant(*uploaded, *resident)
+        def step(uploaded: Sequence[Tensor], resident: Sequence[Tensor]) -> Sequence[Tensor]:
+            return _as_results(variant(*uploaded, *resident))
 
         tensors = [state[name] for name in self.names]
         return self._run(step, inputs, tensors, decodes=inputs.tokens.shape[1] == 1)
 
     def embeddings_step(
         self, inputs: StepInputs[np.ndarray], state: State, extras: OptionalInputs[Array]
-    ) -> Tensor:
+    ) -> StepOutput:
         """Run a step that also takes input embeddings, position offsets or an encoder's KV."""
         runner = self.embeddings_runner()
         variant = runner._variant(*inputs.tokens.shape)
         tensors = [state[name] for name in self.names]
 
-        def step(uploaded: Sequence[Tensor], resident: Sequence[Tensor]) -> Tensor:
+        def step(uploaded: Sequence[Tensor], resident: Sequence[Tensor]) -> Sequence[Tensor]:
             *step_inputs, embeddings, offsets = uploaded
             encoder_kv = resident[len(tensors) :]
-            return variant(*step_inputs, *tensors, embeddings, offsets, *encoder_kv)
+            return _as_results(variant(*step_inputs, *tensors, embeddings, offsets, *encoder_kv))
 
         arrays = [*inputs, extras.vectors, extras.offsets]
         decodes = inputs.tokens.shape[1] == 1
@@ -162,11 +162,11 @@ class TorchRunner:
         resident: Sequence[Tensor],
         *,
         decodes: bool,
-    ) -> Tensor:
+    ) -> StepOutput:
         """Upload the arrays, and run the step on them and on tensors that are on the device."""
         if decodes and self.cuda_graphs is not None:
-            return self.cuda_graphs.run(step, arrays, resident)
-        return step(upload(arrays, facts(self.graph).device), resident)
+            return StepOutput(*self.cuda_graphs.run(step, arrays, resident))
+        return StepOutput(*step(upload(arrays, facts(self.graph).device), resident))
 
     def _variant(self, rows: int, tokens: int) -> Step:
         """Return the code for a step of this size.
@@ -223,6 +223,11 @@ class TorchRunner:
             yield CompiledBlock(
                 graph, block.shapes, backend=self.backend, recurs=decodes, title=title
             ).run_block
+
+
+def _as_results(returned: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    """A step graph returns its logits alone, or with the features for recall's index."""
+    return [returned] if isinstance(returned, Tensor) else returned
 
 
 def _with_constants_on(kind: Eviction, device: torch.device) -> Eviction:

@@ -1,7 +1,8 @@
 """``sh_compile.cache``: safetensors with each state tensor under its name, and this metadata.
 
 Version 2 adds pins, recall and offsets. With recall, the tensor ``ids`` has the rows' tokens, one
-row after the other. In version 3 it may hold -1, for a token whose id is not known.
+row after the other. In version 3 it may hold -1, for a token whose id is not known. Version 4 adds
+the tensor ``index``: the bytes of recall's index, for each row that is ``indexed``.
 """
 
 import json
@@ -21,6 +22,7 @@ from .layout import StoredLayout
 
 TensorBytes = Callable[[str], memoryview]  # the bytes of a tensor, by its name
 IDS = "ids"
+INDEX = "index"
 
 
 class StoredRow(Schema):
@@ -30,11 +32,12 @@ class StoredRow(Schema):
     skipped: NonNegativeInt
     recalled: tuple[NonNegativeInt, ...]
     offset: int = Field(default=0, exclude_if=lambda value: not value)
+    indexed: bool = Field(default=False, exclude_if=lambda value: not value)
 
 
 class CacheHeader(Format):
     NAME = "sh_compile.cache"
-    VERSION = 3
+    VERSION = 4
 
     model: str  # the fingerprint of the weights
     behaviour: Json[LogitFingerprint] | None = added()
@@ -70,6 +73,8 @@ class CacheHeader(Format):
 
     @property
     def version(self) -> int:
+        if self.has_index:
+            return 4
         if self.lacks_ids:
             return 3
         return 1 if self.rows is None else 2
@@ -77,6 +82,15 @@ class CacheHeader(Format):
     @property
     def each_row(self) -> list[StoredRow]:
         return self.rows or [StoredRow(pinned=0, skipped=0, recalled=())] * len(self.seen)
+
+    @property
+    def has_index(self) -> bool:
+        return any(row.indexed for row in self.each_row)
+
+    @property
+    def num_indexed(self) -> list[int]:
+        """How many tokens of each row have keys in the index."""
+        return [seen * row.indexed for seen, row in zip(self.seen, self.each_row, strict=True)]
 
     def metadata(self, contents: TensorBytes) -> dict[str, str]:
         """Return the header with its checksum as strings, which is all that safetensors takes."""
@@ -93,7 +107,11 @@ class CacheHeader(Format):
 
     def _tensor_names(self) -> list[str]:
         names = [tensor.name for tensor in self.layout.load().tensors]
-        return [*names, IDS] if self.layout.recall else names
+        if self.layout.recall:
+            names.append(IDS)
+        if self.has_index:
+            names.append(INDEX)
+        return names
 
     def describes(self, arrays: Mapping[str, Any]) -> bool:
         """Whether a file's tensors have the names, shapes and types that this header calls for."""
@@ -110,7 +128,15 @@ class CacheHeader(Format):
         whole = set(arrays) == set(self._tensor_names())
         if IDS in arrays and tuple(arrays[IDS].shape) != (sum(self.seen),):
             return False
+        if INDEX in arrays and not self._describes_index(arrays[INDEX]):
+            return False
         return whole and all(fits(t, arrays[name]) for name, t in tensors.items())
+
+    def _describes_index(self, index: Any) -> bool:
+        spec = self.layout.load().index
+        if spec is None or dtype_name(index.dtype) != "uint8":
+            return False
+        return tuple(index.shape) == (sum(self.num_indexed) * spec.token_bytes,)
 
 
 def _is_cache(path: Path) -> bool:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
+from ..index_spec import IndexSpec, RetrievalHead
 from ..reserved_slots import Recall
 from ..state import Group, Layout, Role, StateTensor, Store
 from . import DtypeName, Schema, added
@@ -58,9 +59,27 @@ class StoredGroup(Schema):
     tensors: tuple[StoredTensor, ...]
 
 
+class StoredRetrievalHead(Schema):
+    site: NonNegativeInt
+    kv_head: NonNegativeInt
+    query_heads: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
+
+
+class StoredIndexSpec(Schema):
+    heads: Annotated[tuple[StoredRetrievalHead, ...], Field(min_length=1)]
+    width: Annotated[PositiveInt, Field(multiple_of=2)]
+
+    def load(self) -> IndexSpec:
+        return IndexSpec(tuple(RetrievalHead(**dict(head)) for head in self.heads), self.width)
+
+
 class StoredRecall(Schema):
     spans: PositiveInt
     span: PositiveInt
+    index: StoredIndexSpec | None = added()
+
+    def load(self) -> Recall:
+        return Recall(self.spans, self.span, self.index.load() if self.index else None)
 
 
 class StoredLayout(Schema):
@@ -87,7 +106,9 @@ class StoredLayout(Schema):
             for g in layout.groups
         )
         carried = tuple(StoredTensor.of(t) for t in layout.tensors if not t.has_slots)
-        recall = StoredRecall(**vars(layout.recall)) if layout.recall else None
+        recall = None
+        if layout.recall is not None:
+            recall = StoredRecall.model_validate(layout.recall, from_attributes=True)
         return cls(
             sites=layout.sites,
             stores=stores,
@@ -98,6 +119,10 @@ class StoredLayout(Schema):
             kv_bits=layout.kv_bits,
             recall=recall,
         )
+
+    @property
+    def has_index(self) -> bool:
+        return self.recall is not None and self.recall.index is not None
 
     def load(self) -> Layout:
         carried = [t.load({"residuals": Role.RESIDUALS}, Role.RECURRENT) for t in self.carried]
@@ -118,7 +143,6 @@ class StoredLayout(Schema):
                     residuals=group_residuals,
                 )
             )
-        recall = Recall(**dict(self.recall)) if self.recall else None
         return Layout(
             sites=self.sites,
             stores=stores,
@@ -127,5 +151,5 @@ class StoredLayout(Schema):
             chunk=self.chunk,
             policy=self.policy,
             kv_bits=self.kv_bits,
-            recall=recall,
+            recall=self.recall.load() if self.recall else None,
         )

@@ -46,7 +46,7 @@ class Subgraph(Schema):
 
 class OnnxManifest(Manifest):
     NAME = "sh_compile.onnx"
-    VERSION = 2
+    VERSION = 3
     ADVICE = ". If you have changed the graphs on purpose, give modified=True (--modified)."
 
     step: StepGraph
@@ -55,6 +55,8 @@ class OnnxManifest(Manifest):
 
     @property
     def version(self) -> int:
+        if self.layout.has_index:  # the step has one more output
+            return 3
         return 1 if self.layout.recall is None and not self.load_optional_io().sources else 2
 
     @staticmethod

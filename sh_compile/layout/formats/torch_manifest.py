@@ -66,10 +66,14 @@ class NativeCode(Schema):
 
 class TorchManifest(Manifest):
     NAME = "sh_compile.model"
-    VERSION = 1
+    VERSION = 2
 
     backend: str
     native: NativeCode | None
+
+    @property
+    def version(self) -> int:
+        return 2 if self.layout.has_index else 1  # with an index, the step has a second result
 
     @staticmethod
     def is_fixed(name: str) -> bool:

@@ -4,7 +4,9 @@ A sequence keeps its token ids, so the keys and values of any span of its text c
 again. A ``Retriever`` chooses the spans, and the ``Recaller`` loads them.
 """
 
-from .lexical import QUESTION, LexicalRetriever
+from .choice import retriever_for
+from .excerpts import TAIL
+from .lexical import QUESTION
 from .recaller import Recaller
 from .retriever import Retriever
 from .simhash import BITS, SimHashTable

@@ -14,7 +14,7 @@ from ...layout import Layout
 from ...layout.formats.manifest import SIMHASHES
 from ..sequence import Sequence
 from ..tokens import has_id
-from .retriever import Spans
+from .retriever import ReadQueries, Spans, place_to_fill
 from .search import Search
 from .simhash import SimHashTable
 
@@ -41,14 +41,17 @@ class LexicalRetriever:
     def question_start(self, prompt: np.ndarray) -> int:
         return max(len(prompt) - min(QUESTION, self.budget // 3), 0)
 
-    def for_question(
-        self, sequence: Sequence, question: np.ndarray, places: int, num_prefilled: int = 0
+    def for_prompt(
+        self, sequence: Sequence, prompt: np.ndarray, places: int, read: ReadQueries
     ) -> Spans:
         # The search ends before the question, which would otherwise find itself.
-        search = self._search(sequence, question[-LONGEST_QUERY:], sequence.seen - num_prefilled)
-        if search is None:
-            return {}
-        return dict(enumerate(sequence.num_leading + start for start in search.best(places)))
+        start = self.question_start(prompt)
+        return self._best(sequence, prompt[start:], places, end=start)
+
+    def for_query(
+        self, sequence: Sequence, query: np.ndarray, places: int, read: ReadQueries
+    ) -> Spans:
+        return self._best(sequence, query[-LONGEST_QUERY:], places, end=sequence.seen)
 
     def for_reply(self, sequence: Sequence, token: int, places: int) -> Spans:
         if sequence.seen % SEARCH_INTERVAL:
@@ -69,14 +72,16 @@ class LexicalRetriever:
         )
         if score < max(LEAST_SCORE, MARGIN * max(scores_of_recalled, default=0)):
             return {}
-        if len(sequence.recalled) < places:
-            return {len(sequence.recalled): start}
-        # Place 0 has the best span for the question, and keeps it if there are other places.
-        first_place = min(len(sequence.recalled) - 1, 1)
-        return {first_place + int(np.argmin(scores_of_recalled[first_place:])): start}
+        return {place_to_fill(scores_of_recalled, places): start}
 
     def save(self, folder: Path) -> None:
         self.simhash.simhashes.tofile(folder / SIMHASHES)
+
+    def _best(self, sequence: Sequence, query: np.ndarray, places: int, end: int) -> Spans:
+        search = self._search(sequence, query, end)
+        if search is None:
+            return {}
+        return dict(enumerate(sequence.num_leading + start for start in search.best(places)))
 
     def _search(self, sequence: Sequence, query: np.ndarray, end: int) -> Search | None:
         """Search the text after the leading tokens, up to ``end``. Return None if no span fits."""

@@ -11,12 +11,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...layout.reserved_slots import USUAL_SPANS
 from ..cache import Cache
 from ..executor import Executor
 from ..sequence import Sequence
 from ..tokens import NO_TOKENS
 from .restarts import Restarts
 from .retriever import Retriever, Spans
+from .scratch import read_queries
 from .spans import load_spans, span_lifetime
 
 
@@ -37,10 +39,10 @@ class Recaller:
 
     @functools.cached_property
     def most_pinned(self) -> int:
-        """The longest pin that costs a sequence neither a span nor its restarts."""
+        """The longest pin that leaves a sequence its restarts, and the usual number of spans."""
         layout = self.executor.unsharded
         most = min(layout.most_pinned, self.restarts.most_pinned)
-        while layout.spans_beside(most) < layout.spans_beside(0):
+        while layout.spans_beside(most) < min(layout.spans_beside(0), USUAL_SPANS):
             most -= 1
         return most
 
@@ -61,18 +63,14 @@ class Recaller:
         return max(self.retriever.question_start(prompt), sequence.seen, full)
 
     def recall_for_prompts(self, cache: Cache, prompts: Mapping[int, np.ndarray]) -> None:
-        """Bring back what the question at the end of each of these rows' prompts calls for."""
+        """Bring back what the question in each of these rows' prompts calls for."""
         spans = {}
         for row, prompt in prompts.items():
             sequence = cache.sequences[row]
             if self._can_recall(sequence):
-                start = self.retriever.question_start(prompt)
-                spans[row] = self.retriever.for_question(
-                    sequence,
-                    prompt[start:],
-                    self._places(sequence),
-                    num_prefilled=sequence.seen - start,
-                )
+                read = functools.partial(read_queries, self.executor, cache, sequence)
+                places = self._places(sequence)
+                spans[row] = self.retriever.for_prompt(sequence, prompt, places, read)
         load_spans(self.executor, cache, spans)
 
     def recall_for_queries(self, cache: Cache, queries: list[np.ndarray]) -> None:
@@ -80,7 +78,8 @@ class Recaller:
         spans = {}
         for row, (sequence, query) in enumerate(zip(cache.sequences, queries, strict=True)):
             if len(query) and self._can_recall(sequence):
-                spans[row] = self.retriever.for_question(sequence, query, self._places(sequence))
+                read = functools.partial(read_queries, self.executor, cache, sequence)
+                spans[row] = self.retriever.for_query(sequence, query, self._places(sequence), read)
         load_spans(self.executor, cache, spans)
 
     def recall_for_replies(self, cache: Cache, tokens: list[np.ndarray]) -> None:
@@ -132,6 +131,8 @@ class Recaller:
         A restart drops the cache, so earlier tokens matter only for their own logits. The last
         ``keep`` tokens' logits are wanted, so these are never skipped. Returns the tokens left.
         """
+        if self.executor.layout.index is not None:  # which needs every token's keys
+            return tokens
         remainders = list(tokens)
         restarting = []
         for row, sequence in enumerate(cache.sequences):

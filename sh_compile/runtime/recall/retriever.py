@@ -1,6 +1,6 @@
 """What recall asks of a search: which spans of a sequence's evicted text should come back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -11,6 +11,8 @@ from ..sequence import Sequence
 # A sequence has a few places for spans, numbered from 0, and filled in that order. This maps a
 # place to the index in the text at which the span for it starts. Other places stay as they are.
 Spans = Mapping[int, int]
+# Runs the model on some ids, apart from the cache, and returns the queries of its retrieval heads.
+ReadQueries = Callable[[np.ndarray], np.ndarray]
 
 
 class Retriever(Protocol):
@@ -21,18 +23,32 @@ class Retriever(Protocol):
         """The token ids that end a chat message."""
 
     def question_start(self, prompt: np.ndarray) -> int:
-        """Return the index from which a prompt's tokens are taken for its question."""
+        """Return the index from which a prompt's tokens are prefilled after the spans."""
 
-    def for_question(
-        self, sequence: Sequence, question: np.ndarray, places: int, num_prefilled: int = 0
+    def for_prompt(
+        self, sequence: Sequence, prompt: np.ndarray, places: int, read: ReadQueries
     ) -> Spans:
-        """Choose up to ``places`` spans that a question calls for.
+        """Choose up to ``places`` spans for a prompt. The sequence has reached its question."""
 
-        The question's first ``num_prefilled`` tokens are the sequence's last ones already.
-        """
+    def for_query(
+        self, sequence: Sequence, query: np.ndarray, places: int, read: ReadQueries
+    ) -> Spans:
+        """Choose up to ``places`` spans for token ids that the caller says are the question."""
 
     def for_reply(self, sequence: Sequence, token: int, places: int) -> Spans:
         """Choose spans as a reply goes on, just before ``token`` is added. Usually none."""
 
     def save(self, folder: Path) -> None:
         """Write the files from which a saved or exported model builds this retriever again."""
+
+
+def place_to_fill(usefulness: list[float], places: int) -> int:
+    """Return the place for a span that a reply calls for, given the use of those that are back.
+
+    That is a free place if there is one. The best third of the prompt's spans are never replaced,
+    unless there is only one place.
+    """
+    if len(usefulness) < places:
+        return len(usefulness)
+    kept = min(max(places // 3, 1), len(usefulness) - 1)
+    return kept + int(np.argmin(usefulness[kept:]))

@@ -12,6 +12,7 @@ import itertools
 import numpy as np
 
 from .simhash import SimHashTable
+from .terms import TokenMatches
 
 CANDIDATES = 256
 STRIDES = 8  # a span may begin at each eighth of its length
@@ -26,6 +27,11 @@ HALF_LIVES = 10, 20, 6, 40
 ANSWERED = 0.5  # what is left of a term's weight once a chosen span holds it
 
 
+def taper(length: int) -> np.ndarray:
+    """Return what a match is worth at each token of a span."""
+    return np.interp(np.linspace(0, 1, length), TAPER_AT, TAPER).astype(np.float32)
+
+
 class Search:
     """The scores of the spans of ``length`` tokens in ``text``, for one query.
 
@@ -36,22 +42,9 @@ class Search:
         self, text: np.ndarray, query: np.ndarray, length: int, simhash: SimHashTable
     ) -> None:
         self.length = length
-        self.spans_in_text = len(text) / length
-
-        # Only the ids that are like some token of the query matter. Each gets a column of the
-        # tables below, and all others share column 0. So does NO_ID, which indexes the last entry.
-        similar = [simhash.similar(token) for token in query.tolist()]
-        relevant_ids = np.unique(np.concatenate([ids for ids, _ in similar]))
-        self.column_of = np.zeros(simhash.vocab_size + 1, np.intp)
-        self.column_of[relevant_ids] = np.arange(1, len(relevant_ids) + 1)
-        self.similarity = np.zeros((len(query), len(relevant_ids) + 1), np.float32)
-        for row, (ids, similarities) in zip(self.similarity, similar, strict=True):
-            row[self.column_of[ids]] = similarities
-
-        # What it is worth if a token of the query meets an id: [query, columns].
-        text_columns = self.column_of.take(text)
-        rarity = self._rarity(np.bincount(text_columns, minlength=self.similarity.shape[1]))
-        self.worth = self.similarity * np.minimum(rarity, rarity[self.column_of[query], None])
+        self.matches = TokenMatches(text, query, length, simhash)
+        text_columns = self.matches.text_columns
+        self.worth = self.matches.worth.copy()  # [query, columns]
         is_repeated_later = [token in query[index + 1 :] for index, token in enumerate(query)]
         self.worth[is_repeated_later] = 0  # a token counts once, at its last place in the query
 
@@ -65,7 +58,7 @@ class Search:
         token_scores, pair_matches = self._matches(text_columns[candidate_tokens])
         # Candidates overlap, so one occurrence of a pair is in up to STRIDES of them.
         spans_with_pair = (pair_matches > 0).sum(1) / STRIDES
-        self.pair_worth = PAIR_WEIGHT * self._rarity(spans_with_pair)[:, None]
+        self.pair_worth = PAIR_WEIGHT * self.matches.rarity(spans_with_pair)[:, None]
         # [terms, candidates]
         self.term_scores = np.concatenate([token_scores, pair_matches * self.pair_worth])
 
@@ -88,14 +81,10 @@ class Search:
 
     def scores(self, spans: np.ndarray) -> np.ndarray:
         """Score any spans [spans, length]. A match of the query's last token, if unique, is 1."""
-        token_scores, pair_matches = self._matches(self.column_of[spans])
+        token_scores, pair_matches = self._matches(self.matches.column_of[spans])
         term_scores = np.concatenate([token_scores, pair_matches * self.pair_worth])
         recency = 0.5 ** (self.term_ages / HALF_LIVES[0])
-        return recency @ term_scores / self._rarity(np.ones(1))
-
-    def _rarity(self, counts: np.ndarray) -> np.ndarray:
-        """Return the inverse document frequency of terms that occur so often in the text."""
-        return np.log1p(self.spans_in_text / np.maximum(counts, 1), dtype=np.float32)
+        return recency @ term_scores / self.matches.worth_of_unique
 
     def _candidates(self, token_worth: np.ndarray) -> np.ndarray:
         """Return the starts of the spans whose tokens are worth most in sum, the newest first."""
@@ -112,8 +101,7 @@ class Search:
 
         ``spans`` [spans, length] holds columns. The results are [terms, spans].
         """
-        shares = np.linspace(0, 1, self.length)
-        taper = np.interp(shares, TAPER_AT, TAPER).astype(np.float32)[:, None]
-        is_equal = (self.similarity == 1)[:, spans.T]  # [query, length, spans]
-        pairs = (is_equal[:-1, :-1] & is_equal[1:, 1:]) * taper[1:]
-        return (self.worth[:, spans.T] * taper).max(1), pairs.max(1, initial=0)
+        weights = taper(self.length)[:, None]
+        is_equal = (self.matches.similarity == 1)[:, spans.T]  # [query, length, spans]
+        pairs = (is_equal[:-1, :-1] & is_equal[1:, 1:]) * weights[1:]
+        return (self.worth[:, spans.T] * weights).max(1), pairs.max(1, initial=0)

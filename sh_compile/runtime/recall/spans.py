@@ -17,10 +17,10 @@ from ...layout import SINKS, Layout
 from ..cache import Cache
 from ..executor import Executor
 from ..sequence import Sequence
-from ..storage import KVStorage
-from ..tokens import NO_TOKENS, has_id
+from ..tokens import NO_TOKENS
 from .reserving import reserve_slots
 from .retriever import Spans
+from .scratch import new_scratch, sink_ids
 
 # The positions between the spans and the next token. Nearer, they mingle with the newest tokens.
 GAP = 384
@@ -81,21 +81,15 @@ def _prefill_apart(
     A text does not stand at its own positions, which a restart gives to other tokens, but shortly
     before its sequence's next token.
     """
-    # A batch of one has a compiled graph of its own, which a larger batch should not wait for.
-    idle_rows = [NO_TOKENS] if len(sequences) == 1 < cache.batch_size else []
-    storage = KVStorage.allocate(
-        executor.layout,
-        cache.device,
-        rows=len(sequences) + len(idle_rows),
-        max_tokens=SINKS + max(len(text) for text in texts),
-    )
-    scratch = Cache(storage, cache.weights)
+    scratch = new_scratch(executor, cache, len(texts), longest=max(len(text) for text in texts))
+    storage = scratch.storage
+    idle_rows = [NO_TOKENS] * (scratch.batch_size - len(texts))
     gap = min([GAP, *(window // 8 for window in _windows(executor.unsharded))])
     starts = [
         max(sequence.position - gap - len(text), SINKS)
         for sequence, text in zip(sequences, texts, strict=True)
     ]
-    sinks = [_sink_ids(sequence) for sequence in sequences]
+    sinks = [sink_ids(sequence) for sequence in sequences]
 
     if any(group.ring for group in executor.unsharded.groups):
         # A sliding window's ring buffer can hold no gap, so the sinks stand just before the text.
@@ -110,14 +104,6 @@ def _prefill_apart(
             scratch.update_sequence(row, position=start, rope_offset=_rope_offset(sequence, start))
     executor.write(scratch, texts + idle_rows)
     return scratch
-
-
-def _sink_ids(sequence: Sequence) -> np.ndarray:
-    """Return the first tokens that have ids. Any tokens become attention sinks at the start."""
-    ids = sequence.ids.array
-    if sequence.ids.missing:
-        ids = np.resize(ids[has_id(ids)], SINKS)
-    return ids[:SINKS]
 
 
 def _rope_offset(sequence: Sequence, start: int) -> int:

@@ -167,7 +167,7 @@ def test_the_command_generates_from_it(saved, folder_model, capsys):
     assert text(saved) == text(folder_model, "--budget=32", "--backend=eager")
     assert main(["generate", str(saved), "--prompt=a", "--budget=64"]) == 1
     with pytest.raises(ValueError, match=r"sh_compile\.load"):
-        sh_compile.Session(saved)
+        sh_compile.load_onnx(saved)
 
 
 @pytest.mark.parametrize("name", ["graphs.json", "weights.safetensors"])

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 
 from ....errors import UnsupportedModelError, first_line
 from ....layout import (
+    FEATURES,
     HIDDEN,
     INPUT_DIMS,
     LOGITS,
@@ -57,10 +58,13 @@ def convert_step(gm: fx.GraphModule, layout: Layout, dtype: str | None = None) -
         )
         logits, updates = recorder.run(gm.forward, *inputs, *tensors, *optional)
     recorder.add_output(LOGITS, logits, [*dims.pick, int(logits.shape[1])])
-    for name in (name for name in updates if name != HIDDEN):
+    for name in (name for name in updates if name in state):
         recorder.add_output(output_name(name), updates[name], state_dims(state[name]))
     if optional_io.hidden:
         recorder.add_output(HIDDEN, updates[HIDDEN], [*dims.pick, optional_io.hidden])
+    if layout.index is not None:
+        feature_dims = ["all_tokens", layout.index.num_features, layout.index.width]
+        recorder.add_output(FEATURES, updates[FEATURES], feature_dims)
     model = recorder.finish()
     for value in list(model.graph.inputs):
         if value.name in state and not value.uses():  # such as notes that only eviction reads

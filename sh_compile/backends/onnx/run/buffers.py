@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 import onnxruntime as ort
 
-from ....layout import HIDDEN, LOGITS, StepInputs, dtype_name, output_name
+from ....layout import FEATURES, HIDDEN, LOGITS, StepInputs, dtype_name, output_name
 from ....layout.formats.onnx_manifest import HELD, StepGraph
-from ....runtime import Array, Device, Job, State
+from ....runtime import Array, Device, Job, State, StepOutput
 from .sessions import CPU, bind
 
 NO_GRAPH = -1  # the id of a run that is not captured as a CUDA graph
@@ -62,14 +62,18 @@ class StepBinding:
         logits = graph.outputs[0]
         self.logits = device.empty((len(inputs.pick), int(logits.shape[1])), logits.dtype)
         self.hidden = device.empty((len(inputs.pick), step.hidden_width), logits.dtype)
-        written = {spec.name for spec in graph.outputs}
+        written = {spec.name: spec for spec in graph.outputs}
+        self.features = None
+        if FEATURES in written:
+            vectors, width = map(int, written[FEATURES].shape[1:])
+            self.features = device.empty((inputs.tokens.size, vectors, width), "float32")
         self.apart = {  # buffers for the state that cannot be updated in place
             name: device.array(x)
             for name, x in state.items()
             if output_name(name) in written and name not in graph.in_place
         }
         outputs = {output_name(name): x for name, x in (state | self.apart).items()}
-        outputs |= {LOGITS: self.logits, HIDDEN: self.hidden}
+        outputs |= {LOGITS: self.logits, HIDDEN: self.hidden, FEATURES: self.features}
         for name in (spec.name for spec in graph.outputs):
             bind(self.binding.bind_output, name, outputs[name], device)
 
@@ -86,8 +90,8 @@ class StepBinding:
         inputs: StepInputs[np.ndarray],
         state: State,
         optional: Mapping[str, Array] | None = None,
-    ) -> Array:
-        """Run a step, with any optional inputs by name. The next run overwrites the logits."""
+    ) -> StepOutput:
+        """Run a step, with any optional inputs by name. The next run overwrites the output."""
         self.packed_inputs[...] = self.device.array(np.concatenate(inputs, axis=None))
         self.device.wait()  # ONNX Runtime works on a stream of its own
         if not self.stays_bound:
@@ -97,7 +101,7 @@ class StepBinding:
         self.session.run_with_iobinding(self.binding, self.options)
         for name, new in self.apart.items():
             state[name][...] = new
-        return self.logits
+        return StepOutput(self.logits, self.features)
 
     def _bind_inputs(self, arrays: Mapping[str, Array]) -> None:
         for name, array in arrays.items():

@@ -21,7 +21,7 @@ from ....layout.formats.folders import read_manifest
 from ....layout.formats.onnx_manifest import HELD, OFFSETS, VECTORS, OnnxManifest
 from ....memory import release_freed_memory
 from ....report import Report
-from ....runtime import Array, Device, Engine, Job, State, open_engine
+from ....runtime import Array, Device, Engine, Job, State, StepOutput, open_engine
 from ...bindings import BindingMemo
 from .buffers import NO_GRAPH, EvictionBinding, StepBinding, StepSession
 from .sessions import CUDA_GRAPH, Provider, captures, open_session, without_capture
@@ -94,8 +94,9 @@ class OnnxRunner:
         self.holds_slots = all(HELD in {spec.name for spec in specs} for specs in optional)
         self.takes_start = "start" in {spec.name for spec in self.graph.inputs}
         self.optional_io = manifest.load_optional_io()
+        self.index = manifest.layout.load().index
 
-    def step(self, inputs: StepInputs[np.ndarray], state: State) -> Array:
+    def step(self, inputs: StepInputs[np.ndarray], state: State) -> StepOutput:
         if not self.takes_start and (inputs.start != inputs.seen).any():
             raise ValueError("in a folder without recall, every row starts at position 0")
         rows, tokens = inputs.tokens.shape
@@ -107,7 +108,7 @@ class OnnxRunner:
 
     def embeddings_step(
         self, inputs: StepInputs[np.ndarray], state: State, extras: OptionalInputs[Array]
-    ) -> Array:
+    ) -> StepOutput:
         optional_io = self.optional_io
         device = self.device
         given = dict(zip(optional_io.source_dims(), extras.source, strict=True))
@@ -117,18 +118,22 @@ class OnnxRunner:
             given[OFFSETS] = device.array(extras.offsets)
         anew = functools.partial(self._new_binding, inputs, state)
         step = self.embeddings_bindings.get(inputs, state, anew)
-        logits = step.run(inputs, state, given)
+        logits, features = step.run(inputs, state, given)
         picks, width = logits.shape
         results = device.empty((picks, width + optional_io.hidden), dtype_name(logits.dtype))
         results[:, :width] = logits
         results[:, width:] = step.hidden
-        return results
+        return StepOutput(results, features)
 
-    def _in_parts(self, inputs: StepInputs[np.ndarray], state: State, at_once: int) -> Array:
+    def _in_parts(self, inputs: StepInputs[np.ndarray], state: State, at_once: int) -> StepOutput:
         """Run a few rows at a time, so that the scores' memory does not grow with the batch."""
         rows, tokens = inputs.tokens.shape
         spec = self.graph.outputs[0]
         logits = self.device.empty((len(inputs.pick), int(spec.shape[1])), spec.dtype)
+        features = None
+        if self.index is not None:
+            shape = rows * tokens, self.index.num_features, self.index.width
+            features = self.device.zeros(shape, "float32")
         for first in range(0, rows, at_once):
             some = slice(first, first + at_once)
             pick = inputs.pick - first * tokens
@@ -137,10 +142,11 @@ class OnnxRunner:
                 picked = pick[logit_rows] if len(logit_rows) else np.zeros(1, np.int64)
                 part = StepInputs(*(x[some] for x in inputs))._replace(pick=picked)
                 views = State((name, x[some]) for name, x in state.items())
-                logits[logit_rows] = self._new_binding(part, views).run(part, views)[
-                    : len(logit_rows)
-                ]
-        return logits
+                output = self._new_binding(part, views).run(part, views)
+                logits[logit_rows] = output.logits[: len(logit_rows)]
+                if features is not None:
+                    features[first * tokens : (first + at_once) * tokens] = output.features
+        return StepOutput(logits, features)
 
     def running(self) -> AbstractContextManager[object]:
         """Keep torch to one thread: its others would go on spinning while ONNX Runtime works."""
