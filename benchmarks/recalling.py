@@ -1,4 +1,4 @@
-"""What the benchmarks of recall on chats share: the model, greedy replies, and resumable results."""
+"""What the benchmarks of recall share: the model, greedy replies, and resumable results."""
 
 import argparse
 import functools

@@ -61,16 +61,19 @@ class Stub:
     def __init__(self, lm: BudgetedModel, reply: list[int]) -> None:
         self.reply = reply
         self.logits = torch.zeros(2, lm.report.vocab_size)
+        index = lm.engine.layout.index
+        shape = (index.num_features, index.width) if index else ()
+        self.features = torch.randn(lm.engine.layout.chunk, *shape)
         self.decode_times: list[float] = []
         lm.engine.runner.step = self.step
         lm.engine.runner.evict = lambda jobs: None
 
-    def step(self, inputs, state) -> torch.Tensor:
+    def step(self, inputs, state) -> StepOutput:
         if inputs.tokens.shape[1] == 1:
             self.logits[0, inputs.tokens[0, 0]] = 0
             self.logits[0, self.reply[len(self.decode_times)]] = 1
             self.decode_times.append(time.perf_counter())
-        return self.logits[: len(inputs.pick)]
+        return StepOutput(self.logits[: len(inputs.pick)], self.features[: inputs.tokens.size])
 
 
 def token_ms(lm: BudgetedModel, reply: list[int], generate: Callable[[], object]) -> float:

@@ -23,11 +23,11 @@ GPU = torch.device("cuda:0")
 
 def add(inputs, state):
     """Add the input to the state, and return twice the sum."""
-    return 2 * state[0].add_(inputs[0])
+    return [2 * state[0].add_(inputs[0])]
 
 
 def take(graphs, state, number=1, step=add):
-    return graphs.run(step, [np.full(len(state), number)], [state]).tolist()
+    return graphs.run(step, [np.full(len(state), number)], [state])[0].tolist()
 
 
 def zeros(size=2):
@@ -50,7 +50,7 @@ def test_uploads_keep_their_values_while_the_device_is_behind():
 def test_each_step_is_taken_once_and_its_logits_outlast_the_next():
     graphs = DecodeGraphs(GPU, [])
     first, second = zeros(), zeros()
-    logits = [graphs.run(add, [np.array([1, 2])], [state]) for state in [first, second] * 3]
+    logits = [graphs.run(add, [np.array([1, 2])], [state])[0] for state in [first, second] * 3]
     assert [x.tolist() for x in logits] == [[2, 4], [2, 4], [4, 8], [4, 8], [6, 12], [6, 12]]
     assert len(graphs.captured) == 2
 

@@ -143,7 +143,7 @@ def test_past_the_trained_length_there_is_one_warning():
     assert ["256 positions" in str(warning.message) for warning in caught] == [True]
 
 
-def test_nothing_of_the_size_of_the_context_is_allocated():
+def test_nothing_of_the_size_of_the_context_is_allocated(monkeypatch):
     class Largest(TorchDispatchMode):
         size = 0
 
@@ -155,6 +155,7 @@ def test_nothing_of_the_size_of_the_context_is_allocated():
 
     model = zoo.build("llama", max_position_embeddings=131072)
     lm = sh_compile.transform(model, 64, backend="eager")
+    monkeypatch.setattr(lm.engine.watch, "check_fully", lambda: None)  # which sums the weights
     with Largest() as largest:
         lm.generate(random_ids(1, 100), max_new_tokens=2)
     assert 64 <= largest.size < 4096

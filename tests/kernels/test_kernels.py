@@ -58,12 +58,16 @@ def test_other_instruction_sets(tmp_path, flags, needs):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizer's library")
 def test_under_address_sanitizer(tmp_path):
-    ask = [cpp_compiler(), "-print-file-name=libasan.so"]
-    runtime = subprocess.check_output(ask, text=True).strip()
-    if not os.path.isabs(runtime):
+    def library(name):
+        ask = [cpp_compiler(), f"-print-file-name={name}"]
+        return subprocess.check_output(ask, text=True).strip()
+
+    if not os.path.isabs(library("libasan.so")):
         pytest.skip("the compiler has no AddressSanitizer")
+    # The sanitizer wraps the throwing of exceptions, and so must find libstdc++ when it starts.
+    preload = f"{library('libasan.so')} {library('libstdc++.so')}"
     flags = ["-O1", "-march=native", "-fsanitize=address"]
-    run_build(tmp_path, flags, LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0")
+    run_build(tmp_path, flags, LD_PRELOAD=preload, ASAN_OPTIONS="detect_leaks=0")
 
 
 def test_threads_and_neighbours_change_no_bit():

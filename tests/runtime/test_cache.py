@@ -125,11 +125,12 @@ def test_a_failed_save_keeps_the_old_file(lm, tmp_path, monkeypatch):
         path.write_bytes(b"half")
         raise OSError("disk full")
 
-    (path := tmp_path / "cache").write_bytes(b"old")
+    lm.new_cache().save(path := tmp_path / "cache")
+    old = path.read_bytes()
     monkeypatch.setattr(safetensors.torch, "save_file", fail)
     with pytest.raises(OSError, match="disk full"):
         lm.new_cache().save(path)
-    assert [p.read_bytes() for p in tmp_path.iterdir()] == [b"old"]
+    assert [p.read_bytes() for p in tmp_path.iterdir()] == [old]
 
 
 def test_a_refused_call_leaves_the_cache_as_it_was(lm):
