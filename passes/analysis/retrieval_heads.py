@@ -18,8 +18,8 @@ from ..ir import facts, steps
 
 RUN = 96  # the number of random ids
 WARM_UP = 8  # so many tokens of the second run pass before a head can know that it is a repeat
-LEAST_SHARE = 0.25  # of its attention that a query head must give to the right token
-MOST_KV_HEADS = 2  # more of them find less, since the weaker ones add noise
+LEAST_SHARE = 0.5  # of its attention that a query head must give to the right token
+ENOUGH_QUERY_HEADS = 2  # more KV heads than it takes for so many find no more
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,11 @@ def choose_heads(measured: Sequence[MeasuredHead], allowance: int) -> RetrievalH
         return None
     ranked = sorted(usable, key=lambda head: (-head.strength, head.site, head.kv_head))
     width = len(ranked[0].mean_key)
-    count = min(MOST_KV_HEADS, allowance // key_bytes(width))
-    best = [head for head in ranked if len(head.mean_key) == width][:count]
+    alike = [head for head in ranked if len(head.mean_key) == width]
+    best: list[MeasuredHead] = []
+    for head in alike[: allowance // key_bytes(width)]:
+        if sum(len(chosen.query_heads) for chosen in best) < ENOUGH_QUERY_HEADS:
+            best.append(head)
     # In the graph's order, so that rounding cannot swap two heads that are about as strong.
     best.sort(key=lambda head: (head.site, head.kv_head))
     heads = tuple(RetrievalHead(head.site, head.kv_head, head.query_heads) for head in best)
@@ -90,9 +93,10 @@ def choose_heads(measured: Sequence[MeasuredHead], allowance: int) -> RetrievalH
 def _shares(queries: Tensor, keys: Tensor, run: int) -> Tensor:
     """Return each query head's mean attention to the right token: [KV heads, query heads each].
 
-    ``queries`` is [2 * run, query heads, width], and ``keys`` [2 * run, KV heads, width].
+    ``queries`` is [2 * run, query heads, width], and ``keys`` [2 * run, KV heads, width]. The
+    first tokens are left out, since they draw most attention from afar.
     """
     asking = torch.arange(run + WARM_UP, 2 * run - 1)
     grouped = queries[asking].unflatten(1, (keys.shape[1], -1))
-    attention = torch.einsum("qhgd,khd->hgqk", grouped, keys[:run]).softmax(-1)
-    return attention[:, :, torch.arange(len(asking)), asking - run + 1].mean(-1)
+    attention = torch.einsum("qhgd,khd->hgqk", grouped, keys[SINKS:run]).softmax(-1)
+    return attention[:, :, torch.arange(len(asking)), asking - run + 1 - SINKS].mean(-1)

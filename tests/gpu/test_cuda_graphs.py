@@ -126,8 +126,8 @@ def test_experts_are_captured_and_follow_a_new_choice():
     weights = torch.randn(3, 8, 4, device=GPU)
     graphs = DecodeGraphs(GPU, [weights])
     for choice in ([0, 0, 0, 0, 0], [2, 1, NOBODY, 1, 0], [1, 2, 2, 2, NOBODY]):
-        result = graphs.run(
-            lambda inputs, state: grouped_linear(*state, weights, *inputs),
+        (result,) = graphs.run(
+            lambda inputs, state: [grouped_linear(*state, weights, *inputs)],
             [np.array(choice)],
             [rows],
         )

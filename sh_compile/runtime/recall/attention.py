@@ -116,10 +116,10 @@ class AttentionRetriever:
         return search.best(count)
 
     def _with_question(self, starts: list[int], question: int) -> list[int]:
-        """Put the question's span in the second place, unless a chosen span holds most of it."""
+        """Put the question's span first, where no reply replaces it, unless it is chosen already."""
         if any(abs(start - question) <= self.span_length // 4 for start in starts):
             return starts
-        return [*starts[:1], question, *starts[1:]]
+        return [question, *starts]
 
     def _attended_span(self, sequence: Sequence, index: KeyIndex, places: int) -> Spans:
         """Return a span for the spot that the reply's last token looks at, if that is not back."""

@@ -45,10 +45,10 @@ class Retriever(Protocol):
 def place_to_fill(usefulness: list[float], places: int) -> int:
     """Return the place for a span that a reply calls for, given the use of those that are back.
 
-    That is a free place if there is one. The best third of the prompt's spans are never replaced,
-    unless there is only one place.
+    That is a free place if there is one. The first two fifths of the places, or at least one, keep
+    the spans that the prompt got, unless there is no other place.
     """
     if len(usefulness) < places:
         return len(usefulness)
-    kept = min(max(places // 3, 1), len(usefulness) - 1)
+    kept = min(max(places * 2 // 5, 1), len(usefulness) - 1)
     return kept + int(np.argmin(usefulness[kept:]))
