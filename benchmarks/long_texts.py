@@ -17,15 +17,19 @@ from quality import GPT2, SMOL, paragraphs
 from systems import peak_bytes
 
 import sh_compile
-from sh_compile import runtime
 from sh_compile.cli.text import read_text
 from sh_compile.integrations.generate import CACHE
 from sh_compile.integrations.hub import load_model, load_tokenizer
+from sh_compile.runtime import Cache
+from sh_compile.runtime.key_index import KeyIndex
 from sh_compile.runtime.recall import QUESTION
 from sh_compile.runtime.tokens import TokenIds
 
 PIECE = 500  # tokens in a call
 AFTER = 64  # tokens that count as just after a restart
+SHORT_HISTORY = 4_000
+LONG_HISTORY = 1_000_000
+DECODED = 512  # tokens, over which the rare searches of a long history are spread
 
 
 def tokens_of(name: str, texts: list[str]) -> list[torch.Tensor]:
@@ -78,9 +82,9 @@ def perplexity(name: str, budget: int, texts: list[str], device: str) -> None:
     )
 
 
-def memory_and_search(texts: list[str], device: str) -> None:
+def memory(texts: list[str], device: str) -> None:
     model = load_model(SMOL, torch.float32).to(device)
-    lm = sh_compile.transform(model, 800, recall=True)
+    lm = sh_compile.transform(model, 800)
     tokens = tokens_of(SMOL, texts)[0]
     reply = {"max_new_tokens": 16, "do_sample": False, "eos_token_id": None}
     lm.generate(tokens[:, :1200], **reply)
@@ -90,22 +94,39 @@ def memory_and_search(texts: list[str], device: str) -> None:
         lm.generate(tokens[:, :length], cache=cache, **reply)
         print(f"peak for a prompt of {length} tokens: {peak_bytes(device) / 1e6:.0f} MB; {cache}")
 
-    def median_ms(work: Callable[[int], object]) -> float:
-        ticks = [time.perf_counter()]
-        for number in range(30):
-            work(number)
-            ticks.append(time.perf_counter())
-        return 1000 * float(np.median(np.diff(ticks)))
 
-    ids = tokens[0].numpy().astype(np.int32)
-    sequence = runtime.Sequence(TokenIds.of(np.resize(ids[:-5000], 10**6)))
-    retriever = lm.engine.recaller.retriever
-    places = lm.engine.layout.recall.spans
-    search = median_ms(
-        lambda n: retriever.for_question(sequence, ids[-5000 + 100 * n :][:QUESTION], places)
+def with_history(cache: Cache, length: int) -> Cache:
+    """Return a cache like this one, but with its ids and its index repeated to ``length`` tokens.
+
+    A step costs what it would after so long a text, which would take an hour to prefill.
+    """
+    sequence = cache.sequences[0]
+    assert sequence.index is not None
+    packed = sequence.index.packed
+    cache = cache.clone()
+    cache.update_sequence(
+        0,
+        ids=TokenIds.of(np.resize(sequence.ids.array, length)),
+        index=KeyIndex.of(sequence.index.spec, np.resize(packed, (length, *packed.shape[1:]))),
+        skipped=sequence.skipped + length - sequence.seen,
     )
-    step = median_ms(lambda n: lm(tokens[:, n : n + 1], cache=cache))
-    print(f"a search of a million tokens: {search:.1f} ms; a decode step of one row: {step:.1f} ms")
+    return cache
+
+
+def decode_and_search(texts: list[str], device: str) -> None:
+    lm = sh_compile.transform(load_model(SMOL, torch.float32).to(device), 800, weight_bits=8)
+    tokens = tokens_of(SMOL, texts)[0]
+    prefilled = lm(tokens[:, :SHORT_HISTORY], logits_to_keep=1).cache
+    reply = tokens[0, SHORT_HISTORY:][:DECODED].tolist()
+    for length in (SHORT_HISTORY, SHORT_HISTORY, LONG_HISTORY):  # the first warms up
+        cache = with_history(prefilled, length)
+        start = time.perf_counter()
+        lm.recall(cache, tokens[:, 1000 : 1000 + QUESTION])
+        searched = time.perf_counter()
+        for token in reply:
+            lm.engine.decode(cache, [token])
+        step_ms = 1000 * (time.perf_counter() - searched) / len(reply)
+        print(f"{length} tokens: {searched - start:.2f} s to recall, {step_ms:.1f} ms a step")
 
 
 @torch.no_grad()
@@ -113,7 +134,8 @@ def main() -> None:
     sections = {
         "smol": lambda texts, device: perplexity(SMOL, 800, texts, device),
         "gpt2": lambda texts, device: perplexity(GPT2, 200, texts, device),
-        "memory": memory_and_search,
+        "memory": memory,
+        "decode": decode_and_search,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", nargs="+")

@@ -40,8 +40,6 @@ from sh_compile.files import parse_json, write_json
 from sh_compile.integrations.factory import build_model
 from sh_compile.integrations.hub import load_model, load_tokenizer
 from sh_compile.integrations.model import BudgetedModel
-from sh_compile.runtime.recall import QUESTION
-from sh_compile.runtime.tokens import TokenIds
 
 HERE = Path(__file__).resolve().parent
 RESULTS = HERE / "results" / "recall"
@@ -154,14 +152,16 @@ class ShortPromptModel(PrefilledModel):
 
     def _retrieve(self, suffix: Ids) -> PrefilledModel:
         engine = self.bench.ours("recall 800").engine
-        sizes = engine.layout.recall
-        prefix = self.bench.prompt_format.prefix
         prompt = np.array(self.document + suffix)
-        text = prompt[len(prefix) : -QUESTION]
-        sequence = runtime.Sequence(TokenIds.of(text))
-        chosen = engine.recaller.retriever.for_question(sequence, prompt[-QUESTION:], sizes.spans)
-        spans = [text[start : start + sizes.span] for start in sorted(chosen.values())]
+        cache = engine.prepare(self._prefilled, [prompt], copy=True)
+        engine.prefill(cache, [prompt])
+        spans = [prompt[start:stop] for start, stop in cache.recalled[0]]
+        prefix = self.bench.prompt_format.prefix
         return PrefilledModel(self.bench.model, prefix + np.concatenate(spans).tolist())
+
+    @functools.cached_property
+    def _prefilled(self) -> runtime.Cache:
+        return PrefilledModel(self.bench.ours("recall 800"), self.document).cache
 
 
 bench_for = functools.lru_cache(1)(Bench)

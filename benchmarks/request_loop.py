@@ -28,8 +28,7 @@ from sh_compile.generation.sampler import SamplingState
 from sh_compile.integrations.hub import load_model, load_tokenizer
 from sh_compile.integrations.model import BudgetedModel
 from sh_compile.integrations.tokenizing import TransformersTokenizer
-from sh_compile.runtime import StepOutput
-from sh_compile.runtime import Device
+from sh_compile.runtime import Device, StepOutput
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HISTORIES = 2_000, 32_000

@@ -12,6 +12,7 @@ from typing import Any
 # Whether to print progress as lines where there is no terminal, as the command line does.
 IN_LOGS = contextvars.ContextVar("IN_LOGS", default=False)
 _DRAWING = threading.Lock()
+LONG_TEXT = 4096  # tokens, which take seconds on a CPU even for a small model
 
 
 def is_speaker() -> bool:
@@ -45,6 +46,19 @@ def stage(title: str) -> Iterator[Callable[[int, int], None]]:
             bars.remove_task(task)
             if not bars.tasks:
                 bars.stop()
+
+
+@contextlib.contextmanager
+def prefilling(tokens: int) -> Iterator[Callable[[int], None]]:
+    """Show a progress bar while a long text is prefilled, and none for a short one.
+
+    Yields a function that takes the number of tokens that are still to come.
+    """
+    if tokens < LONG_TEXT:
+        yield lambda rest: None
+        return
+    with stage(f"Prefilling {tokens} tokens") as advance:
+        yield lambda rest: advance(tokens - rest, tokens)
 
 
 def _ignore_progress(done: int, total: int) -> None:

@@ -152,7 +152,7 @@ class Session:
         sequences = list(itertools.islice(itertools.cycle(cache.sequences), len(batch)))
         pins = None if pin is None else pin_per_row(pin, len(batch))
         if pins is not None:
-            self.engine.check_pins(pins)
+            self.engine.limits.check_pins(pins)
 
         scheduler = Scheduler(self.engine, FixedBatch(self.engine, cache), self._replies)
         for row, (prompt, cached) in enumerate(zip(batch, sequences, strict=True)):

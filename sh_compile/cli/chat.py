@@ -64,7 +64,7 @@ class Chat:
         """Answer the messages so far. ``earlier`` has the cached ids that they go on from."""
         conversation = self.conversation
         tokenizer = conversation.tokenizer
-        ids = tokenizer.encode_chat(self.messages, conversation.engine.check_length, options)
+        ids = tokenizer.encode_chat(self.messages, conversation.engine.limits.check_length, options)
         reply = conversation.reply(
             tokenizer.retokenize(ids, earlier),
             options,

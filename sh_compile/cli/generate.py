@@ -51,7 +51,7 @@ def run(args: Namespace) -> None:
             opening = f"{args.system}\n\n" if args.system else ""
             system_length = len(tokenizer.encode(opening)) if opening else 0
             text = opening + paragraphs(file_text, prompt)
-            ids = tokenizer.encode(text, check=model.engine.check_length)
+            ids = tokenizer.encode(text, check=model.engine.limits.check_length)
             conversation.reply(ids, options, system_length=system_length)
         say(summary(conversation.cache))
 

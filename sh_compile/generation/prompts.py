@@ -50,11 +50,11 @@ def to_ids(
         cached: A sequence in a cache. If the prompt is a text or a chat that goes on from it, the
             result begins with the cached ids, even where the tokenizer would have cut the text
             differently. The cache can then be reused.
-        check: Raises if a number of tokens is too many; by default ``engine.check_length``. It is
+        check: Raises if a number of tokens is too many; by default the engine's own check. It is
             also called while a long text is tokenized, to refuse the text early.
         options: What a chat's template gets beside the messages.
     """
-    check = check or engine.check_length
+    check = check or engine.limits.check_length
     if (options.tools or options.variables) and not is_chat(prompt):
         raise ValueError("tools and a chat template's variables need a list of messages")
     if isinstance(prompt, str) or is_chat(prompt):

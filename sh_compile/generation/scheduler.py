@@ -67,6 +67,14 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self.waiting or self.running)
 
+    @property
+    def tokens_to_prefill(self) -> int:
+        """What is left of the longest prompt that is being prefilled."""
+        if self._prefill is None:
+            return 0
+        rows = zip(self._prefill.requests, self._prefill.cache.seen, strict=True)
+        return max(len(request.prompt) - seen for request, seen in rows)
+
     def add(self, request: Request) -> None:
         self.waiting.append(request)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..progress import prefilling
 from .request import CacheUse, TokenOutput
 from .scheduler import Scheduler
 from .stopping import FinishReason
@@ -86,8 +87,17 @@ class Stream(Iterator[Any]):
 def _run(scheduler: Scheduler) -> Iterator[TokenOutput]:
     """Yield the scheduler's tokens. Between two steps, the caller's own code runs."""
     while scheduler.has_work:
-        outputs = scheduler.step_or_raise()
+        outputs = scheduler.step_or_raise() or _finish_prefill(scheduler)
         sequences = scheduler.batch.cache.sequences
         yield from outputs
         if scheduler.has_work and scheduler.batch.cache.sequences is not sequences:
             raise ValueError("the cache has been used for something else during this stream")
+
+
+def _finish_prefill(scheduler: Scheduler) -> list[TokenOutput]:
+    """Take steps until the first tokens come, under a progress bar if that will be long."""
+    outputs: list[TokenOutput] = []
+    with prefilling(scheduler.tokens_to_prefill) as show_rest:
+        while scheduler.has_work and not (outputs := scheduler.step_or_raise()):
+            show_rest(scheduler.tokens_to_prefill)
+    return outputs

@@ -12,7 +12,6 @@ row's *pin* is the number of its first tokens that are never evicted. *Recall* p
 evicted text again, and *restarts* a row from position 0 when it reaches the position limit.
 """
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -20,12 +19,14 @@ from numpy.typing import ArrayLike
 
 from ..files import PathLike
 from ..layout import Layout, dtype_name
+from ..progress import prefilling
 from .bounds import Bounds
 from .cache import Cache
 from .cache_file import read_cache
 from .device import Array
 from .embeddings import NO_EMBEDDINGS, InputEmbeddings
 from .executor import Executor, pad_rows, split_rows
+from .limits import Limits
 from .recall import Recaller, Retriever
 from .rewind import rewind
 from .runner import Runner
@@ -68,13 +69,15 @@ class Engine:
         if retriever is not None:
             self.recaller = Recaller(self.executor, retriever, bounds.longest)
         self.watch: Watch = watch or NoWatch()
-        self._has_warned_of_length = False
+        self.limits = Limits(
+            self.unsharded, bounds, self.recaller, supports_pins=runner.holds_slots
+        )
 
     # Caches.
 
     def new_cache(self, rows: int, pins: list[int] | None = None) -> Cache:
         if pins is not None:
-            self.check_pins(pins)
+            self.limits.check_pins(pins)
         cache = self.check_cache(
             Cache(KVStorage.allocate(self.layout, self.device, rows), self.weights)
         )
@@ -146,7 +149,7 @@ class Engine:
         if pins is None:
             pins = [cache.sequences[source].pinned for source in sources]
         else:
-            self.check_pins(pins)
+            self.limits.check_pins(pins)
         for prompt, pin in zip(prompts, pins, strict=True):
             if not self._can_restart(Sequence(pinned=pin), prompt):
                 self.bounds.check(len(prompt) + min_new_tokens - 1)  # the last is never fed
@@ -244,7 +247,7 @@ class Engine:
         mask = np.asarray(mask)
         rows = [ids[is_real] for ids, is_real in zip(tokens, mask, strict=True)]
         self._check_positions(cache, rows)
-        with cache.updating(), self.runner.running():
+        with cache.updating(), self.runner.running(), prefilling(max(map(len, rows))) as show_rest:
             if mask.shape[1] == 1 and mask.all() and not (embeddings.by_hash or with_hidden_states):
                 return self._decode_step(cache, rows)[:, None]
 
@@ -275,56 +278,8 @@ class Engine:
                     shape = cache.batch_size, width, logits.shape[1]
                     result = self.device.zeros(shape, dtype_name(logits.dtype))
                 self._scatter(logits, targets, result)
+                show_rest(max(map(len, rows)))
             return result
-
-    # Checks.
-
-    def check_pins(self, pins: list[int]) -> None:
-        if not any(pins):
-            return
-        most = self.unsharded.most_pinned
-        if max(pins) > most:
-            raise ValueError(
-                f"cannot pin {max(pins)} tokens: this model can spare {most} slots for them. Pin "
-                "fewer, or raise the budget."
-            )
-        if not self.runner.holds_slots:
-            raise ValueError("this folder was exported by a release without pins: export it again")
-        if not self.budgets:
-            warnings.warn(
-                "every layer of this model has a sliding window, which will pass the pinned tokens",
-                stacklevel=2,
-            )
-        elif self.recaller is not None and max(pins) > self.recaller.most_pinned:
-            warnings.warn(
-                f"a pin of over {self.recaller.most_pinned} tokens takes room from recall, so less "
-                "evicted text can come back, or none. Pin fewer, or raise the budget.",
-                stacklevel=2,
-            )
-
-    def check_length(self, tokens: int) -> None:
-        """Raise if a text of so many token ids is too long. With recall, none is."""
-        if self.recaller is None:
-            self.bounds.check(tokens)
-
-    def _check_positions(self, cache: Cache, tokens: list[np.ndarray]) -> None:
-        """Raise if a row would pass the position limit, and warn once past the trained length."""
-        ends = [
-            sequence.position + len(row)
-            for sequence, row in zip(cache.sequences, tokens, strict=True)
-            if not self._can_restart(sequence, row)
-        ]
-        if not ends:
-            return
-        self.bounds.check(max(ends))
-        trained = self.bounds.context_length
-        if trained is not None and max(ends) > trained and not self._has_warned_of_length:
-            self._has_warned_of_length = True
-            warnings.warn(
-                f"the sequence is longer than the {trained} positions that the model was trained "
-                "for; quality may fall",
-                stacklevel=2,
-            )
 
     # The parts of `prepare`.
 
@@ -395,6 +350,12 @@ class Engine:
         # An idle row has no token to pick, so it gets the logits of the first active row.
         pick = np.where(is_active, np.arange(len(tokens)), is_active.argmax())
         return self.device.array(self.executor.step(cache, tokens, width=1, pick=pick))
+
+    def _check_positions(self, cache: Cache, tokens: list[np.ndarray]) -> None:
+        """Raise if a row that cannot restart would pass the position limit with these tokens."""
+        for sequence, row in zip(cache.sequences, tokens, strict=True):
+            if not self._can_restart(sequence, row):
+                self.limits.check_positions(sequence.position + len(row))
 
     def _can_restart(self, sequence: Sequence, coming: np.ndarray) -> bool:
         return self.recaller is not None and self.recaller.restarts.can_restart(sequence, coming)

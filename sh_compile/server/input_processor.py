@@ -144,7 +144,7 @@ class InputProcessor:
         return params
 
     def _check_length(self, prompt_length: int) -> None:
-        self.engine.check_length(prompt_length)
+        self.engine.limits.check_length(prompt_length)
         if self._longest_reply(prompt_length) < 1:
             raise ValueError(
                 f"the prompt has at least {prompt_length} tokens, but this model's context has "

@@ -23,7 +23,7 @@ from sh_compile.cli import main
 from sh_compile.cli.tensor_parallel import AllRanks
 from sh_compile.passes.ir.graphs import find
 from sh_compile.passes.shard.shard_blocks import ALL_REDUCE
-from .. import models, zoo
+from .. import copier, models, zoo
 from ..garbage import collect_seldom, with_room_for_frames
 from ..promises import assert_close, assert_recalls, random_ids
 
@@ -109,6 +109,17 @@ def check_recall(mesh, folder):
     assert_close(*map(assert_recalls, pair), 1e-5)
 
 
+def check_retrieval_heads(mesh, folder):
+    """Only one rank has the head, and both must choose the same spans by it."""
+    pair = both(copier.Copier().double(), mesh, 160)
+    assert "1 of 1 attention sites" in str(pair[0].report)
+    text = copier.words()[:400]
+    prompt = torch.cat([text, copier.synonyms(text[100:110])])[None]
+    for lm in pair:
+        reply = lm.generate(prompt, max_new_tokens=20, do_sample=False)[0, -20:]
+        assert torch.equal(reply, text[110:130])
+
+
 def check_indexers(mesh, folder):
     """Each rank rates the slots of its own heads."""
     sharded, single = both(zoo.build("qwen4_text").double(), mesh)
@@ -186,7 +197,9 @@ def test_on_two_ranks(check, outcomes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("check", [check_quantized_weights, check_recall, check_indexers])
+@pytest.mark.parametrize(
+    "check", [check_quantized_weights, check_recall, check_retrieval_heads, check_indexers]
+)
 def test_another_feature_on_two_ranks(check, tmp_path):
     run_on_two_ranks(tmp_path, [check])
     assert [(tmp_path / f"{check.__name__}-{rank}").read_text() for rank in range(2)] == ["", ""]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import sh_compile
+from .. import copier
 from ..generation.serving import Served, text
 from ..models import pretrained, transformed
 from ..promises import random_ids
@@ -51,6 +52,18 @@ def test_so_does_a_token_with_recall(counted):
         lm.generate(prompt, max_new_tokens=tokens, do_sample=False, eos_token_id=10**6)
 
     assert len(waits_for_more_tokens(generate, counted, 40)) <= 40
+
+
+def test_so_does_a_token_that_searches_by_attention(counted):
+    lm = sh_compile.transform(copier.Copier().cuda(), 160)
+    text = copier.words()[:400]
+    prompt = torch.cat([text, copier.synonyms(text[100:110])])[None].cuda()
+
+    def generate(tokens):
+        output = lm.generate(prompt, max_new_tokens=tokens, do_sample=False, eos_token_id=10**6)
+        assert torch.equal(output[0, -tokens:].cpu(), text[110:][:tokens])
+
+    assert len(waits_for_more_tokens(generate, counted)) <= 20
 
 
 def test_beam_search_does_not_wait_for_each_state_tensor(counted):

@@ -23,6 +23,7 @@ from sh_compile.passes.shard.cut_weights import read_from_memory
 from sh_compile.passes.shard.shard_blocks import Rank
 from sh_compile.testing import assert_snapshot
 from .. import forms, plain, sparse
+from ..copier import Copier
 from ..hybrid import Hybrid
 from .checks import one_layer, with_addmm
 
@@ -130,6 +131,7 @@ SHOWN = {
     "apply_matmul_variant split_blocks": for_torch,
     "separate_experts convert_type": for_another_type,
     "shard_blocks cut_weights": for_ranks,
+    "expose_all_heads expose_heads": lambda: transform(Copier(), budget=160),
     "isolate_sites": for_calibration,
 }
 PASSES = {name: compile_it for names, compile_it in SHOWN.items() for name in names.split()}

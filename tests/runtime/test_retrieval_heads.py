@@ -1,8 +1,11 @@
 """Recall by the model's own attention, on a model whose retrieval head is known."""
 
+import contextvars
 import dataclasses
 import functools
 import pickle
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sh_compile
-from sh_compile import Plan
+from sh_compile import Plan, progress
 from sh_compile.compiler import CompileOptions, analyse
 from sh_compile.integrations.factory import build_model
 from sh_compile.layout import Recall
@@ -23,6 +26,7 @@ from ..copier import synonyms, words
 from ..promises import assert_close
 from .test_recall import GREEDY, is_back, written
 
+STORED = Path(__file__).parents[1] / "stored" / "index"
 BUDGET = 160
 ANSWER = 300  # where in the text the passage stands that is asked about
 TEXT = words()[:800]  # which passes the model's positions
@@ -84,7 +88,13 @@ def test_a_question_that_stands_first_comes_back_too():
 
 @pytest.mark.parametrize(
     "settings",
-    [{"kv_bits": 4}, {"weight_bits": 8}, {"budget": Plan([[40, 200]], 16)}, {"policy": "window"}],
+    [
+        {"kv_bits": 4},
+        {"weight_bits": 8},
+        {"budget": Plan([[40, 200]], 16)},
+        {"policy": "window"},
+        pytest.param({"backend": "inductor"}, marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_other_settings_find_it_too(settings):
@@ -148,6 +158,27 @@ def test_a_folder_keeps_the_heads(write, tmp_path):
         assert (own.index.packed != other.index.packed).mean() < 0.01
     parts = SHAPES["before instructions"]
     assert found_answer(after_prompt(lm, *parts), parts)
+
+
+@pytest.mark.parametrize("folder", ["export", "model"])
+def test_a_stored_folder_searches_a_stored_index(folder):
+    lm = sh_compile.load(STORED / folder)
+    cache = lm.load_cache(STORED / "cache.safetensors")
+    lm.recall(cache, QUESTION[None])
+    assert found_answer(cache, [TEXT])
+
+
+def test_a_session_finds_it_and_shows_progress_on_a_long_text(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "LONG_TEXT", 300)
+    prompt = torch.cat([TEXT, QUESTION])
+    session = sh_compile.Session(STORED / "export")
+    in_logs = contextvars.copy_context()
+    in_logs.run(progress.IN_LOGS.set, True)
+    reply = in_logs.run(session.generate, prompt.tolist(), max_new_tokens=5)
+    assert reply == TEXT[ANSWER + 10 :][:5].tolist()
+    assert re.search(r"Prefilling \d+ tokens \.\.\. \d+%", capsys.readouterr().err)
+    in_logs.run(model(), TEXT[None])
+    assert "Prefilling 800 tokens ... " in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt_neox"])

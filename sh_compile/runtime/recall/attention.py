@@ -116,7 +116,7 @@ class AttentionRetriever:
         return search.best(count)
 
     def _with_question(self, starts: list[int], question: int) -> list[int]:
-        """Put the question's span first, where no reply replaces it, unless it is chosen already."""
+        """Put the question's span first, where no reply replaces it, unless it is chosen."""
         if any(abs(start - question) <= self.span_length // 4 for start in starts):
             return starts
         return [question, *starts]
