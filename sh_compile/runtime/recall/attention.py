@@ -20,7 +20,7 @@ from .terms import TokenMatches
 
 # A reply gets a span if its last token gives this share of its attention to one spot that is not in
 # the cache. A spot is the tokens within SPOT of the one that draws most.
-LEAST_ATTENTION = 0.25
+LEAST_ATTENTION = 0.05
 SPOT = 4
 LOOKAHEAD = 6  # the reply is likely to copy so many tokens after a spot, so they must be back too
 TOKENS_PER_STEP = 16384  # a longer index is searched only every few steps
@@ -54,14 +54,7 @@ class AttentionRetriever:
         asking = excerpts_of(prompt, self.message_ends, self.most_asking)
         end = self.question_start(prompt)
         found = self._search(sequence, prompt, asking, end=end, count=places, read=read)
-        starts = [span.start for span in found]
-
-        # A question that stands before the text has been evicted too, and the reply needs it.
-        early = [span.asked_at for span in found if span.asked_at < len(prompt) - TAIL]
-        if early and places > 1 and early[0] >= sequence.pinned:
-            question = max(early[0] - self.span_length // 2, sequence.num_leading)
-            if has_id(prompt[question : question + self.span_length]).all():
-                starts = self._with_question(starts, question)
+        starts = self._with_question(found, sequence, prompt, places)
         return dict(enumerate(starts[:places]))
 
     def for_query(
@@ -115,11 +108,24 @@ class AttentionRetriever:
         )
         return search.best(count)
 
-    def _with_question(self, starts: list[int], question: int) -> list[int]:
-        """Put the question's span first, where no reply replaces it, unless it is chosen."""
-        if any(abs(start - question) <= self.span_length // 4 for start in starts):
+    def _with_question(
+        self, found: list[Found], sequence: Sequence, prompt: np.ndarray, places: int
+    ) -> list[int]:
+        """Return the spans' starts, and that of a question which stands before the text.
+
+        Such a question has been evicted too, and the reply needs it. If it has found the best span
+        it comes first. Otherwise it takes the last place, which a reply may give to another span.
+        """
+        starts = [span.start for span in found]
+        early = [span for span in found if span.asked_at < len(prompt) - TAIL]
+        if not early or places < 2 or early[0].asked_at < sequence.pinned:
             return starts
-        return [question, *starts]
+        question = max(early[0].asked_at - self.span_length // 2, sequence.num_leading)
+        is_chosen = any(abs(start - question) <= self.span_length // 4 for start in starts)
+        if is_chosen or not has_id(prompt[question : question + self.span_length]).all():
+            return starts
+        starts.insert(0 if early[0] is found[0] else places - 1, question)
+        return starts
 
     def _attended_span(self, sequence: Sequence, index: KeyIndex, places: int) -> Spans:
         """Return a span for the spot that the reply's last token looks at, if that is not back."""

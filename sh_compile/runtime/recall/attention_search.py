@@ -2,7 +2,8 @@
 
 A *span* is a run of tokens of a fixed length. Each asking token gives each span a *vote*: the root
 of the attention that the retrieval heads would pay to the span, plus the worth of the token's best
-match in it. The root lets several tokens that agree outweigh one that is sure.
+match in it, alone or with its predecessor. The root lets several tokens that agree outweigh one
+that is sure.
 
 It is not known which tokens are the question. But a question is short, and its tokens agree. So a
 span's score is the largest sum of the votes of any few neighbouring tokens, a *phrase*.
@@ -24,12 +25,13 @@ CANDIDATES = 192  # spans that are kept from tile to tile, besides 16 for each o
 PHRASE = 12
 PHRASE_STRIDE = 4
 MATCH_WEIGHT = 0.5  # the vote for a token that is unique in the text; full attention gives 1
+PAIR_WEIGHT = 0.7  # the same for two neighbouring tokens, such as a first and a last name
 # Any text resembles what stands around it. So a token has no vote for spans within NEIGHBOURS
 # tokens, and its votes rise from NEARBY_WEIGHT to their full worth at a distance of NEARBY.
 NEIGHBOURS = 32
 NEARBY = 256
 NEARBY_WEIGHT = 0.6
-ANSWERED = 0.3  # what is left of a token's weight once its favourite span is chosen
+ANSWERED = 0.6  # what is left of a token's weight once its favourite span is chosen
 
 
 class Found(NamedTuple):
@@ -100,11 +102,12 @@ class AttentionSearch:
     def _candidates(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the starts of the most promising spans, and their votes [asking tokens, spans]."""
         normalizers = self._log_normalizers()
+        pair_worth = self._pair_worth()
         starts = np.empty(0, np.int64)
         votes = np.empty((len(self.queries), 0), np.float32)
         last_start = len(self.usable) - self.length
         for tile in _tiles(last_start + 1):
-            new_starts, new_votes = self._votes(tile, normalizers)
+            new_starts, new_votes = self._votes(tile, normalizers, pair_worth)
             starts = np.concatenate([starts, new_starts])
             votes = np.concatenate([votes, new_votes], 1)
             # One phrase that repeats a long passage must not crowd out the others' favourites.
@@ -128,7 +131,15 @@ class AttentionSearch:
             sums.append(largest + np.log(np.exp(scores, out=scores).sum(-1, keepdims=True)))
         return np.logaddexp.reduce(sums)
 
-    def _votes(self, tile: slice, normalizers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _pair_worth(self) -> np.ndarray:
+        """Return [asking tokens, 1]: what a match of a token and its predecessor is worth."""
+        counts = np.sum([self.matches.pairs(tile).sum(1) for tile in _tiles(len(self.usable))], 0)
+        rarity = self.matches.rarity(counts)[:, None] / self.matches.worth_of_unique
+        return rarity**3  # most pairs are fairly rare, so only the rarest may count
+
+    def _votes(
+        self, tile: slice, normalizers: np.ndarray, pair_worth: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Return the usable spans that start in a tile, and their votes [asking tokens, spans]."""
         starts = np.arange(tile.start, tile.stop, self.stride)
         blocks_in_span = self.length // self.stride
@@ -137,11 +148,13 @@ class AttentionSearch:
         scores -= normalizers
         attention = np.exp(scores, out=scores).mean(0)
         worth = self.matches.worth[:, self.matches.text_columns[tokens]]
+        worth *= MATCH_WEIGHT / self.matches.worth_of_unique
+        worth += PAIR_WEIGHT * pair_worth * self.matches.pairs(tokens)
 
         # Tokens are pooled in blocks of one stride, and the blocks then in spans.
         shape = len(self.queries), -1, self.stride
         attention = attention.reshape(shape) @ np.ones(self.stride, np.float32)
-        worth = worth.reshape(shape).max(-1) / self.matches.worth_of_unique
+        worth = worth.reshape(shape).max(-1)
         span_attention = np.zeros((len(self.queries), len(starts)), np.float32)
         span_worth = np.zeros_like(span_attention)
         block_weights = taper(blocks_in_span * self.stride).reshape(-1, self.stride).mean(1)
@@ -149,7 +162,10 @@ class AttentionSearch:
             span_attention += weight * attention[:, block : block + len(starts)]
             np.maximum(span_worth, weight * worth[:, block : block + len(starts)], out=span_worth)
 
-        votes = (np.sqrt(span_attention) + MATCH_WEIGHT * span_worth) * self._by_distance(starts)
+        votes = np.sqrt(span_attention) + span_worth
+        # What a token gives to every span, as in a table of like rows, points to none of them.
+        votes -= votes.mean(1, keepdims=True)
+        votes = np.maximum(votes, 0) * self._by_distance(starts)
         is_usable = sliding_window_view(self.usable, self.length)[starts].all(1)
         return starts[is_usable], votes[:, is_usable]
 

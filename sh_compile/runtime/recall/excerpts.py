@@ -19,7 +19,7 @@ MARGIN = 48  # as may so many on each side of the start of the last long message
 HEADER = 4  # about so many tokens at the start of a message name its role
 
 # A token's weight is 1, and more if it is near the edge of a message or the prompt's end.
-EDGE_BONUS = 0.5
+EDGE_BONUS = 1
 END_BONUS = 0.3
 NEAR = 16  # a bonus falls to 1/e over so many tokens
 BEFORE_TAIL = 0.85  # a factor for the earlier excerpts, since most questions come last
@@ -54,4 +54,6 @@ def excerpts_of(prompt: np.ndarray, message_ends: tuple[int, ...], most: int) ->
     to_end = len(prompt) - indices
     weights = 1 + EDGE_BONUS * np.exp(-to_edge / NEAR) + END_BONUS * np.exp(-to_end / NEAR)
     weights[indices < tail_start] *= BEFORE_TAIL
+    # The template's own tokens ask for nothing, and would find the other messages' edges.
+    weights[np.isin(indices, ends[:, None] + np.arange(HEADER + 1))] = 0
     return Excerpts(indices, weights.astype(np.float32))

@@ -37,6 +37,14 @@ class TokenMatches:
         """Return the inverse document frequency of terms that occur so often in the text."""
         return np.log1p(self._spans_in_text / np.maximum(counts, 1), dtype=np.float32)
 
+    def pairs(self, tokens: slice) -> np.ndarray:
+        """Return [query, tokens]: how well two tokens match, and the tokens before them too."""
+        first = max(tokens.start - 1, 0)
+        similarity = self.similarity[:, self.text_columns[first : tokens.stop]]
+        pairs = np.zeros_like(similarity)
+        np.multiply(similarity[1:, 1:], similarity[:-1, :-1], out=pairs[1:, 1:])
+        return pairs[:, tokens.start - first :]
+
     @property
     def worth_of_unique(self) -> float:
         """The worth of meeting the same token, if it occurs only once in the text."""
