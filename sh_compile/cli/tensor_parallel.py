@@ -5,7 +5,7 @@ import os
 import threading
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import TypeVar
 
@@ -14,21 +14,29 @@ import torch.distributed as dist
 
 from ..loading.with_torch import checked_device
 
-HEARTBEAT = 0.5  # seconds
+HEARTBEAT = 0.5  # seconds between broadcasts, while the first rank waits for input
 
 Value = TypeVar("Value")
 
 
 class AllRanks:
-    """``Processes`` over torch.distributed's default process group."""
+    """Keeps all ranks of torch.distributed's default process group on the same input.
+
+    It implements the protocol ``Processes`` of ``processes.py``.
+    """
 
     def broadcast(self, value: Value) -> Value:
+        """Return the first rank's value on every rank."""
         box = [value]
         dist.broadcast_object_list(box)
         return box[0]
 
     def read_input(self, read: Callable[[], str]) -> str:
-        """The first rank may wait for a user, so it keeps telling the others that it is there."""
+        """Call ``read`` on the first rank, and return its text on every rank.
+
+        A user may take longer to type than the process group's timeout allows for a broadcast. So
+        the first rank broadcasts None at each heartbeat, until it has the text.
+        """
         is_first = dist.get_rank() == 0
         result = Future[str]()
 
@@ -43,8 +51,9 @@ class AllRanks:
         text = None
         while text is None:
             if is_first:
-                with contextlib.suppress(TimeoutError):
-                    text = result.result(HEARTBEAT)
+                wait([result], timeout=HEARTBEAT)
+                if result.done():
+                    text = result.result()
             text = self.broadcast(text)
         return text
 
