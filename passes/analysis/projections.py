@@ -73,7 +73,9 @@ def weighs_tokens(x: Node, weight: Node) -> bool:
 
 
 def find_projections(gm: fx.GraphModule) -> list[Projection]:
-    return list(filter(None, map(as_projection, gm.graph.nodes)))
+    """Return the projection of each node that is one, in the graph's order."""
+    found = (as_projection(node) for node in gm.graph.nodes)
+    return [projection for projection in found if projection is not None]
 
 
 def has_experts(gm: fx.GraphModule) -> bool:

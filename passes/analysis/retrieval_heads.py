@@ -3,6 +3,9 @@
 The model reads a run of random ids twice. In the second run, a *retrieval head* attends to the
 token that followed the same id in the first. The heads are measured as recall will use them: on
 queries and keys that have been freed of their positions.
+
+A *site* is one attention operation in the graph, usually one for each layer. *Recall* is the search
+for evicted text that a question calls for.
 """
 
 from collections.abc import Sequence

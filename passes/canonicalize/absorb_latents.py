@@ -8,6 +8,8 @@
 ``rank`` is the latent's width. One KV head is left, whose keys are its values too. A *site* is one
 attention operation in the graph, usually one for each layer. One that does not match stays as it
 is.
+
+Shapes are written with N tokens and H heads. Each head has its own run of rows in W.
 """
 
 import operator
@@ -36,9 +38,11 @@ class Latent:
 
 
 def absorb_latents(gm: fx.GraphModule) -> fx.GraphModule:
+    """Rewrite each site whose keys and values are expanded from a latent."""
     provenance = Provenance(gm)
-    sites = graphs.find(gm, attention)
-    for site, latent in [(site, _match(site, provenance)) for site in sites]:
+    # All sites are matched first, since a rewrite changes the graph that `provenance` describes.
+    latents = {site: _match(site, provenance) for site in graphs.find(gm, attention)}
+    for site, latent in latents.items():
         if latent is not None:
             with before(gm, site) as emit:
                 _absorb(emit, site, latent)
@@ -48,36 +52,57 @@ def absorb_latents(gm: fx.GraphModule) -> fx.GraphModule:
 def _match(site: Node, provenance: Provenance) -> Latent | None:
     """Return how a site's keys and values come from a latent, or None if they do not.
 
-    ``provenance`` numbers the elements of tensors, so that a copy has its original's number.
+    ``provenance`` numbers the elements of tensors, so that a copy has its original's number. The
+    numbers in ``k`` and ``v`` thus tell which output of the expansion each element is.
     """
-    q, k, v = (source(site, i) for i in range(3))
-    heads, width = (size.fixed for size in sizes(v)[1:])
-    expansion = provenance.lineage(v)[0]
-    # Keys that another site reads too must stay as they are.
-    if op(expansion) != "linear" or arguments(expansion)["bias"] is not None or len(k.users) > 1:
+    q, k, v = (source(site, i) for i in range(3))  # each [N, heads, width]
+    heads, value_width = (size.fixed for size in sizes(v)[1:])
+    expansion = provenance.lineage(v)[0]  # the earliest tensor that the values are taken from
+    if op(expansion) != "linear" or arguments(expansion)["bias"] is not None:
         return None
-    outputs, rank = (size.fixed for size in sizes(source(expansion, 1)))
-    # Each query head needs its own part of W, and the latent must be smaller than the values.
-    if sizes(q)[1].fixed != heads or rank >= heads * width or outputs % heads:
+    if len(k.users) > 1:  # keys that another site reads too must stay as they are
         return None
-    first = provenance.of_token(expansion).flatten()
-    if len(first) != outputs or not torch.equal(first, first[0] + torch.arange(outputs)):
+    outputs, rank = (size.fixed for size in sizes(source(expansion, 1)))  # the shape of W
+    if sizes(q)[1].fixed != heads or outputs % heads:  # each query head needs its own part of W
+        return None
+    if rank >= heads * value_width:  # the latent must be smaller than the values
+        return None
+    # A token's outputs must have consecutive numbers, so that a number less the first is a row.
+    expanded = provenance.of_token(expansion).flatten()
+    first_number = expanded[0]
+    if not torch.equal(expanded, first_number + torch.arange(outputs)):
         return None
 
-    def rows(numbers: Tensor) -> Tensor:
-        """Return, for each column, its row in every head's part of W, or -1."""
-        row = numbers - first[0] - torch.arange(heads)[:, None] * (outputs // heads)
-        regular = (row == row[0]).all(0) & (row[0] >= 0) & (row[0] < outputs // heads)
-        return torch.where(regular, row[0], -1)
-
-    keys = provenance.of_token(k)
-    key_rows = rows(keys)
-    value_rows = rows(provenance.of_token(v))
-    own, shared = (torch.nonzero(x).flatten().tolist() for x in (key_rows >= 0, key_rows < 0))
-    if not own or (value_rows < 0).any() or (keys[:, shared] != keys[0, shared]).any():
+    key_numbers = provenance.of_token(k)  # [H, key width]
+    key_rows = _rows_in_head(key_numbers - first_number, outputs // heads)
+    value_rows = _rows_in_head(provenance.of_token(v) - first_number, outputs // heads)
+    own = torch.nonzero(key_rows >= 0).flatten().tolist()
+    shared = torch.nonzero(key_rows < 0).flatten().tolist()
+    if not own or (value_rows < 0).any():  # some of the keys and all values must be expanded
         return None
-    holder = provenance.holder(k, keys[0, shared])
-    return Latent(expansion, key_rows[own].tolist(), value_rows.tolist(), own, shared, holder)
+    shared_numbers = key_numbers[0, shared]
+    if (key_numbers[:, shared] != shared_numbers).any():  # the rest must be equal in all heads
+        return None
+    return Latent(
+        expansion=expansion,
+        key_rows=key_rows[own].tolist(),
+        value_rows=value_rows.tolist(),
+        own=own,
+        shared=shared,
+        holder=provenance.holder(k, shared_numbers),
+    )
+
+
+def _rows_in_head(rows: Tensor, rows_per_head: int) -> Tensor:
+    """Turn rows of W [H, width] into one row for each column, counted within a head's part of W.
+
+    A column gets -1 unless every head takes it from the same row of its own part.
+    """
+    head_starts = torch.arange(len(rows))[:, None] * rows_per_head
+    within_head = rows - head_starts
+    row = within_head[0]
+    is_regular = (within_head == row).all(0) & (row >= 0) & (row < rows_per_head)
+    return torch.where(is_regular, row, -1)
 
 
 def _absorb(emit: Emitter, site: Node, latent: Latent) -> None:
@@ -88,24 +113,32 @@ def _absorb(emit: Emitter, site: Node, latent: Latent) -> None:
     outputs, rank = (size.fixed for size in sizes(source(latent.expansion, 1)))
     weight = emit.reshape(source(latent.expansion, 1), [heads, outputs // heads, rank])
 
-    def by_head(x: Node, matrices: Node) -> Node:  # [N, H, I] @ [H, I, O]
-        return emit.permute(emit(aten.bmm.default, emit.permute(x, [1, 0, 2]), matrices), [1, 0, 2])
+    def by_head(x: Node, matrices: Node) -> Node:
+        """Multiply each head by its own matrix: [N, H, I] and [H, I, O] give [N, H, O]."""
+        heads_first = emit.permute(x, [1, 0, 2])
+        return emit.permute(emit(aten.bmm.default, heads_first, matrices), [1, 0, 2])
 
-    query = by_head(emit.select(q, 2, latent.own), emit.select(weight, 1, latent.key_rows))
-    stored = emit.time_first(source(latent.expansion), (1, rank))
+    own_query = emit.select(q, 2, latent.own)
+    key_weight = emit.select(weight, 1, latent.key_rows)  # W_k: [H, own, rank]
+    query = by_head(own_query, key_weight)  # [N, H, rank]
+    stored = emit.time_first(source(latent.expansion), (1, rank))  # the latent, as [N, 1, rank]
     if latent.shared:
-        holder = latent.holder or emit.select(emit.select(k, 1, [0]), 2, latent.shared)
-        shared = emit.time_first(holder, (1, len(latent.shared)))
+        holder = latent.holder
+        if holder is None:  # any head has the shared columns, so they are cut from the first
+            holder = emit.select(emit.select(k, 1, [0]), 2, latent.shared)
+        shared = emit.time_first(holder, (1, len(latent.shared)))  # [N, 1, shared]
         stored = emit(aten.cat.default, [stored, shared], 2)
         query = emit(aten.cat.default, [query, emit.select(q, 2, latent.shared)], 2)
 
-    # `lse` is the log-sum-exp of the scores, which the rewrite does not change.
+    # A site returns its output and `lse`, the log-sum-exp of the scores, which does not change.
     output, lse = site.meta["val"]
-    vals = output.new_empty(query.meta["val"].shape), lse
-    absorbed = emit.shaped(vals, attention, query, stored, stored, *site.args[3:], **site.kwargs)
-    mixed = emit.select(emit(operator.getitem, absorbed, 0), 2, list(range(rank)))
+    fakes = output.new_empty(query.meta["val"].shape), lse
+    indexer = site.args[3:]  # the operands of sparse attention, if any
+    absorbed = emit.shaped(fakes, attention, query, stored, stored, *indexer, **site.kwargs)
+    mixed = emit.select(emit(operator.getitem, absorbed, 0), 2, list(range(rank)))  # [N, H, rank]
     mixed = emit.cast(mixed, dtype(weight))
-    values = by_head(mixed, emit.permute(emit.select(weight, 1, latent.value_rows), [0, 2, 1]))
+    value_weight = emit.select(weight, 1, latent.value_rows)  # W_v: [H, value width, rank]
+    values = by_head(mixed, emit.permute(value_weight, [0, 2, 1]))
     results = emit.cast(values, output.dtype), emit(operator.getitem, absorbed, 1)
     for user in list(site.users):
         user.replace_all_uses_with(results[result_number(user)])

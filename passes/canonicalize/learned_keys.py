@@ -25,6 +25,8 @@ from .entries import Entries, Reading, UnreadableError
 
 
 class Learned(NamedTuple):
+    """The keys and values that a site has before its first token's."""
+
     keys: Operand
     values: Operand
 

@@ -1,4 +1,8 @@
-"""``sh-compile calibrate``: write a budget plan."""
+"""``sh-compile calibrate``: write a budget plan.
+
+A *plan* gives each KV head its own *budget*, the number of tokens that it can cache. A *passage* is
+a piece of ``--text`` that is measured on.
+"""
 
 from argparse import Namespace
 from dataclasses import replace

@@ -1,6 +1,9 @@
 """``sh-compile eval``: compare transformed models with the original, on the user's text or chats.
 
 A *candidate* is the model as transformed with one setting: a budget, a policy and a number of bits.
+A *passage* is a piece of ``--text`` that is measured on. A *needle*, or *fact*, is a made-up
+sentence that is planted in a passage and asked for at its end. *Recall* brings evicted text back
+into the cache.
 """
 
 import itertools
@@ -161,7 +164,9 @@ def _check_inputs(args: Namespace) -> None:
         raise ValueError("eval needs something to measure on: give --text, --chats or both")
     if args.text == args.chats == "-":
         raise ValueError("only one of --text and --chats can be standard input")
-    for name in FOR_TEXT if args.text is None else ():
+    if args.text is not None:
+        return
+    for name in FOR_TEXT:
         if getattr(args, name) is not None:
             raise ValueError(f"--{name.replace('_', '-')} needs --text")
 
@@ -254,7 +259,7 @@ def format_results(results: Sequence[Result]) -> str:
             result.perplexity_ratio,
             result.kl,
             result.top1,
-            result.recall,
+            result.recall,  # the column "facts": the share of needles that were found
         ]
         rows.append([str(cell or "-") for cell in cells])
     return format_table(rows)

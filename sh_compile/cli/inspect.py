@@ -1,4 +1,8 @@
-"""``sh-compile inspect``: print the compiler's report, the graphs, and what a policy keeps."""
+"""``sh-compile inspect``: print the compiler's report, the graphs, and what a policy keeps.
+
+A *site* is one attention operation in the graph, usually one for each layer. Its *persistence* says
+how far the tokens that drew much attention early in a text draw it again later.
+"""
 
 import json
 import math

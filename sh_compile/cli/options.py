@@ -42,4 +42,6 @@ def passage_length(args: Namespace, budget: float, longest: int | None) -> int:
     if args.length:
         return args.length
     default_length = round(BUDGETS_PER_PASSAGE * budget)
-    return min(filter(None, [default_length, longest]))
+    if longest is None:
+        return default_length
+    return min(default_length, longest)

@@ -20,6 +20,8 @@ class Processes(Protocol):
 
 
 class SingleProcess:
+    """``Processes`` for a command that runs alone, and has nothing to share."""
+
     def broadcast(self, value: Value) -> Value:
         return value
 

@@ -19,6 +19,7 @@ def run(args: Namespace) -> None:
 
 
 def announce(folder: str) -> None:
+    """Tell the user the size of a folder that has been written, and of its cache."""
     manifest = read_manifest(folder)
     size = format_bytes(sum(manifest.files.values()))
     cache = format_bytes(manifest.report.cache_bytes)

@@ -2,6 +2,8 @@
 
 A *task* is a kind of question about a long document, which is built from the user's text. A
 *system* is one of the things compared: the original model, or a transformed one with its settings.
+A *candidate* is such a transformed model. With *recall* it brings evicted text back into its cache,
+and can take a document that is longer than the model's position limit.
 """
 
 import sys
@@ -23,6 +25,8 @@ from ..report import format_table
 PendingScores = Iterator[Score]
 
 RESERVED_POSITIONS = 256  # beside a document: for the chat template, a question and its answer
+# The answers of these tasks are at no one place in the document, so --plot-recall cannot show them.
+WITHOUT_DEPTH = {"count", "summary"}
 
 
 class TaskSuite:
@@ -53,20 +57,24 @@ class TaskSuite:
             return []
         prompt_format = PromptFormat(tokenizer)
         engine = candidates[0].lm.engine
-        max_length = (engine.bounds.longest or sys.maxsize) - RESERVED_POSITIONS
-        default_length = min(default_length, max(max_length, RESERVED_POSITIONS))
+        position_limit = engine.bounds.longest or sys.maxsize
+        max_length = position_limit - RESERVED_POSITIONS
+        if default_length > max_length:
+            # A very small limit leaves no room for a document, so the shortening has a floor.
+            shortened = max(max_length, RESERVED_POSITIONS)
+            default_length = min(default_length, shortened)
         pending = []
         for length in self.args.task_lengths or [default_length]:
             names = self.names
             systems = {}
             if length <= max_length:
-                systems[FULL] = prefill_with(original)
+                systems[FULL] = prefill_with(original)  # with its full cache
             elif engine.layout.recall is None:
                 raise ValueError(
                     f"questions about {length} tokens do not fit into this model's "
                     f"{engine.bounds.longest} positions: use fewer, or --recall"
                 )
-            else:  # a summary is scored against the original's
+            else:  # the original cannot run, and a summary is scored against the original's
                 names = [name for name in names if name != "summary"]
             for candidate in candidates:
                 systems[candidate.name] = prefill_with(candidate.lm)
@@ -77,8 +85,9 @@ class TaskSuite:
     def _documents(
         self, names: list[str], prompt_format: PromptFormat, text: str, length: int
     ) -> Iterator[Document]:
+        """Yield documents of ``length`` tokens: for the named tasks, and then for ``--squad``."""
         tokenizer = prompt_format.tokenizer
-        cases = self.args.cases
+        cases = self.args.cases  # the number of questions for each task
         if names:
             num_bos = len(bos_ids(tokenizer))  # the prompt format brings its own
             passages = cut_passages(tokenizer, text, num_bos + length, self.args.passages)
@@ -100,7 +109,7 @@ def _task_names(args: Namespace) -> list[str]:
     unknown = sorted(set(names) - set(TASKS))
     if unknown:
         raise ValueError(f"unknown task {unknown[0]!r}: give all, or some of {', '.join(TASKS)}")
-    if args.plot_recall and set(names) <= {"count", "summary"}:
+    if args.plot_recall and set(names) <= WITHOUT_DEPTH:
         raise ValueError("--plot-recall needs a task whose answer stands at some depth")
     return names
 

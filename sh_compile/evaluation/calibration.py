@@ -5,7 +5,8 @@ in its output, projected on the gradient of the log-likelihood of labels sampled
 squared, estimates the KL divergence that it causes. Slots then go where they save the most.
 
 A *slot* holds one token's key and value in one head. A *site* is one attention operation, and a
-*store* is the cached keys and values that one or more sites attend to.
+*store* is the cached keys and values that one or more sites attend to. A *passage* is a piece of
+the sample text.
 """
 
 from collections.abc import Sequence

@@ -2,8 +2,8 @@
 
 The *full cache* is the original model, in transformers' own ``generate``. A transformed model
 replies through the request loop that a ``Session`` and the server run, with the chat's system
-messages *pinned*, so that they are never evicted. A *span* is a run of evicted text that recall has
-brought back into the cache.
+messages *pinned*, so that they are never evicted. A *span* is a run of evicted text that *recall*
+has brought back into the cache. A *candidate* is a transformed model that is compared.
 
 The fields of the dataclasses here are keys in the JSON that ``sh-compile eval`` writes.
 """

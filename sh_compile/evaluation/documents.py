@@ -217,7 +217,8 @@ class DocumentBuilder:
 
     def _num_needles(self, most: int) -> int:
         """Return how many needles the haystack has room for, from 1 to ``most``."""
-        return min(max(len(self.haystack) // TOKENS_PER_NEEDLE, 1), most)
+        room = max(len(self.haystack) // TOKENS_PER_NEEDLE, 1)
+        return min(room, most)
 
     def _draw_positions(self, count: int, end: int) -> list[int]:
         """Return one position in each of ``count`` equal ranges before ``end``, in random order."""

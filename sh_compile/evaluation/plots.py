@@ -1,4 +1,9 @@
-"""The plots of ``eval`` and ``inspect``: quality against bytes, retention, and recall by depth."""
+"""The plots of ``eval`` and ``inspect``: quality against bytes, retention, and recall by depth.
+
+A *site* is one attention operation in the graph, usually one for each layer. *Retention* is which
+tokens a site's cache keeps over time. The plot of *recall* shows how well questions about a
+document are answered. An answer's *depth* is the share of the document that comes before it.
+"""
 
 import math
 import statistics

@@ -1,6 +1,9 @@
 """Compares transformed models with the original, teacher-forced, on passages of text.
 
-A *needle* is a made-up fact that is planted early in a passage, and asked for at its end.
+A *needle* is a made-up fact that is planted early in a passage, and asked for at its end. A
+*candidate* is a transformed model that is measured. *Recall* has two meanings here. A model with
+recall brings evicted text back into its cache. The measure ``recall`` is the share of needles that
+a model gets right, with that feature or without it.
 """
 
 from __future__ import annotations

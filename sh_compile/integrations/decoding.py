@@ -1,4 +1,7 @@
-"""Gives transformers' decoding loop its logits, one step after the other, from an engine."""
+"""Gives transformers' decoding loop its logits, one step after the other, from an engine.
+
+An *engine* runs the compiled model on a cache of fixed size.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any

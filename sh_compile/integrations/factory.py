@@ -1,7 +1,8 @@
 """Wraps an engine in the right subclass of ``BudgetedModel``.
 
-transformers' ``pipeline`` knows a model only by the name of its class, so each subclass is named
-like the original model's.
+An *engine* runs the compiled model on a cache of fixed size. ``BudgetedModel`` gives it the
+interface of a transformers model. transformers' ``pipeline`` knows a model only by the name of its
+class, so each subclass is named like the original model's.
 """
 
 import functools
@@ -19,7 +20,11 @@ from .model import BudgetedModel
 
 
 def build_model(program: Program, options: CompileOptions, repack: bool = False) -> BudgetedModel:
-    """Compile an analysed model with these options, and return what ``transform`` returns."""
+    """Give a model a cache with these options, and return what ``sh_compile.transform`` returns.
+
+    ``program`` is the model as verified graphs, still without a cache. With ``repack``, the result
+    has its own copies of those weights that are faster in another layout.
+    """
     compiled = program.build(options, repack)
     description = program.model.description
     return wrap_engine(
@@ -41,6 +46,11 @@ def wrap_engine(
     encoder: Encoder | None,
     compiled: Compiled | None = None,
 ) -> BudgetedModel:
+    """Return a transformers model that runs on ``engine``.
+
+    ``encoder`` runs before the decoder: a vision or audio encoder, or that of an encoder-decoder.
+    ``compiled`` is the compiler's result, which a model that was opened from a folder lacks.
+    """
     if isinstance(encoder, Seq2SeqEncoder):
         model_class = _encoder_decoder_class(encoder.model.__class__)
     else:
@@ -57,13 +67,17 @@ def wrap_engine(
 
 @functools.cache
 def _decoder_class(model_type: str) -> type[BudgetedModel]:
+    """Return the subclass that is named like transformers' causal LM of this type, if any."""
     name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, BudgetedModel.__name__)
     return _subclass(name, BudgetedModel)
 
 
 @functools.cache
 def _encoder_decoder_class(original: type[PreTrainedModel]) -> type[BudgetedModel]:
-    """The subclass also inherits any ``generate`` of the original's own, such as Whisper's."""
+    """Return the subclass that is named like ``original``.
+
+    It also inherits the original's mixins that have a ``generate`` of their own, such as Whisper's.
+    """
     own_mixins = [
         base
         for base in original.__mro__
@@ -75,5 +89,6 @@ def _encoder_decoder_class(original: type[PreTrainedModel]) -> type[BudgetedMode
 
 
 def _subclass(name: str, base: type[BudgetedModel], *mixins: type) -> type[BudgetedModel]:
+    """Make a subclass whose ``__name__`` is ``name``, and whose ``repr`` still shows ``base``."""
     members = {"__qualname__": base.__qualname__, "__module__": base.__module__}
     return type(name, (*mixins, base), members)

@@ -2,6 +2,9 @@
 
 The loop, its logits processors and its stopping criteria stay transformers' own. Before the loop
 begins, ``_begin`` has the engine prepare a cache and prefill the prompts, as our scheduler does.
+
+An *engine* runs the compiled model on a cache of fixed size. A *pin* is the number of a sequence's
+first tokens that are never evicted.
 """
 
 import inspect

@@ -1,7 +1,8 @@
 """Brings ids, ``inputs_embeds``, images and audio to the one form that the engine takes.
 
 That form is a matrix of integers: token ids, and a content hash for each token that comes as an
-embedding. A model's own vision or audio encoder makes the embeddings of images and audio.
+embedding. A model's own vision or audio encoder makes the embeddings of images and audio. An
+*engine* runs the compiled model on a cache of fixed size.
 """
 
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from .refusals import refuse_keywords
 
 
 class ProcessedInputs(NamedTuple):
+    """A call's inputs, in the form that the engine takes."""
+
     tokens: Tensor  # [batch, T] on the CPU: ids and content hashes
     mask: Tensor  # [batch, T or more]
     embeddings: InputEmbeddings  # what the content hashes stand for
@@ -27,6 +30,8 @@ class ProcessedInputs(NamedTuple):
 
 @dataclass(frozen=True)
 class InputProcessor:
+    """Checks a call's inputs, and runs the vision or audio encoder if the model has one."""
+
     engine: Engine
     multimodal: MultimodalEncoder | None
 

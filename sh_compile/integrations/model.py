@@ -2,6 +2,7 @@
 
 The cache has a *budget*, a fixed number of slots for each KV head, and evicts to stay within it.
 *Recall* brings evicted text back, and a *pin* keeps a sequence's first tokens from being evicted.
+An *engine* runs the compiled model on a cache of fixed size.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""What a transformed model gives to a folder that is saved or exported from it."""
+"""What a transformed model gives to a folder that is saved or exported from it.
+
+An *engine* runs the compiled model on a cache of fixed size.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,4 +1,10 @@
-"""The policies that only drop tokens. ``base.py`` explains slots, tallies, budgets and chunks."""
+"""The policies that only drop tokens.
+
+A *slot* holds one token's key and value in one KV head. A head's *budget* is its number of slots,
+and an eviction frees a *chunk* of them. Queries *vote* for slots, by default with their attention
+probabilities, and a slot's *tally* sums its votes. The slots of lowest *importance* are freed, and
+``inf`` spares a slot.
+"""
 
 import math
 from dataclasses import dataclass
@@ -24,7 +30,7 @@ class Window(Policy):
         return chunk + max(self.sinks, 1)
 
     def counters(self, chunk: int) -> int:
-        return 0
+        return 0  # attention is ignored, so there is no tally
 
     def importance(self, slots: Slots) -> Tensor:
         return torch.where(slots.positions < self.sinks, math.inf, 0.0)  # ties go oldest first
@@ -39,7 +45,8 @@ class H2O(Policy):
 
     def importance(self, slots: Slots) -> Tensor:
         recent = newest(slots, slots.budget // 2 - slots.chunk)
-        return torch.where(recent, math.inf, slots.tally[..., 0])
+        attention = slots.tally[..., 0]  # [H, S], summed over all queries so far
+        return torch.where(recent, math.inf, attention)
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,10 @@ class Scissorhands(Policy):
     """Drop the ``m`` tokens that the last ``w`` queries most often rated below average.
 
     Liu et al., arXiv 2305.17118. The ``r`` newest are spared, and ``m`` is half the budget unless
-    given. In place of a history of ``w`` queries, a slot has a counter for each coming eviction.
+    given. A query votes against each slot that gets less than a uniform share of its attention.
+
+    The paper keeps the votes of the last ``w`` queries. Here a slot's tally has one counter for
+    each coming eviction instead, which sums the votes of the ``w`` queries before that eviction.
     """
 
     w: int = 400
@@ -75,12 +85,14 @@ class Scissorhands(Policy):
         return votes_below_uniform(probabilities, queries.positions)
 
     def weights(self, queries: Queries) -> Tensor:
+        """Mark the queries that are among the last ``w`` before each coming eviction: [B, C, T]."""
         coming = torch.arange(self.counters(queries.chunk), device=queries.positions.device)
-        evictions = queries.next_eviction + coming * queries.chunk  # [B, C]
+        evictions = queries.next_eviction + coming * queries.chunk  # [B, C], their positions
         return queries.positions[:, None, :] >= evictions[:, :, None] - self.w
 
     def importance(self, slots: Slots) -> Tensor:
-        return torch.where(newest(slots, self.r), math.inf, -slots.tally[..., 0])
+        votes_against = slots.tally[..., 0]  # [H, S], the counter of this eviction
+        return torch.where(newest(slots, self.r), math.inf, -votes_against)
 
     def next_tally(self, tally: Tensor) -> Tensor:
         # This eviction's counter is dropped, and a new one starts for the furthest eviction.

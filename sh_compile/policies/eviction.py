@@ -2,7 +2,11 @@
 
 A *store* is the keys and values that one or more attention layers read, and a *group* is those
 heads of a store that have the same budget of slots. A *ring* is a group that overwrites its oldest
-slot, and needs no eviction. ``base.py`` explains slots, tallies, notes and chunks.
+slot, and needs no eviction.
+
+A *slot* holds one token's key and value in one KV head. An eviction frees a *chunk* of slots. A
+slot's *tally* sums the queries' votes for it, and a *note* is a further number that the policy
+keeps for it.
 """
 
 import functools

@@ -1,6 +1,9 @@
 """The default policy: decayed attention, weighted by novelty, and merging in place of dropping.
 
-``base.py`` explains slots, tallies, budgets and chunks, and ``docs/policies.md`` gives the rule.
+A *slot* holds one token's key and value in one KV head. A head's *budget* is its number of slots,
+and an eviction frees a *chunk* of them. Queries *vote* for slots, by default with their attention
+probabilities, and a slot's *tally* sums its votes. A *note* is a further number that is kept for
+each slot. ``docs/policies.md`` gives the rule.
 """
 
 import functools

@@ -1,10 +1,13 @@
 """Runs an exported folder in ONNX Runtime, on a cache's state that stays where it is.
 
-A *step* is one run of the model on some tokens of each row. An *eviction* frees cache slots, and
-is a graph of its own. A *job* is one eviction to run, on one row of one group of heads.
+A *step* is one run of the model on some tokens of each row. An *eviction* frees cache slots, and is
+a graph of its own. A *job* is one eviction to run, on one row of one group of heads. A *slot* holds
+one token's key and value in one KV head. The *state* is the cache's arrays. The *engine* decides
+which steps and evictions to run.
 """
 
 import functools
+import math
 import threading
 import warnings
 from collections.abc import Iterable, Sequence
@@ -100,7 +103,7 @@ class OnnxRunner:
         if not self.takes_start and (inputs.start != inputs.seen).any():
             raise ValueError("in a folder without recall, every row starts at position 0")
         rows, tokens = inputs.tokens.shape
-        at_once = -(-ENOUGH_TOKENS // tokens)
+        at_once = math.ceil(ENOUGH_TOKENS / tokens)  # the rows that make enough tokens
         if tokens > 1 and rows > at_once and self.device.name == "cpu" and not self.graph.varies:
             return self._in_parts(inputs, state, at_once)
         binding = self.bindings.get(inputs, state, lambda: self._bind(inputs, state))

@@ -47,6 +47,7 @@ def captures(provider: Provider) -> bool:
 
 
 def without_capture(providers: list[Provider]) -> list[Provider]:
+    """Return the providers without the option that captures CUDA graphs."""
     return [
         (name, {k: v for k, v in options.items() if k != CUDA_GRAPH}) for name, options in providers
     ]
