@@ -56,7 +56,7 @@ def before_reshape(index: Index, shape: list[Size], old_shape: list[Size]) -> In
         return None
     old_index = []
     for new, old in zip(stretches, old_stretches, strict=True):
-        old_index += unravel(ravel(new.index, new.shape), old.shape)
+        old_index += unravel(ravel(new.coordinates, new.shape), old.shape)
         if new.time_size is not None:
             old_index.append(new.time_index)
     return tuple(old_index)
@@ -66,7 +66,7 @@ class _Stretch(NamedTuple):
     """Some adjacent fixed dimensions, and the time dimension that follows them if one does."""
 
     shape: list[int]
-    index: list[Formula]
+    coordinates: list[Formula]
     time_size: Size | None = None
     time_index: Formula = 0
 

@@ -12,10 +12,13 @@ copied, and the copies get constant positions. If none of them reads the positio
 ones or ALiBi, the site's own queries and keys serve.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
+from torch.fx.node import Argument
 
 from sh_compile.layout.index_spec import FEATURES, RetrievalHead
 from sh_compile.ops import quantize, slots
@@ -60,7 +63,7 @@ def expose_heads(gm: fx.GraphModule, chosen: RetrievalHeads) -> fx.GraphModule:
 def expose_all_heads(gm: fx.GraphModule) -> fx.GraphModule:
     """Make a step return only ``{site: (queries, keys)}``, to measure which heads retrieve."""
     facts(gm).fake_mode = None
-    results = {}
+    results: dict[Any, Argument] = {}
     with gm.graph.inserting_before(gm.graph.output_node()):
         moved = _MovedSites(Emitter(gm, Origin()))
         for number, site in enumerate(graphs.find(gm, attention)):

@@ -1,7 +1,8 @@
 """Turns an HTTP request into requests for the scheduler. All refusals happen here.
 
 A *pin* is the number of a prompt's first tokens that are never evicted. With *recall*, evicted text
-can come back, and a text may be longer than the model's context.
+can come back, and a text may be longer than the model's context. Only requests with the same
+``cache_salt`` may reuse each other's caches.
 """
 
 import secrets
@@ -25,7 +26,7 @@ from ..runtime import Engine
 from .protocol import MAX_CHOICES, ChatRequest, CompletionRequest
 
 MOST_ECHOED = 2**18  # tokens and alternatives in one response, which is built in memory
-OPENAI_DEFAULTS = {"do_sample": True, "top_k": 0}  # where transformers has others
+OPENAI_DEFAULTS = {"do_sample": True, "top_k": 0}  # where they differ from transformers'
 # The fields of a request that mean the same in SamplingParams.
 SAMPLING_FIELDS = {
     "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty",
@@ -105,11 +106,13 @@ class InputProcessor:
         return requests
 
     def _completion_ids(self, body: CompletionRequest, options: ChatOptions) -> list[np.ndarray]:
+        """Return each prompt's ids. Raise if one is empty, or the response would be too large."""
         prompts = body.prompts()
         if len(prompts) * body.n > MAX_CHOICES:
             raise ValueError(f"n times the number of prompts may be {MAX_CHOICES} at most")
         if not all(map(len, prompts)):
             raise ValueError("the prompt is empty")
+        # One that is too long is then refused before the others are tokenized.
         longest_first = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         ids = {index: self._ids(prompts[index], options) for index in longest_first}
         echoed = sum(map(len, ids.values())) * body.n * (1 + (body.logprobs or 0))
@@ -120,7 +123,10 @@ class InputProcessor:
         return [ids[index] for index in range(len(prompts))]
 
     def _ids(self, prompt: Prompt, options: ChatOptions) -> np.ndarray:
-        """The ids never depend on what is cached, or a hit could change a reply."""
+        """Tokenize a prompt, and check its length.
+
+        The ids of cached prompts are not reused, or a cache hit could change a reply.
+        """
         return to_ids(
             prompt, self.tokenizer, self.engine, check=self._check_length, options=options
         )
@@ -131,7 +137,8 @@ class InputProcessor:
         given = body.model_dump(include=SAMPLING_FIELDS)
         limits = body.max_completion_tokens, body.max_tokens, self.max_new_tokens
         limit = next(each for each in limits if each is not None)
-        given["max_new_tokens"] = max(limit, 1)  # for 0, the response leaves that token out
+        # At least one token is generated. With a limit of 0, the response leaves it out.
+        given["max_new_tokens"] = max(limit, 1)
         given["stop_strings"] = [body.stop] if isinstance(body.stop, str) else list(body.stop)
         if body.ignore_eos:
             given["eos_token_id"] = None
@@ -152,7 +159,10 @@ class InputProcessor:
             )
 
     def _longest_reply(self, prompt_length: int) -> int:
-        """Return the most tokens of a reply. Passing the position limit would stop the batch."""
+        """Return the most tokens that a reply may have.
+
+        Without recall it must end at the position limit. To pass that would stop the whole batch.
+        """
         longest = self.engine.bounds.longest
         if self.engine.recaller is not None or longest is None:
             return self.max_new_tokens

@@ -63,8 +63,10 @@ def convert_step(gm: fx.GraphModule, layout: Layout, dtype: str | None = None) -
     if optional_io.hidden:
         recorder.add_output(HIDDEN, updates[HIDDEN], [*dims.pick, optional_io.hidden])
     if layout.index is not None:
-        feature_dims = ["all_tokens", layout.index.num_features, layout.index.width]
-        recorder.add_output(FEATURES, updates[FEATURES], feature_dims)
+        index = layout.index
+        recorder.add_output(
+            FEATURES, updates[FEATURES], ["all_tokens", index.num_features, index.width]
+        )
     model = recorder.finish()
     for value in list(model.graph.inputs):
         if value.name in state and not value.uses():  # such as notes that only eviction reads

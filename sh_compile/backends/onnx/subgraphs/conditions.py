@@ -35,7 +35,7 @@ def add_conditions(model: ir.Model, traced: Mapping[ir.Value, Tensor]) -> None:
     ``traced`` has the fake tensor that stood for each of the graph's inputs. An input that the
     graph does not compute with stays unused, unless its sizes had a say in the path.
     """
-    all_sizes = [size for x in traced.values() for size in x.shape]
+    all_sizes: list[int | torch.SymInt] = [size for x in traced.values() for size in x.shape]
     # All symbolic sizes of a trace share one environment, which has the guards.
     env = next((size.node.shape_env for size in all_sizes if isinstance(size, torch.SymInt)), None)
     guards = [] if env is None else _guards(env)
