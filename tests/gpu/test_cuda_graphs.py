@@ -75,7 +75,7 @@ def test_weights_that_move_are_read_in_their_new_place():
     state = zeros()
 
     def scaled(inputs, state):
-        return weight * inputs[0]
+        return [weight * inputs[0]]
 
     assert [take(graphs, state, step=scaled) for _ in range(2)] == [[1, 1]] * 2
     weight.data = torch.full_like(weight, 5)
@@ -101,7 +101,7 @@ def test_a_batch_that_grows_does_not_keep_the_memory_of_every_size(monkeypatch):
 
     def hungry(inputs, state):
         scratch = torch.ones(len(state[0]), 3 * 2**20, device=GPU)  # 12 MiB a row
-        return add(inputs, state) * scratch[:, 0].long()
+        return [add(inputs, state)[0] * scratch[:, 0].long()]
 
     for rows in range(1, 7):
         assert take(graphs, block[:rows], step=hungry)[0] == 2 * rows
@@ -111,7 +111,7 @@ def test_a_batch_that_grows_does_not_keep_the_memory_of_every_size(monkeypatch):
 
 def test_a_step_that_cannot_be_captured_runs_all_the_same():
     def waiting(inputs, state):
-        return add(inputs, state) * int(inputs[0][0])
+        return [add(inputs, state)[0] * int(inputs[0][0])]
 
     graphs = DecodeGraphs(GPU, [])
     state = zeros()
