@@ -1,4 +1,4 @@
-"""docs/serving.md and docs/tools.md: schemas, questions about one document, and an agent's loop.
+"""docs/serving.md and docs/tools.md: schemas, questions, an agent's loop, and scoring.
 
     python benchmarks/clients.py FOLDER TEXT [--only SECTION ...] [--checkout PATH]
 
@@ -30,7 +30,7 @@ from sh_compile.generation import Tokenizer
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.generation import schemas
-from tests.server.running import ServerProcess, serving
+from tests.server.running import KEY, ServerProcess, serving
 
 SCHEMAS = 200
 TIMED_SCHEMAS = 20
@@ -50,7 +50,6 @@ QUESTIONS = [
 ]
 ANSWER = 32  # tokens at most
 TURNS = 200
-NEAR = 5  # so many turns up to the tenth, and up to the last, also give a median
 GREEDY = {"model": "tiny", "temperature": 0}
 # ChatML with tools, for a model whose own template has none. Its calls are forced.
 TEMPLATE = """\
@@ -64,6 +63,7 @@ You may call these functions: {{ tools | tojson }}<|im_end|>
 PAGE = {"type": "object", "properties": {"page": {"type": "integer", "minimum": 0, "maximum": 999}}}
 TOOL = {"name": "read", "description": "Read a page.", "parameters": PAGE | {"required": ["page"]}}
 RESULT = 30  # tokens
+CONTEXTS = [*range(20, 48), 700, 800]  # words; the last two are past a budget of 800 tokens
 
 
 @contextlib.contextmanager
@@ -150,31 +150,86 @@ def questions(args: argparse.Namespace) -> None:
 
 
 def agent(args: argparse.Namespace) -> None:
+    """A first token's wait is the server's CPU time, which other programs do not disturb."""
     tokenizer, ids = tokenized(args)
     messages: list[Any] = [{"role": "user", "content": "Read the book, one page after the other."}]
     options = {"tools": [{"type": "function", "function": TOOL}], "parallel_tool_calls": False}
+    options |= {"stream": True, "stream_options": {"include_usage": True}, **GREEDY}
     waits = []
-    sizes = []
     with with_tool_template(args.folder) as folder, started(folder) as server:
+        process = psutil.Process(server.process.pid)
         for turn in range(TURNS):
             start = time.perf_counter()
+            cpu_before = sum(process.cpu_times()[:2])
             stream = server.client.chat.completions.create(
-                messages=messages, tool_choice="required", stream=True, **options, **GREEDY
+                messages=messages, tool_choice="required", **options
             )
-            chunks = [next(stream)]
-            waits.append(time.perf_counter() - start)
-            chunks += stream
+            first = next(stream)
+            waits.append(sum(process.cpu_times()[:2]) - cpu_before)
+            elapsed = time.perf_counter() - start
+            *chunks, last = first, *stream
             (call,) = (x for chunk in chunks for x in chunk.choices[0].delta.tool_calls or ())
             assert "page" in json.loads(call.function.arguments)
             result = tokenizer.decode(ids[turn * RESULT :][:RESULT])
             messages.append({"role": "assistant", "tool_calls": [call.to_dict()]})
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
-            sizes.append(psutil.Process(server.process.pid).memory_info().rss / 1e6)
-    print(f"MB after each 20 turns: {[round(size) for size in sizes[19::20]]}")
-    print(f"first token of every tenth turn, s: {[round(wait, 2) for wait in waits[9::10]]}")
-    print(f"the last turn's takes {waits[-1] / waits[9]:.2f} times the tenth's")
-    medians = [statistics.median(waits[stop - NEAR : stop]) for stop in (10, TURNS)]
-    print(f"by the medians of {NEAR} turns: {medians[1] / medians[0]:.2f} times")
+            print(
+                f"turn {turn + 1}: {last.usage.prompt_tokens} tokens, "
+                f"{last.usage.prompt_tokens_details.cached_tokens} cached, first token after "
+                f"{waits[-1]:.2f} s of CPU ({elapsed:.2f} s), "
+                f"{process.memory_info().rss / 1e6:.1f} MB",
+                flush=True,
+            )
+    print(f"the last turn's first token takes {waits[-1] / waits[9]:.2f} times the tenth's")
+    medians = [round(statistics.median(waits[n : n + 10]), 2) for n in range(0, TURNS, 10)]
+    print(f"medians of ten turns, s: {medians}")
+
+
+def harness(args: argparse.Namespace) -> None:
+    """Score a text's next word with lm-evaluation-harness, in process and through the server."""
+    import datasets
+    import lm_eval
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+    from lm_eval.tasks import TaskManager
+
+    def score(model: Any) -> list[float]:
+        manager = TaskManager(include_defaults=False)
+        found = lm_eval.simple_evaluate(
+            model, tasks=[dict(task)], task_manager=manager, bootstrap_iters=0
+        )
+        result = found["results"]["next_word"]
+        print(f"accuracy {result['acc,none']:.3f}, perplexity {result['perplexity,none']:.4f}")
+        return [sample["filtered_resps"][0][0] for sample in found["samples"]["next_word"]]
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    os.environ["OPENAI_API_KEY"] = KEY
+    tokenizer, ids = tokenized(args)
+    words = tokenizer.decode(ids).split()
+    items = [
+        {"text": " ".join(words[100 * n :][:length]), "word": " " + words[100 * n + length]}
+        for n, length in enumerate(CONTEXTS)
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "items.json")
+        file.write_text(json.dumps(items), encoding="utf-8")
+        task = {
+            "task": "next_word",
+            "dataset_path": "json",
+            "dataset_kwargs": {"data_files": {"test": str(file)}, "cache_dir": scratch},
+            "test_split": "test",
+            "output_type": "loglikelihood",
+            "doc_to_text": "text",
+            "doc_to_target": "word",
+            "metric_list": [{"metric": "acc"}, {"metric": "perplexity"}],
+        }
+        own = score(HFLM(sh_compile.load(args.folder), tokenizer=args.folder, backend="causal"))
+        with started(args.folder) as server:
+            settings = {"tokenizer": args.folder, "tokenizer_backend": "huggingface"}
+            url = f"{server.url}/v1/completions"
+            served = score(LocalCompletionsAPI(base_url=url, model="tiny", **settings))
+    largest = max(abs(one - other) for one, other in zip(own, served, strict=True))
+    print(f"{len(own)} log-likelihoods differ by at most {largest:.2g}")
 
 
 def tokenized(args: argparse.Namespace) -> tuple[Tokenizer, list[int]]:
@@ -185,7 +240,9 @@ def tokenized(args: argparse.Namespace) -> tuple[Tokenizer, list[int]]:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (validity, steps, questions, agent)}
+    sections = {
+        section.__name__: section for section in (validity, steps, questions, agent, harness)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
     parser.add_argument("text")

@@ -54,6 +54,18 @@ def can_render_tools(theirs: Any) -> bool:
     return False
 
 
+def ends_early(replies: Replies, calls: list[Any]) -> bool:
+    """Whether a template ends the turn after the second call, and then writes further calls.
+
+    A model stops at the end of its turn, so those are in no reply.
+    """
+    answer = replies.rendered({"role": "assistant", "content": "Yes"}, tools=TOOLS)
+    end_of_turn = answer.rpartition("Yes")[2].strip()
+    two = replies.rendered(calling(*calls[:2]), tools=TOOLS)
+    every = replies.rendered(calling(*calls), tools=TOOLS)
+    return bool(end_of_turn) and two.endswith(end_of_turn) and every.startswith(two)
+
+
 def check(tokenizer: Tokenizer) -> str:
     """Return ``PASSED``, the reason of a refusal, or what has gone wrong."""
     replies = Replies(tokenizer)
@@ -69,6 +81,9 @@ def check(tokenizer: Tokenizer) -> str:
             if len(calls) > 1:  # the template takes one call at a time
                 continue
             raise
+        if len(calls) > 2 and ends_early(replies, calls):
+            calls = calls[:2]
+            text = replies.rendered(calling(*calls), tools=TOOLS)
         cuttings = [chance.sample(range(len(text)), len(text) // 3) for _ in range(RANDOM_CUTS)]
         for cuts in ((), range(len(text)), *cuttings):
             reply = replies.parsed(request, replies.ids(text, cuts))

@@ -136,6 +136,20 @@ def test_a_reply_with_channels_comes_apart():
     assert reply.message == {"role": "assistant", "content": "Yes.", "reasoning_content": "User"}
 
 
+def test_a_template_may_close_its_calls_only_if_there_are_several():
+    source = (
+        "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>"
+        "{{ '<done>' if loop.last and not loop.first }}{% else %}{{ m.content }}<|im_end|>"
+        "{% endfor %}{% endfor %}{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
+    )
+    model = Replies(tool_templates.tokenizer(source=source))
+    for calls in ([("weather", {"city": "Oslo"})], [("weather_map", {})] * 2):
+        text = model.rendered(calling(*calls), tools=TOOLS)
+        reply = model.parsed(model.request(tools=TOOLS), model.ids(text))
+        assert (reply, calls_of(reply)) == ("", calls)
+
+
 def test_what_only_looks_like_a_call_is_text():
     assert parsed(OSLO) == parsed(OSLO, tools=TOOLS, tool_choice="none") == OSLO
     person = '{"name": "Ada", "age": 36}'

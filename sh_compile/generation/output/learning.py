@@ -203,6 +203,8 @@ class _Learner:
             return close, None, ending[len(close) :]
         between = _with_wildcards(both.partition(NAMES[1])[0].rpartition(last_part)[2])
         close = common_start(between, ending).rstrip()
+        if ending.rstrip() == close:  # a template may close the calls only if there are several
+            ending = _with_wildcards(self._calling((NAMES[1], {}), first).rpartition(last_part)[2])
         return close, between[len(close) :], ending[len(close) :]
 
     def _learn_keyed_arguments(self) -> KeyedArguments:
