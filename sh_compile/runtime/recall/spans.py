@@ -16,7 +16,7 @@ import numpy as np
 from ...layout import SINKS, Layout
 from ..cache import Cache
 from ..executor import Executor
-from ..sequence import Sequence
+from ..sequence import Features, Sequence
 from ..tokens import NO_TOKENS
 from .reserving import reserve_slots
 from .retriever import Spans
@@ -98,12 +98,17 @@ def _prefill_apart(
             scratch.clear_row(row, moved)
         texts = list(map(np.append, sinks, texts))
     else:
-        executor.write(scratch, sinks + idle_rows)
+        executor.write(scratch, sinks + idle_rows, _without_index)
         for row, (start, sequence) in enumerate(zip(starts, sequences, strict=True)):
             storage.skip_positions(row, filled=SINKS, gap=start - SINKS)
             scratch.update_sequence(row, position=start, rope_offset=_rope_offset(sequence, start))
-    executor.write(scratch, texts + idle_rows)
+    executor.write(scratch, texts + idle_rows, _without_index)
     return scratch
+
+
+def _without_index(sequence: Sequence, tokens: np.ndarray, features: Features | None) -> Sequence:
+    """Extend a scratch row. It is never searched, and to index it would wait for a GPU."""
+    return sequence.extended(tokens)
 
 
 def _rope_offset(sequence: Sequence, start: int) -> int:
