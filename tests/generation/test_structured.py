@@ -1,7 +1,9 @@
 """Replies under a JSON schema, of a model whose logits are random, against jsonschema."""
 
 import json
+from decimal import Decimal, localcontext
 
+import jsonschema
 import pytest
 
 from sh_compile.cli import main
@@ -71,6 +73,38 @@ def test_with_tools_a_reply_is_a_call_or_fits_the_schema():
 def test_a_schema_that_cannot_be_enforced_is_refused_with_the_reason(schema, cause):
     with pytest.raises(ValueError, match=f"response_format cannot be enforced: .*{cause}"):
         scripted.session(fake.model()).stream("a", response_format=response_format(schema))
+
+
+@pytest.mark.parametrize("bounds", [(15, 17.5), (-3, 0), (0, 1), (-0.1, 0.3), (-2e9, -17.5)])
+@pytest.mark.parametrize("kind", ["number", ["integer", "null"]], ids=str)
+def test_an_exclusive_bound_holds_for_the_float_that_a_client_parses(bounds, kind):
+    least, most = bounds
+    number = {"type": kind, "exclusiveMinimum": least, "exclusiveMaximum": most}
+    schema = {"type": "object", "properties": {"enum": number}, "required": ["enum"]}
+    replies = Replies(tool_templates.tokenizer())
+    grammar = replies.request(response_format=response_format(schema)).output_format.grammar
+    steps = [sign * Decimal(10) ** -digits for sign in (1, -1, 0) for digits in (0, 1, 3, 12, 20)]
+    with localcontext(prec=400):
+        values = [(Decimal(str(bound)) + step).normalize() for bound in bounds for step in steps]
+    for value in values:
+        text = f'{{"enum": {value:f}}}'
+        matcher = replies.factory.formats.grammars.new_matcher(grammar)
+        is_allowed = matcher.consume_tokens(replies.ids(text)) and matcher.is_accepting()
+        is_valid = jsonschema.Draft202012Validator(schema).is_valid(json.loads(text))
+        assert is_allowed == is_valid or (is_valid and value.as_tuple().exponent < -9), text
+
+
+def test_a_limit_on_decimals_leaves_a_schemas_own_multiples():
+    replies = Replies(tool_templates.tokenizer())
+    bounded = {"type": "number", "exclusiveMinimum": 1, "maximum": 30}
+    for schema in (bounded | {"multipleOf": 7}, {"allOf": [bounded, {"multipleOf": 7}]}):
+        grammar = replies.request(response_format=response_format(schema)).output_format.grammar
+        allowed = []
+        for value in range(40):
+            matcher = replies.factory.formats.grammars.new_matcher(grammar)
+            if matcher.consume_tokens(replies.ids(str(value))) and matcher.is_accepting():
+                allowed.append(value)
+        assert allowed == [7, 14, 21, 28]
 
 
 def test_a_reply_that_cannot_go_on_says_why():

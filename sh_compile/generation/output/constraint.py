@@ -5,6 +5,7 @@ llguidance is imported only when a request has a grammar, so all else runs witho
 
 import functools
 import math
+import re
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -17,6 +18,7 @@ from ..tokenizer import Tokenizer
 LONGEST_GRAMMAR = 2**18  # characters, nearly all of them a request's schemas
 KEPT_GRAMMARS = 16
 LONGEST_REASON = 300  # characters of llguidance's message, which may quote a whole grammar
+GRAMMAR_PLACE = re.compile(r"^at \d+\(\d+\): ")  # a line and column that the user never sees
 SPECIAL = b"\xff"  # llguidance's prefix for a token that no text in a grammar matches
 
 
@@ -119,4 +121,5 @@ class _Vocabulary:
 
 
 def _reason(matcher: Any) -> str:
-    return matcher.get_error().strip().partition("\n")[0][:LONGEST_REASON]
+    first_line = matcher.get_error().strip().partition("\n")[0]
+    return GRAMMAR_PLACE.sub("", first_line)[:LONGEST_REASON]

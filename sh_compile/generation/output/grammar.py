@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from .bounds import with_limited_decimals
 from .calls import KEY
 from .literals import CALL_ID, CALL_INDEX, MARK, first_marker
 from .schemas import ANNOTATIONS, DEFINITIONS, Schema, alternatives
@@ -48,7 +49,8 @@ class GrammarWriter:
         return SOME_SPACE
 
     def json(self, schema: Schema) -> str:
-        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': JSON_OPTIONS})}")
+        guided = {**with_limited_decimals(schema), "x-guidance": JSON_OPTIONS}
+        return self._rule(f"%json {json.dumps(guided)}")
 
     def calls(self, tools: Mapping[str, Schema | None], *, is_parallel: bool) -> str:
         """Calls of these tools. Each is held to its parameters' schema, unless that is None."""
