@@ -69,7 +69,7 @@ class Provenance:
         """Return the operands whose numbers go into a node's, or [] if the node gets new ones."""
         if node.op != "call_function" or node not in self.varying or mixes_time(node):
             return []
-        inputs = [n for n in node.all_input_nodes if not is_size(n)]
+        inputs = [n for n in node.all_input_nodes if not nodes.is_number(n)]
         if op(node) == "getitem":
             return inputs if op(inputs[0]) in MOVES else []
         if op(node) in ("index", "index_select", "repeat_interleave"):

@@ -77,6 +77,11 @@ def is_size(node: object) -> bool:
     return isinstance(node, Node) and isinstance(node.meta.get("val"), torch.SymInt | int)
 
 
+def is_number(node: Node) -> bool:
+    """Return whether a node gives a Python number: a size, or a float or bool made of one."""
+    return is_size(node) or isinstance(node.meta.get("val"), torch.SymFloat | torch.SymBool | float)
+
+
 def is_selected(node: Node) -> bool:
     """Return whether a node's size depends on the tokens' values, as that of ``x[mask]`` does."""
     return has_free_unbacked_symbols(node.meta.get("val"))

@@ -26,3 +26,9 @@ def test_the_fuzzer_finds_a_hole_and_shrinks_it(monkeypatch):
 def test_damage_is_noticed_or_harmless(tmp_path, saved):
     folder = damage.write_files(tmp_path, saved)
     assert {damage.verdict(folder, seed) for seed in range(30)} <= set(damage.ALLOWED)
+
+
+def test_a_factor_that_is_made_of_the_length_is_refused_by_name():
+    sound = {"layout": "by_matmul", "heads": "plain", "mask": "causal", "bias": "none"}
+    mixer = {"mixer": "summed tables", "gate": "open", "place": "before", "onset": 40}
+    assert differential.verdict(sound | mixer | {"branch": "a floor"}) == REFUSED
