@@ -16,6 +16,8 @@ def inductor_options() -> dict[str, Any]:
     options = {
         "size_asserts": False,  # the guards have checked the sizes already
         "emulate_precision_casts": True,  # or a step would use other numbers than it stores
+        # It can give a constant the size of a tensor that is made from it, and then finds a cycle.
+        "joint_graph_constant_folding": False,
     }
     # Inductor builds a trial program for each of the processor's instruction sets, which takes as
     # long as our blocks do. GCC 12 supports all those of x86, so the trials can be skipped.
