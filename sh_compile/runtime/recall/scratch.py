@@ -11,14 +11,11 @@ from ..cache import Cache
 from ..executor import Executor
 from ..sequence import Sequence
 from ..storage import KVStorage
-from ..tokens import NO_TOKENS, has_id
+from ..tokens import has_id
 
 
 def new_scratch(executor: Executor, cache: Cache, rows: int, longest: int) -> Cache:
-    """Return an empty cache with at least so many rows, for the sinks and ``longest`` tokens."""
-    # A batch of one has a compiled graph of its own, which a larger batch should not wait for.
-    if rows == 1 < cache.batch_size:
-        rows = 2
+    """Return an empty cache with so many rows, for the sinks and ``longest`` tokens."""
     storage = KVStorage.allocate(executor.layout, cache.device, rows, max_tokens=SINKS + longest)
     return Cache(storage, cache.weights)
 
@@ -36,13 +33,12 @@ def read_queries(
 ) -> np.ndarray:
     """Return the queries [tokens, query heads, width] that the retrieval heads make of some ids."""
     scratch = new_scratch(executor, cache, rows=1, longest=len(ids))
-    idle_rows = [NO_TOKENS] * (scratch.batch_size - 1)
     pending = np.concatenate([sink_ids(sequence), ids])
     queries = []
     with scratch.updating(), executor.runner.running():
         while len(pending):
             room = executor.room(scratch.sequences[0])
-            executor.write(scratch, [pending[:room], *idle_rows])
+            executor.write(scratch, [pending[:room]])
             pending = pending[room:]
             index = scratch.sequences[0].index
             assert index is not None

@@ -17,7 +17,6 @@ from ...layout import SINKS, Layout
 from ..cache import Cache
 from ..executor import Executor
 from ..sequence import Features, Sequence
-from ..tokens import NO_TOKENS
 from .reserving import reserve_slots
 from .retriever import Spans
 from .scratch import new_scratch, sink_ids
@@ -83,7 +82,6 @@ def _prefill_apart(
     """
     scratch = new_scratch(executor, cache, len(texts), longest=max(len(text) for text in texts))
     storage = scratch.storage
-    idle_rows = [NO_TOKENS] * (scratch.batch_size - len(texts))
     gap = min([GAP, *(window // 8 for window in _windows(executor.unsharded))])
     starts = [
         max(sequence.position - gap - len(text), SINKS)
@@ -98,11 +96,11 @@ def _prefill_apart(
             scratch.clear_row(row, moved)
         texts = list(map(np.append, sinks, texts))
     else:
-        executor.write(scratch, sinks + idle_rows, _without_index)
+        executor.write(scratch, sinks, _without_index)
         for row, (start, sequence) in enumerate(zip(starts, sequences, strict=True)):
             storage.skip_positions(row, filled=SINKS, gap=start - SINKS)
             scratch.update_sequence(row, position=start, rope_offset=_rope_offset(sequence, start))
-    executor.write(scratch, texts + idle_rows, _without_index)
+    executor.write(scratch, texts, _without_index)
     return scratch
 
 
