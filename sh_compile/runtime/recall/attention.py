@@ -20,8 +20,12 @@ from .terms import TokenMatches
 
 # A reply gets a span if its last token gives this share of its attention to one spot that is not in
 # the cache. A spot is the tokens within SPOT of the one that draws most.
-LEAST_ATTENTION = 0.05
+LEAST_ATTENTION = 0.25
 SPOT = 4
+# Less will do if the reply ends in the tokens that lead up to the spot, as a list's next item does.
+# Other faint attention is common in free prose, and each span costs several decode steps.
+LEAD = 3
+LEAST_ATTENTION_AFTER_LEAD = 0.05
 LOOKAHEAD = 6  # the reply is likely to copy so many tokens after a spot, so they must be back too
 TOKENS_PER_STEP = 16384  # a longer index is searched only every few steps
 
@@ -138,14 +142,17 @@ class AttentionRetriever:
         for start, stop in sequence.recalled_ranges(self.span_length):
             missed[start : stop - LOOKAHEAD] = 0
         spot = int(missed.argmax())
-        if missed[max(spot - SPOT, 0) : spot + SPOT + 1].sum() < LEAST_ATTENTION:
+        ids = sequence.ids.array
+        follows_lead = np.array_equal(ids[spot - LEAD : spot], ids[-LEAD:])
+        least = LEAST_ATTENTION_AFTER_LEAD if follows_lead else LEAST_ATTENTION
+        if missed[max(spot - SPOT, 0) : spot + SPOT + 1].sum() < least:
             return {}
 
         start = max(spot - self.span_length // 4, sequence.num_leading)
         start = min(start, sequence.seen - self.span_length)
         if start in sequence.recalled:
             return {}
-        if not has_id(sequence.ids.array[start : start + self.span_length]).all():
+        if not has_id(ids[start : start + self.span_length]).all():
             return {}
         drawn = [attention[old : old + self.span_length].sum() for old in sequence.recalled]
         return {place_to_fill(drawn, places): start}
