@@ -19,7 +19,7 @@ from ..layout import Group, Role, StateTensor
 from ..policies.eviction import eviction_kinds
 from ..report import Report
 from ..runtime import Cache, EncoderKV, Engine, InputEmbeddings, Job
-from .numerics import OtherRounding, arithmetic, verify_numerics
+from .numerics import arithmetic, other_rounding, verify_numerics
 from .rewriting import exact_length, random_tokens, stepwise_logits
 
 # A sequence's first eviction may take time with the square of the budget, so it is tried only up to
@@ -35,7 +35,7 @@ class Expected(NamedTuple):
 
     model: str  # the model's name, for messages
     logits: Tensor
-    rounded: Tensor  # the same logits under `OtherRounding`, which shows the model's own noise
+    rounded: Tensor  # the same logits under `other_rounding`, which shows the model's own noise
     noise: torch.dtype  # the type whose rounding to expect
     # The positions that an eviction keeps, by the number of the group of heads, and by whether
     # it is the sequence's first eviction.
@@ -60,7 +60,7 @@ def expect(engine: Engine, report: Report, evictions: bool = True) -> Expected:
     has_levels = report.kv_bits or report.weight_bits
     own = torch.bfloat16 if has_levels else getattr(torch, engine.layout.dtype)
     noise = arithmetic(own, engine.device.name)
-    with OtherRounding(noise):
+    with other_rounding(noise):
         rounded = _logits(engine)
     # Groups of heads that evict in the same way are tried only once.
     kinds = {kind: key for key, kind in eviction_kinds(engine.layout).items() if evictions}

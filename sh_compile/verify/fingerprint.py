@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from ..layout import LogitFingerprint
 from ..passes import facts, whole_sequence
-from .numerics import NOISES, OtherRounding
+from .numerics import NOISES, other_rounding
 
 TOKENS = 12
 ENTRIES = 4  # of the vocabulary, for each token
@@ -31,7 +31,7 @@ def logit_fingerprint(step: fx.GraphModule, dtype: torch.dtype) -> LogitFingerpr
         return torch.where(picked.abs() < BARRED_FROM, picked, 0)
 
     logits = some_logits()
-    with OtherRounding(dtype):
+    with other_rounding(dtype):
         rounded = some_logits()
     noise = NOISES * (rounded - logits).abs().median()
     tolerance = max(noise, LEAST_NOISE * logits.abs().max())

@@ -8,12 +8,15 @@ then run again with its last bits disturbed. How far that moves its logits is th
 *noise*, and a few times that much passes too.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..frontend import patches
 
 # The error that always passes. The 16-bit types round every intermediate result, and round
 # differently for a few tokens than for a whole sequence. float64 is allowed as much as float32,
@@ -69,12 +72,12 @@ def verify_numerics(
     """Return a sentence on how the logits differ, or None if rounding explains the difference.
 
     ``again`` runs the original once more, and returns what ``expected`` holds. It is called under
-    ``OtherRounding``, to measure the model's noise, and only if the fixed tolerance is exceeded.
+    ``other_rounding``, to measure the model's noise, and only if the fixed tolerance is exceeded.
     """
     error = logit_error(actual, expected, dtype)
     allowed = TOLERANCES[dtype]
     if again is not None and allowed < error <= MOST_TOLERANCES * allowed:
-        with OtherRounding(dtype):
+        with other_rounding(dtype):
             rounded = again()
         allowed = max(allowed, NOISES * logit_error(rounded, expected, dtype))
     if error <= allowed:
@@ -83,12 +86,19 @@ def verify_numerics(
     return f"logits differ from the original's by {scale}"
 
 
-class OtherRounding(TorchDispatchMode):
-    """Disturbs each matmul's result and each softmax's input by up to its last bit.
+@contextlib.contextmanager
+def other_rounding(dtype: torch.dtype) -> Iterator[None]:
+    """Disturb each matmul's result and each softmax's input by up to its last bit.
 
     Another kernel, which sums in another order, would differ by about that much.
     """
+    # Dynamo would give up for good on any function that it met under a dispatch mode.
+    with patches.without_torch_compile(), _OtherRounding(dtype):
+        yield
 
+
+class _OtherRounding(TorchDispatchMode):
+    supports_higher_order_operators = True  # such as flex_attention, which is left as it is
     MATMULS = "mm", "addmm", "bmm", "baddbmm"
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -97,7 +107,7 @@ class OtherRounding(TorchDispatchMode):
         self.seeded = torch.Generator().manual_seed(0)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = op.overloadpacket.__name__
+        name = getattr(op, "overloadpacket", op).__name__
         if name.endswith("softmax"):
             args = self._moved(args[0]), *args[1:]
         result = op(*args, **(kwargs or {}))
