@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from systems import Workload, load
+from workload import Workload, load
 
 
 class Machine(NamedTuple):

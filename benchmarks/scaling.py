@@ -18,7 +18,8 @@ import numpy as np
 import torch
 import transformers
 from speed import HERE, WORKLOADS
-from systems import load, peak_bytes, through_generate, timed
+from systems import peak_bytes, through_generate, timed
+from workload import load
 
 import sh_compile
 from sh_compile.compiler import CompileOptions, Program, analyse

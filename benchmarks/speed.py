@@ -23,8 +23,9 @@ import peers
 import torch
 from limits import Limit, Machine, best_possible, measure_machine
 from quality import paragraphs
-from systems import RANDOM_8B, SYSTEMS, Workload, load
+from systems import SYSTEMS
 from turns import Timed, take_turns
+from workload import RANDOM_8B, Workload, load
 
 from sh_compile.cli.text import read_text
 from sh_compile.files import write_json
