@@ -89,15 +89,19 @@ SECTIONS = {
 class Bench:
     """One model, and the systems that are made of it."""
 
-    def __init__(self, name: str, device: str) -> None:
+    def __init__(self, name: str, device: str, by_ids: bool = False) -> None:
         self.name = name
+        self.by_ids = by_ids
         self.model = load_model(name, torch.float32).to(device)
         self.prompt_format = PromptFormat(load_tokenizer(name))
         self.ours = functools.cache(self._build)
 
     @functools.cached_property
     def program(self) -> Program:
-        return analyse(self.model)
+        program = analyse(self.model)
+        if self.by_ids:
+            vars(program)["retrieval_heads"] = None  # as if none had been found
+        return program
 
     def _build(self, system: str) -> BudgetedModel:
         settings = {"backend": "eager"} | (OURS | QUANTIZED)[system]
@@ -189,9 +193,10 @@ class Job(NamedTuple):
     systems: Sequence[str]
     document: Document
     device: str
+    by_ids: bool
 
     def run(self) -> None:
-        bench = bench_for(self.section.model, self.device)
+        bench = bench_for(self.section.model, self.device, self.by_ids)
         if self.systems == [KVZIP]:
             scores = bench.kvzip(self.document)
         else:
@@ -205,8 +210,9 @@ def jobs_of(name: str, args: argparse.Namespace) -> Iterator[Job]:
     apart = [section.systems] if section.task == "summary" else [[s] for s in section.systems]
     for number, document in enumerate(documents_of(section, args)):
         for systems in apart:
-            path = RESULTS / f"{name}.{number}.{section.systems.index(systems[0])}.json"
-            yield Job(path, section, systems=systems, document=document, device=args.device)
+            search = "ids" if args.by_ids else "attention"
+            path = RESULTS / f"{name}.{search}.{number}.{section.systems.index(systems[0])}.json"
+            yield Job(path, section, systems, document, device=args.device, by_ids=args.by_ids)
 
 
 def main() -> None:
@@ -215,6 +221,7 @@ def main() -> None:
     parser.add_argument("--squad", required=True)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--by-ids", action="store_true", help="search without retrieval heads")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     args = parser.parse_args()
     RESULTS.mkdir(parents=True, exist_ok=True)

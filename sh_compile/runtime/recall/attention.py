@@ -27,7 +27,7 @@ SPOT = 4
 LEAD = 3
 LEAST_ATTENTION_AFTER_LEAD = 0.05
 LOOKAHEAD = 6  # the reply is likely to copy so many tokens after a spot, so they must be back too
-TOKENS_PER_STEP = 16384  # a longer index is searched only every few steps
+TOKENS_PER_STEP = 4096  # a longer index is searched only every few steps, so a step costs no more
 
 
 class AttentionRetriever:
