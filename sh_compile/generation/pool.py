@@ -57,10 +57,7 @@ class CachePool(Batch):
         length, kind = self._stops[0]
         if not self.engine.prefill_chunk(cache, prompt[:length]):
             room = self.engine.executor.room(cache.sequences[0])
-            tokens = prompt[cache.seen[0] : length][:room]
-            # A lone token is padded, so that it takes the graph of all other prefill steps.
-            padded = np.append(tokens, -1)[None, : max(len(tokens), 2)]
-            self.engine.feed(cache, padded, padded >= 0, keep=1)
+            self.engine.extend(cache, [prompt[cache.seen[0] : length][:room]])
         if cache.seen[0] == length:
             self._stops.popleft()
             self._keep(cache, kind, self._prefilling_salt)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..runtime import join_ranges
 from .output import FREE_TEXT, OutputFormat, ToolCall
 from .params import SamplingParams
 from .stopping import FinishReason
@@ -52,13 +53,7 @@ class CacheUse(NamedTuple):
 
     def updated(self, evicted: int, spans: list[tuple[int, int]]) -> "CacheUse":
         """Add the spans that are back now. Those that touch or overlap are joined."""
-        joined: list[tuple[int, int]] = []
-        for start, stop in sorted({*self.recalled, *spans}):
-            if joined and start <= joined[-1][1]:
-                joined[-1] = joined[-1][0], max(stop, joined[-1][1])
-            else:
-                joined.append((start, stop))
-        return CacheUse(evicted, tuple(joined))
+        return CacheUse(evicted, tuple(join_ranges([*self.recalled, *spans])))
 
 
 class TokenOutput(NamedTuple):

@@ -21,7 +21,7 @@ from .engine import Engine
 from .pins import Pin, pin_per_row
 from .recall import Retriever, SimHashTable, retriever_for
 from .runner import Job, Runner, State, StepOutput
-from .sequence import Sequence
+from .sequence import Sequence, join_ranges
 from .stored import open_engine, store_engine
 from .tokens import has_id, hash_tokens, shared_length
 from .weights import Weights

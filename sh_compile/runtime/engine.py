@@ -114,7 +114,7 @@ class Engine:
     def rewind(self, cache: Cache, lengths: list[int]) -> None:
         """Shorten each row that is longer than ``lengths``, by prefilling its text again."""
         self.watch.check_step()
-        rewind(cache, lengths, self._extend, margin=round(self.unsharded.mean_budget) // 2)
+        rewind(cache, lengths, self.extend, margin=round(self.unsharded.mean_budget) // 2)
 
     # Generating.
 
@@ -182,7 +182,7 @@ class Engine:
         room = self.executor.room(cache.sequences[0])
         if len(pending) <= room:
             return False
-        self._extend(cache, [pending[:room]])
+        self.extend(cache, [pending[:room]])
         return True
 
     def prefill(
@@ -198,7 +198,7 @@ class Engine:
             if recalling:  # the other rows go along up to their last tokens
                 pending = zip(prompts, cache.seen, stops, strict=True)
                 before = [prompt[:-1][seen:stop] for prompt, seen, stop in pending]
-                self._extend(cache, before, embeddings)
+                self.extend(cache, before, embeddings)
                 self.recaller.recall_for_prompts(cache, recalling)
 
         remainders = [prompt[seen:] for prompt, seen in zip(prompts, cache.seen, strict=True)]
@@ -281,6 +281,14 @@ class Engine:
                 show_rest(max(map(len, rows)))
             return result
 
+    def extend(
+        self, cache: Cache, tokens: list[np.ndarray], embeddings: InputEmbeddings = NO_EMBEDDINGS
+    ) -> None:
+        """Add each row's tokens, of which there may be none, and drop the logits."""
+        if any(len(row) for row in tokens):
+            padded = pad_rows(tokens, min_width=2, filler=-1)
+            self.feed(cache, padded, padded >= 0, keep=1, embeddings=embeddings)
+
     # The parts of `prepare`.
 
     def _fork(self, cache: Cache, sources: list[int], prompts: list[np.ndarray]) -> Cache:
@@ -334,14 +342,6 @@ class Engine:
         return self.recaller.recall_point(sequence, prompt)
 
     # The parts of `feed`.
-
-    def _extend(
-        self, cache: Cache, tokens: list[np.ndarray], embeddings: InputEmbeddings = NO_EMBEDDINGS
-    ) -> None:
-        """Add each row's tokens, of which there may be none, and drop the logits."""
-        if any(len(row) for row in tokens):
-            padded = pad_rows(tokens, min_width=2, filler=-1)
-            self.feed(cache, padded, padded >= 0, keep=1, embeddings=embeddings)
 
     def _decode_step(self, cache: Cache, tokens: list[np.ndarray]) -> Array:
         """Run a step of at most one token a row, and return a copy of each row's logits."""

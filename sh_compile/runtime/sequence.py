@@ -95,13 +95,7 @@ class Sequence:
 
     def recalled_ranges(self, span_length: int) -> list[tuple[int, int]]:
         """Return the (start, stop) of the recalled spans in order, and join those that touch."""
-        ranges: list[tuple[int, int]] = []
-        for start in sorted(self.recalled):
-            if ranges and start <= ranges[-1][1]:
-                ranges[-1] = ranges[-1][0], start + span_length
-            else:
-                ranges.append((start, start + span_length))
-        return ranges
+        return join_ranges((start, start + span_length) for start in self.recalled)
 
     def extended(self, tokens: np.ndarray, features: Features | None = None) -> Sequence:
         """Return the sequence after a step has added new tokens to it."""
@@ -127,6 +121,17 @@ class Sequence:
     def emptied(self) -> Sequence:
         """Return a sequence without tokens that has the same pin and encoder input."""
         return Sequence(pinned=self.pinned, encoder_kv=self.encoder_kv)
+
+
+def join_ranges(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Sort (start, stop) pairs, and join those that touch or overlap."""
+    joined: list[tuple[int, int]] = []
+    for start, stop in sorted(ranges):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(stop, joined[-1][1])
+        else:
+            joined.append((start, stop))
+    return joined
 
 
 def recall_mismatch(sequences: Iterable[Sequence], made_with: Layout, ours: Layout) -> str | None:
