@@ -1,6 +1,6 @@
 """The largest batch and its decode speed on one GPU, beside stock transformers.
 
-    python benchmarks/gpu.py [--tokens 32768] [--budget 4096] [--kv-bits 8] [--output FILE]
+    python benchmarks/gpu.py [--tokens 32768] [--budget 4096] [--kv-bits 8] [--profile]
 
 The model is a random one of Llama-3-8B's shape, in bfloat16, so nothing is downloaded. Each system
 prefills one prompt, copies its cache to as many rows as memory allows, and decodes greedily. Each
@@ -8,9 +8,10 @@ token is read on the CPU, as a server would read it.
 """
 
 import argparse
+import contextlib
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -38,6 +39,7 @@ TINY = {
     "num_key_value_heads": 2,
 }
 STOCK_STEPS = 16
+PROFILED_KERNELS = 30
 
 Decode = Callable[[Tensor], Tensor]  # ids [rows, 1] -> logits [rows, 1, vocabulary]
 
@@ -69,9 +71,18 @@ class Result:
         )
 
 
+@contextlib.contextmanager
+def timed(title: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    torch.cuda.synchronize()
+    print(f"  {title}: {time.perf_counter() - start:.1f} s", flush=True)
+
+
 def stock(model: PreTrainedModel, prompt: Tensor) -> System:
     """The prompt's cache waits on the CPU, where it takes no row's place."""
-    prefilled = model(prompt, logits_to_keep=1).past_key_values
+    with timed("prefill"):
+        prefilled = model(prompt, logits_to_keep=1).past_key_values
     layers = [(layer.keys.cpu(), layer.values.cpu()) for layer in prefilled.layers]
 
     def start_batch(rows: int) -> Decode:
@@ -87,9 +98,13 @@ def stock(model: PreTrainedModel, prompt: Tensor) -> System:
 
 def ours(model: PreTrainedModel, prompt: Tensor, budget: int, kv_bits: int | None) -> System:
     """The timed steps are two chunks, so they include their share of evictions."""
-    lm = sh_compile.transform(model, budget, kv_bits=kv_bits)
+    with timed("transform"):
+        lm = sh_compile.transform(model, budget, kv_bits=kv_bits)
     print(lm.report, flush=True)
-    prefilled = lm(prompt, logits_to_keep=1).cache
+    with timed("the first prefill, which compiles"):
+        lm(prompt[:, : budget + 4 * lm.report.chunk], logits_to_keep=1)
+    with timed("prefill"):
+        prefilled = lm(prompt, logits_to_keep=1).cache
 
     def start_batch(rows: int) -> Decode:
         cache = prefilled.select_rows([0] * rows)
@@ -98,7 +113,7 @@ def ours(model: PreTrainedModel, prompt: Tensor, budget: int, kv_bits: int | Non
     return System(start_batch, lm.report.cache_bytes, 2 * lm.report.chunk)
 
 
-def seconds_a_step(system: System, rows: int) -> float:
+def seconds_a_step(system: System, rows: int, with_profile: bool) -> float:
     decode = system.start_batch(rows)
     ids = torch.arange(rows, device="cuda")[:, None]
 
@@ -111,20 +126,37 @@ def seconds_a_step(system: System, rows: int) -> float:
         if not logits.isfinite().all():
             raise RuntimeError("the logits are not finite")
 
-    take(3)  # which compile and capture
+    with timed("the first steps, which compile and capture"):
+        take(3)
     start = time.perf_counter()
     take(system.steps)
-    return (time.perf_counter() - start) / system.steps
+    seconds = (time.perf_counter() - start) / system.steps
+    print(f"  {rows} rows: {1000 * seconds:.1f} ms a step", flush=True)
+    if with_profile:
+        print_profile(take, system.steps // 2)
+    return seconds
 
 
-def measure(system: System, weight_bytes: int, most_rows: int) -> Result:
+def print_profile(take: Callable[[int], None], steps: int) -> None:
+    """Show the kernels in which the GPU spends so many steps."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        take(steps)
+    kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)
+    total = sum(kernel.device_time_total for kernel in kernels)
+    print(f"  {total / steps / 1000:7.2f} ms a step in all kernels")
+    for kernel in kernels[:PROFILED_KERNELS]:
+        milliseconds = kernel.device_time_total / steps / 1000
+        print(f"  {milliseconds:7.2f} ms in {kernel.count / steps:6.1f} calls: {kernel.key[:120]}")
+
+
+def measure(system: System, weight_bytes: int, most_rows: int, with_profile: bool) -> Result:
     """Start from the rows that the free memory could hold, and go down until all steps run."""
     release_memory()
     free, _ = torch.cuda.mem_get_info()
     rows = min(free // system.row_bytes, most_rows)
     while rows:
         try:
-            seconds = seconds_a_step(system, rows)
+            seconds = seconds_a_step(system, rows, with_profile)
         except torch.OutOfMemoryError:
             print(f"  {rows} rows do not fit", flush=True)
         else:
@@ -161,6 +193,7 @@ def main() -> None:
     parser.add_argument("--budget", type=int, default=4096)
     parser.add_argument("--kv-bits", type=int, choices=(8, 4))
     parser.add_argument("--most-rows", type=int, default=4096)
+    parser.add_argument("--profile", action="store_true", help="list the kernels' times too")
     parser.add_argument("--tiny", action="store_true", help="a tiny model, to test this script")
     parser.add_argument("--output", type=Path, help="a JSON file, written after each system")
     args = parser.parse_args()
@@ -182,7 +215,7 @@ def main() -> None:
     }
     results = {}
     for name, prefill in systems.items():
-        results[name] = measure(prefill(), weight_bytes, args.most_rows)
+        results[name] = measure(prefill(), weight_bytes, args.most_rows, args.profile)
         print(f"{name}: {results[name]}", flush=True)
         if args.output:
             write_json(args.output, {name: asdict(result) for name, result in results.items()})

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 TESTS = ["tests/gpu"]
 TESTS_SHARE = 0.5  # of the time. The benchmark gets all that is left.
 SPARE_SECONDS = 15
-MOST_WORKERS = 8
+MOST_WORKERS = 16
 DESCRIBE = """
 import importlib.metadata, torch
 for package in importlib.metadata.distributions():
@@ -60,7 +60,7 @@ def pytest_arguments(results):
     arguments += ["--continue-on-collection-errors", "-p", "tests.gpu.results"]
     arguments += [f"--results={results}"]
     if importlib.util.find_spec("xdist"):
-        workers = min(max(len(os.sched_getaffinity(0)) // 2, 1), MOST_WORKERS)
+        workers = min(max(len(os.sched_getaffinity(0)) - 1, 1), MOST_WORKERS)
         arguments += [f"--numprocesses={workers}", "--maxschedchunk=1"]  # which keeps their order
     return arguments
 
@@ -81,7 +81,7 @@ def main():
         sys.exit(f"torch cannot use a GPU here: see {folder / 'environment.txt'}")
     tests = pytest_arguments(folder / "results.txt")
     passed = run_stage(tests, folder / "pytest.txt", TESTS_SHARE * left())
-    benchmark = ["benchmarks/gpu.py", "--output", folder / "benchmark.json"]
+    benchmark = ["benchmarks/gpu.py", "--profile", "--output", folder / "benchmark.json"]
     measured = run_stage(benchmark, folder / "benchmark.txt", left())
     for name in ("pytest.txt", "benchmark.txt"):
         print(*(folder / name).read_text().splitlines()[-12:], sep="\n")
