@@ -39,6 +39,7 @@ TINY = {
     "num_key_value_heads": 2,
 }
 STOCK_STEPS = 16
+WARM_UP_TOKENS = 512
 PROFILED_KERNELS = 30
 
 Decode = Callable[[Tensor], Tensor]  # ids [rows, 1] -> logits [rows, 1, vocabulary]
@@ -81,6 +82,7 @@ def timed(title: str) -> Iterator[None]:
 
 def stock(model: PreTrainedModel, prompt: Tensor) -> System:
     """The prompt's cache waits on the CPU, where it takes no row's place."""
+    model(prompt[:, :WARM_UP_TOKENS], logits_to_keep=1)
     with timed("prefill"):
         prefilled = model(prompt, logits_to_keep=1).past_key_values
     layers = [(layer.keys.cpu(), layer.values.cpu()) for layer in prefilled.layers]
@@ -96,8 +98,13 @@ def stock(model: PreTrainedModel, prompt: Tensor) -> System:
     return System(start_batch, row_bytes, STOCK_STEPS)
 
 
-def ours(model: PreTrainedModel, prompt: Tensor, budget: int, kv_bits: int | None) -> System:
-    """The timed steps are two chunks, so they include their share of evictions."""
+def ours(
+    model: PreTrainedModel, prompt: Tensor, budget: int, kv_bits: int | None
+) -> tuple[System, System]:
+    """Return ``lm(...)``, which only evicts, and the decoding of ``generate``, which recalls too.
+
+    The timed steps are whole chunks, so they include their share of evictions.
+    """
     with timed("transform"):
         lm = sh_compile.transform(model, budget, kv_bits=kv_bits)
     print(lm.report, flush=True)
@@ -106,11 +113,18 @@ def ours(model: PreTrainedModel, prompt: Tensor, budget: int, kv_bits: int | Non
     with timed("prefill"):
         prefilled = lm(prompt, logits_to_keep=1).cache
 
-    def start_batch(rows: int) -> Decode:
+    def start_evicting(rows: int) -> Decode:
         cache = prefilled.select_rows([0] * rows)
         return lambda ids: lm(ids, cache=cache).logits
 
-    return System(start_batch, lm.report.cache_bytes, 2 * lm.report.chunk)
+    def start_recalling(rows: int) -> Decode:
+        cache = prefilled.select_rows([0] * rows)
+        return lambda ids: lm.engine.decode(cache, ids[:, 0].tolist())[:, None]
+
+    return (
+        System(start_evicting, lm.report.cache_bytes, 2 * lm.report.chunk),
+        System(start_recalling, lm.report.cache_bytes, lm.report.chunk),
+    )
 
 
 def seconds_a_step(system: System, rows: int, with_profile: bool) -> float:
@@ -209,17 +223,20 @@ def main() -> None:
     table = model.get_input_embeddings().weight  # of which a step reads only a few rows
     weight_bytes = sum(weight.nbytes for weight in model.parameters() if weight is not table)
 
-    systems = {
-        "stock": lambda: stock(model, prompt),
-        "ours": lambda: ours(model, prompt, args.budget, args.kv_bits),
-    }
     results = {}
-    for name, prefill in systems.items():
-        results[name] = measure(prefill(), weight_bytes, args.most_rows, args.profile)
+
+    def record(name: str, system: System, most_rows: int, with_profile: bool) -> None:
+        results[name] = measure(system, weight_bytes, most_rows, with_profile)
         print(f"{name}: {results[name]}", flush=True)
         if args.output:
             write_json(args.output, {name: asdict(result) for name, result in results.items()})
+
+    record("stock", stock(model, prompt), args.most_rows, with_profile=False)
+    evicting, recalling = ours(model, prompt, args.budget, args.kv_bits)
+    record("ours", evicting, args.most_rows, args.profile)
     compare(results["ours"], results["stock"])
+    record("recalling", recalling, results["ours"].largest_batch, with_profile=False)
+    compare(results["recalling"], results["stock"])
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from torch._dynamo.backends.registry import register_backend
 
 from sh_compile.backends.torch import cuda_graphs
 from sh_compile.backends.torch.blocks import CompiledBlock
-from sh_compile.backends.torch.cuda_graphs import DecodeGraphs
+from sh_compile.backends.torch.cuda_graphs import StepGraphs
 from sh_compile.backends.torch.uploads import upload
 from sh_compile.ops.experts import NOBODY, grouped_linear
 
@@ -48,7 +48,7 @@ def test_uploads_keep_their_values_while_the_device_is_behind():
 
 
 def test_each_step_is_taken_once_and_its_logits_outlast_the_next():
-    graphs = DecodeGraphs(GPU, [])
+    graphs = StepGraphs(GPU, [])
     first, second = zeros(), zeros()
     logits = [graphs.run(add, [np.array([1, 2])], [state])[0] for state in [first, second] * 3]
     assert [x.tolist() for x in logits] == [[2, 4], [2, 4], [4, 8], [4, 8], [6, 12], [6, 12]]
@@ -56,7 +56,7 @@ def test_each_step_is_taken_once_and_its_logits_outlast_the_next():
 
 
 def test_a_graph_keeps_no_cache_alive_and_writes_only_to_the_one_that_is_given():
-    graphs = DecodeGraphs(GPU, [])
+    graphs = StepGraphs(GPU, [])
     state = zeros()
     take(graphs, state)
     storage = weakref.ref(state.untyped_storage())
@@ -71,7 +71,7 @@ def test_a_graph_keeps_no_cache_alive_and_writes_only_to_the_one_that_is_given()
 
 def test_weights_that_move_are_read_in_their_new_place():
     weight = torch.nn.Parameter(torch.ones(2, device=GPU))
-    graphs = DecodeGraphs(GPU, [weight])
+    graphs = StepGraphs(GPU, [weight])
     state = zeros()
 
     def scaled(inputs, state):
@@ -84,7 +84,7 @@ def test_weights_that_move_are_read_in_their_new_place():
 
 def test_the_graph_that_was_used_longest_ago_is_dropped(monkeypatch, counted):
     monkeypatch.setattr(cuda_graphs, "MOST_GRAPHS", 2)
-    graphs = DecodeGraphs(GPU, [])
+    graphs = StepGraphs(GPU, [])
     often = zeros()
     others = [zeros() for _ in range(5)]
     with counted() as seen:
@@ -96,7 +96,7 @@ def test_the_graph_that_was_used_longest_ago_is_dropped(monkeypatch, counted):
 
 def test_a_batch_that_grows_does_not_keep_the_memory_of_every_size(monkeypatch):
     monkeypatch.setattr(cuda_graphs, "MOST_SPARE_BYTES", 2**25)
-    graphs = DecodeGraphs(GPU, [])
+    graphs = StepGraphs(GPU, [])
     block = zeros(6)
 
     def hungry(inputs, state):
@@ -113,7 +113,7 @@ def test_a_step_that_cannot_be_captured_runs_all_the_same():
     def waiting(inputs, state):
         return [add(inputs, state)[0] * int(inputs[0][0])]
 
-    graphs = DecodeGraphs(GPU, [])
+    graphs = StepGraphs(GPU, [])
     state = zeros()
     with pytest.warns(UserWarning, match="could not be captured"):
         assert take(graphs, state, step=waiting) == [2, 2]
@@ -124,7 +124,7 @@ def test_a_step_that_cannot_be_captured_runs_all_the_same():
 def test_experts_are_captured_and_follow_a_new_choice():
     rows = torch.randn(5, 8, device=GPU)
     weights = torch.randn(3, 8, 4, device=GPU)
-    graphs = DecodeGraphs(GPU, [weights])
+    graphs = StepGraphs(GPU, [weights])
     for choice in ([0, 0, 0, 0, 0], [2, 1, NOBODY, 1, 0], [1, 2, 2, 2, NOBODY]):
         (result,) = graphs.run(
             lambda inputs, state: [grouped_linear(*state, weights, *inputs)],
@@ -149,7 +149,7 @@ def test_one_thread_captures_at_a_time():
         return add(inputs, state)
 
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: take(DecodeGraphs(GPU, []), zeros(), step=step), range(8)))
+        list(pool.map(lambda _: take(StepGraphs(GPU, []), zeros(), step=step), range(8)))
     assert set(together) == {1}
 
 
@@ -178,5 +178,5 @@ def test_autotuning_in_another_thread_waits_for_a_capture():
         return add(inputs, state)
 
     with ThreadPoolExecutor(1) as pool:
-        take(DecodeGraphs(GPU, []), zeros(), step=step)
+        take(StepGraphs(GPU, []), zeros(), step=step)
     assert [tuning.exception() for tuning in tunings] == [None]

@@ -106,9 +106,9 @@ def test_a_servers_batch_captures_nothing_new_once_warm(name, counted):
         served.finish()
 
     served = Served(shared_on_gpu(name).engine, 3, isolate_failures=False)
-    serve(served, range(8))
+    serve(served, range(20))
     with counted() as seen:
-        serve(served, range(8, 100))
+        serve(served, range(20, 112))
     assert not seen.captures and len(seen.replays) >= 200
 
     on_cpu = Served(transformed(name).engine, 3, isolate_failures=False)

@@ -132,3 +132,14 @@ def test_no_step_allocates_as_much_as_a_layers_keys(name, kv_bits, counted):
     size = max(cache.state[t.name].nbytes for t in keys)
     assert len(seen.captures) == 1
     assert not [event for event in seen.allocations if event.nbytes >= size]
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_the_chunks_of_a_long_prompt_are_replayed(name):
+    lm = on_gpu(name)
+    lm.engine.runner.first_tokens = 0
+    tokens = random_ids(2, 100)
+    logits = lm(tokens.cuda()).logits
+    assert mean_kl(logits.cpu(), transformed(name)(tokens).logits) <= MAX_KL
+    (captured,) = lm.engine.runner.cuda_graphs.captured.values()
+    assert captured.inputs.tensors[0].shape == (2, lm.report.chunk)

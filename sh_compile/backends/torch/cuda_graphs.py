@@ -1,4 +1,4 @@
-"""Runs each decode step as one replay of a CUDA graph.
+"""Runs each decode step, and the steps of a long prompt, as one replay of a CUDA graph.
 
 A graph repeats its kernels on fixed addresses. So it is filed under the addresses and shapes of the
 cache's tensors (the *state*), and serves whichever cache lies exactly there: the same cache after
@@ -10,7 +10,7 @@ import contextlib
 import gc
 import threading
 import warnings
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from ...errors import first_line
 from .uploads import InputBuffer
 
 MOST_GRAPHS = 128  # beyond them, the one that was used longest ago is dropped
+RECURRING = 5  # a step that may never come again is captured once it has come so often
 MOST_SPARE_BYTES = 2**30  # in the graphs' pool, beyond what the largest step added to it
 
 # torch allows one capture at a time in a process, and waiting for the whole device breaks it. So
@@ -38,8 +39,8 @@ class CapturedStep(NamedTuple):
     results: list[Tensor]
 
 
-class DecodeGraphs:
-    """The CUDA graphs of one model's decode steps.
+class StepGraphs:
+    """The CUDA graphs of one model's steps.
 
     They share one pool for their activations and one buffer for their logits, so only one may run
     at a time. Threads take turns to enqueue theirs.
@@ -49,6 +50,7 @@ class DecodeGraphs:
         self.device = device
         self.weights = weights
         self.captured = OrderedDict[object, CapturedStep | None]()  # None if the capture failed
+        self._recent = deque[object](maxlen=MOST_GRAPHS)  # the steps that `recurs` was asked about
         self._lock = threading.Lock()
         self._weight_addresses = [x.data_ptr() for x in weights]
         self._pool = _Pool()
@@ -60,10 +62,7 @@ class DecodeGraphs:
         self, step: StepFunction, inputs: Sequence[np.ndarray], state: Sequence[Tensor]
     ) -> Sequence[Tensor]:
         """Return ``step(inputs, state)``. It must do the same work for all inputs of one shape."""
-        key = (
-            tuple(x.shape for x in inputs),
-            tuple((x.data_ptr(), x.shape, x.stride()) for x in state),
-        )
+        key = _key_of(inputs, state)
         with self._lock:
             self._follow_last_stream()
             self._drop_all_if_weights_moved()
@@ -76,6 +75,15 @@ class DecodeGraphs:
             captured.inputs.upload(inputs)
             captured.graph.replay()
             return [x.clone() for x in captured.results]
+
+    def recurs(self, inputs: Sequence[np.ndarray], state: Sequence[Tensor]) -> bool:
+        """Count a step, and tell whether it has come often enough to be worth a capture."""
+        key = _key_of(inputs, state)
+        with self._lock:
+            if key in self.captured:
+                return True
+            self._recent.append(key)
+            return self._recent.count(key) >= RECURRING
 
     def _follow_last_stream(self) -> None:
         """If the caller's stream has changed, make it wait for the last: buffers are shared."""
@@ -153,10 +161,14 @@ class DecodeGraphs:
         # Until a capture has ended well, torch's generator refuses to draw random numbers.
         _Pool().capture(lambda: torch.zeros(1, device=self.device))
         warnings.warn(
-            f"a decode step could not be captured as a CUDA graph, so it is slower: {reason}",
+            f"a step could not be captured as a CUDA graph, so it is slower: {reason}",
             stacklevel=2,
         )
         return None
+
+
+def _key_of(inputs: Sequence[np.ndarray], state: Sequence[Tensor]) -> object:
+    return tuple(x.shape for x in inputs), tuple((x.data_ptr(), x.shape, x.stride()) for x in state)
 
 
 class _Pool:

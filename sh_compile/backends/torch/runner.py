@@ -31,7 +31,7 @@ from ...policies import Policy
 from ...policies.eviction import Eviction, eviction_kinds
 from ...runtime import Array, State, StepOutput
 from .blocks import CompiledBlock
-from .cuda_graphs import DecodeGraphs, StepFunction
+from .cuda_graphs import StepFunction, StepGraphs
 from .device import TorchDevice
 from .evictor import Evict, Evictor
 from .inductor import check_compiler
@@ -43,6 +43,8 @@ Step = Callable[..., Any]
 
 # A short first prompt is prefilled sooner than Inductor compiles, so these tokens do not wait.
 FIRST_TOKENS = 256
+# With more tokens, a GPU takes longer for a step than the CPU takes to launch its kernels.
+MOST_CAPTURED_TOKENS = 512
 
 
 def check_backend(backend: object) -> None:
@@ -79,11 +81,11 @@ class TorchRunner:
         self.evict = Evictor(layout, evictions, backend, self.device)
         self.lock = threading.Lock()
         self.is_sharded = bool(find(graph, ALL_REDUCE))
-        self.cuda_graphs: DecodeGraphs | None = None
+        self.cuda_graphs: StepGraphs | None = None
         # A captured collective would not notice that another rank has died.
         if self.device.type == "cuda" and backend == "inductor" and not self.is_sharded:
             weights = [*graph.parameters(), *graph.buffers()]
-            self.cuda_graphs = DecodeGraphs(facts(graph).device, weights)
+            self.cuda_graphs = StepGraphs(facts(graph).device, weights)
         self.has_quantized_weights = any(x.dtype == torch.uint8 for x in graph.buffers())
         self.matmul_variant = functools.cache(self._matmul_variant)
         blocks = [block.graph for block in facts(graph).blocks]
@@ -133,7 +135,7 @@ class TorchRunner:
             return _as_results(variant(*uploaded, *resident))
 
         tensors = [state[name] for name in self.names]
-        return self._run(step, inputs, tensors, decodes=inputs.tokens.shape[1] == 1)
+        return self._run(step, inputs, tensors)
 
     def embeddings_step(
         self, inputs: StepInputs[np.ndarray], state: State, extras: OptionalInputs[Array]
@@ -149,24 +151,29 @@ class TorchRunner:
             return _as_results(variant(*step_inputs, *tensors, embeddings, offsets, *encoder_kv))
 
         arrays = [*inputs, extras.vectors, extras.offsets]
-        decodes = inputs.tokens.shape[1] == 1
-        return runner._run(step, arrays, [*tensors, *extras.source], decodes=decodes)
+        return runner._run(step, arrays, [*tensors, *extras.source])
 
     def running(self) -> AbstractContextManager[object]:
         return nullcontext()
 
     def _run(
-        self,
-        step: StepFunction,
-        arrays: Sequence[np.ndarray],
-        resident: Sequence[Tensor],
-        *,
-        decodes: bool,
+        self, step: StepFunction, arrays: Sequence[np.ndarray], resident: Sequence[Tensor]
     ) -> StepOutput:
-        """Upload the arrays, and run the step on them and on tensors that are on the device."""
-        if decodes and self.cuda_graphs is not None:
-            return StepOutput(*self.cuda_graphs.run(step, arrays, resident))
+        """Upload the arrays, and run the step on them and on tensors that are on the device.
+
+        The first array holds the tokens: [rows, tokens].
+        """
+        graphs = self.cuda_graphs
+        if graphs is not None:
+            rows, tokens = arrays[0].shape
+            if tokens == 1 or (self._is_chunk(rows, tokens) and graphs.recurs(arrays, resident)):
+                return StepOutput(*graphs.run(step, arrays, resident))
         return StepOutput(*step(upload(arrays, facts(self.graph).device), resident))
+
+    def _is_chunk(self, rows: int, tokens: int) -> bool:
+        """Tell whether a prefill step is compiled, and of the size that a long prompt repeats."""
+        is_compiled = self.first_tokens < 0
+        return is_compiled and tokens == self.layout.chunk and rows * tokens <= MOST_CAPTURED_TOKENS
 
     def _variant(self, rows: int, tokens: int) -> Step:
         """Return the code for a step of this size.
