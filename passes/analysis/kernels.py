@@ -1,4 +1,4 @@
-"""Which attention sites the kernel for a graph's device can run: C++ on a CPU, Triton on a GPU.
+"""Which attention sites the kernels can run. The C++ one and the Triton one take the same.
 
 A *site* is one attention operation in the graph, usually one for each layer. Once it has a cache,
 it is a ``budgeted_attention`` node. An eviction policy turns the site's attention probabilities
@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from sh_compile.kernels import can_translate
+from sh_compile.kernels import kernels_compute
 from sh_compile.layout import Layout, Role
 from sh_compile.ops.formula import parse, tabulate_heads
 from sh_compile.ops.importance import TRACK_IMPORTANCE, votes_below_uniform
-from ..ir import facts, graphs, origin
+from ..ir import graphs, origin
 from ..ir.nodes import result_number
 
 PROBABILITIES = 1  # among the results of `budgeted_attention`
@@ -29,19 +29,14 @@ class Voting(NamedTuple):
 
 
 def kernel_obstacle(site: Node, layout: Layout) -> str | None:
-    """Name what a ``budgeted_attention`` node has that its device's kernel lacks, if anything."""
-    given = dict[str, Any](site.kwargs)
+    """Name what a ``budgeted_attention`` node has that the kernels lack, if anything."""
     group = origin(site).group
     assert group is not None
-    on_cpu = facts(graphs.owner(site)).device.type == "cpu"
-    voting = find_voting(site)
     obstacles = {
         "float64": layout.stores[group.store].dtype == "float64",
-        "a ring": on_cpu and group.ring,  # a sliding window that overwrites its oldest key
         "an indexer": Role.INDEX_KEYS in group,
-        "a score function": given["score"] != "score" and (on_cpu or not _translates(site)),
-        "sinks": on_cpu and given["normalizer"],  # which need the softmax's log-sum-exp
-        "the policy's own votes": voting is None or (on_cpu and voting.below_uniform),
+        "a score function": site.kwargs["score"] != "score" and not _has_known_formula(site),
+        "the policy's own votes": find_voting(site) is None,
     }
     return next((name for name, is_there in obstacles.items() if is_there), None)
 
@@ -65,9 +60,9 @@ def find_voting(site: Node) -> Voting | None:
     return None
 
 
-def _translates(site: Node) -> bool:
-    """Return whether what a site does to its scores can be written in Triton."""
+def _has_known_formula(site: Node) -> bool:
+    """Return whether the kernels can do what a site does to its scores."""
     given = dict[str, Any](site.kwargs)
     tables = [graphs.attribute(graphs.owner(site), node) for node in given["tables"]]
     formula, added = tabulate_heads(parse(given["score"]), first=len(tables))
-    return can_translate(formula, [*tables, *added])
+    return kernels_compute(formula, [*tables, *added])

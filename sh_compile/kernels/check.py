@@ -11,6 +11,7 @@ from ..ops.nearest import least_gaps
 from ..ops.quantize import encode, quantize_vectors
 from ..ops.quantized_weights import quantize_matrix, quantized_linear
 from . import operators
+from .operands import AttentionOperands, attend_in_aten
 
 
 class Trial(NamedTuple):
@@ -41,41 +42,50 @@ def _agrees(trial: Trial) -> bool:
     )
 
 
+def _attend(**operands: Any) -> tuple[Tensor, ...]:
+    return attend_in_aten(AttentionOperands(**operands))
+
+
 def _trials() -> Iterator[Trial]:
     seeded = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=seeded, dtype=torch.float32)
 
+    for bits, tokens in ((None, 1), (None, 20), (8, 1), (4, 20)):
+        vectors = random(1, 1, 90, 32)
+        stored, *scales = encode(vectors, bits) if bits else [vectors]
+        attention = AttentionOperands(
+            query=random(tokens, 2, 32),
+            query_positions=70 + torch.arange(tokens)[None],
+            keys=[stored],
+            values=[stored],
+            key_scales=scales,
+            value_scales=scales,
+            residuals=None,
+            outliers=None,
+            basis=None,
+            key_positions=torch.arange(90).int()[None, None],
+            bias=random(1, 1, 90),
+            tables=[0.1 * random(2)],
+            tally=random(1, 1, 90, 1),
+            weights=random(1, 1, tokens),
+            fade=None,
+            score="sub(tanh(score), mul(table(0, head), sub(query, key)))",
+            scale=0.2,
+            bits=bits,
+            window=None,
+            span=None,
+            below_uniform=False,
+        )
+        yield Trial(operators.FUSED_ATTENTION, _attend, attention._asdict())
     for bits, tokens in ((8, 1), (4, 20)):
-        packed, scales = encode(random(1, 1, 50, 32), bits)
-        attention = {
-            "query": random(tokens, 2, 32),
-            "query_positions": 30 + torch.arange(tokens)[None],
-            "keys": packed,
-            "values": packed,
-            "key_scales": scales,
-            "value_scales": scales,
-            "residuals": None,
-            "outliers": None,
-            "basis": None,
-            "key_positions": torch.arange(50).int()[None, None],
-            "bias": random(1, 1, 50),
-            "tally": random(1, 1, 50, 1),
-            "weights": random(1, 1, tokens),
-            "fade": None,
-            "scale": 0.2,
-            "bits": bits,
-            "window": 0,
-            "span": 0,
-        }
-        yield Trial(operators.NATIVE_ATTENTION, operators.attend_and_tally, attention)
         weight = quantize_matrix(random(40, 70), bits)
         signs = random(tokens, 70).sign()  # the kernel quantizes x to 8 bits, which is exact here
         linear = {"x": signs, "packed": weight.packed, "scales": weight.scales, "outputs": 40}
         yield Trial(operators.NATIVE_LINEAR, quantized_linear, linear)
-        vectors = {"vectors": random(2, 24), "bits": bits}
-        yield Trial(operators.NATIVE_ENCODE, quantize_vectors, vectors)
+        encoding = {"vectors": random(2, 24), "bits": bits}
+        yield Trial(operators.NATIVE_ENCODE, quantize_vectors, encoding)
     streamed = {"x": random(5, 70), "weight": random(9, 70)}
     yield Trial(operators.NATIVE_STREAMED, operators.streamed, streamed)
     gaps = {

@@ -18,6 +18,8 @@ namespace {
 
 using torch::stable::Tensor;
 using Optional = std::optional<Tensor>;
+using Tensors = std::vector<Tensor>;
+using OptionalInt = std::optional<int64_t>;
 using Sizes = std::initializer_list<int64_t>;
 using Type = torch::headeronly::ScalarType;
 
@@ -63,66 +65,115 @@ void in_turns(int64_t count, int64_t cost_of_one, const Work& work) {
   in_parallel(count, cost_of_one, [&](int64_t, int64_t) { work([&] { return taken++; }); });
 }
 
-Slots slots_of(Tensor& x, Optional& scales, int64_t bits, int64_t rows, int64_t heads, int64_t n) {
+// Vectors of a floating type, in a tensor of these sizes, of which the last is their width.
+Slots float_slots(Tensor& x, Sizes sizes, int64_t of_a_head = 0) {
   const Type type = x.scalar_type();
-  const bool is_float = type == Type::Float || type == Type::Half || type == Type::BFloat16;
-  STD_TORCH_CHECK(bits ? scales && (bits == 4 || bits == 8) : is_float, "unknown kind of slots");
-  const int64_t stored = x.size(3);
+  STD_TORCH_CHECK(
+      type == Type::Float || type == Type::Half || type == Type::BFloat16, "unknown kind of slots");
+  const int64_t width = sizes.end()[-1];
   return {
-      numbers<uint8_t>(x, bits ? Type::Byte : type, {rows, heads, n, stored}),
-      bits == 4             ? Storage::kFourBits
-      : bits == 8           ? Storage::kEightBits
-      : type == Type::Float ? Storage::kFloat32
-      : type == Type::Half  ? Storage::kFloat16
-                            : Storage::kBfloat16,
-      bits == 4 ? 2 * stored : stored,
-      stored * int64_t(x.element_size()),
-      bits ? numbers<uint16_t>(*scales, Type::Half, {rows, heads, n, 1}) : nullptr};
+      .data = numbers<uint8_t>(x, type, sizes),
+      .storage = type == Type::Float  ? Storage::kFloat32
+                 : type == Type::Half ? Storage::kFloat16
+                                      : Storage::kBfloat16,
+      .of_a_head = of_a_head,
+      .width = width,
+      .bytes = width * int64_t(x.element_size())};
 }
 
-std::tuple<Tensor, Tensor> native_attention(
-    Tensor query, Tensor query_positions, Tensor keys, Tensor values, Optional key_scales,
-    Optional value_scales, Optional residuals, Optional outliers, Optional basis,
-    Tensor key_positions, Optional bias, Optional tally, Optional weights, Optional fade,
-    double scale, int64_t bits, int64_t window, int64_t span) {
-  const int64_t B = keys.size(0), H = keys.size(1), S = keys.size(2), T = query_positions.size(1);
-  STD_TORCH_CHECK(H && S && (bits || !outliers), "a head needs slots, and outliers need bits");
+// Runs of keys or values [B, H, S_i, stored width], which must all be stored alike.
+std::vector<Slots> runs_of(Tensors& runs, Tensors& scales, int64_t bits, int64_t B, int64_t H) {
+  STD_TORCH_CHECK(bits == 0 || bits == 4 || bits == 8, "unknown number of bits");
+  STD_TORCH_CHECK(!runs.empty() && (!bits || scales.size() == runs.size()), "wrong runs of slots");
+  const int64_t stored = runs[0].size(3);
+  STD_TORCH_CHECK(stored, "a slot needs numbers");
+  std::vector<Slots> slots;
+  for (size_t run = 0; run < runs.size(); run++) {
+    const int64_t n = runs[run].size(2);
+    if (!bits) {
+      slots.push_back(float_slots(runs[run], {B, H, n, stored}, n));
+      continue;
+    }
+    slots.push_back({
+        .data = numbers<uint8_t>(runs[run], Type::Byte, {B, H, n, stored}),
+        .storage = bits == 4 ? Storage::kFourBits : Storage::kEightBits,
+        .of_a_head = n,
+        .total = B * H * n,
+        .width = stored * 8 / bits,
+        .bytes = stored,
+        .scales = numbers<uint16_t>(scales[run], Type::Half, {B, H, n, 1})});
+  }
+  return slots;
+}
+
+std::vector<Table> tables_of(Tensors& tensors) {
+  constexpr Type kTypes[] = {Type::Float, Type::Half, Type::BFloat16, Type::Long, Type::Bool};
+  std::vector<Table> tables;
+  for (Tensor& x : tensors) {
+    const Type* type = std::find(std::begin(kTypes), std::end(kTypes), x.scalar_type());
+    STD_TORCH_CHECK(type != std::end(kTypes) && x.numel(), "a table has the wrong type or shape");
+    if (!x.is_contiguous()) x = torch::stable::contiguous(x);
+    const auto sizes = x.sizes();
+    const auto kind = Table::Type(type - kTypes);
+    tables.push_back({kind, x.const_data_ptr(), {sizes.begin(), sizes.end()}});
+  }
+  return tables;
+}
+
+std::tuple<Tensor, Tensor, Tensor> fused_attention(
+    Tensor query, Tensor query_positions, Tensors keys, Tensors values, Tensors key_scales,
+    Tensors value_scales, Optional residuals, Optional outliers, Optional basis,
+    Tensor key_positions, Optional bias, Tensors tables, Optional tally, Optional weights,
+    Optional fade, std::string score, double scale, OptionalInt bits, OptionalInt window,
+    OptionalInt span, bool below_uniform) {
+  const int64_t B = query_positions.size(0), T = query_positions.size(1);
+  const int64_t H = keys.empty() ? 0 : keys[0].size(1), S = key_positions.size(2);
+  STD_TORCH_CHECK(H && S && query.size(1) >= H, "a head needs slots and queries");
   const int64_t G = query.size(1) / H, C = tally ? tally->size(3) : 0;
   Attention a{B, T, H, G, S};
-  a.keys = slots_of(keys, key_scales, bits, B, H, S);
-  a.values = slots_of(values, value_scales, bits, B, H, S);
-  a.query = floats(query, {B * T, H * G, a.keys.width});
+  a.keys = runs_of(keys, key_scales, bits.value_or(0), B, H);
+  a.values = runs_of(values, value_scales, bits.value_or(0), B, H);
+  STD_TORCH_CHECK(a.has_all_slots(), "an operand has the wrong type or shape");
+  const int64_t D = a.key_width();
+  a.query = float_slots(query, {B * T, H * G, D});
   a.query_positions = numbers<int64_t>(query_positions, Type::Long, {B, T});
-  a.key_positions = numbers<int32_t>(key_positions, Type::Int, {B, H, S});
+  a.shares_positions = key_positions.size(1) == 1;
+  a.key_positions = numbers<int32_t>(key_positions, Type::Int, {B, a.shares_positions ? 1 : H, S});
   a.bias = floats(bias, {B, H, S});
-  a.scale = scale, a.window = window, a.span = span;
-  if (Optional none; residuals) {
+  a.scale = scale;
+  a.window = window.value_or(0);
+  a.span = span.value_or(0);
+  std::optional<Formula> formula;
+  if (score != "score") a.formula = &formula.emplace(score, tables_of(tables));
+  if (residuals) {
     a.recent = residuals->size(2) - T;
-    a.residuals = slots_of(*residuals, none, 0, B, H, a.recent + T);
-    STD_TORCH_CHECK(a.recent >= 0 && a.residuals.width == a.keys.width, "wrong residuals");
+    STD_TORCH_CHECK(a.recent >= 0, "wrong residuals");
+    a.residuals = float_slots(*residuals, {B, H, a.recent + T, D});
   }
   a.apart = outliers && basis ? basis->size(1) : 0;
   a.outliers = floats(outliers, {B, H, S, a.apart});
-  a.basis = floats(basis, {H, a.apart, a.keys.width});
+  a.basis = floats(basis, {H, a.apart, D});
   STD_TORCH_CHECK(!tally == !weights, "a tally needs weights");
-  a.counters = C, a.weights = floats(weights, {B, C, T});
+  a.counters = C;
+  a.weights = floats(weights, {B, C, T});
+  a.below_uniform = below_uniform;
   const float *old = floats(tally, {B, H, S, C}), *fades = floats(fade, {B, 1, 1, 1});
 
-  const auto output = result({B * T, H * G, a.values.width});
+  const auto output = result({B * T, H * G, a.value_width()});
   const auto counted = result({B, H, S, C});
+  const auto log_sum = result({B * T, H * G});
   const std::unique_ptr<float[]> votes(new float[a.tasks() * a.votes_of_a_task()]);
-  a.output = output.second, a.votes = votes.get();
-  in_turns(a.tasks(), S * a.keys.width, [&](auto next) {
-    Visitor visitor(a);
-    for (int64_t task; (task = next()) < a.tasks();) visitor.run(task);
-  });
+  a.output = output.second;
+  a.log_sum = log_sum.second;
+  a.votes = votes.get();
+  in_turns(a.tasks(), S * D, [&](auto next) { visit_heads(a, next); });
   in_parallel(B * H, S * C * a.tiles(), [&](int64_t head, int64_t end) {
     for (; head < end; head++) {
       const int64_t at = head * S * C;
       count_votes(a, head, old + at, fades ? fades[head / H] : 1, counted.second + at);
     }
   });
-  return {output.first, counted.first};
+  return {output.first, counted.first, log_sum.first};
 }
 
 template <int Bits>
@@ -215,7 +266,7 @@ std::tuple<Tensor, Tensor> native_gaps(Tensor some, Tensor keys, Tensor norms, T
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(sh_compile, CPU, library) {
-  library.impl("native_attention", TORCH_BOX(&native_attention));
+  library.impl("fused_attention", TORCH_BOX(&fused_attention));
   library.impl("native_encode", TORCH_BOX(&native_encode));
   library.impl("native_gaps", TORCH_BOX(&native_gaps));
   library.impl("native_linear", TORCH_BOX(&native_linear));

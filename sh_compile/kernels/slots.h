@@ -1,4 +1,4 @@
-// Reading a cache's vectors as floats, a few slots at a time, however they are stored.
+// Reading a cache's vectors, a block of slots at a time, however they are stored.
 #pragma once
 
 #include "matmul.h"
@@ -11,8 +11,9 @@ enum class Storage { kFloat32, kFloat16, kBfloat16, kEightBits, kFourBits };
 struct Slots {
   const uint8_t* data;
   Storage storage;
-  int64_t width, bytes;    // of one vector
-  const uint16_t* scales;  // float16, one for each slot, if they are quantized
+  int64_t of_a_head, total;  // slots; the total only if they are quantized
+  int64_t width, bytes;      // of one vector
+  const uint16_t* scales;    // float16, one for each slot, if they are quantized
 
   // `count` vectors from `first` on, as rows that are padded to whole lanes in both directions:
   // where they lie if that will do, or else in `buffer`, whose columns past the width stay zero.
@@ -79,6 +80,34 @@ struct Slots {
         store_first(to[row + i] + whole, decode(last, factors[i]), numbers - whole);
       }
     }
+  }
+};
+
+constexpr int64_t kBlockSlots = 64;  // which are converted at a time, and stay in L1
+
+// At most kBlockSlots consecutive slots of one head.
+struct SlotBlock {
+  const Slots& slots;
+  int64_t first, count;
+
+  // Writes kBlockSlots scales, which are zero past the block's end.
+  void read_scales(float* to) const {
+    for (int64_t s = 0; s < kBlockSlots; s += kLanes) {
+      uint16_t halves[kLanes] = {};
+      if (s < count)
+        store(halves, load_first<VectorOf<uint16_t>::type>(slots.scales + first + s, count - s));
+      store(to + s, from_float16(halves));
+    }
+  }
+
+  // The block's bytes, of which kBlockSlots slots and a vector more may be read: where they lie,
+  // or at the end of the tensor in `spare`.
+  const uint8_t* bytes(uint8_t* spare) const {
+    const uint8_t* data = slots.data + first * slots.bytes;
+    const int64_t readable = kBlockSlots * slots.bytes + sizeof(Ints);
+    if ((slots.total - first) * slots.bytes >= readable) return data;
+    std::fill(std::copy_n(data, count * slots.bytes, spare), spare + readable, 0);
+    return spare;
   }
 };
 

@@ -192,4 +192,6 @@ def _read(table: Tensor, index: Sequence[Tensor]) -> Tensor:
     for i, size in zip(index, table.shape, strict=True):
         inside = torch.where(i < 0, i + size, i).clamp(0, size - 1)
         flat = inside if flat is None else flat * size + inside
+    if flat is not None and flat.ndim == 0:  # torch would read its value, which a trace lacks
+        return table.reshape(-1)[flat[None]][0]
     return table.reshape(-1)[flat]

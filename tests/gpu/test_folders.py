@@ -17,9 +17,9 @@ def lowerings(lm):
 def test_it_loads_on_a_cpu_and_its_report_says_what_runs(tmp_path):
     settings = {"kv_bits": 8, "weight_bits": 8}
     on_gpu("gemma2", **settings).save_pretrained(tmp_path)
-    assert "triton_attention" in (tmp_path / "graphs.json").read_text()
+    assert "fused_attention" in (tmp_path / "graphs.json").read_text()
     logits, _ = decoded(sh_compile.load(tmp_path, backend="eager"), steps=4)
     expected, _ = decoded(transformed("gemma2", **settings), steps=4)
     assert mean_kl(logits, expected) <= INPUTS_QUANTIZED
     assert lowerings(sh_compile.load(tmp_path, device="cuda")) == {"Triton kernel"}
-    assert lowerings(sh_compile.load(tmp_path)) == {"ATen, for a folder that was saved from a GPU"}
+    assert lowerings(sh_compile.load(tmp_path)) == {"native kernel"}

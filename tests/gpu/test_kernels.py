@@ -7,9 +7,9 @@ import torch
 
 import sh_compile
 from sh_compile import Plan
-from sh_compile.kernels import TRITON_ATTENTION, TRITON_EXPERT_LINEAR, TRITON_LINEAR
+from sh_compile.kernels import FUSED_ATTENTION, TRITON_EXPERT_LINEAR, TRITON_LINEAR
 from sh_compile.kernels.gpu import attention, check, linear
-from sh_compile.kernels.gpu.operands import attend_in_aten
+from sh_compile.kernels.operands import attend_in_aten
 from sh_compile.ops.quantized_weights import quantize_matrix, quantized_linear
 from sh_compile.policies import H2O, Scissorhands
 from ..kernels import triton_cases
@@ -37,7 +37,7 @@ def unchecked(monkeypatch):
 @pytest.mark.parametrize("name", NAMED_CASES)
 def test_attention_passes_its_check_and_equals_aten(name):
     triton_cases.check_attention(NAMED_CASES[name], "cuda")
-    TRITON_ATTENTION(*on("cuda", attention_operands(NAMED_CASES[name])))
+    FUSED_ATTENTION(*on("cuda", attention_operands(NAMED_CASES[name])))
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.bfloat16, 4), (torch.float16, 8)], ids=str)
@@ -65,22 +65,22 @@ def test_a_row_gets_the_same_bits_in_any_batch():
         keys=[whole.keys[0][1:]],
         values=[whole.values[0][1:]],
     )
-    in_batch = TRITON_ATTENTION(*on("cuda", whole))
-    for ours, expected in zip(TRITON_ATTENTION(*on("cuda", alone)), in_batch, strict=True):
+    in_batch = FUSED_ATTENTION(*on("cuda", whole))
+    for ours, expected in zip(FUSED_ATTENTION(*on("cuda", alone)), in_batch, strict=True):
         assert torch.equal(ours, expected[1:])
 
 
 def test_nan_reaches_the_output_of_its_own_query():
     operands = attention_operands(AttentionCase(formula="soft cap"))
     operands.query[0, 1, 0] = torch.nan
-    output = TRITON_ATTENTION(*on("cuda", operands))[0]
+    output = FUSED_ATTENTION(*on("cuda", operands))[0]
     assert output.isnan().all(-1).tolist() == [[False, True, False, False, False, False]]
 
 
 def test_operands_that_do_not_fit_are_refused():
     operands = on("cuda", attention_operands(AttentionCase()))
     with pytest.raises(RuntimeError, match="bias has the wrong type or shape"):
-        TRITON_ATTENTION(*operands._replace(bias=operands.bias[..., 1:]))
+        FUSED_ATTENTION(*operands._replace(bias=operands.bias[..., 1:]))
     weight = on("cuda", quantize_matrix(torch.ones(5, 64), 8))
     with pytest.raises(RuntimeError, match="packed has the wrong type or shape"):
         TRITON_LINEAR(torch.ones(1, 64, device="cuda"), *weight, 33)
@@ -98,9 +98,9 @@ def test_a_kernel_that_is_slightly_wrong_is_not_used(result, monkeypatch):
     monkeypatch.setattr(attention, "attend_in_triton", wrong)
     operands = on("cuda", attention_operands(AttentionCase()))
     with pytest.warns(UserWarning, match="slower code runs.*differs from ATen"):
-        ours = TRITON_ATTENTION(*operands)
+        ours = FUSED_ATTENTION(*operands)
     torch.testing.assert_close(ours, tuple(attend_in_aten(operands)))
-    TRITON_ATTENTION(*operands)  # which does not warn again
+    FUSED_ATTENTION(*operands)  # which does not warn again
 
 
 @pytest.mark.usefixtures("unchecked")
@@ -115,7 +115,7 @@ def test_each_type_and_each_kind_of_step_is_checked_once(monkeypatch):
         AttentionCase(formula="soft cap"),
     ]
     for case in [*different, AttentionCase(rows=2, heads=3, older=9), AttentionCase(tokens=21)]:
-        TRITON_ATTENTION(*on("cuda", attention_operands(case)))
+        FUSED_ATTENTION(*on("cuda", attention_operands(case)))
     assert len(tried) == len(different)
 
 
@@ -150,10 +150,10 @@ def test_an_unchecked_kernel_is_never_captured():
     expected = attend_in_aten(operands)
     graph = torch.cuda.CUDAGraph()
     with pytest.warns(UserWarning, match="being captured"), torch.cuda.graph(graph):
-        ours = TRITON_ATTENTION(*operands)
+        ours = FUSED_ATTENTION(*operands)
     graph.replay()
     torch.testing.assert_close(ours, tuple(expected))
-    TRITON_ATTENTION(*operands)  # which is checked now, and does not warn
+    FUSED_ATTENTION(*operands)  # which is checked now, and does not warn
 
 
 class Squares(H2O):

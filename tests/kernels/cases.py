@@ -7,84 +7,64 @@ import random
 import sys
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from sh_compile.kernels import encode_by_kernel, operators, rotate_by_kernel
-from sh_compile.kernels.operators import (
-    NATIVE_ATTENTION,
-    NATIVE_GAPS,
-    NATIVE_LINEAR,
-    attend_and_tally,
-)
-from sh_compile.layout import RECENT
+from sh_compile.kernels.operands import attend_in_aten
+from sh_compile.kernels.operators import FUSED_ATTENTION, NATIVE_GAPS, NATIVE_LINEAR
 from sh_compile.ops import quantize, quantized_weights
 from sh_compile.ops.nearest import least_gaps
+from . import triton_cases
+from .formula_cases import check_formula
 
 STORAGES = [torch.float32, torch.float16, torch.bfloat16, 8, 4]
 
 
 def attention_operands(seed):
-    chance = random.Random(seed)
-    torch.manual_seed(seed)
-    storage = STORAGES[seed % len(STORAGES)]
-    pick = chance.choice
-    rows = chance.randint(1, 3)
-    heads = chance.randint(1, 3)
-    group = pick([1, 2, 3, 8, 13])
-    tokens = pick([1, 1, 2, 5, 23, 70])
-    bits = storage if storage in (4, 8) else 0
-    slots = tokens + pick([0, 1, 15, 47, 96 - tokens % 16, 200])
-    width, value_width = (pick([2, 6, 16, 24, 64, 80]) for _ in range(2))
-
-    def stored(width):
-        x = torch.randn(rows, heads, slots, width)
-        return quantize.encode(x, bits) if bits else (x.to(storage), None)
-
-    def maybe(x):
-        return pick([x, None])
-
-    # Older tokens with gaps, the step's own, and free slots.
-    start = torch.randint(400, 2**30, (rows, 1))
-    older = chance.randint(0, slots - tokens)
-    gaps = -1 - torch.rand(rows, heads, 400).argsort(-1)[..., :older]
-    offsets = torch.cat([gaps, torch.arange(slots - older).expand(rows, heads, -1)], -1)
-    keys, key_scales = stored(width)
-    values, value_scales = stored(value_width)
-    apart = pick([0, 2]) if bits else 0
-    counters = pick([0, 1, 1, 7])
-    residuals = 0.1 * torch.randn(rows, heads, RECENT + tokens, width).half()
-    return {
-        "query": torch.randn(heads * group, rows * tokens, width).transpose(0, 1),
-        "query_positions": start + torch.arange(tokens),
-        "keys": keys,
-        "values": values,
-        "key_scales": key_scales,
-        "value_scales": value_scales,
-        "residuals": residuals if bits == 4 else None,
-        "outliers": torch.randn(rows, heads, slots, apart) if apart else None,
-        "basis": torch.randn(heads, apart, width) if apart else None,
-        "key_positions": (start[..., None] + offsets).int(),
-        "bias": maybe(torch.rand(rows, heads, slots)),
-        "tally": torch.rand(rows, heads, slots, counters) if counters else None,
-        "weights": torch.rand(rows, counters, tokens) if counters else None,
-        "fade": maybe(torch.rand(rows, 1, 1, 1)),
-        "scale": pick([1.0, width**-0.5]),
-        "bits": bits,
-        "window": pick([0, 0, 1, 30]),
-        "span": pick([0, 0, 50]),
-    }
+    """Of the kinds that the Triton kernel is tried on."""
+    pick = random.Random(seed).choice
+    widths = [2, 6, 16, 24, 64, 80]
+    case = triton_cases.AttentionCase(
+        storage=STORAGES[seed % len(STORAGES)],
+        rows=pick([1, 2, 3]),
+        heads=pick([1, 2, 3]),
+        group=pick([1, 2, 3, 8, 13, 50]),
+        tokens=pick([1, 1, 2, 5, 23]),
+        older=pick([0, 1, 15, 63, 127, 200]),
+        free=pick([0, 0, 1, 70]),
+        key_width=pick([*widths, 288]),
+        value_width=pick([*widths, 0]),
+        is_ring=pick([False, False, True]),
+        has_bias=pick([False, True]),
+        outliers=pick([0, 2]),
+        counters=pick([0, 1, 1, 7]),
+        fades=pick([False, True]),
+        below_uniform=pick([False, False, True]),
+        formula=pick(["plain"] * 4 + list(triton_cases.FORMULAS)),
+        window=pick([None, None, 1, 30]),
+        span=pick([None, None, 50]),
+        seed=seed,
+    )
+    return triton_cases.attention_operands(case)
 
 
 def check_attention(seed):
     """Against the ATen lowering, in float64."""
     operands = attention_operands(seed)
-    precise = {
-        name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x
-        for name, x in operands.items()
-    }
-    for ours, expected in zip(
-        NATIVE_ATTENTION(**operands), attend_and_tally(**precise), strict=True
-    ):
-        torch.testing.assert_close(ours.double(), expected, rtol=1e-4, atol=1e-4)
+    precise = tree_map_only(
+        torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, operands
+    )
+    expected = attend_in_aten(precise)
+    output, tally, log_sum = (x.double() for x in FUSED_ATTENTION(*operands))
+    # With quantized slots, the kernel may round the queries and the probabilities to 16 bits.
+    close = dict.fromkeys(["rtol", "atol"], 5e-4 if operands.bits else 2e-5)
+    torch.testing.assert_close(output, expected.output, **close)
+    torch.testing.assert_close(log_sum, expected.log_sum, **close)
+    if operands.below_uniform:  # a probability next to the threshold may vote either way
+        differs = ~torch.isclose(tally, expected.tally, rtol=1e-5, atol=1e-5)
+        assert differs.any(-1).sum() <= 1 + 1e-4 * operands.weights.shape[2] * tally[..., 0].numel()
+    else:
+        torch.testing.assert_close(10 * tally, 10 * expected.tally, **close)
 
 
 def check_linear(seed):
@@ -142,12 +122,12 @@ def check_packed(seed):
     torch.testing.assert_close(scales, its_scales, rtol=1e-2, atol=0)
 
 
-CHECKS = check_attention, check_linear, check_streamed, check_gaps, check_packed
+CHECKS = check_attention, check_formula, check_linear, check_streamed, check_gaps, check_packed
+OPERATORS = [x for x in vars(operators).values() if isinstance(x, torch._ops.OpOverload)]
 
 
 def has_kernels():
-    names = [x.name() for name, x in vars(operators).items() if name.startswith("NATIVE_")]
-    return all(torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU") for name in names)
+    return all(torch._C._dispatch_has_kernel_for_dispatch_key(x.name(), "CPU") for x in OPERATORS)
 
 
 if __name__ == "__main__":

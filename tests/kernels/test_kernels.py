@@ -13,9 +13,12 @@ import sh_compile
 from sh_compile import kernels
 from sh_compile.backends.torch import kernels as loading
 from sh_compile.backends.torch.inductor import cpp_compiler
-from sh_compile.kernels.operators import NATIVE_ATTENTION, NATIVE_LINEAR
+from sh_compile.kernels.operands import attend_in_aten
+from sh_compile.kernels.operators import FUSED_ATTENTION, NATIVE_LINEAR
+from sh_compile.ops.formula import parse
 from sh_compile.ops.quantized_weights import quantize_matrix
 from . import cases
+from .triton_cases import AttentionCase, attention_operands
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
@@ -80,7 +83,7 @@ def test_threads_and_neighbours_change_no_bit():
         for threads in (1, 3):
             torch.set_num_threads(threads)
             results.append(
-                [NATIVE_LINEAR(x, *weight, 256), *(NATIVE_ATTENTION(**o) for o in operands)]
+                [NATIVE_LINEAR(x, *weight, 256), *(FUSED_ATTENTION(*o) for o in operands)]
             )
     finally:
         torch.set_num_threads(before)
@@ -96,17 +99,83 @@ def test_a_flaw_reaches_the_result_of_its_own_row(flaw):
     assert finite.tolist() == [[True] * 5, [False] * 5, [True] * 5]
     for seed in range(20):
         operands = cases.attention_operands(seed)
-        operands["query"][0, 0, 0] = flaw
-        finite = NATIVE_ATTENTION(**operands)[0].isfinite().flatten(0, 1)
+        operands.query[0, 0, 0] = flaw
+        finite = FUSED_ATTENTION(*operands)[0].isfinite().flatten(0, 1)
         assert finite[1:].all() and (not finite[0].any() or flaw == torch.inf)
 
 
 def test_operands_that_do_not_fit_are_refused():
     operands = cases.attention_operands(0)
     with pytest.raises(RuntimeError, match="wrong type or shape"):
-        NATIVE_ATTENTION(**operands | {"key_positions": operands["key_positions"][..., 1:]})
+        FUSED_ATTENTION(*operands._replace(key_positions=operands.key_positions[..., 1:]))
     with pytest.raises(RuntimeError, match="wrong type or shape"):
         NATIVE_LINEAR(torch.ones(1, 64), *quantize_matrix(torch.ones(5, 64), 8), 33)
+
+
+@pytest.mark.parametrize("part", ["key_scales", "value_scales"])
+def test_a_flaw_in_a_quantized_slot_reaches_the_result(part):
+    operands = attention_operands(AttentionCase(storage=8))
+    getattr(operands, part)[0][0, 0, 3] = torch.nan
+    finite = FUSED_ATTENTION(*operands)[0].isfinite()
+    assert not finite[0, :3].any() and finite[0, 3:].all()
+
+
+@pytest.mark.parametrize("width", [64, 576])
+def test_the_largest_sums_of_integers_do_not_overflow(width):
+    operands = attention_operands(AttentionCase(storage=8, key_width=width, value_width=0))
+    operands.query.fill_(0.01)
+    operands.keys[0].fill_(255)
+    operands.key_scales[0].fill_(0.01)
+    operands.bias.zero_()
+    expected = tuple(attend_in_aten(operands))
+    torch.testing.assert_close(FUSED_ATTENTION(*operands), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_many_faint_slots_beside_a_strong_one_keep_their_share():
+    """Each has too little of the attention to show in 16 bits, but together they have 3%."""
+    operands = attention_operands(AttentionCase(storage=8, older=8000))
+    operands.query_positions.add_(8000)
+    operands.query.zero_()
+    operands.bias.zero_()
+    operands.bias[..., 0] = 12.5
+    operands.values[0][:, :, 1:] = 255
+    expected = attend_in_aten(operands).output
+    torch.testing.assert_close(FUSED_ATTENTION(*operands)[0], expected, rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    "score",
+    [
+        "",
+        "add(score",
+        "add(score, key))",
+        "log(score)",
+        "add(score, length)",
+        "add(score, 1e)",
+        "add(score, table(1, key))",
+        "add(score, table(0, key, key))",
+        "add(score, table(0, score))",
+        "neg(" * 1000 + "score" + ")" * 1000,
+    ],
+    ids=lambda score: score[:30],
+)
+def test_a_damaged_formula_is_refused(score):
+    operands = cases.attention_operands(0)._replace(score=score, tables=[torch.ones(3)])
+    with pytest.raises(RuntimeError, match="cannot compute this score formula"):
+        FUSED_ATTENTION(*operands)
+
+
+@pytest.mark.parametrize(
+    ("score", "is_computed"),
+    [
+        ("add(score, table(0, key))", True),
+        ("add(score, mul(float(table(0, head)), key))", True),
+        ("add(score, mul(table(0, head), key))", False),
+        ("where(gt(table(0, key), 0.1), score, -inf)", False),
+    ],
+)
+def test_arithmetic_in_a_tables_own_16_bits_is_left_to_aten(score, is_computed):
+    assert kernels.kernels_compute(parse(score), [torch.ones(9).bfloat16()]) == is_computed
 
 
 def test_a_kernel_that_is_built_wrongly_is_noticed(monkeypatch):

@@ -5,10 +5,18 @@ import torch
 
 from sh_compile import Plan
 from sh_compile.backends.torch.kernels import load_kernels
+from sh_compile.policies import H2O
 from ..models import transformed
 from ..promises import MAX_KL, assert_close, assert_rows_independent, mean_kl, random_ids
 
 NATIVE = "native kernel"
+
+
+class SquaredVotes(H2O):
+    def votes(self, probabilities, queries):
+        return probabilities.square()
+
+
 CASES = {
     "merge": ("llama", {}, {NATIVE}),
     "no votes": ("nano", {"policy": "window"}, {NATIVE}),
@@ -20,8 +28,12 @@ CASES = {
     ),
     "latents": ("deepseek_v3", {}, {NATIVE}),
     "a window past the budget": ("mistral", {"budget": 6, "policy": "h2o"}, {NATIVE}),
-    "own votes": ("nano", {"policy": "scissorhands"}, {"ATen, for the policy's own votes"}),
-    "sinks": ("gpt_oss", {}, {"ATen, for a ring", "ATen, for sinks"}),
+    "scissorhands": ("llama", {"policy": "scissorhands"}, {NATIVE}),
+    "own votes": ("nano", {"policy": SquaredVotes()}, {"ATen, for the policy's own votes"}),
+    "sinks and rings": ("gpt_oss", {}, {NATIVE}),
+    "soft caps and rings at 4 bits": ("gemma2", {"kv_bits": 4}, {NATIVE}),
+    "BLOOM's ALiBi": ("bloom", {}, {NATIVE}),
+    "MPT's ALiBi": ("mpt", {"kv_bits": 8}, {NATIVE}),
     "float64": ("rotary", {"dtype": torch.float64}, {"ATen, for float64"}),
 }
 
@@ -40,7 +52,7 @@ def test_the_report_says_which_site_has_the_kernel_and_the_logits_stay(case):
     name, settings, expected = CASES[case]
     native, plain = both(name, **settings)
     assert {site.lowering for site in native.report.sites} == expected
-    assert ("native_attention" in native.engine.runner.graph.code) == (NATIVE in expected)
+    assert ("fused_attention" in native.engine.runner.graph.code) == (NATIVE in expected)
     assert all(lowering in str(native.report) for lowering in expected)
     assert mean_kl(*(assert_rows_independent(lm, 96) for lm in (native, plain))) <= MAX_KL
 

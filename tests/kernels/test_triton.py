@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from sh_compile.kernels import can_translate
+from sh_compile.kernels import kernels_compute
 from sh_compile.ops.formula import evaluate, parse, tabulate_heads
 from .triton_cases import FORMULAS
 
@@ -57,7 +57,7 @@ def test_no_build_spills_registers(architecture):
 
 def translates(text):
     formula, per_head = tabulate_heads(parse(text), first=1)
-    return can_translate(formula, [torch.ones(2, 256), *per_head])
+    return kernels_compute(formula, [torch.ones(2, 256), *per_head])
 
 
 @pytest.mark.parametrize("name", FORMULAS)

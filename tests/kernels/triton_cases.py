@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_map_only
 
 from sh_compile.kernels.gpu import attention, linear
-from sh_compile.kernels.gpu.operands import AttentionOperands, attend_in_aten
+from sh_compile.kernels.operands import AttentionOperands, attend_in_aten
 from sh_compile.layout import RECENT
 from sh_compile.ops import quantize
 from sh_compile.ops.experts import NOBODY

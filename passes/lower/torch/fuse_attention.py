@@ -1,26 +1,25 @@
 """Give an attention site and its votes to a kernel, which never writes out the probabilities.
 
-    output, p, _ = budgeted_attention(...)     ->     output, tally = native_attention(..., tally)
+    output, p, _ = budgeted_attention(...)     ->     output, tally, _ = fused_attention(...)
     tally = track_importance(tally, p, ...)
 
 A *site* is one attention in the graph. Its *votes* are what its queries add to each cached key's
-*tally*, by which the eviction policy ranks keys. On a GPU the operator is ``triton_attention``. A
-site that the kernel cannot express stays, for the ATen lowering.
+*tally*, by which the eviction policy ranks keys. A site that the kernels cannot express
+stays, for the ATen lowering.
 """
 
 import operator
 from typing import Any
 
-import torch
 from torch import fx
 from torch.fx import Node
 
-from sh_compile.kernels import NATIVE_ATTENTION, TRITON_ATTENTION
+from sh_compile.kernels import FUSED_ATTENTION
 from sh_compile.layout import Layout
 from sh_compile.ops.attention import BUDGETED_ATTENTION
 from sh_compile.ops.formula import parse, tabulate_heads
 from ...analysis.kernels import PROBABILITIES, Voting, find_voting, kernel_obstacle
-from ...ir import Emitter, before, facts, graphs, origin
+from ...ir import Emitter, before, graphs, origin
 from ...ir.nodes import result_number
 
 
@@ -37,9 +36,8 @@ def _fuse(gm: fx.GraphModule, site: Node, voting: Voting) -> None:
 
     The kernel's results are numbered as the site's, with the tally in place of the probabilities.
     """
-    call = _call_cpp_kernel if facts(gm).device.type == "cpu" else _call_triton_kernel
     with before(gm, voting.tracking or site, origin(site).group) as emit:
-        fused = call(emit, _operands(site, voting))
+        fused = _call_kernel(emit, _operands(site, voting))
         for user in list(site.users):
             if result_number(user) != PROBABILITIES:
                 user.replace_all_uses_with(emit(operator.getitem, fused, result_number(user)))
@@ -60,19 +58,8 @@ def _operands(site: Node, voting: Voting) -> dict[str, Any]:
     return given
 
 
-def _call_cpp_kernel(emit: Emitter, given: dict[str, Any]) -> Node:
-    for name in ("score", "tables", "below_uniform"):  # which `kernel_obstacle` has found unused
-        del given[name]
-    for name in ("keys", "values", "key_scales", "value_scales"):  # it takes one run of slots
-        (given[name],) = given[name] or [None]
-    for name in ("bits", "window", "span"):  # it takes 0 for None
-        given[name] = given[name] or 0
-    given["query"] = emit.cast(given["query"], torch.float32)
-    return emit(NATIVE_ATTENTION, **given)
-
-
-def _call_triton_kernel(emit: Emitter, given: dict[str, Any]) -> Node:
+def _call_kernel(emit: Emitter, given: dict[str, Any]) -> Node:
     formula, added = tabulate_heads(parse(given["score"]), first=len(given["tables"]))
     given["score"] = repr(formula)
     given["tables"] = [*given["tables"], *(emit.constant("per_head", table) for table in added)]
-    return emit(TRITON_ATTENTION, **given)
+    return emit(FUSED_ATTENTION, **given)

@@ -38,11 +38,8 @@ def report_of_loaded(report: Report, backend: str, device: torch.device) -> Repo
     """Correct a saved folder's report for the back end and the device that will run its graph."""
     if not uses_kernels(backend, device):
         return without_kernels(report)
-    # A GPU has a kernel for the CPU's attention operator, but the CPU has none for the GPU's.
-    if device.type == "cuda":
-        saved, actual = KERNEL_NAMES["cpu"], KERNEL_NAMES["cuda"]
-    else:
-        saved, actual = KERNEL_NAMES["cuda"], "ATen, for a folder that was saved from a GPU"
+    saved = KERNEL_NAMES["cpu" if device.type == "cuda" else "cuda"]
+    actual = KERNEL_NAMES[device.type]
     sites = tuple(
         replace(site, lowering=site.lowering and site.lowering.replace(saved, actual))
         for site in report.sites

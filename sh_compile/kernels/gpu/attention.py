@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from ...layout import RECENT
+from ..operands import AttentionOperands, AttentionResults, empty_results
 from .launching import ceil_div, compiler_options, dense, power_of_two
-from .operands import AttentionOperands, AttentionResults, empty_results
 from .score_function import specs_of
 
 SHORTEST_SPLIT = 256  # slots

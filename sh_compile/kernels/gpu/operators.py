@@ -23,11 +23,11 @@ from ...ops.quantized_weights import (
     quantized_linear,
 )
 from ..lowerings import EXPERTS_BY_KERNEL, experts_by_kernel, linear_by_kernel
-from ..operators import NATIVE_ATTENTION, NATIVE_LINEAR, declare, name_attention_operands
+from ..operands import AttentionOperands, attend_in_aten
+from ..operators import FUSED_ATTENTION, NATIVE_LINEAR, declare
 from . import attention, float_experts, linear, trials
 from .check import passes_check
 from .launching import ceil_div
-from .operands import SCHEMA, AttentionOperands, attend_in_aten, empty_results
 from .score_function import specs_of
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -150,24 +150,6 @@ def _require(fits: bool, operand: str) -> None:
         raise RuntimeError(f"the operand {operand} has the wrong type or shape")
 
 
-def _cpu_operator_on_gpu(*args: Any) -> tuple[Tensor, Tensor]:
-    """Run ``native_attention`` in Triton, for a model saved on a CPU and loaded on a GPU."""
-    named = name_attention_operands(args)
-    for name in ("keys", "values", "key_scales", "value_scales"):
-        named[name] = [] if named[name] is None else [named[name]]
-    for name in ("bits", "window", "span"):
-        named[name] = named[name] or None
-    given = AttentionOperands(**named, tables=[], score="score", below_uniform=False)
-    output, tally, _ = attend_on_gpu(given)
-    return output, tally
-
-
-TRITON_ATTENTION = declare(
-    "triton_attention",
-    body=lambda *args: attend_in_aten(AttentionOperands(*args)),
-    fake=lambda *args: tuple(empty_results(AttentionOperands(*args))),
-    schema=SCHEMA,
-)
 # On a CPU, a folder that was saved from a GPU gets the C++ kernel for its weights.
 TRITON_LINEAR = declare("triton_linear", linear_by_kernel, linear_like)
 TRITON_EXPERT_LINEAR = declare("triton_expert_linear", experts_by_kernel, linear_like)
@@ -178,11 +160,10 @@ TRITON_FLOAT_EXPERTS = declare(
 )
 
 _ON_GPU: dict[Any, Callable[..., Any]] = {
-    TRITON_ATTENTION: lambda *args: attend_on_gpu(AttentionOperands(*args)),
+    FUSED_ATTENTION: lambda *args: attend_on_gpu(AttentionOperands(*args)),
     TRITON_LINEAR: linear_on_gpu,
     TRITON_EXPERT_LINEAR: expert_linear_on_gpu,
     TRITON_FLOAT_EXPERTS: float_experts_on_gpu,
-    NATIVE_ATTENTION: _cpu_operator_on_gpu,
     NATIVE_LINEAR: linear_on_gpu,
     EXPERTS_BY_KERNEL: expert_linear_on_gpu,
 }

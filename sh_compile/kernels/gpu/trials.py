@@ -14,9 +14,9 @@ from ...layout import RECENT
 from ...ops import quantize
 from ...ops.experts import NOBODY
 from ...ops.quantized_weights import PANEL, QuantizedWeight, quantized_linear
+from ..operands import AttentionOperands, attend_in_aten
 from . import attention, float_experts, linear
 from .launching import ceil_div
-from .operands import AttentionOperands, attend_in_aten
 
 Nested = TypeVar("Nested")
 

@@ -1,6 +1,6 @@
-"""What the Triton attention operator takes and returns, and its definition in plain ATen.
+"""What the operator ``fused_attention`` takes and returns, and its definition in plain ATen.
 
-``ops/attention.py`` explains the letters for sizes.
+It has a C++ kernel and a Triton kernel. ``ops/attention.py`` explains the letters for sizes.
 """
 
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...ops.attention import attend, slot_mask
-from ...ops.importance import only_written, tally_votes, votes_below_uniform
+from ..ops.attention import attend, slot_mask
+from ..ops.importance import only_written, tally_votes, votes_below_uniform
 
 SCHEMA = (
     "(Tensor query, Tensor query_positions, Tensor[] keys, Tensor[] values, Tensor[] key_scales, "
