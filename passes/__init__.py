@@ -19,7 +19,7 @@ from .canonicalize.row_kinds import NoRuleError
 from .canonicalize.verify_rows import verify_rows
 from .canonicalize.views import VIEW_RULES
 from .ir.graphs import ancestors, attribute, descendants, find, module_path, refusal
-from .ir.lazy import defer_code
+from .ir.lazy import LazyGraphModule, defer_code
 from .ir.meta import (
     LONGEST,
     Block,

@@ -6,13 +6,15 @@ import math
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import sh_compile
 from sh_compile.frontend import patches, rows
 from sh_compile.ops.attention import attention
 from sh_compile.passes import pipeline
 from sh_compile.passes.ir.graphs import find
-from sh_compile.verify import verify_numerics
+from sh_compile.verify import logit_error, numerics, verify_numerics
 from . import plain, zoo
 from .promises import assert_close, random_ids
 
@@ -22,6 +24,19 @@ def test_verify_numerics_scales_its_tolerance_to_the_type():
     assert verify_numerics(expected + 0.01, expected, torch.bfloat16) is None
     for wrong in (0.01, math.nan):
         assert "logits differ" in verify_numerics(expected + wrong, expected, torch.float32)
+
+
+LOGITS = [0.0, 1e-3, -0.5, 2.0, -30.0, -600.0, -3e3, -1e9, -math.inf, math.inf, math.nan]
+
+
+@given(st.lists(st.sampled_from(LOGITS), min_size=1, max_size=6), st.sampled_from(LOGITS))
+def test_the_quick_way_to_the_error_is_taken_only_where_it_gives_the_same(logits, shift):
+    expected = torch.tensor([logits], dtype=torch.float64)
+    actual = expected.clone()
+    actual[0, 0] += shift
+    slow = numerics._errors_with_barred_tokens(actual, expected, torch.float32)
+    wanted = float(slow.nan_to_num(math.inf, math.inf))
+    assert logit_error(actual, expected, torch.float32) == pytest.approx(wanted)
 
 
 def test_a_pass_that_goes_wrong_gets_the_model_refused(monkeypatch):

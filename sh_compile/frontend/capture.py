@@ -19,6 +19,7 @@ from ..passes import (
     EXAMPLE_LENGTH,
     VIEW_RULES,
     Facts,
+    LazyGraphModule,
     Origin,
     ancestors,
     facts,
@@ -191,9 +192,10 @@ def _to_graph_module(program: ExportedProgram, name: str) -> fx.GraphModule:
         stack = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         module = module_name(stack[-1]) if stack else ""
         new[node].meta = {"val": node.meta.get("val")}
-        set_origin(new[node], Origin(module, line=lines.of_node(node)))
-        _check_static(new[node], module or name, lines.of_node(node))
-    gm = fx.GraphModule(attributes, graph)
+        line = lines.of_node(node)
+        set_origin(new[node], Origin(module, line=line))
+        _check_static(new[node], module or name, line)
+    gm = LazyGraphModule(attributes, graph)
     first = next(iter(graph.nodes)).meta["val"]
     set_facts(gm, Facts(name, first.device, first.fake_mode))
     return gm

@@ -5,6 +5,7 @@ function that finds no such line returns "".
 """
 
 import dis
+import functools
 import inspect
 import re
 import sys
@@ -35,10 +36,15 @@ def _innermost(frames: Iterable[tuple[str, object]]) -> str:
     for file, number in frames:
         if file == OUR_CALL:
             break
-        is_standard = file.startswith(STANDARD) and "-packages" not in file
-        if not (is_standard or file.startswith((*NOT_ITS_OWN, "<eval_with_key", "<frozen"))):
+        if _is_own(file):
             return f"{file}:{number}"
     return ""
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_own(file: str) -> bool:
+    is_standard = file.startswith(STANDARD) and "-packages" not in file
+    return not (is_standard or file.startswith((*NOT_ITS_OWN, "<eval_with_key", "<frozen")))
 
 
 def of_error(error: BaseException) -> str:
@@ -55,7 +61,13 @@ def comes_from_model(error: BaseException) -> bool:
 
 def of_caller() -> str:
     """Return the model's line that is running now."""
-    return _innermost((f.f_code.co_filename, n) for f, n in traceback.walk_stack(sys._getframe()))
+    # This runs for each traced operation, and Python works out a frame's line only when asked.
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and (file := frame.f_code.co_filename) != OUR_CALL:
+        if _is_own(file):
+            return f"{file}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""
 
 
 def of_node(node: fx.Node) -> str:

@@ -22,7 +22,7 @@ from torch import fx, nn
 from torch._dynamo.convert_frame import compile_lock
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import _symbolic_trace
-from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.nn.attention import flex_attention
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -124,6 +124,7 @@ def tracing() -> Iterator[None]:
         for flag in flags:
             stack.enter_context(_rewired(flag, elsewhere=lambda: False))
         stack.enter_context(_with_short_notes())
+        stack.enter_context(_without_needless_searches())
         stack.enter_context(_replaced(fx.GraphModule, "recompile", defer_code))
         yield
 
@@ -240,6 +241,17 @@ def _with_short_notes() -> Iterator[None]:
         _replaced(proxy_tensor, "_extract_tensor_metadata", describe),
     ):
         yield
+
+
+def _without_needless_searches() -> contextlib.AbstractContextManager[None]:
+    """Keep an export from searching each node for sizes that depend on data, if it has made none."""
+    name = "_free_unbacked_symbols_with_path"
+    search = getattr(symbolic_shapes, name)
+
+    def search_if_any(*args: Any, **kwargs: Any) -> Any:
+        return {} if kwargs.get("pending") == set() else search(*args, **kwargs)
+
+    return _replaced(symbolic_shapes, name, search_if_any)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import SymInt
+from torch import SymInt, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.fx.experimental import _config as tracing_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
@@ -26,11 +26,15 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from . import size_cache
 
 Dispatch = Callable[..., Any]
+aten = torch.ops.aten
 
 MOST_RESULTS = 50_000  # at so many, the cache is emptied
 CONSTANTS = {int, float, bool, str, type(None), torch.dtype, torch.device}
 CONSTANTS |= {torch.layout, torch.memory_format}
 IMPURE = {torch.Tag.data_dependent_output, torch.Tag.inplace_view}
+# These always make a new tensor, so of a real weight among their operands only the layout matters.
+READ_WEIGHTS = {aten.linear.default, aten.addmm.default, aten.layer_norm.default, aten.mul.Tensor}
+META = torch.device("meta")
 
 
 class _UncacheableError(Exception):
@@ -50,8 +54,9 @@ _Size = int | _GivenSize | dict[str, Any]  # the last is a new symbolic size, as
 class _Operands:
     """The tensors and symbolic sizes of one call, numbered in the order of its key."""
 
-    def __init__(self, mode: FakeTensorMode) -> None:
+    def __init__(self, mode: FakeTensorMode, op: Any) -> None:
         self.mode = mode
+        self.takes_weights = mode.allow_non_fake_inputs and op in READ_WEIGHTS
         self.tensors: list[FakeTensor] = []
         self.sizes: list[SymInt] = []
         self.numbers: dict[int, int] = {}  # of the sizes, by the identity of their nodes
@@ -69,6 +74,8 @@ class _Operands:
             sizes = (*x.shape, *x.stride(), x.storage_offset())
             described = [n if type(n) is int else self._describe_size(n) for n in sizes]
             return x.dtype, x.fake_device, x.requires_grad, *described
+        if kind is nn.Parameter and self.takes_weights and x.layout == torch.strided:
+            return kind, x.dtype, x.device, x.requires_grad, x.shape, x.stride()
         if isinstance(x, list | tuple):
             return list, *map(self.describe, x)
         raise _UncacheableError
@@ -111,6 +118,7 @@ class _Result:
     shape: Sequence[_Size]
     strides: Sequence[_Size]
     offset: _Size
+    nbytes: _Size  # of its memory, if that is its own
     base: int | None  # the number of the operand whose memory it shares
     is_base: bool  # whether it is that operand itself
 
@@ -136,6 +144,7 @@ class _Result:
             shape=[operands.store_size(size) for size in x.shape],
             strides=[operands.store_size(stride) for stride in x.stride()],
             offset=offset,
+            nbytes=0 if bases else operands.store_size(x.untyped_storage().nbytes()),
             base=bases[0] if bases else None,
             is_base=x is base,
         )
@@ -148,15 +157,14 @@ class _Result:
         mode = operands.mode
         shape = [operands.restore_size(size) for size in self.shape]
         strides = [operands.restore_size(stride) for stride in self.strides]
+        offset = operands.restore_size(self.offset)
         assert mode.shape_env is not None
         with in_kernel_invocation_manager(mode), mode.shape_env.suppress_guards():
-            if base is None:
-                meta = torch.ops.aten.empty_strided.default(
-                    shape, strides, dtype=self.dtype, device=torch.device("meta")
-                )
-            else:
-                offset = operands.restore_size(self.offset)
-                meta = torch.ops.aten.as_strided.default(base, shape, strides, offset)
+            memory = base
+            if memory is None:  # `empty_strided` would work out the bytes again, in sympy
+                memory = aten.empty.memory_format([0], dtype=self.dtype, device=META)
+                torch.ops.inductor.resize_storage_bytes_(memory, operands.restore_size(self.nbytes))
+            meta = aten.as_strided.default(memory, shape, strides, offset)
         return FakeTensor(mode, meta, self.device)
 
 
@@ -173,7 +181,7 @@ def cached(dispatch: Dispatch) -> Dispatch:
         env = mode.shape_env
         if env is None or not _is_pure(op) or mode.propagate_real_tensors or get_proxy_mode():
             return dispatch(mode, op, types, args, kwargs)
-        operands = _Operands(mode)
+        operands = _Operands(mode, op)
         try:
             given = operands.describe(args), *kwargs, operands.describe(tuple(kwargs.values()))
         except _UncacheableError:

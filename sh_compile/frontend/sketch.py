@@ -22,7 +22,6 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import Node
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from ..passes import Absence, Facts, Origin, overwritten, set_facts, set_origin
 from . import lines, patches
@@ -129,7 +128,7 @@ class Sketcher(TorchDispatchMode):
         with self.env.suppress_guards() if "conv" in op.__name__ else contextlib.nullcontext():
             result = op(*args, **kwargs)
         if isinstance(result, Tensor | list | tuple) or op is aten.item.default:
-            given = tree_map_only(Tensor, self._read, (args, kwargs))
+            given = fx.node.map_aggregate((args, kwargs), self._as_argument)
             node = self._note(self.graph.call_function(op, *given), result)
             if op._schema.is_mutable and isinstance(result, FakeTensor):
                 self.writes[_storage(result)] = node
@@ -137,6 +136,9 @@ class Sketcher(TorchDispatchMode):
             if (most := upper_bound(self._read(args[0]))) is not None:
                 torch._check(result <= most)  # so that the model's own assert of that passes
         return result
+
+    def _as_argument(self, x: Any) -> Any:
+        return self._read(x) if isinstance(x, Tensor) else x
 
     def _read(self, x: Tensor) -> Node:
         """Return a tensor's node, with whatever has since been written through another view."""

@@ -9,6 +9,7 @@ then run again with its last bits disturbed. How far that moves its logits is th
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -45,25 +46,42 @@ def logit_error(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
     """
     actual = actual.double().cpu()
     expected = expected.double().cpu()
-    # A model bars a token from being chosen with -inf, or with its dtype's lowest number.
+    if actual.shape != expected.shape:  # which must not broadcast
+        raise IndexError(f"logits of shape {list(actual.shape)} in place of {list(expected.shape)}")
+    lowest, highest = map(float, expected.aminmax())
+    is_bounded = torch.finfo(dtype).min < lowest and highest < math.inf
+    if is_bounded and not _may_mask(expected, lowest):  # as in most models, and far quicker
+        by_token = (actual - expected).abs_().amax(-1) / (max(-lowest, highest) or 1.0)
+    else:
+        by_token = _errors_with_barred_tokens(actual, expected, dtype)
+    if not by_token.isfinite().all():
+        return math.inf
+    # In 16 bits, rounding alone can send a token to another expert, so the median token counts.
+    is_16_bit = dtype.itemsize <= 2
+    return float(by_token.median() if is_16_bit else by_token.max())
+
+
+def _may_mask(expected: Tensor, lowest: float) -> bool:
+    """Return False only if no logit is below ``MASKED_FROM`` median magnitudes, without a sort."""
+    is_large = expected.abs() >= -lowest / MASKED_FROM
+    return 2 * int(is_large.count_nonzero()) <= expected.numel()
+
+
+def _errors_with_barred_tokens(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the error at each position, for a model that may bar tokens from being chosen."""
+    # It does so with -inf, or with its dtype's lowest number.
     barred = expected.isinf() | (expected <= torch.finfo(dtype).min)
     if not torch.equal(actual[barred], expected[barred]):
-        return float("inf")
+        return torch.tensor([math.inf])
     actual = actual.masked_fill(barred, 0)
     expected = expected.masked_fill(barred, 0)
-    if not (actual - expected).isfinite().all():
-        return float("inf")
     # A model may also bar tokens with a number such as -1e9. As the scale, that would let any error
     # pass. So such a logit is left out of the scale, and is compared to its own magnitude.
     magnitudes = expected.abs()
     typical = magnitudes[magnitudes > 0].median().nan_to_num(1.0)  # NaN if all logits are 0
     is_masked = expected < -MASKED_FROM * typical
     scale = float(magnitudes.masked_fill(is_masked, 0).max()) or 1.0
-    errors = (actual - expected).abs() / magnitudes.clamp_min(scale)
-    by_token = errors.amax(-1)
-    # In 16 bits, rounding alone can send a token to another expert, so the median token counts.
-    is_16_bit = dtype.itemsize <= 2
-    return float(by_token.median() if is_16_bit else by_token.max())
+    return ((actual - expected).abs() / magnitudes.clamp_min(scale)).amax(-1)
 
 
 def verify_numerics(

@@ -12,7 +12,12 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 
 from sh_compile.frontend import patches, shape_cache
 
+GAIN = torch.nn.Parameter(torch.ones(1), requires_grad=False)
+WEIGHTS = [torch.nn.Parameter(torch.ones(n, 1), requires_grad=False) for n in (2, 5)]
 OPERATIONS = {
+    "scale by a weight": lambda x: GAIN * x,
+    "project": lambda x: torch.ops.aten.linear(x[..., :1].float(), WEIGHTS[0]),
+    "project wider": lambda x: torch.ops.aten.linear(x[..., :1].float(), WEIGHTS[1]),
     "add a float": lambda x: x + 1.0,
     "add an integer": lambda x: x + 1,
     "broadcast": lambda x: x + x.new_ones(6),  # which may fix a size
@@ -31,15 +36,18 @@ OPERATIONS = {
 }
 
 
-def traced(names, length, caching):
-    """Return all that can be seen of each result, and the guards that the trace ends with."""
-    mode = FakeTensorMode(shape_env=ShapeEnv())
+def traced(names, length, caching, whole=False):
+    """Return all that can be seen of each result, and the guards that the trace ends with.
+
+    With ``whole``, operations such as ``linear`` are not taken apart, as in a sketch.
+    """
+    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
     mode.cache_enabled = False
     sizes = StatelessSymbolicContext([DimDynamic.DYNAMIC] * 2)
     x = mode.from_tensor(torch.zeros(3, length, dtype=torch.int64), symbolic_context=sizes)
     seen = []
     caches = patches.exclusive() if caching else contextlib.nullcontext()
-    with caches, patches.quietly(), enable_python_dispatcher(), mode:
+    with caches, patches.quietly(), enable_python_dispatcher(), torch.inference_mode(whole), mode:
         for name in names:
             try:
                 result = OPERATIONS[name](x)
@@ -48,17 +56,18 @@ def traced(names, length, caching):
                 break
             shares_memory = result.untyped_storage()._cdata == x.untyped_storage()._cdata
             layout = str((result.shape, result.stride(), result.storage_offset()))
-            seen.append((layout, result.dtype, shares_memory, result is x))
+            memory = str(result.untyped_storage().nbytes()), result._base is None, shares_memory
+            seen.append((layout, result.dtype, memory, result is x))
             x = result
     return seen, {guard.expr for guard in mode.shape_env.guards}
 
 
-@given(st.lists(st.sampled_from(list(OPERATIONS)), min_size=2, max_size=5))
-def test_results_and_guards_are_those_of_torch(names):
+@given(st.lists(st.sampled_from(list(OPERATIONS)), min_size=2, max_size=5), st.booleans())
+def test_results_and_guards_are_those_of_torch(names, whole):
     for length in (6, 11):
-        expected = traced(names, length, caching=False)
-        assert traced(names, length, caching=True) == expected
-        assert traced(names, length, caching=True) == expected
+        expected = traced(names, length, caching=False, whole=whole)
+        assert traced(names, length, caching=True, whole=whole) == expected
+        assert traced(names, length, caching=True, whole=whole) == expected
 
 
 def test_a_result_that_rests_on_a_guard_does_not_serve_a_trace_without_it():
