@@ -36,7 +36,7 @@ transform = sh_compile.transform  # imports the compiler, which is not timed
 start = time.perf_counter()
 lm = transform(model, 800, recall=False)
 ids = 100 + torch.arange(int(sys.argv[1]))[None]
-times = []
+times = [time.perf_counter() - start]
 for new in (1, 16):
     lm.generate(ids, max_new_tokens=new, eos_token_id=None)
     times.append(time.perf_counter() - start)
@@ -135,10 +135,11 @@ def first_compile(args: argparse.Namespace) -> None:
                         checkout=checkout,
                         TORCHINDUCTOR_CACHE_DIR=cache,
                     )
-                    one, more = map(float, run.output.split())
+                    ready, one, more = map(float, run.output.split())
                     print(
-                        f"{checkout}, {tokens} tokens, {which} cache: the first token after "
-                        f"{one:.0f} s, and a reply after {more:.0f} s",
+                        f"{checkout}, {tokens} tokens, {which} cache: transform after "
+                        f"{ready:.1f} s, the first token after {one:.1f} s, and a reply after "
+                        f"{more:.1f} s",
                         flush=True,
                     )
 

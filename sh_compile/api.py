@@ -12,12 +12,13 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from .backends.encoders import read_encoder
 from .backends.torch.default_device import without_default_device
 from .backends.torch.device import TorchDevice
+from .backends.torch.kernels import build_kernels_meanwhile
 from .backends.torch.runner import check_backend
 from .backends.torch.saved.reading import open_saved
 from .compiler import CompileOptions, analyse
 from .errors import import_extra
 from .files import PathLike
-from .frontend.decoder import CallModel
+from .frontend.decoder import CallModel, device_of
 from .integrations.factory import build_model, wrap_engine
 from .integrations.hub import load_settings
 from .integrations.model import BudgetedModel
@@ -28,6 +29,7 @@ from .layout.formats.folders import read_manifest
 from .layout.formats.onnx_manifest import OnnxManifest
 from .layout.formats.torch_manifest import TorchManifest
 from .policies import Policy
+from .progress import stage
 from .report import Report
 from .runtime import Engine
 
@@ -82,7 +84,12 @@ def transform(
         recall=recall,
         weight_bits=weight_bits,
     )
-    lm = build_model(analyse(model, mesh, call), options, repack)
+    if isinstance(model, nn.Module):
+        build_kernels_meanwhile(backend, device_of(model))
+    with stage("Capturing the graph"):
+        program = analyse(model, mesh, call)
+    with stage("Inserting the cache and verifying"):
+        lm = build_model(program, options, repack)
     lm.subfolders = find_subfolders(lm.name_or_path, model)
     return lm
 
@@ -158,9 +165,10 @@ def load(
     manifest = read_manifest(folder)
     if isinstance(manifest, TorchManifest):
         check_backend(backend or "eager")
-        engine, report = open_saved(folder, device, backend, trust_native)
-        dtype = getattr(torch, manifest.dtype)
-        return _as_model(folder, engine, report, dtype=dtype, device=device)
+        with stage(f"Loading {folder}"):
+            engine, report = open_saved(folder, device, backend, trust_native)
+            dtype = getattr(torch, manifest.dtype)
+            return _as_model(folder, engine, report, dtype=dtype, device=device)
     if backend is not None:
         raise ValueError(f"backend does not apply to {folder}: an export runs in ONNX Runtime")
     return load_onnx(folder, providers_for(device))
@@ -184,7 +192,8 @@ def load_onnx(
     checked = check_providers(providers)
     device = TorchDevice(device_name(checked))
     threads = torch.get_num_threads()
-    engine, report = open_folder(folder, checked, device, threads=threads, modified=modified)
+    with stage(f"Loading {folder}"):
+        engine, report = open_folder(folder, checked, device, threads=threads, modified=modified)
     lm = _as_model(folder, engine, report, dtype=torch.float32, device=torch.device("cpu"))
     if lm.input_encoder is not None:
         from .backends.onnx.subgraphs.run import use_subgraphs

@@ -12,6 +12,7 @@ from typing import Any
 # Whether to print progress as lines where there is no terminal, as the command line does.
 IN_LOGS = contextvars.ContextVar("IN_LOGS", default=False)
 _DRAWING = threading.Lock()
+LONG_WAIT = 2.0  # seconds
 LONG_TEXT = 4096  # tokens, which take seconds on a CPU even for a small model
 
 
@@ -33,7 +34,11 @@ def stage(title: str) -> Iterator[Callable[[int, int], None]]:
     Yields ``advance(done, total)``, which moves the bar.
     """
     if not (sys.stderr and sys.stderr.isatty() and is_speaker()):
-        yield _in_lines(title) if IN_LOGS.get() else _ignore_progress
+        if IN_LOGS.get():
+            yield _in_lines(title)
+        else:
+            with _named_if_slow(title) if _is_notebook() else contextlib.nullcontext():
+                yield _ignore_progress
         return
     with _DRAWING:
         bars = _bars()
@@ -59,6 +64,21 @@ def prefilling(tokens: int) -> Iterator[Callable[[int], None]]:
         return
     with stage(f"Prefilling {tokens} tokens") as advance:
         yield lambda rest: advance(tokens - rest, tokens)
+
+
+def _is_notebook() -> bool:
+    return type(sys.stderr).__module__.startswith("ipykernel")
+
+
+@contextlib.contextmanager
+def _named_if_slow(title: str) -> Iterator[None]:
+    """Print a line if the block is still running after ``LONG_WAIT``. No bar can be drawn."""
+    timer = threading.Timer(LONG_WAIT, say, [f"{title} ..."])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _ignore_progress(done: int, total: int) -> None:

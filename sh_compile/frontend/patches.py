@@ -125,6 +125,7 @@ def tracing() -> Iterator[None]:
             stack.enter_context(_rewired(flag, elsewhere=lambda: False))
         stack.enter_context(_with_short_notes())
         stack.enter_context(_without_needless_searches())
+        stack.enter_context(_replaced(proxy_tensor, "proxy_call", shape_cache.traced_whole))
         stack.enter_context(_replaced(fx.GraphModule, "recompile", defer_code))
         yield
 
@@ -244,7 +245,7 @@ def _with_short_notes() -> Iterator[None]:
 
 
 def _without_needless_searches() -> contextlib.AbstractContextManager[None]:
-    """Keep an export from searching each node for sizes that depend on data, if it has made none."""
+    """Keep an export from searching each node for sizes that depend on data, if none does."""
     name = "_free_unbacked_symbols_with_path"
     search = getattr(symbolic_shapes, name)
 

@@ -9,6 +9,7 @@ guard. So the key holds all that the environment knows, and a call that adds to 
 cached.
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ import torch
 from torch import SymInt, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.fx.experimental import _config as tracing_config
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, proxy_call
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -200,6 +201,17 @@ def cached(dispatch: Dispatch) -> Dispatch:
         return result
 
     return compute
+
+
+def traced_whole(mode: Any, op: Any, pre_dispatch: bool, args: Any, kwargs: Any) -> Any:
+    """Record an operation as torch's ``proxy_call`` does, but look up a ``linear``'s result whole.
+
+    An export keeps it as one node, yet autograd would take it apart to find its shape.
+    """
+    is_whole = pre_dispatch and op is aten.linear.default and not torch.is_grad_enabled()
+    is_plain = is_whole and all(x is None or type(x) is FakeTensor for x in args)
+    with torch._C._AutoDispatchBelowAutograd() if is_plain else contextlib.nullcontext():
+        return proxy_call(mode, op, pre_dispatch, args, kwargs)
 
 
 def _remember(key: object, result: Any, operands: _Operands) -> None:

@@ -11,6 +11,7 @@ import transformers
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..api import load, load_onnx, providers_for
+from ..backends.torch.kernels import build_kernels_meanwhile
 from ..compiler import CompileOptions, Program, analyse
 from ..errors import first_line
 from ..files import PathLike
@@ -64,6 +65,7 @@ def open_budgeted(
     compile_options = CompileOptions.checked(**options.compile_options)  # before time is spent
     if options.tensor_parallel:
         return _compile_shard(name, options, compile_options)
+    build_kernels_meanwhile(compile_options.backend, checked_device(options.device))
     program = analyse_original(name, options, with_encoder=with_encoder)
     with stage("Inserting the cache and verifying"):
         return build_model(program, compile_options, repack)
@@ -132,11 +134,10 @@ def _required_tokenizer(name: str, options: LoadOptions) -> Any:
 def _open_compiled_folder(folder: str, options: LoadOptions) -> BudgetedModel:
     manifest = checked_manifest(folder, options)
     device = checked_device(options.device)
-    with stage(f"Loading {folder}"):
-        if isinstance(manifest, TorchManifest):
-            backend = options.compile_options.get("backend")
-            return load(folder, device, backend, options.trust_native)
-        return load_onnx(folder, providers_for(device), options.modified)
+    if isinstance(manifest, TorchManifest):
+        backend = options.compile_options.get("backend")
+        return load(folder, device, backend, options.trust_native)
+    return load_onnx(folder, providers_for(device), options.modified)
 
 
 def _compile_shard(name: str, options: LoadOptions, settings: CompileOptions) -> BudgetedModel:

@@ -4,6 +4,8 @@ import os
 import platform
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -201,3 +203,24 @@ def test_a_build_that_fails_is_a_warning(monkeypatch, tmp_path):
     with pytest.warns(UserWarning, match="cannot be built here"):
         assert loading.built_kernels.__wrapped__() is None
     assert not list(tmp_path.iterdir())
+
+
+def test_a_build_that_was_begun_early_is_awaited_and_not_repeated(monkeypatch, tmp_path):
+    builders = []
+    begun = threading.Event()
+
+    def build(compiler, library):
+        builders.append(threading.current_thread())
+        begun.set()
+        time.sleep(0.1)
+        library.write_text("built")
+
+    monkeypatch.setattr(loading, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(loading, "_loaded", [])
+    monkeypatch.setattr(kernels, "build", build)
+    loading.build_kernels_meanwhile("eager", torch.device("cpu"))
+    assert not begun.wait(0.05)
+    loading.build_kernels_meanwhile("inductor", torch.device("cpu"))
+    assert begun.wait(10)
+    assert loading.built_kernels.__wrapped__().read_text() == "built"
+    assert len(builders) == 1 and builders[0] is not threading.current_thread()

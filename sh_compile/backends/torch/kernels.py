@@ -3,6 +3,7 @@
 The C++ kernels are built once for a machine, and loaded once. Triton compiles a GPU's at launch.
 """
 
+import contextlib
 import functools
 import hashlib
 import threading
@@ -21,6 +22,7 @@ from .device import machine
 from .inductor import cache_folder, cpp_compiler
 
 _LOCK = threading.RLock()
+_BUILDING = threading.Lock()
 _loaded: list[Path] = []
 _faults: list[str] = []  # what a loaded library got wrong in its check
 
@@ -50,12 +52,11 @@ def report_of_loaded(report: Report, backend: str, device: torch.device) -> Repo
 @functools.cache
 def built_kernels() -> Path | None:
     """Return the kernels' library, built now unless it is cached, or None if the build fails."""
-    key = hashlib.sha256(repr(machine()).encode()).hexdigest()[:32]
-    library = cache_folder() / f"sh_compile-{key}.so"
+    library = _library()
     if not library.exists():
         try:
-            with stage("Compiling the kernels"), atomic_file(library) as scratch:
-                kernels.build(cpp_compiler() or "c++", scratch)
+            with stage("Compiling the kernels"):
+                _build(cpp_compiler() or "c++", library)
         except (RuntimeError, OSError) as error:
             warnings.warn(
                 f"the native kernels cannot be built here, so slower code runs: {error}",
@@ -63,6 +64,36 @@ def built_kernels() -> Path | None:
             )
             return None
     return library
+
+
+def build_kernels_meanwhile(backend: str, device: torch.device) -> None:
+    """Start the kernels' build if it will be needed. Capturing a model leaves a core idle for it.
+
+    A build that fails is silent here, and ``built_kernels`` tries again.
+    """
+    if not uses_cpp_kernels(backend, device) or _loaded or _BUILDING.locked():
+        return
+
+    def build(compiler: str, library: Path) -> None:
+        with contextlib.suppress(RuntimeError, OSError):
+            _build(compiler, library)
+
+    with contextlib.suppress(OSError):  # as when the cache folder cannot be made
+        if not (library := _library()).exists() and (compiler := cpp_compiler()):
+            threading.Thread(target=build, args=(compiler, library), name="kernels").start()
+
+
+def _library() -> Path:
+    key = hashlib.sha256(repr(machine()).encode()).hexdigest()[:32]
+    return cache_folder() / f"sh_compile-{key}.so"
+
+
+def _build(compiler: str, library: Path) -> None:
+    """Build the library, or wait for the thread that is building it."""
+    with _BUILDING:
+        if not library.exists():
+            with atomic_file(library) as scratch:
+                kernels.build(compiler, scratch)
 
 
 def load_kernels(library: Path | None = None) -> None:

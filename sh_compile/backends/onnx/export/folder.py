@@ -21,6 +21,7 @@ from ....layout.formats.onnx_manifest import EvictionGraphs, OnnxManifest, StepG
 from ....passes import facts, has_experts, pipeline
 from ....policies import Policy
 from ....policies.eviction import Eviction, eviction_kinds
+from ....progress import stage
 from ....report import Report, format_bytes, without_kernels
 from ....runtime import Engine, store_engine
 from ....verify import Expected, expect
@@ -60,21 +61,27 @@ def export_folder(folder: PathLike, model: Callable[[], Exportable], dtype: str 
         source = bundle.name
         bundle.add_files(scratch)
         edited = check_keeps_edits(folder, scratch, source)
-        manifest, expected = _write(scratch, bundle, gm, policy=policy, asked=dtype)
-        manifest.complete(scratch, edited)
+        with stage("Converting to ONNX"):
+            manifest, expected = _write(scratch, bundle, gm, policy=policy, asked=dtype)
+            manifest.complete(scratch, edited)
         del bundle, gm
         gc.collect()  # graphs refer to themselves
-        try:
-            exported, _ = open_folder(
-                scratch, check_providers(None), TorchDevice("cpu"), torch.get_num_threads()
-            )
-        except ValueError as error:
-            reason = str(error).replace(str(scratch), str(folder))
-            raise UnsupportedModelError(expected.model, "ONNX Runtime", reason) from error
-        expected.verify(exported, "ONNX Runtime")
-        del exported  # some systems cannot rename files while a session has them mapped
+        with stage("Verifying in ONNX Runtime"):
+            _verify(scratch, expected, shown_as=folder)
         check_replaceable(folder)  # again, since the folder may have changed in these minutes
         check_keeps_edits(folder, scratch, source)
+
+
+def _verify(folder: Path, expected: Expected, shown_as: PathLike) -> None:
+    """Run the folder, and close it: some systems cannot rename files that a session has mapped."""
+    try:
+        exported, _ = open_folder(
+            folder, check_providers(None), TorchDevice("cpu"), torch.get_num_threads()
+        )
+    except ValueError as error:
+        reason = str(error).replace(str(folder), str(shown_as))
+        raise UnsupportedModelError(expected.model, "ONNX Runtime", reason) from error
+    expected.verify(exported, "ONNX Runtime")
 
 
 @exclusive()
