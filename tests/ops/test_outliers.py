@@ -42,7 +42,7 @@ def test_a_huge_bias_costs_no_more_than_twice_the_kl(bits, budget):
 
 def test_it_would_cost_far_more_if_all_were_quantized(monkeypatch):
     usual = cost_of_quantization(*qwen(400), 4, 120)
-    monkeypatch.setattr(compiler, "find_outliers", lambda gm, cache_spec, longest: cache_spec)
+    monkeypatch.setattr(compiler.program, "find_outliers", lambda gm, spec, longest: spec)
     assert cost_of_quantization(*qwen(400), 4, 120) > 10 * usual
 
 
@@ -65,7 +65,7 @@ def test_a_cache_in_which_all_was_quantized_goes_on_as_it_did(tmp_path, monkeypa
     _, program = qwen(400)
     tokens = random_ids(2, 31)
     lm = built(program, 40, kv_bits=8)
-    monkeypatch.setattr(compiler, "find_outliers", lambda gm, cache_spec, longest: cache_spec)
+    monkeypatch.setattr(compiler.program, "find_outliers", lambda gm, spec, longest: spec)
     earlier = built(program, 40, kv_bits=8)
     (cache := earlier(tokens[:, :30]).cache).save(tmp_path / "cache")
     loaded = lm.load_cache(tmp_path / "cache")
