@@ -67,12 +67,14 @@ CONTEXTS = [*range(20, 48), 700, 800]  # words; the last two are past a budget o
 
 
 @contextlib.contextmanager
-def started(folder: str | Path, checkout: str | None = None) -> Iterator[ServerProcess]:
+def started(
+    folder: str | Path, checkout: str | None = None, flags: tuple[str, ...] = ()
+) -> Iterator[ServerProcess]:
     env = os.environ | ({"PYTHONPATH": checkout} if checkout else {})
+    launcher = ["-P"] * bool(checkout)  # or Python would look in the current directory first
     with (
         tempfile.TemporaryDirectory() as scratch,
-        # With -P, Python does not look for the package in the current directory first.
-        serving(folder, Path(scratch, "log"), launcher=["-P"] * bool(checkout), env=env) as server,
+        serving(folder, Path(scratch, "log"), *flags, launcher=launcher, env=env) as server,
     ):
         yield server
 
@@ -122,7 +124,7 @@ def steps(args: argparse.Namespace) -> None:
 
     constrained: list[float] = []
     free: list[float] = []
-    with started(args.folder) as server:
+    with started(args.folder, flags=("--no-speculate",)) as server:  # so that a token is a step
         for schema in map(schemas.draw, range(TIMED_SCHEMAS)):
             own = gaps(schema, response_format=schemas.response_format(schema), max_tokens=48)
             constrained += own

@@ -99,7 +99,7 @@ def main() -> None:
 
     def by_scheduler(history: int) -> None:
         scheduler = Scheduler(lm.engine, FixedBatch(lm.engine, lm.new_cache()), replies)
-        params = SamplingParams(max_new_tokens=TOKENS)
+        params = SamplingParams(max_new_tokens=TOKENS, speculate=False)
         scheduler.add(Request(0, np.array(ids[end - history : end]), {0: params}))
         while scheduler.has_work:
             list(scheduler.step())

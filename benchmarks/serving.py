@@ -50,10 +50,10 @@ GREEDY = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
 
 
 @contextlib.contextmanager
-def started(folder: str) -> Iterator[ServerProcess]:
+def started(folder: str, *flags: str) -> Iterator[ServerProcess]:
     with (
         tempfile.TemporaryDirectory() as scratch,
-        serving(folder, Path(scratch, "log"), "--max-batch", CLIENTS) as server,
+        serving(folder, Path(scratch, "log"), "--max-batch", CLIENTS, *flags) as server,
     ):
         yield server
 
@@ -127,7 +127,7 @@ def load(folder: str, ids: list[int]) -> None:
     steps = list[float]()
     lm = sh_compile.load(folder)
     cache = lm(torch.tensor([prompt[:-200]]), logits_to_keep=1).cache.select_rows([0] * CLIENTS)
-    with started(folder) as server:
+    with started(folder, "--no-speculate") as server:  # as the peer and the offline batch decode
         all_at_once(server, ids)
         options = {"n": CLIENTS, "max_tokens": REPLY, "stream": True, **GREEDY}
         served = ticks(server.client.completions.create(prompt=prompt, **options))[

@@ -229,7 +229,8 @@ def ours_session(work: Workload, folder: str) -> Loaded:
             return type(session.engine).decode(session.engine, *arguments)
 
         session.engine.decode = decode
-        session.generate(prompts.tolist(), steps + 1, temperature=0, eos_token_id=None)
+        plain = {"temperature": 0, "eos_token_id": None, "speculate": False}
+        session.generate(prompts.tolist(), steps + 1, **plain)
         tick()
 
     def logits(ids: np.ndarray) -> np.ndarray:

@@ -93,14 +93,15 @@ class Session:
         """Return the reply to a text, to token ids or to chat messages; for a batch, a list.
 
         A reply is a ``str`` that also has ``reasoning``, ``tool_calls``, ``message``, ``ids``,
-        ``ended_by``, ``evicted`` and ``recalled``. If the model has no tokenizer, it is a list of
-        ids with the last four.
+        ``ended_by``, ``evicted``, ``recalled``, ``drafted`` and ``accepted``. If the model has no
+        tokenizer, it is a list of ids with the last six.
 
         Args:
             cache: To go on from. A prompt is still the whole history.
             pin: How many first tokens are never evicted, or a number for each row. By default
                 those of a new chat's system messages, and of the tools' definitions.
             per_row: For each prompt, a dictionary of its own settings.
+            speculate: False to verify no drafts from the text.
             **options: Also any of the settings of sampling and stopping, and ``tools``,
                 ``tool_choice``, ``parallel_tool_calls``, ``response_format``,
                 ``chat_template_kwargs`` and ``reasoning_effort``, as in OpenAI's API.
@@ -146,6 +147,7 @@ class Session:
             raise ValueError(
                 f"per_row has {len(per_row)} entries, but there are {len(batch)} prompts"
             )
+        is_callers = cache is not None
         if cache is None:
             cache = self.engine.new_cache(len(batch))
         self.engine.check_cache_for_prompts(cache, len(batch))
@@ -154,7 +156,8 @@ class Session:
         if pins is not None:
             self.engine.limits.check_pins(pins)
 
-        scheduler = Scheduler(self.engine, FixedBatch(self.engine, cache), self._replies)
+        rows = FixedBatch(self.engine, cache, is_callers=is_callers)
+        scheduler = Scheduler(self.engine, rows, self._replies)
         for row, (prompt, cached) in enumerate(zip(batch, sequences, strict=True)):
             own_pin = None if pins is None else pins[row]
             own_settings = {**settings, **per_row[row]}

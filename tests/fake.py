@@ -65,6 +65,7 @@ class FakeRunner:
     longest_step = CHUNK
     holds_slots = True
     first_tokens = 0
+    is_sharded = False
     optional_io = OptionalIO()
     device = Device()
 
@@ -82,6 +83,9 @@ class FakeRunner:
         picks = (divmod(int(pick), width) for pick in inputs.pick)
         logits = [logits_after(keys[r, : first_slots[r] + c + 1]) for r, c in picks]
         return StepOutput(np.stack(logits))
+
+    def can_verify_drafts(self, rows, with_extras):
+        return True
 
     def evict(self, jobs):
         for job in jobs:

@@ -22,18 +22,26 @@ class BindingMemo(threading.local, Generic[Binding]):
         # The newest is last. References are weak, so that a cache that is let go is freed.
         self.entries: list[tuple[weakref.ref[State], object, Binding]] = []
 
-    def get(self, inputs: Iterable[Array], state: State, bind: Callable[[], Binding]) -> Binding:
-        """Return the binding for this state and these inputs' shapes, or make it with ``bind``."""
+    def get(
+        self,
+        inputs: Iterable[Array],
+        state: State,
+        bind: Callable[[], Binding],
+        reshape: Callable[[Binding], Binding] | None = None,
+    ) -> Binding:
+        """Return the binding for this state and these inputs' shapes, or make it with ``bind``.
+
+        ``reshape`` makes it sooner, from the state's binding for other shapes.
+        """
         shapes = [x.shape for x in inputs]
-        match = None
-        others = []
-        for reference, bound_shapes, binding in self.entries:
-            if reference() is state and bound_shapes == shapes:
-                match = binding
-            elif reference() is not state and reference() is not None:
-                others.append((reference, bound_shapes, binding))
+        own = next((entry for entry in self.entries if entry[0]() is state), None)
+        others = [entry for entry in self.entries if entry is not own and entry[0]() is not None]
         self.entries = others[-(MOST_STATES - 1) :]
-        if match is None:
-            match = bind()
-        self.entries.append((weakref.ref(state), shapes, match))
-        return match
+        if own is not None and own[1] == shapes:
+            binding = own[2]
+        elif own is not None and reshape is not None:
+            binding = reshape(own[2])
+        else:
+            binding = bind()
+        self.entries.append((weakref.ref(state), shapes, binding))
+        return binding

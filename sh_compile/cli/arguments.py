@@ -120,7 +120,13 @@ def add_compile_options(parser: ArgumentParser) -> None:
 
 
 def add_runtime_options(parser: ArgumentParser) -> None:
-    """Add the flags that choose the back end, and shard the model over processes."""
+    """Add the flags that choose the back end, turn drafts off, and shard the model."""
+    parser.add_argument(
+        "--speculate",
+        action=BooleanOptionalAction,
+        help="guess the next tokens from the text so far, and verify them in one step "
+        "(default: where that is faster)",
+    )
     parser.add_argument(
         "--backend", help="inductor (default), eager, or another of torch.compile's"
     )

@@ -67,8 +67,9 @@ class Conversation:
         printer = _Printer()
         printer.add(outputs[0])
         while scheduler.has_work:
-            outputs += scheduler.step_or_raise()
-            printer.add(outputs[-1])
+            for output in scheduler.step_or_raise():
+                printer.add(output)
+                outputs.append(output)
         printer.finish()
         self._unfed = [outputs[-1].token]
         reply = Text.of(outputs)

@@ -84,7 +84,7 @@ def _parse_json(text: str, source: str) -> Any:
 def _sampling_params(args: Namespace, model: LoadedModel) -> SamplingParams:
     """Return the model's own settings, with those that the arguments change."""
     given = {name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_p")}
-    params = model.default_params().updated(given)
+    params = model.default_params().updated(given | {"speculate": args.speculate})
     model.reply_factory.check(params)
     return params
 

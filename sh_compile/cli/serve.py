@@ -25,14 +25,20 @@ def run(args: Namespace) -> None:
     with join_processes(args) as processes:
         model = open_model(args.model, load_options(args), TokenizerNeed.TEXT)
         pool = CachePool(model.engine, *_divide_memory(args, model.engine))
+        speculate = model.default_params().updated({"speculate": args.speculate}).speculate
         with stage("Warming up"):
-            scheduler = server.new_scheduler(model, pool, is_sharded=args.tensor_parallel)
+            scheduler = server.new_scheduler(
+                model, pool, is_sharded=args.tensor_parallel, speculate=speculate
+            )
         if listener is None:  # a rank other than the first
             server.follow(scheduler, processes.broadcast)
             return
         queue = server.RequestQueue()
         inputs = server.InputProcessor(
-            model, max_new_tokens=args.max_new_tokens, pins_system_messages=not args.no_pin
+            model,
+            max_new_tokens=args.max_new_tokens,
+            pins_system_messages=not args.no_pin,
+            speculate=speculate,
         )
         settings = server.ServerSettings(
             model_name=args.name or args.model,

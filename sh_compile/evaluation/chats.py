@@ -182,6 +182,7 @@ class ChatComparison:
         if params is None:
             return BudgetedReply(name, None, same=None, shared_tokens=None, evicted=0, recalled=[])
 
+        params = params.updated({"speculate": False})  # whose rounding would count as a difference
         scheduler = Scheduler(engine, FixedBatch(engine, engine.new_cache(1)), model.reply_factory)
         pin = fitting_pin(encoded.system_length, engine)
         scheduler.add(Request(id=0, prompt=encoded.ids, choices={0: params}, pin=pin, is_chat=True))

@@ -20,6 +20,8 @@ class Batch(ABC):
     engine: Engine
     cache: Cache
     replies: list[Reply | None]  # for each row; None if it is idle
+    waits_for_all_rows = False  # whether a reply that ends sooner makes room for no other
+    needs_whole_replies = False  # whether a row must hold all of its reply when that leaves
 
     @abstractmethod
     def start_prefill(self, waiting: Sequence[Request]) -> Cache:
@@ -50,10 +52,16 @@ class Batch(ABC):
 class FixedBatch(Batch):
     """One row for each request, which must ask for one reply. All rows are prefilled together."""
 
-    def __init__(self, engine: Engine, cache: Cache) -> None:
-        """``cache`` has a row for each request that will come, or one row that they all extend."""
+    waits_for_all_rows = True
+
+    def __init__(self, engine: Engine, cache: Cache, *, is_callers: bool = True) -> None:
+        """``cache`` has a row for each request that will come, or one row that they all extend.
+
+        Unless it ``is_callers``, nobody will go on from it.
+        """
         self.engine = engine
         self.cache = cache
+        self.needs_whole_replies = is_callers
         self.replies = []
 
     def start_prefill(self, waiting: Sequence[Request]) -> Cache:

@@ -29,6 +29,7 @@ IGNORED_FIELDS = (
     "decoder_start_token_id", "use_cache", "cache_implementation", "cache_config", "max_cache_len",
     "return_dict_in_generate", "output_scores", "output_logits", "disable_compile",
     "compile_config", "prefill_chunk_size", "low_memory", "continuous_batching_config",
+    "prompt_lookup_num_tokens", "max_matching_ngram_size",
     NO_GENERATION,  # which `SamplingParams.from_config` refuses, with its own reason
 )  # fmt: skip
 # Those that change none at 1. Any other field changes none if it is zero or empty.
@@ -72,6 +73,8 @@ class SamplingParams(BaseModel):
     top_p: Probability = 1
     min_p: Probability = 0
     seed: int | None = None
+
+    speculate: bool = True  # verify drafts from the text, which changes only the speed
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:

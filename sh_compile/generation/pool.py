@@ -92,7 +92,7 @@ class CachePool(Batch):
         self.cache = self._rows(0, self.max_batch)
         self.replies = []
 
-    def warm_up(self, prompt_length: int) -> None:
+    def warm_up(self, prompt_length: int, *, speculate: bool = True) -> None:
         """Run each kind of step once, so that no request waits for a compiler."""
         engine = self.engine
         engine.runner.first_tokens = 0  # or the first prompt would run uncompiled
@@ -102,7 +102,9 @@ class CachePool(Batch):
         for rows in sorted({min(size, self.max_batch) for size in powers_of_two}):
             self.cache.resize(rows)
             engine.decode(self.cache, [0] * rows)
-        if engine.recaller is not None and self.max_batch > 1:  # which prefills spans in a batch
+        # Spans are prefilled in a batch, and drafts are verified in one.
+        takes_drafts = speculate and engine.runner.can_verify_drafts(1, with_extras=False)
+        if (engine.recaller is not None or takes_drafts) and self.max_batch > 1:
             self.cache.resize(2)
             tokens = np.zeros((2, 2), np.int64)
             engine.feed(self.cache, tokens, tokens == 0, keep=1)

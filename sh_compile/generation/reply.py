@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..runtime import Device
+from ..runtime import Device, DraftUse, Speculation
 from .detokenizer import Detokenizer
 from .logits_processors import LogitsProcessor, processors_for
 from .output import Constraint, ConstraintError, Delta, OutputFormats, ReplyParser
@@ -35,10 +35,14 @@ class Reply:
         self.request = request
         self.choice = choice
         self.sampling = sampling
-        self.last_token: int | None = None
+        self.last_token = -1  # until the first has been appended
         self.cache_use = CacheUse()
+        params = request.choices[choice]
+        self.speculation = None
+        if params.speculate:
+            self.speculation = Speculation(params.max_new_tokens, params.eos_token_id)
         self._detokenizer = detokenizer
-        self._stop_checker = StopChecker(request.choices[choice])
+        self._stop_checker = StopChecker(params)
         self._parser = ReplyParser(request.output_format)
         self._num_cached_tokens = num_cached_tokens
         self._prompt_logprobs = prompt_logprobs
@@ -72,6 +76,7 @@ class Reply:
             prompt_logprobs=self._prompt_logprobs,
             num_cached_tokens=self._num_cached_tokens,
             cache_use=self.cache_use,
+            draft_use=DraftUse() if self.speculation is None else self.speculation.use,
         )
 
     def _certain_text(self, token: int, detokenizer: Detokenizer) -> str:

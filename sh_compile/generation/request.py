@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..runtime import join_ranges
+from ..runtime import DraftUse, join_ranges
 from .output import FREE_TEXT, OutputFormat, ToolCall
 from .params import SamplingParams
 from .stopping import FinishReason
@@ -71,6 +71,7 @@ class TokenOutput(NamedTuple):
     prompt_logprobs: PromptLogprobs | None
     num_cached_tokens: int  # of the prompt, which did not have to be prefilled again
     cache_use: CacheUse
+    draft_use: DraftUse
 
 
 class Failure(NamedTuple):

@@ -5,17 +5,19 @@
         for event in scheduler.step():
             ...
 
-A step decodes one token of every running reply, and then prefills a chunk of the oldest waiting
-prompt. All follows from the order of the calls, so the ranks of a sharded model stay in step.
+A step decodes a token of every running reply, or several if it has guessed them (see
+``runtime/drafts``). It then prefills a chunk of the oldest waiting prompt. In a sharded model all
+follows from the order of the calls, so the ranks stay in step.
 """
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..runtime import Array, Cache, Engine
+from ..runtime import Array, Cache, Engine, Speculator
 from .batch import Batch
 from .output import ConstraintError
 from .reply import Reply, ReplyFactory
@@ -56,6 +58,7 @@ class Scheduler:
         self._replies = replies
         self._isolate_failures = isolate_failures
         self._sampler = Sampler(engine.device)
+        self._speculator = Speculator(engine, waits_for_all_rows=batch.waits_for_all_rows)
         self._prefill: _Prefill | None = None
         self._aborted: set[int] = set()  # requests whose running replies have yet to leave
 
@@ -112,11 +115,25 @@ class Scheduler:
         return outputs
 
     def _decode(self) -> Iterator[Event]:
-        if not self.running:
+        """Sample from one step's logits, again and again for the replies whose drafts hold."""
+        rows = self.batch.replies
+        replies = {row: reply for row, reply in enumerate(rows) if reply is not None}
+        if not replies:
             return
-        replies = list(self.batch.replies)
-        tokens = [None if reply is None else reply.last_token for reply in replies]
-        yield from self._sample(self.engine.decode(self.batch.cache, tokens), replies)
+        tokens = [None if reply is None else reply.last_token for reply in rows]
+        speculations = [None if reply is None else reply.speculation for reply in rows]
+        events: list[Event] = []  # they wait until the cache is whole again
+        with closing(self._speculator.decode(self.batch.cache, tokens, speculations)) as step:
+            self._note_cache_use()
+            while replies:
+                events += self._sample(step.logits(list(replies)), list(replies.values()))
+                replies = {
+                    row: reply
+                    for row, reply in replies.items()
+                    if self._goes_on(reply) and step.accept(row, reply.last_token)
+                }
+        yield from events
+        self._retire()
 
     def _start_prefill(self) -> _Prefill:
         cache = self.batch.start_prefill(self.waiting)
@@ -153,7 +170,7 @@ class Scheduler:
         while self._prefill and self._prefill.logits is not None and not self.batch.is_full:
             prefill = self._prefill
             rows = []
-            replies: list[Reply | None] = []
+            replies = []
             while prefill.unstarted and not self.batch.is_full:
                 row, choice = prefill.unstarted.popleft()
                 request = prefill.requests[row]
@@ -168,14 +185,15 @@ class Scheduler:
                 self._prefill = None
             assert prefill.logits is not None
             logits = prefill.logits[self.engine.device.array(np.array(rows))]
+            self._note_cache_use()
             yield from self._sample(logits, replies)
+            self._retire()
 
-    def _sample(self, logits: Array, replies: list[Reply | None]) -> Iterator[Event]:
-        """Give each reply its next token from its row of the logits, and retire the finished."""
-        self._note_cache_use()
-        states = [None if reply is None else reply.sampling for reply in replies]
+    def _sample(self, logits: Array, replies: list[Reply]) -> Iterator[Event]:
+        """Give each reply its next token from its row of the logits."""
+        states = [reply.sampling for reply in replies]
         for reply, sample in zip(replies, self._sampler.sample(logits, states), strict=True):
-            if reply is None or reply.request.id in self._aborted:
+            if reply.request.id in self._aborted:
                 continue
             try:
                 output = reply.append(sample)
@@ -186,7 +204,9 @@ class Scheduler:
                 yield from self._fail({reply.request.id}, error)
             else:
                 yield output
-        self._retire()
+
+    def _goes_on(self, reply: Reply) -> bool:
+        return not reply.is_finished and reply.request.id not in self._aborted
 
     def _note_cache_use(self) -> None:
         cache = self.batch.cache
@@ -196,9 +216,13 @@ class Scheduler:
                 reply.cache_use = reply.cache_use.updated(evicted, spans)
 
     def _retire(self) -> None:
-        for reply in reversed(self.running):
-            if reply.is_finished or reply.request.id in self._aborted:
-                self.batch.leave(reply)
+        rows = enumerate(self.batch.replies)
+        leaving = {row: reply for row, reply in rows if reply and not self._goes_on(reply)}
+        if self.batch.needs_whole_replies:
+            speculations = {row: x.speculation for row, x in leaving.items() if x.speculation}
+            self._speculator.catch_up(self.batch.cache, speculations)
+        for reply in reversed(leaving.values()):
+            self.batch.leave(reply)
         self._aborted.clear()
 
     def _fail_batch(self, error: Exception) -> Iterator[Event]:

@@ -1,9 +1,11 @@
 """A batch of replies as a Session hands them out: in pieces of text, and then whole."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..progress import prefilling
+from ..runtime import DraftUse
 from .request import CacheUse, TokenOutput
 from .scheduler import Scheduler
 from .stopping import FinishReason
@@ -16,6 +18,8 @@ class _Outcome:
     ended_by: FinishReason | None
     evicted: int  # the tokens of the prompt and the reply that the cache has no slots for
     recalled: list[tuple[int, int]]  # (start, stop) of the spans that recall has had back for it
+    drafted: int  # the tokens that were guessed from the text, and verified
+    accepted: int  # those of them that were right, and so took no step of their own
 
     def _describe(self, outputs: Sequence[TokenOutput]) -> None:
         cache_use = outputs[-1].cache_use if outputs else CacheUse()
@@ -23,6 +27,7 @@ class _Outcome:
         self.ended_by = outputs[-1].finish_reason if outputs else None
         self.evicted = cache_use.evicted
         self.recalled = list(cache_use.recalled)
+        self.drafted, self.accepted = outputs[-1].draft_use if outputs else DraftUse()
 
 
 class Ids(list[int], _Outcome):
@@ -68,14 +73,20 @@ class Stream(Iterator[Any]):
         self._is_batch = is_batch
         self._has_text = has_text
         self._outputs: list[list[TokenOutput]] = [[] for _ in scheduler.waiting]
-        self._events = _run(scheduler)
+        self._steps = _run(scheduler)
+        self._pending = deque[list[TokenOutput]]()  # of the latest step, for each row
 
     def __next__(self) -> Any:
-        for output in self._events:
-            self._outputs[output.choice].append(output)
-            if output.text:
-                return (output.choice, output.text) if self._is_batch else output.text
-        raise StopIteration
+        """A piece has all of a row's tokens from one step, so the cache is never ahead of it."""
+        while True:
+            if not self._pending:
+                self._pending.extend(_by_row(next(self._steps)))
+                continue
+            outputs = self._pending.popleft()
+            row = outputs[0].choice
+            self._outputs[row] += outputs
+            if text := "".join(output.text for output in outputs):
+                return (row, text) if self._is_batch else text
 
     @property
     def result(self) -> Any:
@@ -84,12 +95,19 @@ class Stream(Iterator[Any]):
         return replies if self._is_batch else replies[0]
 
 
-def _run(scheduler: Scheduler) -> Iterator[TokenOutput]:
-    """Yield the scheduler's tokens. Between two steps, the caller's own code runs."""
+def _by_row(outputs: list[TokenOutput]) -> list[list[TokenOutput]]:
+    rows: dict[int, list[TokenOutput]] = {}
+    for output in outputs:
+        rows.setdefault(output.choice, []).append(output)
+    return list(rows.values())
+
+
+def _run(scheduler: Scheduler) -> Iterator[list[TokenOutput]]:
+    """Yield the tokens of each step. Between two steps, the caller's own code runs."""
     while scheduler.has_work:
         outputs = scheduler.step_or_raise() or _finish_prefill(scheduler)
         sequences = scheduler.batch.cache.sequences
-        yield from outputs
+        yield outputs
         if scheduler.has_work and scheduler.batch.cache.sequences is not sequences:
             raise ValueError("the cache has been used for something else during this stream")
 

@@ -3,7 +3,8 @@
 An *engine* runs the compiled model on a cache of fixed size.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import StoppingCriteriaList
 
-from ..runtime import Cache, Engine
+from ..runtime import Cache, DecodeStep, Engine, Speculation, Speculator
 
 
 class Decoding:
@@ -27,10 +28,24 @@ class Decoding:
         self._is_finished: Tensor | None = None
         # Gives [2, batch] on the CPU: each row's newest token, and whether the row has finished.
         self._newest: Callable[[], np.ndarray] | None = None
+        self._speculator = Speculator(engine, waits_for_all_rows=True)
+        self._speculation: Speculation | None = None
+        self._step: DecodeStep | None = None  # the latest, while it may have further logits
 
     def watch(self, criteria: Iterable[Any]) -> StoppingCriteriaList:
         """Wrap the stopping criteria of greedy search or sampling, to learn what they decide."""
         return _WatchedCriteria(criteria, self._on_stop_check)
+
+    @contextmanager
+    def drafting(self, speculation: Speculation | None) -> Iterator[None]:
+        """Let the only row draft within the block. Its cache is whole again after that."""
+        self._speculation = speculation
+        try:
+            yield
+        finally:
+            self._close_step()
+        if speculation is not None:
+            self._speculator.catch_up(self.cache, {0: speculation})
 
     def next_logits(self, input_ids: Tensor) -> Tensor:
         """Return the logits [batch, vocabulary] that follow the history ``input_ids``."""
@@ -44,8 +59,23 @@ class Decoding:
         else:
             tokens, is_finished = self._newest()
         self.engine.bounds.check_ids(tokens[is_finished == 0])
+        if self._speculation is not None and not is_finished[0]:
+            return self._drafted_logits(int(tokens[0]))
         pairs = zip(tokens.tolist(), is_finished.tolist(), strict=True)
         return self.engine.decode(self.cache, [None if done else token for token, done in pairs])
+
+    def _drafted_logits(self, token: int) -> Tensor:
+        """Return the logits that follow a token. The last step has them if it drafted the token."""
+        if self._step is None or not self._step.accept(0, token):
+            self._close_step()
+            self._step = self._speculator.decode(self.cache, [token], [self._speculation])
+        return self._step.logits([0])
+
+    def _close_step(self) -> None:
+        step = self._step
+        self._step = None
+        if step is not None:
+            step.close()
 
     def _on_stop_check(self, input_ids: Tensor, has_stopped: Tensor) -> None:
         """Start to copy the new tokens to the CPU.

@@ -18,8 +18,9 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, MaxLengthCriteria
 
 from ..distributed.ranks import Ranks
+from ..errors import check_count
 from ..generation.params import NO_GENERATION
-from ..runtime import NO_EMBEDDINGS, Engine, pin_per_row
+from ..runtime import NO_EMBEDDINGS, Engine, Speculation, pin_per_row
 from .decoding import Decoding
 from .input_processor import InputProcessor, ProcessedInputs
 from .inputs import check_tokens, one_cache, unmask_generated_pads, unpadded_rows
@@ -32,7 +33,7 @@ CACHE = "cache" if "cache" in _PARAMETERS else "past_key_values"
 _POSITIONAL_ARGUMENTS = list(inspect.signature(GenerationMixin.generate).parameters)[2:]
 
 # What `generate` adds to the keywords, for `_begin`.
-_OUR_KEYWORDS = "pins", "processed_inputs"
+_OUR_KEYWORDS = "pins", "processed_inputs", "longest_draft"
 # All that `_begin` expects. Any other keyword would be ignored, so it is refused.
 _KNOWN_KEYWORDS = (
     "logits_processor", "stopping_criteria", "generation_config", "synced_gpus", "streamer",
@@ -116,6 +117,11 @@ class BudgetedGenerationMixin(GenerationMixin):
 
     def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
         config, model_kwargs = super()._prepare_generation_config(*args, **kwargs)
+        # Our drafts lie under transformers' plain loop, so its own assisted one must not start.
+        if config.prompt_lookup_num_tokens is not None:
+            check_count("prompt_lookup_num_tokens", config.prompt_lookup_num_tokens, least=0)
+            model_kwargs["longest_draft"] = config.prompt_lookup_num_tokens
+            config.prompt_lookup_num_tokens = None
         refuse_settings(config)
         return config, model_kwargs
 
@@ -149,11 +155,14 @@ class BudgetedGenerationMixin(GenerationMixin):
         """Keep transformers from making a cache of its own. ``_begin`` makes ours."""
 
     def _sample(self, input_ids: Tensor, **kwargs: Any) -> Any:
+        speculation = _speculation(input_ids, kwargs)
         decoding = self._begin(input_ids, kwargs)
         kwargs["stopping_criteria"] = decoding.watch(kwargs["stopping_criteria"])
-        return super()._sample(input_ids, **kwargs)
+        with decoding.drafting(speculation):
+            return super()._sample(input_ids, **kwargs)
 
     def _beam_search(self, input_ids: Tensor, **kwargs: Any) -> Any:
+        kwargs.pop("longest_draft", None)  # as in transformers, beams get no drafts
         self._begin(input_ids, kwargs)
         return super()._beam_search(input_ids, **kwargs)
 
@@ -232,3 +241,16 @@ class BudgetedGenerationMixin(GenerationMixin):
                 "generate needs the whole history, with an attention_mask of its shape"
             )
         return processed
+
+
+def _speculation(input_ids: Tensor, kwargs: dict[str, Any]) -> Speculation | None:
+    """Return the drafts that ``prompt_lookup_num_tokens`` asks for, if there is just one row.
+
+    transformers' loop takes a token of every row at a time, so no row of a batch could run ahead.
+    """
+    longest_draft = kwargs.pop("longest_draft", 0)
+    if not longest_draft or len(input_ids) > 1:
+        return None
+    config = kwargs["generation_config"]
+    end_ids = [] if config._eos_token_tensor is None else config._eos_token_tensor.tolist()
+    return Speculation(config.max_length - input_ids.shape[1], end_ids, longest_draft)

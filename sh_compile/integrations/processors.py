@@ -17,8 +17,8 @@ from .model import BudgetedModel
 SEARCH_SETTINGS = frozenset({
     "num_beams", "num_beam_groups", "num_return_sequences", "length_penalty", "early_stopping",
     "diversity_penalty", "penalty_alpha", "dola_layers", "constraints", "force_words_ids",
-    "token_healing", "max_time", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp",
-    "output_attentions", "output_hidden_states",
+    "token_healing", "max_time", "assistant_early_exit", "use_mtp", "output_attentions",
+    "output_hidden_states",
 })  # fmt: skip
 # Our settings that transformers' processors then apply too, so that all come in its order. These
 # are the values at which our sampler leaves the logits alone.

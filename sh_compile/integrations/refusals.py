@@ -5,7 +5,10 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-ROLLS_BACK = "assisted decoding takes tokens back, and evicted ones cannot be restored"
+ROLLS_BACK = (
+    "it takes tokens back, and evicted ones cannot be restored. For drafts from the text, give "
+    "prompt_lookup_num_tokens"
+)
 KNOWN_MODES = "only greedy search, sampling and beam search are known to be right"
 NO_MULTIMODAL_ENCODER = (
     "it needs a vision-language model, or a folder that holds its encoders. The model's text "
@@ -20,7 +23,6 @@ REFUSED = {
     "input_features": NO_MULTIMODAL_ENCODER,
     "position_ids": "each row's positions follow from its real tokens",
     "assistant_model": ROLLS_BACK,
-    "prompt_lookup_num_tokens": ROLLS_BACK,
     "assistant_early_exit": ROLLS_BACK,
     "is_assistant": ROLLS_BACK,
     "use_mtp": ROLLS_BACK,

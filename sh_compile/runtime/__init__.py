@@ -10,11 +10,13 @@ Nothing here imports torch. Start at ``engine.py``. The terms that recur:
     pin       the number of a sequence's first tokens that are never evicted
     recall    searching the evicted text, and prefilling short *spans* of it again
     restart   prefilling a sequence's first and newest tokens from position 0, at the position limit
+    draft     a guess at a reply's next tokens, from the text so far, which one step verifies
 """
 
 from .bounds import Bounds
 from .cache import Cache
 from .device import Array, Device
+from .drafts import LONGEST_DRAFT, DecodeStep, DraftUse, Speculation, Speculator
 from .embeddings import NO_EMBEDDINGS, InputEmbeddings
 from .encoder_kv import EncoderKV, EncoderKVBatch
 from .engine import Engine

@@ -39,6 +39,8 @@ class Cache:
     is_compileable = False
     is_croppable = False
 
+    is_verifying = False  # while the tensors hold a draft, which may yet be taken back
+
     def __init__(self, storage: KVStorage, weights: Weights) -> None:
         """Give each row of ``storage``, which must be empty, an empty sequence."""
         self.storage = storage
@@ -225,6 +227,8 @@ class Cache:
         """Raise if the model has changed, or if an update of this cache has not finished."""
         if self.weights.changes() != self._weights_version:
             raise ValueError("the model's weights have changed since this cache was made")
+        if self.is_verifying:
+            raise ValueError("this cache holds drafted tokens: use it once generate has returned")
         if self._is_updating and self._updating_thread != threading.get_ident():
             raise ValueError(
                 "this cache is half-updated: a call that was using it was interrupted, or is still "

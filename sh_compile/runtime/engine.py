@@ -12,7 +12,8 @@ row's *pin* is the number of its first tokens that are never evicted. *Recall* p
 evicted text again, and *restarts* a row from position 0 when it reaches the position limit.
 """
 
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,6 +21,7 @@ from numpy.typing import ArrayLike
 from ..files import PathLike
 from ..layout import Layout, dtype_name
 from ..progress import prefilling
+from . import reuse
 from .bounds import Bounds
 from .cache import Cache
 from .cache_file import read_cache
@@ -31,8 +33,9 @@ from .recall import Recaller, Retriever
 from .rewind import rewind
 from .runner import Runner
 from .sequence import Sequence
+from .step_costs import StepCosts
 from .storage import KVStorage
-from .tokens import NO_TOKENS, TokenIds, has_id
+from .tokens import NO_TOKENS
 from .watch import NoWatch, Watch
 from .weights import Weights
 
@@ -72,6 +75,7 @@ class Engine:
         self.limits = Limits(
             self.unsharded, bounds, self.recaller, supports_pins=runner.holds_slots
         )
+        self.step_costs = StepCosts(is_timed=self.device.name == "cpu" and not runner.is_sharded)
 
     # Caches.
 
@@ -155,10 +159,14 @@ class Engine:
                 self.bounds.check(len(prompt) + min_new_tokens - 1)  # the last is never fed
 
         if is_shared or copy:
-            cache = self._fork(cache, sources, prompts)
+            lengths = [
+                self._reusable_length(cache.sequences[source], prompt)
+                for source, prompt in zip(sources, prompts, strict=True)
+            ]
+            cache = reuse.fork(cache, sources, lengths, self.rewind)
         for row, (prompt, pin) in enumerate(zip(prompts, pins, strict=True)):
-            self._set_pin(cache, row, pin)
-            _learn_missing_ids(cache, row, prompt)
+            reuse.set_pin(cache, row, pin, self.budgets)
+            reuse.learn_missing_ids(cache, row, prompt)
         self.rewind(cache, list(map(self._reusable_length, cache.sequences, prompts)))
         return cache
 
@@ -214,13 +222,26 @@ class Engine:
 
         A row whose token is None stays as it is, and its logits mean nothing.
         """
-        self.watch.check_step()
         rows = [NO_TOKENS if token is None else np.array([token]) for token in tokens]
-        self._check_positions(cache, rows)
+        with self.decoding(cache, rows):
+            return self._decode_step(cache, rows)
+
+    @contextmanager
+    def decoding(self, cache: Cache, tokens: list[np.ndarray]) -> Iterator[None]:
+        """Check, recall and restart for each row's next token, or none. The block takes a step."""
+        self.watch.check_step()
+        self._check_positions(cache, tokens)
         with cache.updating(), self.runner.running():
             if self.recaller is not None:
-                self.recaller.recall_for_replies(cache, rows)
-            return self._decode_step(cache, rows)
+                self.recaller.recall_for_replies(cache, tokens)
+            self._restart_where_due(cache, tokens)
+            yield
+
+    def room(self, sequence: Sequence, coming: np.ndarray) -> int:
+        """Return how many of the coming tokens one step may take; 0 if a restart must precede."""
+        if self.recaller is not None and self._can_restart(sequence, coming):
+            return min(self.executor.room(sequence), self.recaller.restarts.room(sequence, coming))
+        return min(self.executor.room(sequence), self.limits.room(sequence.position))
 
     # The forward pass.
 
@@ -249,6 +270,7 @@ class Engine:
         self._check_positions(cache, rows)
         with cache.updating(), self.runner.running(), prefilling(max(map(len, rows))) as show_rest:
             if mask.shape[1] == 1 and mask.all() and not (embeddings.by_hash or with_hidden_states):
+                self._restart_where_due(cache, rows)
                 return self._decode_step(cache, rows)[:, None]
 
             rows = self._skip_to_last_restart(cache, rows, keep)
@@ -289,48 +311,11 @@ class Engine:
             padded = pad_rows(tokens, min_width=2, filler=-1)
             self.feed(cache, padded, padded >= 0, keep=1, embeddings=embeddings)
 
-    # The parts of `prepare`.
-
-    def _fork(self, cache: Cache, sources: list[int], prompts: list[np.ndarray]) -> Cache:
-        """Copy a row of ``cache`` for each prompt.
-
-        If the copies will have to be rewound, a clone is rewound first. The clone's checkpoint
-        then serves all copies, and ``cache`` keeps that checkpoint for the next time.
-        """
-        shortest = cache.seen
-        for source, prompt in zip(sources, prompts, strict=True):
-            length = self._reusable_length(cache.sequences[source], prompt)
-            shortest[source] = min(shortest[source], length)
-        if shortest != cache.seen:
-            scout = cache.clone()
-            self.rewind(scout, shortest)
-            for row, sequence in enumerate(scout.sequences):
-                if sequence.checkpoint is not None:
-                    cache.update_sequence(row, checkpoint=sequence.checkpoint)
-        return cache.select_rows(sources)
-
-    def _set_pin(self, cache: Cache, row: int, pin: int) -> None:
-        """Change a row's pin. A row that may have evicted tokens already is emptied."""
-        sequence = cache.sequences[row]
-        if pin == sequence.pinned:
-            return
-        has_evicted = sequence.seen > min(self.budgets, default=sequence.seen)
-        if has_evicted or sequence.skipped or sequence.recalled:
-            cache.clear_row(row, replace(sequence.emptied(), pinned=pin))
-        else:
-            cache.update_sequence(row, pinned=pin)
+    # The parts of the methods above.
 
     def _reusable_length(self, sequence: Sequence, prompt: np.ndarray) -> int:
-        """Return how many of its tokens a sequence can keep on the way to a prompt."""
-        shared = sequence.shared_length(prompt)
-        if shared == sequence.seen < len(prompt):  # the prompt only adds to the sequence
-            return shared
         recall_point = self._recall_point(sequence.emptied(), prompt)
-        if shared == sequence.seen == recall_point and sequence.last_logits is not None:
-            return shared  # the sequence is the prompt, and the logits that follow it are known
-        # The last token is run again for its logits. Rewinding needs the ids of all that it keeps.
-        length = min(shared, recall_point, len(prompt) - 1)
-        return length if has_id(sequence.ids.array[:length]).all() else 0
+        return reuse.reusable_length(sequence, prompt, recall_point)
 
     def _recall_point(self, sequence: Sequence, prompt: np.ndarray) -> int:
         """Return how many of a prompt's tokens are prefilled before spans are recalled for it.
@@ -341,11 +326,8 @@ class Engine:
             return len(prompt)
         return self.recaller.recall_point(sequence, prompt)
 
-    # The parts of `feed`.
-
     def _decode_step(self, cache: Cache, tokens: list[np.ndarray]) -> Array:
         """Run a step of at most one token a row, and return a copy of each row's logits."""
-        self._make_room(cache, tokens, list(map(self._can_restart, cache.sequences, tokens)))
         is_active = np.array([len(row) > 0 for row in tokens])
         # An idle row has no token to pick, so it gets the logits of the first active row.
         pick = np.where(is_active, np.arange(len(tokens)), is_active.argmax())
@@ -367,6 +349,10 @@ class Engine:
             return tokens
         return self.recaller.skip_to_last_restart(cache, tokens, keep)
 
+    def _restart_where_due(self, cache: Cache, tokens: list[np.ndarray]) -> None:
+        if self.recaller is not None:
+            self._make_room(cache, tokens, list(map(self._can_restart, cache.sequences, tokens)))
+
     def _make_room(
         self, cache: Cache, tokens: list[np.ndarray], restartable: list[bool]
     ) -> list[int]:
@@ -384,10 +370,3 @@ class Engine:
         if len(rows):
             row_index, column_index = self.device.array(np.stack([rows, targets[rows, offsets]]))
             result[row_index, column_index] = logits[: len(rows)]
-
-
-def _learn_missing_ids(cache: Cache, row: int, prompt: np.ndarray) -> None:
-    """A row that was loaded without its ids takes them from a prompt that has the same hash."""
-    sequence = cache.sequences[row]
-    if sequence.ids.missing and sequence.is_prefix_of(prompt):
-        cache.update_sequence(row, ids=TokenIds.of(prompt[: sequence.seen]))

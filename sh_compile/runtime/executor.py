@@ -44,6 +44,11 @@ class Executor:
         )
         return min([self.longest_step, *until_eviction])
 
+    def must_evict(self, sequence: Sequence) -> bool:
+        """Whether some head, on any rank, evicts before a sequence's next token."""
+        budgets = self.unsharded.budgets
+        return any(schedule.is_due(sequence.num_cached, x, self.layout.chunk) for x in budgets)
+
     def step(
         self,
         cache: Cache,
@@ -64,29 +69,53 @@ class Executor:
                 row for each, and perhaps more after those. The next step may overwrite it.
             with_hidden_states: Let each token's last hidden state follow its logits.
         """
+        logits, features = self.run(
+            cache,
+            tokens,
+            width=width,
+            pick=pick,
+            embeddings=embeddings,
+            with_hidden_states=with_hidden_states,
+        )
+        cache.sequences = tuple(map(advance, cache.sequences, tokens, features))
+        return logits
+
+    def run(
+        self,
+        cache: Cache,
+        tokens: list[np.ndarray],
+        *,
+        width: int,
+        pick: np.ndarray,
+        embeddings: InputEmbeddings = NO_EMBEDDINGS,
+        with_hidden_states: bool = False,
+    ) -> tuple[Array, list[Features | None]]:
+        """Take a ``step`` on the tensors alone. The caller must extend the cache's sequences."""
         counts = np.array([len(row) for row in tokens])
         jobs = [job for row in np.flatnonzero(counts) for job in self._due_jobs(cache, int(row))]
         if jobs:
             self.runner.evict(jobs)
 
-        num_cached = np.array([sequence.num_cached for sequence in cache.sequences])
-        cache.storage.reserve(max(int((num_cached + counts).max()), width))
+        self.widen(cache, tokens, width)
         # Each size of `pick` could need a graph of its own, so it is padded to a usual one.
         usual_picks = 2 if width > 1 else cache.batch_size
         inputs = StepInputs(
             tokens=pad_rows(tokens, width),
-            seen=num_cached,
+            seen=np.array([sequence.num_cached for sequence in cache.sequences]),
             start=np.array([sequence.position for sequence in cache.sequences]),
             count=counts,
             pick=pad_rows([pick], usual_picks)[0],
         )
-        if with_hidden_states or embeddings.occur_in(inputs.tokens) or _needs_extras(cache):
+        if with_hidden_states or embeddings.occur_in(inputs.tokens) or needs_extras(cache):
             output = self._embeddings_step(cache, inputs, embeddings, with_hidden_states)
         else:
             output = self.runner.step(inputs, cache.state)
-        features = self._features_by_row(output, inputs)
-        cache.sequences = tuple(map(advance, cache.sequences, tokens, features))
-        return output.logits
+        return output.logits, self._features_by_row(output, inputs)
+
+    def widen(self, cache: Cache, tokens: list[np.ndarray], width: int) -> None:
+        """Let the cache's views show enough slots for a step on these tokens."""
+        rows = zip(cache.sequences, tokens, strict=True)
+        cache.storage.reserve(max(width, *(each.num_cached + len(ids) for each, ids in rows)))
 
     def write(
         self, cache: Cache, tokens: list[np.ndarray], advance: Advance = Sequence.extended
@@ -173,7 +202,7 @@ class Executor:
         return output._replace(logits=output.logits[:, :vocab_size])
 
 
-def _needs_extras(cache: Cache) -> bool:
+def needs_extras(cache: Cache) -> bool:
     """Whether some row has a rotary offset or an encoder's keys, which a step on ids lacks."""
     return any(sequence.rope_offset or sequence.encoder_kv for sequence in cache.sequences)
 

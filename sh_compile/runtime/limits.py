@@ -4,6 +4,7 @@ A *pin* is the number of a sequence's first tokens that are never evicted. With 
 may begin its positions anew at the model's limit, so that its text may have any length.
 """
 
+import sys
 import warnings
 
 from ..layout import Layout
@@ -51,6 +52,13 @@ class Limits:
         """Raise if a text of so many token ids is too long. With recall, none is."""
         if self._recaller is None:
             self._bounds.check(tokens)
+
+    def room(self, position: int) -> int:
+        """Return how many tokens may follow a position before the next limit on the length."""
+        limit = self._bounds.limit
+        room = sys.maxsize if limit is None else limit.tokens - position
+        trained = self._bounds.context_length
+        return room if trained is None or position > trained else min(room, trained - position)
 
     def check_positions(self, count: int) -> None:
         """Raise if the model lacks so many positions, and warn once past the trained length."""

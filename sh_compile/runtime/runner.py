@@ -41,6 +41,7 @@ class Runner(Protocol):
     longest_step: int  # the most tokens that a row may take in one step
     holds_slots: bool  # whether its evictions heed `Job.held`; those of old exports do not
     first_tokens: int  # prompt tokens that it will still run uncompiled, to answer sooner
+    is_sharded: bool  # whether other ranks take each step with it
     optional_io: OptionalIO
 
     @property
@@ -55,6 +56,12 @@ class Runner(Protocol):
         """Run a step that also takes input embeddings, position offsets or an encoder's keys.
 
         Each row of the logits holds a token's logits, followed by its last hidden state.
+        """
+
+    def can_verify_drafts(self, rows: int, with_extras: bool) -> bool:
+        """Whether a step of a few tokens a row runs as a decode step does, and compiles nothing.
+
+        ``with_extras`` asks this of the embeddings step.
         """
 
     def evict(self, jobs: Sequence[Job]) -> None:

@@ -27,6 +27,9 @@ class Features:
     spec: IndexSpec
     fetch: FetchFeatures
 
+    def of_tokens(self, start: int, stop: int) -> Features:
+        return Features(self.spec, lambda: self.fetch()[start:stop])
+
 
 @dataclass(frozen=True)
 class Checkpoint:

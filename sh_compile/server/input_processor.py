@@ -41,6 +41,7 @@ class InputProcessor:
     model: LoadedModel
     max_new_tokens: int  # of any reply
     pins_system_messages: bool
+    speculate: bool = True
 
     @property
     def engine(self) -> Engine:
@@ -135,6 +136,7 @@ class InputProcessor:
         """Return the model's own settings, with those that the body changes."""
         defaults = self.model.default_params(OPENAI_DEFAULTS)
         given = body.model_dump(include=SAMPLING_FIELDS)
+        given["speculate"] = self.speculate
         limits = body.max_completion_tokens, body.max_tokens, self.max_new_tokens
         limit = next(each for each in limits if each is not None)
         # At least one token is generated. With a limit of 0, the response leaves it out.

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from ..generation import CachePool, Request, Scheduler, TokenOutput
+from ..runtime import DraftUse
 from .request_queue import RequestQueue
 
 LATENCY_BUCKETS = [0.005 * 2**exponent for exponent in range(16)]  # seconds
@@ -39,6 +40,8 @@ class Metrics:
         self._gauge("prompts_waiting", "Prompts without a row yet", waiting)
         self._gauge("requests_open", "Requests running or waiting", lambda: queue.count(tenant))
         self.tokens = Counter("sh_compile_tokens", "Tokens", ["kind"], registry=self.registry)
+        for kind in ("drafted", "accepted"):
+            self.tokens.labels(kind)  # so that a server without drafts shows zeros
         self.replies = Counter(
             "sh_compile_replies", "Replies", ["ended_by"], registry=self.registry
         )
@@ -60,12 +63,15 @@ class Metrics:
         # A prompt is counted once, at the first token of its first choice.
         uncounted_prompts = {min(request.choices): len(request.prompt) for request in requests}
         last_token_time: dict[int, float] = {}
+        counted: dict[int, DraftUse] = {}
         async for output in outputs:
             now = time.monotonic()
             which = "later" if output.choice in last_token_time else "first"
             self.latency.labels(which).observe(now - last_token_time.get(output.choice, arrival))
             last_token_time[output.choice] = now
             self.tokens.labels("written").inc()
+            self._count_drafts(counted.get(output.choice, DraftUse()), output.draft_use)
+            counted[output.choice] = output.draft_use
             if output.choice in uncounted_prompts:
                 prompt_length = uncounted_prompts.pop(output.choice)
                 self.tokens.labels("read").inc(prompt_length - output.num_cached_tokens)
@@ -73,6 +79,11 @@ class Metrics:
             if output.finish_reason is not None:
                 self.replies.labels(output.finish_reason).inc()
             yield output
+
+    def _count_drafts(self, before: DraftUse, now: DraftUse) -> None:
+        if now != before:
+            self.tokens.labels("drafted").inc(now.drafted - before.drafted)
+            self.tokens.labels("accepted").inc(now.accepted - before.accepted)
 
     def _gauge(self, name: str, meaning: str, read: Callable[[], int]) -> None:
         Gauge(f"sh_compile_{name}", meaning, registry=self.registry).set_function(read)

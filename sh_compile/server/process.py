@@ -26,11 +26,13 @@ SIGNALS = signal.SIGINT, signal.SIGTERM
 Broadcast = Callable[[list[Command] | None], list[Command] | None]
 
 
-def new_scheduler(model: LoadedModel, pool: CachePool, *, is_sharded: bool) -> Scheduler:
+def new_scheduler(
+    model: LoadedModel, pool: CachePool, *, is_sharded: bool, speculate: bool = True
+) -> Scheduler:
     """Return a scheduler whose engine has run every kind of step, so that no request compiles."""
     engine = model.engine
     evicts_twice = max([PREFILL_CHUNK, *engine.budgets]) + engine.layout.chunk + 1
-    pool.warm_up(min(evicts_twice, engine.bounds.longest or sys.maxsize))
+    pool.warm_up(min(evicts_twice, engine.bounds.longest or sys.maxsize), speculate=speculate)
     return Scheduler(engine, pool, model.reply_factory, isolate_failures=not is_sharded)
 
 

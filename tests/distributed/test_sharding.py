@@ -24,6 +24,7 @@ from sh_compile.cli.tensor_parallel import AllRanks
 from sh_compile.passes.ir.graphs import find
 from sh_compile.passes.shard.shard_blocks import ALL_REDUCE
 from .. import copier, models, zoo
+from ..drafting import always_drafting
 from ..garbage import collect_seldom, with_room_for_frames
 from ..promises import assert_close, assert_recalls, random_ids
 
@@ -80,6 +81,11 @@ def check_plans_sampling_and_replicas(mesh, folder):
     assert torch.equal(
         sampled, single.generate(random_ids(2, 30), max_new_tokens=20, do_sample=True)
     )
+    assert not sharded.engine.step_costs.is_timed
+    always_drafting(sharded.engine)
+    few_tokens = {"max_new_tokens": 40, "suppress_tokens": list(range(3, 50))}
+    drafted = sharded.generate(random_ids(1, 15), prompt_lookup_num_tokens=4, **few_tokens)
+    assert torch.equal(drafted, single.generate(random_ids(1, 15), **few_tokens))
     with pytest.raises(ValueError, match="different prompts"):
         sharded.generate(random_ids(1, 5, seed=dist.get_rank()), max_new_tokens=2)
     with pytest.raises(ValueError, match="cannot be exported"):

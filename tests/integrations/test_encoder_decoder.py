@@ -8,6 +8,7 @@ import transformers
 
 from sh_compile.compiler import CompileOptions, analyse
 from sh_compile.integrations.factory import build_model
+from ..drafting import always_drafting
 from ..promises import MAX_KL, assert_close, mean_kl, random_ids
 
 IDS = {"vocab_size": 64, "pad_token_id": 0, "eos_token_id": 2, "decoder_start_token_id": 1}
@@ -105,3 +106,10 @@ def test_under_inductor():
     assert torch.equal(
         *(m.generate(**inputs("t5"), **GREEDY) for m in both("t5", backend="inductor"))
     )
+
+
+def test_prompt_lookup_drafts_from_the_decoders_own_text():
+    lm, model = both("bart")
+    always_drafting(lm.engine)
+    given = {"input_ids": random_ids(1, 11), "suppress_tokens": list(range(6, 64))} | GREEDY
+    assert torch.equal(lm.generate(**given, prompt_lookup_num_tokens=3), model.generate(**given))

@@ -70,6 +70,7 @@ AS_IN_STOCK = {
     "continuous_batching_config": (transformers.ContinuousBatchingConfig(), {}),
     "low_memory": (False, BEAMS),
     "prefill_chunk_size": (4, {"inputs": PROMPT[:1], "attention_mask": None}),
+    "prompt_lookup_num_tokens": (3, {"inputs": PROMPT[:1], "attention_mask": None}),
     # These act only in a mode that is refused.
     "num_assistant_tokens": (3, {}),
     "num_assistant_tokens_schedule": ("heuristic", {}),
@@ -104,7 +105,6 @@ REFUSED = {
     "output_attentions": (True, DICT),
     "output_hidden_states": (True, DICT),
     "is_assistant": (True, {}),
-    "prompt_lookup_num_tokens": (3, {}),
     "assistant_early_exit": (1, {}),
     "penalty_alpha": (0.6, {"top_k": 4}),
     "dola_layers": ("high", {}),

@@ -13,6 +13,7 @@ import transformers
 
 import sh_compile
 from .. import models
+from ..drafting import FreeSteps
 from ..promises import MAX_KL, mean_kl, random_ids
 
 BUDGET = 32
@@ -168,7 +169,7 @@ def test_each_beam_scores_as_its_own_sequence_does_past_the_budget(lm):
     [
         {"output_attentions": True},
         {"output_hidden_states": True},
-        {"prompt_lookup_num_tokens": 3},
+        {"prompt_lookup_num_tokens": -1},
         {"assistant_model": object()},
         {"use_cache": False},
         {"cache_implementation": "static"},
@@ -180,6 +181,27 @@ def test_each_beam_scores_as_its_own_sequence_does_past_the_budget(lm):
 def test_what_cannot_work_is_refused_by_name(lm, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         generate(lm, random_ids(1, 4), **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "repetition_penalty": 1.2}], ids=str)
+def test_prompt_lookup_changes_no_token_and_leaves_the_cache_whole(lm, options, monkeypatch):
+    monkeypatch.setattr(lm.engine, "step_costs", FreeSteps(is_timed=False))
+    widths = []
+    step = lm.engine.runner.step
+    monkeypatch.setattr(
+        lm.engine.runner, "step", lambda x, state: widths.append(len(x.pick)) or step(x, state)
+    )
+    options = options | {"suppress_tokens": list(range(3, 257)), "output_logits": True}
+    options |= {"return_dict_in_generate": True}
+    prompt = torch.tensor([[1, 2, 2, 1]])
+    plain = generate(lm, prompt, 28, **options)
+    widths.clear()
+    ours = generate(lm, prompt, 28, prompt_lookup_num_tokens=2, **options)
+    assert len(widths) < 28 and max(widths) == 3
+    assert torch.equal(ours.sequences, plain.sequences)
+    torch.testing.assert_close(torch.stack(ours.logits), torch.stack(plain.logits))
+    caches = [next(x for x in out.values() if hasattr(x, "sequences")) for out in (ours, plain)]
+    assert caches[0].clone().sequences == caches[1].sequences
 
 
 def test_to_stays_put_or_is_refused(lm):

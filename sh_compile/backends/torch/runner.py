@@ -153,6 +153,11 @@ class TorchRunner:
         arrays = [*inputs, extras.vectors, extras.offsets]
         return runner._run(step, arrays, [*tensors, *extras.source])
 
+    def can_verify_drafts(self, rows: int, with_extras: bool) -> bool:
+        """Not where decode is a CUDA graph's replay: a draft's step would launch every kernel."""
+        runner = self.embeddings_runner() if with_extras else self
+        return runner.cuda_graphs is None and runner._has_all_code_for(rows)
+
     def running(self) -> AbstractContextManager[object]:
         return nullcontext()
 
@@ -198,6 +203,12 @@ class TorchRunner:
                 compiled = list(self._compile(variant, decodes=tokens == 1))
                 self.variants[key] = functools.partial(self.split.forward, compiled)
             return self.variants[key]
+
+    def _has_all_code_for(self, rows: int) -> bool:
+        """Whether steps of so many rows have been compiled, both of one token and of several."""
+        with self.lock:
+            compiled = {key[:2] for key in self.variants if isinstance(key, tuple)}
+        return self.backend == "eager" or compiled >= {(rows == 1, True), (rows == 1, False)}
 
     def _prepare(self, with_kernels: bool) -> None:
         """Check that there is a compiler, and with ``with_kernels`` load the C++ kernels.

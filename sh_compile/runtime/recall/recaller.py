@@ -86,10 +86,16 @@ class Recaller:
         """Bring back what the replies call for. ``tokens`` has each row's next token, or none."""
         spans = {}
         for row, (sequence, token) in enumerate(zip(cache.sequences, tokens, strict=True)):
-            if len(token) and self._can_recall(sequence):
-                new = self.retriever.for_reply(sequence, int(token[0]), self._places(sequence))
-                spans[row] = {**self._expiring_spans(sequence), **new}
+            if len(token):
+                spans[row] = self.spans_for_reply(sequence, int(token[0]))
         load_spans(self.executor, cache, spans)
+
+    def spans_for_reply(self, sequence: Sequence, token: int) -> Spans:
+        """Return the spans that must be loaded before a reply's next token. Usually none."""
+        if not self._can_recall(sequence):
+            return {}
+        new = self.retriever.for_reply(sequence, token, self._places(sequence))
+        return {**self._expiring_spans(sequence), **new}
 
     def _places(self, sequence: Sequence) -> int:
         return self._places_beside(sequence.pinned)

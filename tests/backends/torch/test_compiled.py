@@ -11,6 +11,8 @@ from sh_compile import Plan
 from sh_compile.backends.torch import blocks, evictor
 from sh_compile.testing import assert_parity
 from ... import plain, zoo
+from ...drafting import always_drafting
+from ...generation.serving import Served, text
 from ...models import original, transformed
 from ...promises import MAX_KL, assert_close, assert_rows_independent, mean_kl, random_ids
 
@@ -48,6 +50,22 @@ def test_a_short_first_prompt_does_not_wait_for_inductor(monkeypatch):
     assert not COMPILED
     assert_close(lm(tokens).logits, first)
     assert COMPILED
+
+
+def test_drafts_wait_for_compiled_code_and_compile_nothing(monkeypatch):
+    monkeypatch.setattr("sh_compile.backends.torch.runner.FIRST_TOKENS", 30)
+    monkeypatch.setattr(blocks.CompiledBlock, "_compile", lambda _, *given: counting(*given))
+    engine = always_drafting(transformed("rotary", 200, backend="inductor").engine)
+
+    def accepted(length, count):
+        served = Served(engine, 1, isolate_failures=False)
+        served.ask(0, text(length), count, suppress_tokens=range(3, 50))
+        return [x for _ in range(count) for x in served.scheduler.step()][-1].draft_use.accepted
+
+    assert not accepted(5, 30) and engine.runner.first_tokens == 25
+    accepted(40, 1)
+    COMPILED.clear()
+    assert accepted(5, 100) and not COMPILED
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ but the CPU's, inputs are bound anew for each run, once they hold their values.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import onnxruntime as ort
@@ -49,33 +49,17 @@ class StepBinding:
         is_captured = graph_id not in (None, NO_GRAPH)
         self.stays_bound = is_captured or self.session.get_providers() == [CPU]
 
-        # The inputs lie side by side, so that one copy takes them all to the device.
-        ends = np.cumsum([x.size for x in inputs]).tolist()
-        self.packed_inputs = device.array(np.zeros(ends[-1], np.int64))
-        self.inputs = {
-            name: self.packed_inputs[end - x.size : end].reshape(x.shape)
-            for name, x, end in zip(inputs._fields, inputs, ends, strict=True)
-        }
+        self._step = step
+        self.reshape(inputs)
         if self.stays_bound:
-            self._bind_inputs(self.inputs | state)
-
-        logits = graph.outputs[0]
-        self.logits = device.empty((len(inputs.pick), int(logits.shape[1])), logits.dtype)
-        self.hidden = device.empty((len(inputs.pick), step.hidden_width), logits.dtype)
-        written = {spec.name: spec for spec in graph.outputs}
-        self.features = None
-        if FEATURES in written:
-            vectors, width = map(int, written[FEATURES].shape[1:])
-            self.features = device.empty((inputs.tokens.size, vectors, width), "float32")
+            self._bind_inputs(state)
+        written = {spec.name for spec in graph.outputs}
         self.apart = {  # buffers for the state that cannot be updated in place
             name: device.array(x)
             for name, x in state.items()
             if output_name(name) in written and name not in graph.in_place
         }
-        outputs = {output_name(name): x for name, x in (state | self.apart).items()}
-        outputs |= {LOGITS: self.logits, HIDDEN: self.hidden, FEATURES: self.features}
-        for name in (spec.name for spec in graph.outputs):
-            bind(self.binding.bind_output, name, outputs[name], device)
+        self._bind_outputs({output_name(name): x for name, x in (state | self.apart).items()})
 
         self.options = None
         if graph_id is not None:
@@ -84,6 +68,30 @@ class StepBinding:
         if is_captured:  # capturing runs the step several times, so it runs on padding alone
             device.wait()
             self.session.run_with_iobinding(self.binding, self.options)
+
+    def reshape(self, inputs: StepInputs[np.ndarray]) -> Self:
+        """Make new buffers for a step of another size. The state's many arrays stay bound."""
+        device = self.device
+        # The inputs lie side by side, so that one copy takes them all to the device.
+        ends = np.cumsum([x.size for x in inputs]).tolist()
+        self.packed_inputs = device.array(np.zeros(ends[-1], np.int64))
+        self.inputs = {
+            name: self.packed_inputs[end - x.size : end].reshape(x.shape)
+            for name, x, end in zip(inputs._fields, inputs, ends, strict=True)
+        }
+        if self.stays_bound:
+            self._bind_inputs(self.inputs)
+
+        outputs = self._step.graph.outputs
+        logits = outputs[0]
+        self.logits = device.empty((len(inputs.pick), int(logits.shape[1])), logits.dtype)
+        self.hidden = device.empty((len(inputs.pick), self._step.hidden_width), logits.dtype)
+        self.features = None
+        if spec := next((spec for spec in outputs if spec.name == FEATURES), None):
+            vectors, width = map(int, spec.shape[1:])
+            self.features = device.empty((inputs.tokens.size, vectors, width), "float32")
+        self._bind_outputs({LOGITS: self.logits, HIDDEN: self.hidden, FEATURES: self.features})
+        return self
 
     def run(
         self,
@@ -107,6 +115,11 @@ class StepBinding:
         for name, array in arrays.items():
             if name in self.input_names:
                 bind(self.binding.bind_input, name, array, self.device)
+
+    def _bind_outputs(self, arrays: Mapping[str, Array]) -> None:
+        for spec in self._step.graph.outputs:
+            if spec.name in arrays:
+                bind(self.binding.bind_output, spec.name, arrays[spec.name], self.device)
 
 
 class EvictionBinding:

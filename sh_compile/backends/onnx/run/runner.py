@@ -58,6 +58,7 @@ class OnnxRunner:
     """Runs an export's steps and evictions on a cache's arrays, in place. The engine drives it."""
 
     first_tokens = 0  # nothing is compiled, so no tokens are run uncompiled to answer sooner
+    is_sharded = False
 
     def __init__(
         self,
@@ -106,7 +107,9 @@ class OnnxRunner:
         at_once = math.ceil(ENOUGH_TOKENS / tokens)  # the rows that make enough tokens
         if tokens > 1 and rows > at_once and self.device.name == "cpu" and not self.graph.varies:
             return self._in_parts(inputs, state, at_once)
-        binding = self.bindings.get(inputs, state, lambda: self._bind(inputs, state))
+        # Drafts change the size at almost every step. A captured step's buffers must stay.
+        reshape = None if self.captures else functools.partial(StepBinding.reshape, inputs=inputs)
+        binding = self.bindings.get(inputs, state, lambda: self._bind(inputs, state), reshape)
         return binding.run(inputs, state)
 
     def embeddings_step(
@@ -150,6 +153,10 @@ class OnnxRunner:
                 if features is not None:
                     features[first * tokens : (first + at_once) * tokens] = output.features
         return StepOutput(logits, features)
+
+    def can_verify_drafts(self, rows: int, with_extras: bool) -> bool:
+        """Not where decode is a CUDA graph's replay: a draft's step would launch every kernel."""
+        return not self.captures
 
     def running(self) -> AbstractContextManager[object]:
         """Keep torch to one thread: its others would go on spinning while ONNX Runtime works."""

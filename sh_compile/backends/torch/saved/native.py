@@ -61,6 +61,9 @@ class NativeRunner(TorchRunner):
         kind = "any" if not decodes else "single" if rows == 1 else "batch"
         return self.variants.get(kind, self.uncompiled)
 
+    def _has_all_code_for(self, rows: int) -> bool:
+        return True
+
 
 def _use_libraries(
     runner: TorchRunner, steps: dict[str, NativeStep], library: Callable[[str], Step]
