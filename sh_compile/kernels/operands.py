@@ -4,7 +4,7 @@ It has a C++ kernel and a Triton kernel. ``ops/attention.py`` explains the lette
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -12,10 +12,11 @@ from torch import Tensor
 from ..ops.attention import attend, slot_mask
 from ..ops.importance import only_written, tally_votes, votes_below_uniform
 
+# A list that may be empty is optional, since AOTInductor passes None for an empty one.
 SCHEMA = (
-    "(Tensor query, Tensor query_positions, Tensor[] keys, Tensor[] values, Tensor[] key_scales, "
-    "Tensor[] value_scales, Tensor? residuals, Tensor? outliers, Tensor? basis, "
-    "Tensor key_positions, Tensor? bias, Tensor[] tables, Tensor? tally, Tensor? weights, "
+    "(Tensor query, Tensor query_positions, Tensor[] keys, Tensor[] values, Tensor[]? key_scales, "
+    "Tensor[]? value_scales, Tensor? residuals, Tensor? outliers, Tensor? basis, "
+    "Tensor key_positions, Tensor? bias, Tensor[]? tables, Tensor? tally, Tensor? weights, "
     "Tensor? fade, str score, float scale, int? bits, int? window, int? span, bool below_uniform) "
     "-> (Tensor, Tensor, Tensor)"
 )
@@ -45,6 +46,16 @@ class AttentionOperands(NamedTuple):
     window: int | None
     span: int | None
     below_uniform: bool  # whether a vote is `votes_below_uniform`, and not the probability
+
+    @classmethod
+    def of(cls, *args: Any) -> Self:
+        """Name the arguments that torch's dispatcher passes."""
+        given = cls(*args)
+        return given._replace(
+            key_scales=given.key_scales or [],
+            value_scales=given.value_scales or [],
+            tables=given.tables or [],
+        )
 
     @property
     def value_width(self) -> int:

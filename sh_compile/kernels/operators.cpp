@@ -19,6 +19,7 @@ namespace {
 using torch::stable::Tensor;
 using Optional = std::optional<Tensor>;
 using Tensors = std::vector<Tensor>;
+using OptionalTensors = std::optional<Tensors>;
 using OptionalInt = std::optional<int64_t>;
 using Sizes = std::initializer_list<int64_t>;
 using Type = torch::headeronly::ScalarType;
@@ -82,9 +83,11 @@ Slots float_slots(Tensor& x, Sizes sizes, int64_t of_a_head = 0) {
 }
 
 // Runs of keys or values [B, H, S_i, stored width], which must all be stored alike.
-std::vector<Slots> runs_of(Tensors& runs, Tensors& scales, int64_t bits, int64_t B, int64_t H) {
+std::vector<Slots> runs_of(
+    Tensors& runs, OptionalTensors& scales, int64_t bits, int64_t B, int64_t H) {
   STD_TORCH_CHECK(bits == 0 || bits == 4 || bits == 8, "unknown number of bits");
-  STD_TORCH_CHECK(!runs.empty() && (!bits || scales.size() == runs.size()), "wrong runs of slots");
+  const bool has_scales = scales && scales->size() == runs.size();
+  STD_TORCH_CHECK(!runs.empty() && (!bits || has_scales), "wrong runs of slots");
   const int64_t stored = runs[0].size(3);
   STD_TORCH_CHECK(stored, "a slot needs numbers");
   std::vector<Slots> slots;
@@ -101,15 +104,16 @@ std::vector<Slots> runs_of(Tensors& runs, Tensors& scales, int64_t bits, int64_t
         .total = B * H * n,
         .width = stored * 8 / bits,
         .bytes = stored,
-        .scales = numbers<uint16_t>(scales[run], Type::Half, {B, H, n, 1})});
+        .scales = numbers<uint16_t>((*scales)[run], Type::Half, {B, H, n, 1})});
   }
   return slots;
 }
 
-std::vector<Table> tables_of(Tensors& tensors) {
+std::vector<Table> tables_of(OptionalTensors& tensors) {
   constexpr Type kTypes[] = {Type::Float, Type::Half, Type::BFloat16, Type::Long, Type::Bool};
   std::vector<Table> tables;
-  for (Tensor& x : tensors) {
+  if (!tensors) return tables;
+  for (Tensor& x : *tensors) {
     const Type* type = std::find(std::begin(kTypes), std::end(kTypes), x.scalar_type());
     STD_TORCH_CHECK(type != std::end(kTypes) && x.numel(), "a table has the wrong type or shape");
     if (!x.is_contiguous()) x = torch::stable::contiguous(x);
@@ -121,9 +125,9 @@ std::vector<Table> tables_of(Tensors& tensors) {
 }
 
 std::tuple<Tensor, Tensor, Tensor> fused_attention(
-    Tensor query, Tensor query_positions, Tensors keys, Tensors values, Tensors key_scales,
-    Tensors value_scales, Optional residuals, Optional outliers, Optional basis,
-    Tensor key_positions, Optional bias, Tensors tables, Optional tally, Optional weights,
+    Tensor query, Tensor query_positions, Tensors keys, Tensors values, OptionalTensors key_scales,
+    OptionalTensors value_scales, Optional residuals, Optional outliers, Optional basis,
+    Tensor key_positions, Optional bias, OptionalTensors tables, Optional tally, Optional weights,
     Optional fade, std::string score, double scale, OptionalInt bits, OptionalInt window,
     OptionalInt span, bool below_uniform) {
   const int64_t B = query_positions.size(0), T = query_positions.size(1);

@@ -49,8 +49,8 @@ def declare(
 
 FUSED_ATTENTION = declare(
     "fused_attention",
-    body=lambda *args: attend_in_aten(AttentionOperands(*args)),
-    fake=lambda *args: tuple(empty_results(AttentionOperands(*args))),
+    body=lambda *args: attend_in_aten(AttentionOperands.of(*args)),
+    fake=lambda *args: tuple(empty_results(AttentionOperands.of(*args))),
     schema=SCHEMA,
 )
 NATIVE_GAPS = declare("native_gaps", least_gaps, _gaps_like)

@@ -10,13 +10,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import sh_compile
 from sh_compile import kernels
 from sh_compile.backends.torch import kernels as loading
 from sh_compile.backends.torch.inductor import cpp_compiler
+from sh_compile.backends.torch.saved import native, tracing
 from sh_compile.kernels.operands import attend_in_aten
 from sh_compile.kernels.operators import FUSED_ATTENTION, NATIVE_LINEAR
+from sh_compile.layout.formats.torch_manifest import NATIVE
 from sh_compile.ops.formula import parse
 from sh_compile.ops.quantized_weights import quantize_matrix
 from . import cases
@@ -224,3 +227,22 @@ def test_a_build_that_was_begun_early_is_awaited_and_not_repeated(monkeypatch, t
     assert begun.wait(10)
     assert loading.built_kernels.__wrapped__().read_text() == "built"
     assert len(builders) == 1 and builders[0] is not threading.current_thread()
+
+
+def test_code_that_is_compiled_ahead_of_time_calls_the_attention_kernel(tmp_path):
+    """AOTInductor hands over lists, strings and absent operands in a way of its own."""
+    kinds = [
+        attention_operands(AttentionCase(torch.float32, counters=0)),
+        attention_operands(AttentionCase(8, is_ring=True, window=70, formula="MPT's ALiBi")),
+    ]
+    leaves, structure = tree_flatten(kinds)
+    tensors = [x.contiguous() for x in leaves if torch.is_tensor(x)]
+
+    def attend(*given):
+        given = iter(given)
+        filled = [next(given) if torch.is_tensor(x) else x for x in leaves]
+        return [FUSED_ATTENTION(*operands)[0] for operands in tree_unflatten(filled, structure)]
+
+    (tmp_path / NATIVE).mkdir()
+    name = native._compile(tracing.export(attend, tensors), tmp_path)
+    torch.testing.assert_close(native._Library(tmp_path / name)(*tensors), attend(*tensors))

@@ -160,7 +160,7 @@ TRITON_FLOAT_EXPERTS = declare(
 )
 
 _ON_GPU: dict[Any, Callable[..., Any]] = {
-    FUSED_ATTENTION: lambda *args: attend_on_gpu(AttentionOperands(*args)),
+    FUSED_ATTENTION: lambda *args: attend_on_gpu(AttentionOperands.of(*args)),
     TRITON_LINEAR: linear_on_gpu,
     TRITON_EXPERT_LINEAR: expert_linear_on_gpu,
     TRITON_FLOAT_EXPERTS: float_experts_on_gpu,
