@@ -82,6 +82,20 @@ def test_the_question_may_stand_anywhere(shape):
     assert found_answer(after_prompt(model(), *SHAPES[shape]), SHAPES[shape])
 
 
+def test_the_text_around_the_best_span_comes_back_too():
+    cache = after_prompt(model(), *SHAPES["last"])
+    span = model().engine.layout.recall.span
+    assert is_back(cache, ANSWER - span // 2, ANSWER + span + span // 4)
+
+
+def test_a_short_question_beats_prose_that_repeats_earlier_passages():
+    prose = []
+    for start, new_words in zip((100, 500, 600), INSTRUCTIONS[:60].split(20), strict=True):
+        prose += [TEXT[start : start + 12], new_words]
+    cache = after_prompt(model(), TEXT, *prose, TEXT[ANSWER : ANSWER + 3])
+    assert is_back(cache, ANSWER + 1, ANSWER + 3)
+
+
 def test_a_question_that_stands_first_comes_back_too():
     assert is_back(after_prompt(model(), *SHAPES["first"]), 8, 14)
 

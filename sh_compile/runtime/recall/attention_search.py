@@ -7,6 +7,9 @@ that is sure.
 
 It is not known which tokens are the question. But a question is short, and its tokens agree. So a
 span's score is the largest sum of the votes of any few neighbouring tokens, a *phrase*.
+
+An answer often stands just outside the span that matches its question. So the text on either side
+of the best span competes for the other places too.
 """
 
 from collections.abc import Iterator
@@ -32,6 +35,13 @@ NEIGHBOURS = 32
 NEARBY = 256
 NEARBY_WEIGHT = 0.6
 ANSWERED = 0.6  # what is left of a token's weight once its favourite span is chosen
+# A question of three words can lose to prose that repeats an earlier passage. Most questions come
+# last, so once the best span is chosen, the scores of the last few phrases count more.
+CLOSING_PHRASES = 2
+CLOSING_WEIGHT = 1.5
+# The scores of the spans after and before the best one, as shares of its own.
+FOLLOWING_SHARE = 0.6
+PRECEDING_SHARE = 0.5
 
 
 class Found(NamedTuple):
@@ -39,6 +49,7 @@ class Found(NamedTuple):
 
     start: int
     asked_at: int  # the index in the prompt of the middle of the phrase that voted for it
+    score: float
 
 
 def attention_to(index: KeyIndex, query: np.ndarray) -> np.ndarray:
@@ -77,13 +88,25 @@ class AttentionSearch:
         self.usable = usable
         self.length = length
         self.stride = max(length // STRIDES, 1)
-        # [phrases, asking tokens]; the last phrase ends with the last token.
+        # [phrases, asking tokens]; the first phrase ends with the last token.
         self.phrase_ends = asking.indices[::-PHRASE_STRIDE]
         behind = self.phrase_ends[:, None] - asking.indices
         self.phrases = ((behind >= 0) & (behind < PHRASE)).astype(np.float32)
 
     def best(self, count: int) -> list[Found]:
         """Return up to so many spans that do not overlap, the best first."""
+        matching = self._most_voted(count)
+        if not matching:
+            return []
+        best, *others = matching
+        chosen = [best]
+        for span in sorted(others + self._context_of(best), key=lambda span: -span.score):
+            if all(abs(span.start - other.start) >= self.length for other in chosen):
+                chosen.append(span)
+        return chosen[:count]
+
+    def _most_voted(self, count: int) -> list[Found]:
+        """Choose spans one by one. Tokens that have got their favourite then weigh less."""
         starts, votes = self._candidates(CANDIDATES + 16 * count)
         weights = self.asking.weights.copy()
         favourite_votes = votes.max(1, initial=0) + 1e-9  # a divisor below, so never zero
@@ -91,13 +114,29 @@ class AttentionSearch:
         chosen: list[Found] = []
         while len(chosen) < count and is_free.any():
             scores = (self.phrases * weights) @ votes * is_free
+            if chosen:
+                scores[:CLOSING_PHRASES] *= CLOSING_WEIGHT
             phrase, span = np.unravel_index(scores.argmax(), scores.shape)
             if scores[phrase, span] <= 0:
                 break
-            chosen.append(Found(int(starts[span]), int(self.phrase_ends[phrase]) - PHRASE // 2))
+            asked_at = int(self.phrase_ends[phrase]) - PHRASE // 2
+            chosen.append(Found(int(starts[span]), asked_at, float(scores[phrase, span])))
             is_free &= abs(starts - starts[span]) >= self.length
             weights *= 1 - (1 - ANSWERED) * votes[:, span] / favourite_votes
         return chosen
+
+    def _context_of(self, span: Found) -> list[Found]:
+        """Return the usable spans that adjoin one."""
+        adjoining = [
+            Found(span.start + self.length, span.asked_at, FOLLOWING_SHARE * span.score),
+            Found(span.start - self.length, span.asked_at, PRECEDING_SHARE * span.score),
+        ]
+        return [
+            each
+            for each in adjoining
+            if 0 <= each.start <= len(self.usable) - self.length
+            and self.usable[each.start : each.start + self.length].all()
+        ]
 
     def _candidates(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the starts of the most promising spans, and their votes [asking tokens, spans]."""
