@@ -80,10 +80,12 @@ class KeyIndex:
         for number, head in enumerate(self.spec.heads):
             own = slice(first, first + len(head.query_heads))
             first = own.stop
-            levels = packed[:, number, :half]
+            # The scale's bytes are unpacked too, since numpy is faster on whole rows.
+            low = (packed[:, number] & 15).astype(np.float32)[:, :half]
+            high = (packed[:, number] >> 4).astype(np.float32)[:, :half]
             scales = packed[:, number, half:].view(np.float16)[:, 0].astype(np.float32)
-            np.matmul(by_head[own, :, :half], (levels & 15).astype(np.float32).T, out=scores[own])
-            scores[own] += by_head[own, :, half:] @ (levels >> 4).astype(np.float32).T
+            np.matmul(by_head[own, :, :half], low.T, out=scores[own])
+            scores[own] += by_head[own, :, half:] @ high.T
             scores[own] -= MIDDLE * by_head[own].sum(-1, keepdims=True)
             scores[own] *= scales
         return scores

@@ -45,7 +45,7 @@ class Search:
         self.matches = TokenMatches(text, query, length, simhash)
         text_columns = self.matches.text_columns
         self.worth = self.matches.worth.copy()  # [query, columns]
-        is_repeated_later = [token in query[index + 1 :] for index, token in enumerate(query)]
+        is_repeated_later = np.triu(query[:, None] == query, 1).any(1)
         self.worth[is_repeated_later] = 0  # a token counts once, at its last place in the query
 
         token_ages = np.arange(len(query), dtype=np.float32)[::-1]
@@ -102,6 +102,8 @@ class Search:
         ``spans`` [spans, length] holds columns. The results are [terms, spans].
         """
         weights = taper(self.length)[:, None]
-        is_equal = (self.matches.similarity == 1)[:, spans.T]  # [query, length, spans]
+        is_equal = (self.matches.similarity == 1).take(spans.T, 1)  # [query, length, spans]
         pairs = (is_equal[:-1, :-1] & is_equal[1:, 1:]) * weights[1:]
-        return (self.worth[:, spans.T] * weights).max(1), pairs.max(1, initial=0)
+        worth = self.worth.take(spans.T, 1)
+        worth *= weights
+        return worth.max(1), pairs.max(1, initial=0)
