@@ -47,6 +47,7 @@ from .lower.onnx.put_tokens_first import put_tokens_first
 from .lower.onnx.separate_experts import separate_experts
 from .lower.torch.apply_matmul_variant import apply_matmul_variant
 from .lower.torch.fuse_attention import fuse_attention
+from .lower.torch.fuse_quantization import fuse_quantization
 from .lower.torch.split_blocks import split_blocks
 from .lower.torch.update_in_place import update_in_place
 from .shard.cut_weights import Reader, cut_weights
@@ -168,6 +169,8 @@ def lower_for_torch(gm: fx.GraphModule) -> fx.GraphModule:
         gm = run(lower_nodes, gm, "cuda")
     gm = run(lower_nodes, gm, "torch")
     gm = run(update_in_place, gm)
+    if facts(gm).device.type == "cpu":
+        gm = run(fuse_quantization, gm)
     return contracts.lowered(gm, "torch")
 
 

@@ -7,11 +7,13 @@ layer's weights among the inputs. A *projection* is a matmul of each token's vec
 
 import operator
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from torch import Tensor, fx
 from torch.fx import Node
 
+from sh_compile.kernels import FUSED_ATTENTION
+from sh_compile.layout import Layout, StepInputs
 from ..ir import facts, graphs
 from ..ir.meta import Block
 from ..ir.nodes import op, source
@@ -48,6 +50,30 @@ def worth_compiling(split: fx.GraphModule) -> list[int]:
     calls = Counter(map(_number, graphs.find(split, operator.call)))
     is_deep = max(calls.values()) >= DEEP
     return [number for number, count in calls.items() if count > 1 or not is_deep]
+
+
+def fuses_every_site(split: fx.GraphModule, layout: Layout) -> bool:
+    """Return whether the kernel computes all attention, so that ATen's lowering does none."""
+    in_block = [len(graphs.find(block.graph, FUSED_ATTENTION)) for block in facts(split).blocks]
+    fused = sum(in_block[_number(call)] for call in graphs.find(split, operator.call))
+    return fused == sum(len(layout.groups_of(store)) for store in layout.sites)
+
+
+def unsure_inputs(split: fx.GraphModule, layout: Layout, dense: Container[int]) -> list[set[int]]:
+    """Return, for each block, the numbers of the inputs that may not be contiguous in some call.
+
+    Weights and the cache's tensors are, and so are the results of the blocks that ``dense`` names.
+    """
+    first = 1 + len(StepInputs._fields)  # after the list of blocks
+    state = split.graph.find_nodes(op="placeholder")[first : first + len(layout.tensors)]
+    calls = graphs.find(split, operator.call)
+    weights = split.graph.find_nodes(op="get_attr")
+    sure = {*state, *(node for node in weights if graphs.attribute(split, node).is_contiguous())}
+    sure.update(result for call in calls if _number(call) in dense for result in call.users)
+    unsure = [set[int]() for _ in facts(split).blocks]
+    for call in calls:
+        unsure[_number(call)].update(i for i, x in enumerate(call.args[1:]) if x not in sure)
+    return unsure
 
 
 def _number(call: Node) -> int:

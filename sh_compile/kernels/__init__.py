@@ -13,4 +13,4 @@ from .lowerings import (
     linear_streamed,
     rotate_by_kernel,
 )
-from .operators import FUSED_ATTENTION
+from .operators import FUSED_ATTENTION, NATIVE_STORE

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "float_products.h"
+#include "hadamard.h"
 #include "pair_products.h"
 #include "score_function.h"
 
@@ -23,6 +24,7 @@ struct Attention {
   bool shares_positions;
   const float* bias;  // [B, H, S], or null
   float scale;
+  bool rotated;            // whether to rotate the queries, and the output back
   const Formula* formula;  // null if the scores stay as they are
   int64_t window, span;    // 0 if there is none
 
@@ -137,7 +139,8 @@ class Visitor {
       oldest_seen = std::min(oldest_seen, earliest(q));
       newest_seen = std::max(newest_seen, position(q));
       a.query.copy(place(q), 1, queries.from(q));
-      for (int64_t d = 0; d < a.key_width(); d++) queries[q][d] *= a.scale;
+      if (a.rotated) rotate(queries[q], a.key_width(), a.scale);
+      else for (int64_t d = 0; d < a.key_width(); d++) queries[q][d] *= a.scale;
     }
 
     const int32_t* given = a.key_positions + (a.shares_positions ? row : head) * a.slots;
@@ -265,6 +268,7 @@ class Visitor {
       float* output = a.output + place(q) * width;
       for (int64_t d = 0; d < width; d += kLanes)
         store_first(output + d, load(mixed[q] + d) * shares[q], width - d);
+      if (a.rotated) rotate(output, width);
     }
   }
 

@@ -1,5 +1,6 @@
 """A quick trial of the loaded C++ kernels, since tests cannot meet every compiler and processor."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -46,6 +47,16 @@ def _attend(**operands: Any) -> tuple[Tensor, ...]:
     return attend_in_aten(AttentionOperands(**operands))
 
 
+def _stored_by(store: Callable[..., None], new: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """Return the slots after a store of ``new`` [tokens, 2, width]: one head's keys and values."""
+    tokens, _, width = new.shape
+    packed, scales = encode(new.new_zeros(2, 1, 1, tokens, width), bits)
+    index = torch.tensor([[[0, 0, slot]] for slot in range(tokens)])
+    real = torch.ones(1, tokens, dtype=torch.bool)
+    store(*packed, *scales, *new.chunk(2, 1), index, real, bits, True)
+    return packed, scales
+
+
 def _trials() -> Iterator[Trial]:
     seeded = torch.Generator().manual_seed(0)
 
@@ -77,6 +88,7 @@ def _trials() -> Iterator[Trial]:
             window=None,
             span=None,
             below_uniform=False,
+            rotated=bits is not None,
         )
         yield Trial(operators.FUSED_ATTENTION, _attend, attention._asdict())
     for bits, tokens in ((8, 1), (4, 20)):
@@ -86,6 +98,12 @@ def _trials() -> Iterator[Trial]:
         yield Trial(operators.NATIVE_LINEAR, quantized_linear, linear)
         encoding = {"vectors": random(2, 24), "bits": bits}
         yield Trial(operators.NATIVE_ENCODE, quantize_vectors, encoding)
+        packed, scales = encode(random(2, 5, 24), bits)
+        stored_slots = {"packed": packed, "scales": scales, "bits": bits}
+        yield Trial(operators.NATIVE_DECODE, operators.decode_floats, stored_slots)
+        storing = {"new": random(3, 2, 32), "bits": bits}
+        by_kernel = functools.partial(_stored_by, operators.NATIVE_STORE)
+        yield Trial(by_kernel, functools.partial(_stored_by, operators.store), storing)
     streamed = {"x": random(5, 70), "weight": random(9, 70)}
     yield Trial(operators.NATIVE_STREAMED, operators.streamed, streamed)
     gaps = {

@@ -51,10 +51,11 @@ def rotate_by_kernel(vectors: Tensor, matrix: Tensor) -> Tensor:
 def encode_by_kernel(parts: Sequence[Tensor], bits: int) -> tuple[Tensor, ...]:
     """Compute ``quantize.encode_together`` in the C++ kernel."""
     is_float32 = parts[0].dtype == torch.float32
-    return quantize.encode_together(parts, bits, _encode if is_float32 else quantize.encode)
+    return quantize.encode_together(parts, bits, encode_vectors if is_float32 else quantize.encode)
 
 
-def _encode(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+def encode_vectors(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """Compute ``quantize.encode`` of float32 vectors in the C++ kernel."""
     flat = NATIVE_ENCODE(vectors.flatten(0, -2), bits)
     packed, scales = (x.unflatten(0, vectors.shape[:-1]) for x in flat)
     return packed, quantize.as_stored(scales)

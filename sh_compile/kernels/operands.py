@@ -3,7 +3,7 @@
 It has a C++ kernel and a Triton kernel. ``ops/attention.py`` explains the letters for sizes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -11,14 +11,15 @@ from torch import Tensor
 
 from ..ops.attention import attend, slot_mask
 from ..ops.importance import only_written, tally_votes, votes_below_uniform
+from ..ops.quantize import rotate_vectors
 
 # A list that may be empty is optional, since AOTInductor passes None for an empty one.
 SCHEMA = (
     "(Tensor query, Tensor query_positions, Tensor[] keys, Tensor[] values, Tensor[]? key_scales, "
     "Tensor[]? value_scales, Tensor? residuals, Tensor? outliers, Tensor? basis, "
     "Tensor key_positions, Tensor? bias, Tensor[]? tables, Tensor? tally, Tensor? weights, "
-    "Tensor? fade, str score, float scale, int? bits, int? window, int? span, bool below_uniform) "
-    "-> (Tensor, Tensor, Tensor)"
+    "Tensor? fade, str score, float scale, int? bits, int? window, int? span, bool below_uniform, "
+    "bool rotated=False) -> (Tensor, Tensor, Tensor)"
 )
 
 
@@ -46,6 +47,7 @@ class AttentionOperands(NamedTuple):
     window: int | None
     span: int | None
     below_uniform: bool  # whether a vote is `votes_below_uniform`, and not the probability
+    rotated: bool = False  # whether to rotate the query into the slots' basis, and the output back
 
     @classmethod
     def of(cls, *args: Any) -> Self:
@@ -82,8 +84,18 @@ def empty_results(given: AttentionOperands) -> AttentionResults:
     )
 
 
+def attend_rotated(
+    attend: Callable[[AttentionOperands], Sequence[Tensor]], given: AttentionOperands
+) -> AttentionResults:
+    """Rotate in ATen, around an implementation of the operator that does not."""
+    output, *others = attend(given._replace(query=rotate_vectors(given.query), rotated=False))
+    return AttentionResults(rotate_vectors(output), *others)
+
+
 def attend_in_aten(given: AttentionOperands) -> AttentionResults:
     """Compute the operator with the ATen lowerings of the nodes that it replaces."""
+    if given.rotated:
+        return attend_rotated(attend_in_aten, given)
     output, votes, log_sum = attend(
         query=given.query,
         query_positions=given.query_positions,

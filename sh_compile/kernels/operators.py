@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops import slots
+from ..ops.evicting import sum_by_target, take_slots
 from ..ops.nearest import least_gaps
-from ..ops.quantize import quantize_vectors, rotate
+from ..ops.quantize import decode, encode, quantize_vectors, rotate, rotate_vectors
 from ..ops.quantized_weights import linear_like, quantized_linear
 from .operands import SCHEMA, AttentionOperands, attend_in_aten, empty_results
 
@@ -27,6 +29,32 @@ def _linear(x: Tensor, packed: Tensor, scales: Tensor, outputs: int) -> Tensor:
 def streamed(x: Tensor, weight: Tensor) -> Tensor:
     """Multiply float32 [rows, inputs] by [outputs, inputs]. The kernel is for a few rows."""
     return x @ weight.T
+
+
+def store(
+    keys: Tensor,
+    values: Tensor,
+    key_scales: Tensor,
+    value_scales: Tensor,
+    new_keys: Tensor,
+    new_values: Tensor,
+    index: Tensor,
+    real: Tensor,
+    bits: int,
+    rotated: bool,
+) -> None:
+    """Quantize a step's vectors [N, H, W], and write those of its real tokens into their slots.
+
+    With ``rotated`` they are rotated first. ``ops/slots.py`` explains ``index`` and ``real``.
+    """
+    for new, states in ((new_keys, (keys, key_scales)), (new_values, (values, value_scales))):
+        encoded = encode(rotate_vectors(new) if rotated else new, bits)
+        for state, x in zip(states, encoded, strict=True):
+            slots.write_slots_(state, index, slots.entries(x, slots.read_slots(state, index), real))
+
+
+def decode_floats(packed: Tensor, scales: Tensor, bits: int) -> Tensor:
+    return decode(packed, scales, bits, torch.float32).contiguous()
 
 
 def _gaps_like(some: Tensor, keys: Tensor, norms: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,4 +85,15 @@ NATIVE_GAPS = declare("native_gaps", least_gaps, _gaps_like)
 NATIVE_LINEAR = declare("native_linear", _linear, linear_like)
 NATIVE_ROTATE = declare("native_rotate", rotate, rotate)
 NATIVE_STREAMED = declare("native_streamed", streamed, streamed)
+NATIVE_STORE = declare(
+    "native_store",
+    body=store,
+    fake=lambda *_: None,
+    schema=torch.library.infer_schema(
+        store, mutates_args=("keys", "values", "key_scales", "value_scales")
+    ),
+)
+NATIVE_DECODE = declare("native_decode", decode_floats, decode_floats)
+NATIVE_TAKE = declare("native_take", take_slots, take_slots)
+NATIVE_POOL = declare("native_pool", sum_by_target, sum_by_target)
 NATIVE_ENCODE = declare("native_encode", quantize_vectors, quantize_vectors)

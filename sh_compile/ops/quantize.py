@@ -5,6 +5,7 @@ then quantized to evenly spaced levels around zero with one float16 scale. The r
 orthogonal, so dot products, distances and means can all be taken on the rotated vectors.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -25,6 +26,18 @@ def rotation(width: int) -> Tensor:
 
 def rotate(vectors: Tensor, matrix: Tensor) -> Tensor:
     return vectors.to(matrix.dtype) @ matrix
+
+
+def rotate_vectors(vectors: Tensor) -> Tensor:
+    """Rotate vectors outside a graph, which would hold the matrix as a constant."""
+    dtype = torch.promote_types(vectors.dtype, torch.float32)
+    return rotate(vectors, _kept_rotation(vectors.shape[-1], dtype, vectors.device))
+
+
+@functools.cache
+def _kept_rotation(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return rotation(width).to(device, dtype)
 
 
 def encode(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..layout import Role
+from ..ops.evicting import take_slots
 
 BIAS = Role.BIAS  # equal to "bias"
 
@@ -132,8 +133,4 @@ def reserved(slots: Slots) -> Tensor:
 
 def take(x: Tensor, slots: Tensor) -> Tensor:
     """Gather ``slots`` [H, n] from ``x`` [H, S] or [H, S, W], whole vectors at a time."""
-    if x.ndim == 2:
-        return x.gather(1, slots)
-    heads, size, _ = x.shape
-    flat = slots + size * torch.arange(heads, device=x.device)[:, None]
-    return torch.embedding(x.flatten(0, 1), flat)
+    return x.gather(1, slots) if x.ndim == 2 else take_slots(x, slots)

@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from ..layout import SCALES, Layout, Role, Store
-from ..ops import outliers, quantize
+from ..ops import outliers
 from ..ops.attention import precise, visible
+from ..ops.evicting import decode_slots, encode_slots
 from .base import Policy, Slots, Update, reserved, take
 
 
@@ -93,7 +94,7 @@ class Eviction:
         def vectors(role: Role) -> Tensor:
             if self.kv_bits is None:
                 return state[role].to(dtype)
-            return quantize.decode(state[role], state[SCALES[role]], self.kv_bits, dtype)
+            return decode_slots(state[role], state[SCALES[role]], self.kv_bits, dtype)
 
         keys = vectors(Role.KEYS)
         positions = state[Role.POSITIONS].long()
@@ -120,14 +121,14 @@ class Eviction:
                 new[role] = vectors
             elif role is Role.KEYS and self.basis is not None:
                 basis = self.basis.to(vectors)
-                packed, scales = quantize.encode(outliers.without(vectors, basis), self.kv_bits)
+                packed, scales = encode_slots(outliers.without(vectors, basis), self.kv_bits)
                 new[role] = packed
                 new[SCALES[role]] = scales
                 new[Role.KEY_OUTLIERS] = outliers.missing(
                     vectors, packed=packed, scales=scales, basis=basis, bits=self.kv_bits
                 )
             else:
-                new[role], new[SCALES[role]] = quantize.encode(vectors, self.kv_bits)
+                new[role], new[SCALES[role]] = encode_slots(vectors, self.kv_bits)
         unchanged = {n: take(x, update.slots) for n, x in state.items() if n not in new}
         return unchanged | {n: new[n].to(x.dtype) for n, x in state.items() if n in new}
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..layout import SINKS
+from ..ops.evicting import sum_by_target
 from ..ops.loops import in_blocks
 from ..ops.nearest import FAR, gap_to_earlier, nearest_key
 from .base import BIAS, Policy, Slots, Update, newest, reserved, take
@@ -67,7 +68,6 @@ class Merge(Policy):
         attention = slots.tally[..., 0] / voters
         weight = attention + 1e-12  # so that slots which drew nothing at all are simply averaged
         count = slots.notes[BIAS].exp()
-        together = (into[:, :, None] == into[:, None, :]).type_as(weight)  # [H, n, n]
 
         def pooled(x: Tensor, by: Tensor | None = None) -> Tensor:
             """Add to each target's ``x`` that of all the slots folded into it: [H, n, W]."""
@@ -76,7 +76,7 @@ class Merge(Policy):
             if by is not None:
                 target = target * take(by, into)
                 source = source * take(by, dropped)
-            return target + together @ source
+            return target + sum_by_target(source, into)
 
         sums = pooled(torch.stack([weight, attention, count], -1))
         total = sums[..., :1]

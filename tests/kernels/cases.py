@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_map_only
 from sh_compile.kernels import encode_by_kernel, operators, rotate_by_kernel
 from sh_compile.kernels.operands import attend_in_aten
 from sh_compile.kernels.operators import FUSED_ATTENTION, NATIVE_GAPS, NATIVE_LINEAR
-from sh_compile.ops import quantize, quantized_weights
-from sh_compile.ops.nearest import least_gaps
+from sh_compile.ops import evicting, quantize, quantized_weights, slots
+from sh_compile.ops.nearest import FAR, least_gaps
 from . import triton_cases
 from .formula_cases import check_formula
 
@@ -45,7 +45,8 @@ def attention_operands(seed):
         span=pick([None, None, 50]),
         seed=seed,
     )
-    return triton_cases.attention_operands(case)
+    operands = triton_cases.attention_operands(case)
+    return operands._replace(rotated=operands.bits is not None and pick([False, True]))
 
 
 def check_attention(seed):
@@ -100,9 +101,10 @@ def check_gaps(seed):
     """Small whole numbers, whose dot products are exact, and many of whose gaps are equal."""
     chance = random.Random(seed)
     torch.manual_seed(seed)
-    count, slots, width = (chance.choice([1, 7, 48, 65, 130]) for _ in range(3))
-    some, keys = (torch.randint(-2, 3, (2, n, width)).float() for n in (count, slots))
-    operands = some, keys, keys.square().sum(-1), torch.randint(slots + 1, (2, count))
+    count, size, width = (chance.choice([1, 7, 48, 65, 130]) for _ in range(3))
+    some, keys = (torch.randint(-2, 3, (2, n, width)).float() for n in (count, size))
+    norms = torch.where(torch.rand(2, size) < chance.choice([0, 0.5]), FAR, keys.square().sum(-1))
+    operands = some, keys, norms, torch.randint(size + 1, (2, count))
     torch.testing.assert_close(NATIVE_GAPS(*operands), (*least_gaps(*operands),), rtol=0, atol=0)
 
 
@@ -122,7 +124,50 @@ def check_packed(seed):
     torch.testing.assert_close(scales, its_scales, rtol=1e-2, atol=0)
 
 
-CHECKS = check_attention, check_formula, check_linear, check_streamed, check_gaps, check_packed
+def check_store(seed):
+    """A number that lies between two levels may take either, so the slots are compared decoded."""
+    pick = random.Random(seed).choice
+    torch.manual_seed(seed)
+    bits = (8, 4)[seed % 2]
+    rows, heads, tokens, width = pick([1, 3]), pick([1, 2]), pick([1, 5]), pick([2, 6, 64, 80, 96])
+    packed, scales = quantize.encode(torch.randn(2, rows, heads, 9, width), bits)
+    real = slots.real_tokens(torch.empty(rows, tokens), torch.randint(tokens + 1, (rows,)))
+    index = slots.slot_index(real, torch.randint(30, (rows,)), packed[0], chunk=9)
+    new = torch.randn(rows * tokens, 2 * heads, width) * pick([0, 1e-3, 1, 1e7])
+    given = (*new.chunk(2, 1), index, real, bits, pick([False, True]))
+    expected = packed.clone(), scales.clone()
+    operators.store(*expected[0], *expected[1], *given)
+    operators.NATIVE_STORE(*packed, *scales, *given)
+    assert (packed != expected[0]).sum() <= 2
+    assert (scales != expected[1]).sum() <= 2
+    torch.testing.assert_close(scales, expected[1], rtol=2e-2, atol=1e-7)
+
+
+def check_eviction_steps(seed):
+    pick = random.Random(seed).choice
+    torch.manual_seed(seed)
+    bits = (8, 4)[seed % 2]
+    heads, size, count, width = pick([1, 3]), pick([1, 50]), pick([1, 70]), pick([2, 6, 64, 80])
+    packed, scales = quantize.encode(torch.randn(heads, size, width), bits)
+    decoded = quantize.decode(packed, scales, bits, torch.float32)
+    assert torch.equal(operators.NATIVE_DECODE(packed, scales, bits), decoded)
+    chosen = torch.randint(size, (heads, count))
+    assert torch.equal(operators.NATIVE_TAKE(packed, chosen), evicting.take_slots(packed, chosen))
+    x = torch.randn(heads, count, width)
+    expected = evicting.sum_by_target(x.double(), chosen).float()
+    torch.testing.assert_close(operators.NATIVE_POOL(x, chosen), expected, rtol=0, atol=2e-5)
+
+
+CHECKS = (
+    check_attention,
+    check_formula,
+    check_linear,
+    check_streamed,
+    check_gaps,
+    check_packed,
+    check_store,
+    check_eviction_steps,
+)
 OPERATORS = [x for x in vars(operators).values() if isinstance(x, torch._ops.OpOverload)]
 
 

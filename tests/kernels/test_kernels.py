@@ -18,9 +18,10 @@ from sh_compile.backends.torch import kernels as loading
 from sh_compile.backends.torch.inductor import cpp_compiler
 from sh_compile.backends.torch.saved import native, tracing
 from sh_compile.kernels.operands import attend_in_aten
-from sh_compile.kernels.operators import FUSED_ATTENTION, NATIVE_LINEAR
+from sh_compile.kernels.operators import FUSED_ATTENTION, NATIVE_LINEAR, NATIVE_STORE, NATIVE_TAKE
 from sh_compile.layout.formats.torch_manifest import NATIVE
 from sh_compile.ops.formula import parse
+from sh_compile.ops.quantize import encode
 from sh_compile.ops.quantized_weights import quantize_matrix
 from . import cases
 from .triton_cases import AttentionCase, attention_operands
@@ -113,6 +114,14 @@ def test_operands_that_do_not_fit_are_refused():
     operands = cases.attention_operands(0)
     with pytest.raises(RuntimeError, match="wrong type or shape"):
         FUSED_ATTENTION(*operands._replace(key_positions=operands.key_positions[..., 1:]))
+    packed, scales = encode(torch.randn(1, 1, 3, 8), 8)
+    new = torch.ones(1, 1, 8)
+    past_the_end = torch.tensor([[[0, 0, 3]]])
+    real = torch.tensor([[True]])
+    with pytest.raises(RuntimeError, match="no such slot"):
+        NATIVE_STORE(packed, packed, scales, scales, new, new, past_the_end, real, 8, False)
+    with pytest.raises(RuntimeError, match="no such slot"):
+        NATIVE_TAKE(packed[0], past_the_end[0])
     with pytest.raises(RuntimeError, match="wrong type or shape"):
         NATIVE_LINEAR(torch.ones(1, 64), *quantize_matrix(torch.ones(5, 64), 8), 33)
 
@@ -229,20 +238,26 @@ def test_a_build_that_was_begun_early_is_awaited_and_not_repeated(monkeypatch, t
     assert len(builders) == 1 and builders[0] is not threading.current_thread()
 
 
-def test_code_that_is_compiled_ahead_of_time_calls_the_attention_kernel(tmp_path):
-    """AOTInductor hands over lists, strings and absent operands in a way of its own."""
+def test_code_that_is_compiled_ahead_of_time_calls_the_kernels(tmp_path):
+    """AOTInductor hands over lists, strings, absent and written operands in a way of its own."""
     kinds = [
         attention_operands(AttentionCase(torch.float32, counters=0)),
         attention_operands(AttentionCase(8, is_ring=True, window=70, formula="MPT's ALiBi")),
     ]
-    leaves, structure = tree_flatten(kinds)
-    tensors = [x.contiguous() for x in leaves if torch.is_tensor(x)]
+    index = torch.tensor([[[0, 0, 3], [0, 1, 3]]])
+    storing = *torch.randn(2, 1, 2, 32), index, torch.tensor([[True]]), 8, True
+    leaves, structure = tree_flatten((kinds, storing))
+    tensors, copies = ([x.contiguous().clone() for x in leaves if torch.is_tensor(x)] for _ in "ab")
 
-    def attend(*given):
+    def step(*given):
         given = iter(given)
         filled = [next(given) if torch.is_tensor(x) else x for x in leaves]
-        return [FUSED_ATTENTION(*operands)[0] for operands in tree_unflatten(filled, structure)]
+        (plain, ring), storing = tree_unflatten(filled, structure)
+        state = ring.keys, ring.values, ring.key_scales, ring.value_scales
+        NATIVE_STORE(*(runs[0] for runs in state), *storing)
+        return FUSED_ATTENTION(*plain)[0], FUSED_ATTENTION(*ring._replace(rotated=True))[0]
 
     (tmp_path / NATIVE).mkdir()
-    name = native._compile(tracing.export(attend, tensors), tmp_path)
-    torch.testing.assert_close(native._Library(tmp_path / name)(*tensors), attend(*tensors))
+    name = native._compile(tracing.export(step, tensors), tmp_path, threaded=False)
+    ours = native._Library(tmp_path / name).run(*tensors)
+    torch.testing.assert_close([*ours, *tensors], [*step(*copies), *copies], rtol=0, atol=0)

@@ -21,6 +21,12 @@ CASES = {
     "merge": ("llama", {}, {NATIVE}),
     "no votes": ("nano", {"policy": "window"}, {NATIVE}),
     "8 bits": ("llama", {"kv_bits": 8, "policy": "h2o"}, {NATIVE}),
+    "merge at 8 bits": ("llama", {"kv_bits": 8}, {NATIVE}),
+    "a plan at 8 bits": (
+        "rotary",
+        {"budget": Plan([[20, 28], [32, 24]], 4), "kv_bits": 8},
+        {NATIVE},
+    ),
     "a plan at 4 bits": (
         "rotary",
         {"budget": Plan([[20, 28], [32, 24]], 4), "kv_bits": 4},
@@ -32,6 +38,7 @@ CASES = {
     "own votes": ("nano", {"policy": SquaredVotes()}, {"ATen, for the policy's own votes"}),
     "sinks and rings": ("gpt_oss", {}, {NATIVE}),
     "soft caps and rings at 4 bits": ("gemma2", {"kv_bits": 4}, {NATIVE}),
+    "rings at 8 bits": ("mistral", {"kv_bits": 8}, {NATIVE}),
     "BLOOM's ALiBi": ("bloom", {}, {NATIVE}),
     "MPT's ALiBi": ("mpt", {"kv_bits": 8}, {NATIVE}),
     "float64": ("rotary", {"dtype": torch.float64}, {"ATen, for float64"}),
@@ -53,6 +60,8 @@ def test_the_report_says_which_site_has_the_kernel_and_the_logits_stay(case):
     native, plain = both(name, **settings)
     assert {site.lowering for site in native.report.sites} == expected
     assert ("fused_attention" in native.engine.runner.graph.code) == (NATIVE in expected)
+    stores_by_kernel = settings.get("kv_bits") == 8 and "rings" not in case
+    assert ("native_store" in native.engine.runner.graph.code) == stores_by_kernel
     assert all(lowering in str(native.report) for lowering in expected)
     assert mean_kl(*(assert_rows_independent(lm, 96) for lm in (native, plain))) <= MAX_KL
 

@@ -128,6 +128,7 @@ SHOWN = {
     ),
     "quantize_weights": lambda: transform(one_layer(after=plain.Experts()), weight_bits=4),
     "fuse_attention": lambda: transform(plain.nano(layers=1), backend="inductor"),
+    "fuse_quantization": lambda: transform(plain.nano(layers=1), backend="inductor", kv_bits=8),
     "apply_matmul_variant split_blocks": for_torch,
     "separate_experts convert_type": for_another_type,
     "shard_blocks cut_weights": for_ranks,

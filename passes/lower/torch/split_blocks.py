@@ -1,12 +1,15 @@
 """Cut a step graph into blocks, so that the layers of a model are compiled once and not each.
 
-    embed; qkv; attend; mlp; qkv; attend; mlp; head
-    ->  blocks[0](...); blocks[1](...); blocks[2](...); blocks[1](...); blocks[3](...)
+    embed; qkv; attend; mlp; qkv; attend; mlp; qkv; attend; mlp; head
+    ->  blocks[0](...); blocks[1](...); blocks[1](...); blocks[2](...)
 
-The cuts fall around the work on each *group*: the heads of a layer that have the same number of
-cache slots. Weights become arguments, so two blocks are the same if their code and their fixed
-sizes are. Recurrent layers' loops stay outside the blocks. So does the joining of groups' heads,
-which differs from layer to layer if heads have budgets of their own. The blocks are listed in
+A cut falls after the work on each *group*: the heads of a layer that have the same number of cache
+slots. Another falls before it if a layer has several groups, so that those of one size share their
+code, and on a GPU, where a replayed step pays nothing for a call. Weights become arguments, so two
+blocks are the same if their code and their fixed sizes are.
+
+Recurrent layers' loops stay outside the blocks. So does the joining of groups' heads, which differs
+from layer to layer if heads have budgets of their own. The blocks are listed in
 ``facts(gm).blocks``. The graph's first input is a list with a function for each, compiled or not.
 """
 
@@ -21,7 +24,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from sh_compile.layout import Layout
+from sh_compile.layout import Group, Layout
 from ...ir import facts, origin, steps
 from ...ir.meta import Block, Shape, set_facts
 from ...ir.nodes import op
@@ -78,7 +81,8 @@ def split_blocks(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
 
     for node in gm.graph.find_nodes(op="placeholder"):
         outside(node)
-    runs = _runs(gm, traced)
+    has_whole_layers = len(layout.groups) == len(layout.stores)
+    runs = _runs(gm, traced, cuts_before=facts(gm).device.type != "cpu" or not has_whole_layers)
     # Runs that differ only in which values are read later share a block, which returns them all.
     wanted = defaultdict[object, set[int]](set)
     for run in runs:
@@ -103,12 +107,11 @@ def split_blocks(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
     return split
 
 
-def _runs(gm: fx.GraphModule, traced: Traced) -> list[Run]:
+def _runs(gm: fx.GraphModule, traced: Traced, cuts_before: bool) -> list[Run]:
     calls = (n for n in gm.graph.nodes if n.op in ("call_function", "call_module"))
     work = [n for n in calls if n not in traced.sizes]
     runs = []
-    for label, members in itertools.groupby(work, _label):
-        nodes = list(members)
+    for label, nodes in _pieces(work, cuts_before):
         if label == "uncompiled":
             runs.append(Run(nodes, key=None, inputs=[], outputs=set()))
             continue
@@ -117,6 +120,16 @@ def _runs(gm: fx.GraphModule, traced: Traced) -> list[Run]:
         outputs = {i for i, node in enumerate(nodes) if not set(node.users) <= set(nodes)}
         runs.append(Run(nodes, key, inputs, outputs))
     return runs
+
+
+def _pieces(work: list[Node], cuts_before: bool) -> list[tuple[object, list[Node]]]:
+    """Cut the nodes where their label changes, but before a group only with ``cuts_before``."""
+    pieces: list[tuple[object, list[Node]]] = []
+    for label, members in itertools.groupby(work, _label):
+        joins = not cuts_before and isinstance(label, Group) and pieces and pieces[-1][0] is None
+        earlier = pieces.pop()[1] if joins else []
+        pieces.append((label, [*earlier, *members]))
+    return pieces
 
 
 def _stored(inputs: list[Node]) -> tuple[int, ...]:

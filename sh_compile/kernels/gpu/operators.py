@@ -23,7 +23,7 @@ from ...ops.quantized_weights import (
     quantized_linear,
 )
 from ..lowerings import EXPERTS_BY_KERNEL, experts_by_kernel, linear_by_kernel
-from ..operands import AttentionOperands, attend_in_aten
+from ..operands import AttentionOperands, attend_in_aten, attend_rotated
 from ..operators import FUSED_ATTENTION, NATIVE_LINEAR, declare
 from . import attention, float_experts, linear, trials
 from .check import passes_check
@@ -35,6 +35,8 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 def attend_on_gpu(given: AttentionOperands) -> tuple[Tensor, Tensor, Tensor]:
     """Run the attention kernels if this variant of them has passed its check, or else ATen."""
+    if given.rotated:  # in a folder that was saved from a CPU
+        return attend_rotated(attend_on_gpu, given)
     _check_shapes(given)
     variant = attention.Variant.of(given)
     trial = functools.partial(trials.try_attention, given, variant)

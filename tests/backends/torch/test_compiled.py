@@ -100,6 +100,7 @@ def test_inductor_is_exact_until_full():
     [
         ("llama", {"budget": Plan([[20, 28], [32, 24]], 4), "kv_bits": 4}),
         ("llama", {"policy": "scissorhands"}),
+        ("gemma2", {"kv_bits": 8, "policy": "window"}),
         ("llama", {"dtype": torch.bfloat16, "policy": "window"}),
         *((name, {}) for name in ("gpt2", "gemma2", "gpt_oss", "bloom", "deepseek_v3", "jamba")),
     ],
@@ -136,7 +137,8 @@ def test_layers_are_compiled_once_and_so_is_each_size_of_group():
         return len(COMPILED)
 
     plan = Plan([[20, 28], [32, 24], [36, 36], [24, 24], [28, 20]], 4)
-    assert graphs(5, plan) == graphs(2, 24) + 1 > 1
+    assert graphs(5, 24) == 3  # the first layer, the others, and the head
+    assert graphs(5, plan) == 3 + 2  # groups of one head, and of two, apart from the layers
 
 
 def test_decode_skips_the_guards_only_for_sizes_that_have_passed_them():

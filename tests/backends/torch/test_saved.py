@@ -93,8 +93,8 @@ def test_native_code_takes_any_size(native, rows):
 def test_native_code_runs_without_a_compiler_if_it_is_trusted_and_for_this_machine(
     tmp_path, monkeypatch
 ):
-    # To save time, only attention is compiled, and the code for any step serves all kinds.
-    monkeypatch.setattr(compiling, "worth_compiling", lambda _: [1])
+    # To save time, only the layer is compiled, and the code for any step serves all kinds.
+    monkeypatch.setattr(compiling, "worth_compiling", lambda _: [0])
     monkeypatch.setattr(compiling, "KINDS", {"any": compiling.KINDS["any"]})
     monkeypatch.setattr(compiling, "LARGEST_BATCH", 0)
     model = plain.rotary(layers=1)

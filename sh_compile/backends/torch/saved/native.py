@@ -11,7 +11,7 @@ import shutil
 import tempfile
 import threading
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from torch.export import ExportedProgram
 
 from ....frontend.patches import exclusive, quietly
 from ....layout.formats.torch_manifest import NATIVE, NativeCode, NativeStep
-from ....passes import facts, pipeline, worth_compiling
+from ....passes import facts, fuses_every_site, pipeline, unsure_inputs, worth_compiling
 from ....progress import stage
 from ..device import machine
 from ..inductor import check_compiler, inductor_options
@@ -53,7 +53,7 @@ class NativeRunner(TorchRunner):
         if code.wide:  # the stored name of the embeddings step
             _use_libraries(self.embeddings_runner(), code.wide, library)
         kinds = {self.evict.kinds[group, False]: name for group, name in code.evictions.items()}
-        self.evict.compiled = {kind: library(name) for kind, name in kinds.items()}
+        self.evict.compiled = {kind: library(name).run for kind, name in kinds.items()}
         self.evict.worth_compiling = set(kinds)
 
     def _variant(self, rows: int, tokens: int) -> Step:
@@ -66,29 +66,42 @@ class NativeRunner(TorchRunner):
 
 
 def _use_libraries(
-    runner: TorchRunner, steps: dict[str, NativeStep], library: Callable[[str], Step]
+    runner: TorchRunner, steps: dict[str, NativeStep], library: Callable[[str], "_Library"]
 ) -> None:
     vars(runner.split).update(runner.split.named_buffers())  # a module is slow to look them up
     for kind, step in steps.items():
         variant = named_variant(step.arrangement)
-        blocks = zip(step.libraries, facts(runner.split).blocks, strict=True)
+        compiled = {number for number, name in enumerate(step.libraries) if name}
+        unsure = unsure_inputs(runner.split, runner.layout, dense=compiled)
+        blocks = zip(step.libraries, facts(runner.split).blocks, unsure, strict=True)
         run = [
-            library(name) if name else pipeline.with_matmul_variant(b, variant).forward
-            for name, b in blocks
+            functools.partial(library(name).run_mostly_dense, numbers)
+            if name
+            else pipeline.with_matmul_variant(block, variant).forward
+            for name, block, numbers in blocks
         ]
         runner.variants[kind] = functools.partial(runner.split.forward, run)
 
 
 class _Library:
+    """Native code checks no strides, so its inputs must be contiguous. Its results are."""
+
     def __init__(self, path: Path) -> None:
         self.code = torch._C._aoti.AOTIModelContainerRunnerCpu(str(path.resolve()), 1)
         # Threads wait here and not inside the library, where they would hold the GIL. The thread
         # that is running the library needs the GIL to call operators that are written in Python.
         self.lock = threading.Lock()
 
-    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+    def run(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return self.run_mostly_dense(range(len(inputs)), *inputs)
+
+    def run_mostly_dense(self, unsure: Iterable[int], *inputs: Tensor) -> Sequence[Tensor]:
+        """Run on inputs that are contiguous, but for those that ``unsure`` numbers."""
+        dense = list(inputs)
+        for number in unsure:
+            dense[number] = dense[number].contiguous()
         with self.lock:
-            return self.code.run([x.contiguous() for x in inputs])
+            return self.code.run(dense)
 
 
 def compile_natively(runner: TorchRunner, folder: Path, has_encoder: bool) -> NativeCode:
@@ -114,8 +127,8 @@ def compile_natively(runner: TorchRunner, folder: Path, has_encoder: bool) -> Na
     groups = {kind: group for (group, _), kind in evictor.kinds.items()}
     with stage("Compiling ahead of time") as advance:
 
-        def library(*what: Any) -> str:
-            name = _compile(tracing.export(*what), folder)
+        def library(*what: Any, threaded: bool = True) -> str:
+            name = _compile(tracing.export(*what), folder, threaded)
             advance(next(done), blocks + len(evictor.worth_compiling))
             return name
 
@@ -149,6 +162,9 @@ def _compile_step(runner: TorchRunner, kind: Kind, library: Callable[..., str]) 
     variant = runner.matmul_variant(kind.rows if kind.tokens == 1 else MANY_ROWS)
     examples = tracing.block_inputs(runner.split, runner.layout, *kind)
     worth = _worth(runner, kind)
+    # Beside the kernels and the matmuls, a decode step has too little work to repay waking threads.
+    threaded = kind.tokens > 1 or not fuses_every_site(runner.split, runner.layout)
+    library = functools.partial(library, threaded=threaded)
     libraries = [
         library(pipeline.with_matmul_variant(block, variant).forward, examples[n], block.shapes)
         if n in worth
@@ -165,8 +181,9 @@ def _copy(library: Path, folder: Path) -> str:
     return name
 
 
-def _compile(program: ExportedProgram, folder: Path) -> str:
-    options = inductor_options() | {"cpp.dynamic_threads": True}
+def _compile(program: ExportedProgram, folder: Path, threaded: bool) -> str:
+    threads = {"cpp.dynamic_threads": True} if threaded else {"cpp.threads": 1}
+    options = inductor_options() | threads
     with tempfile.TemporaryDirectory() as scratch, exclusive(), quietly():
         package = torch._inductor.aoti_compile_and_package(
             program, package_path=f"{scratch}/block.pt2", inductor_configs=options

@@ -75,7 +75,8 @@ def computes_tensors(operation: OpOverload) -> bool:
     called for their effect alone, and those that take a file name, a storage or a stream.
     """
     schema = operation._schema
-    if operation.namespace not in LIBRARIES or not schema.returns:
+    writes_cache = operation.namespace == "sh_compile" and schema.is_mutable
+    if operation.namespace not in LIBRARIES or not (schema.returns or writes_cache):
         return False
     results = {_kind(result.type) for result in schema.returns}
     kinds = {parameter.name: _kind(parameter.type) for parameter in schema.arguments}
