@@ -292,6 +292,12 @@ SYSTEMS = {
         bits=8,
         command=("export", "--no-recall", "--weight-bits", "8"),
     ),
+    "ours_per_channel": System(
+        "sh_compile, ONNX Runtime, per channel",
+        ours_session,
+        bits=8,
+        command=("export", "--no-recall", "--weight-bits", "8", "--per-channel"),
+    ),
     "ours_saved": System(
         "sh_compile, torch, 8-bit cache",
         ours_loaded,

@@ -3,7 +3,7 @@
     canonicalize -> [shard] -> make_step -> [repack or quantize] -> [add_features]
         -> add_cache -> [widen] -> [use_kernels] -> lower_for_torch
         -> [split -> with_matmul_variant]
-    or, after [widen]: lower_for_onnx -> [convert] -> tidy_onnx
+    or, after [widen]: lower_for_onnx -> [convert] -> tidy_onnx -> [per_channel]
 
 A stage leaves the graph that it is given as it was. It returns another, which keeps the stage's
 contract (``contracts.py``). The verifiers that read a sketch, and no graph, are run by the
@@ -207,7 +207,7 @@ def tidy_onnx(model: "ir.Model") -> "ir.Model":
     """Simplify an ONNX graph that was translated one operation at a time."""
     from onnx_ir.passes import Sequential, common  # an optional dependency
 
-    from .lower.onnx import fold_weights, loop_peepholes, peepholes
+    from .lower.onnx import fold_weights, join_heads, loop_peepholes, peepholes
 
     tidy = Sequential(
         peepholes.Peepholes(
@@ -227,9 +227,24 @@ def tidy_onnx(model: "ir.Model") -> "ir.Model":
         ),
         common.CommonSubexpressionEliminationPass(),
         common.RemoveUnusedNodesPass(),
+        join_heads.JoinHeads(),
+        common.CommonSubexpressionEliminationPass(),
+        common.RemoveUnusedNodesPass(),
+        peepholes.ForgetShapes(),
     )
     shapes = [output.shape for output in model.graph.outputs]
     model = tidy(model).model
     for output, shape in zip(model.graph.outputs, shapes, strict=True):
         output.shape = shape  # one that was merged with an inner value has lost it
     return model
+
+
+def per_channel(model: "ir.Model") -> "ir.Model":
+    """Give a tidy ONNX graph plain integer matmuls in place of those with 8-bit blocks."""
+    from onnx_ir.passes import Sequential, common
+
+    from .lower.onnx.multiply_per_channel import MultiplyPerChannel
+    from .lower.onnx.peepholes import Peepholes
+
+    rewrite = Peepholes(MultiplyPerChannel(model.graph))
+    return Sequential(rewrite, common.RemoveUnusedNodesPass())(model).model

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from .backends.encoders import read_encoder
+from .backends.onnx.form import Form
 from .backends.torch.default_device import without_default_device
 from .backends.torch.device import TorchDevice
 from .backends.torch.kernels import build_kernels_meanwhile
@@ -100,6 +101,7 @@ def export_onnx(
     tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None = None,
     dtype: str | torch.dtype | None = None,
     example: Mapping[str, Any] | None = None,
+    per_channel: bool = False,
 ) -> None:
     """Write a transformed model as a folder of standard ONNX that stands alone.
 
@@ -111,11 +113,15 @@ def export_onnx(
         dtype: float32 or float16, for a model in 16 bits. By default bfloat16 becomes float32.
         example: What the model's processor returns, where the inputs of its vision, audio or text
             encoder do not follow from its configuration.
+        per_channel: Round 8-bit weights again, to one scale for each output channel. On a CPU
+            prompts and batches are then far faster, for a little precision. Not for a GPU.
     """
     if not isinstance(lm, BudgetedModel) or lm.compiled is None:
         raise ValueError("export_onnx takes the result of sh_compile.transform(model)")
     name = None if dtype is None else dtype_name(dtype)
-    build_and_export(lambda: lm, folder, tokenizer, dtype=name, example=example)
+    build_and_export(
+        lambda: lm, folder, tokenizer, dtype=name, example=example, per_channel=per_channel
+    )
 
 
 def build_and_export(
@@ -125,6 +131,7 @@ def build_and_export(
     *,
     dtype: str | None = None,
     example: Mapping[str, Any] | None = None,
+    per_channel: bool = False,
 ) -> None:
     """Export the model that ``build`` returns. The other arguments are those of ``export_onnx``.
 
@@ -140,7 +147,7 @@ def build_and_export(
         assert lm.compiled is not None
         return lm.as_bundle(tokenizer, example), lm.compiled.graph, lm.compiled.policy
 
-    export_folder(folder, exportable, dtype)
+    export_folder(folder, exportable, Form(dtype, per_channel))
 
 
 @without_default_device()

@@ -64,6 +64,7 @@ class ShCompileModelForCausalLM(OptimizedModel):
             return cls(Path(_fetch_export(model_id, subfolder, hub), subfolder), providers)
         scratch = tempfile.TemporaryDirectory()
         hub = hub | {"subfolder": subfolder}
+        per_channel = settings.pop("per_channel", False)
 
         def transformed() -> BudgetedModel:
             model = load_model(str(model_id), dtype, trust_remote_code, **hub)
@@ -73,6 +74,7 @@ class ShCompileModelForCausalLM(OptimizedModel):
             transformed,
             scratch.name,
             find_tokenizer(str(model_id), trust_remote_code, **hub),
+            per_channel=per_channel,
         )
         exported = cls(scratch.name, providers)
         exported._scratch = scratch  # the folder lives as long as the model

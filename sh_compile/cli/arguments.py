@@ -193,6 +193,11 @@ def add_export(parser: ArgumentParser) -> None:
     add_model(parser)
     add_compile_options(parser)
     parser.add_argument("-o", "--output", required=True, metavar="FOLDER")
+    parser.add_argument(
+        "--per-channel",
+        action="store_true",
+        help="with --weight-bits 8: faster on a CPU, a little less precise, and not for a GPU",
+    )
     parser.set_defaults(command="export")
 
 

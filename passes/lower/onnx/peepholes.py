@@ -6,16 +6,14 @@ A peephole gets a node. It returns a value to use in place of its result, or Non
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 Peephole = Callable[[ir.Node], ir.Value | None]
 
 
 class Peepholes(ir.passes.InPlacePass):
-    """Tries ``peepholes`` on each node of the main graph, and ``in_loops`` on those of subgraphs.
-
-    Then it drops the shapes of intermediate values, which only the peepholes needed.
-    """
+    """Tries ``peepholes`` on the main graph's nodes, and ``in_loops`` on those of subgraphs."""
 
     def __init__(self, *peepholes: Peephole, in_loops: Sequence[Peephole] = ()) -> None:
         self.peepholes = peepholes
@@ -26,6 +24,13 @@ class Peepholes(ir.passes.InPlacePass):
             for peephole in self.peepholes if node.graph is model.graph else self.in_loops:
                 if (new := peephole(node)) is not None and _replace(node.outputs[0], new):
                     node = new.producer() or node
+        return ir.passes.PassResult(model, modified=True)
+
+
+class ForgetShapes(ir.passes.InPlacePass):
+    """Drops the shapes of intermediate values, which only our own passes needed."""
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
         for value in (value for node in model.graph.all_nodes() for value in node.outputs):
             value.shape = value.shape if value.is_graph_output() else None
         return ir.passes.PassResult(model, modified=True)
@@ -46,7 +51,7 @@ def transpose_as_reshape(node: ir.Node) -> ir.Value | None:
     moved = [dim for dim, size in zip(_perm(node), shape, strict=True) if size != 1]
     if moved != sorted(moved):
         return None
-    x = _unreshaped(node)
+    x = unreshaped(node)
     if x.shape == shape:
         return x
     # Reshape copies its input's size for a 0, and works out one -1.
@@ -54,14 +59,14 @@ def transpose_as_reshape(node: ir.Node) -> ir.Value | None:
     sizes = [n if isinstance(n, int) else 0 if old.get(d) == n else -1 for d, n in enumerate(shape)]
     if sizes.count(-1) > 1 or 0 in shape:
         return None
-    return add_before(node, "Reshape", [x, _integers(node, sizes)])[0]
+    return add_before(node, "Reshape", [x, integers(node, sizes)])[0]
 
 
 def merge_reshapes(node: ir.Node) -> ir.Value | None:
     """Reshape(Reshape(x)) -> Reshape(x), or x if that has the shape already."""
     if node.op_type != "Reshape":
         return None
-    x = _unreshaped(node)
+    x = unreshaped(node)
     shape = node.outputs[0].shape
     if shape is not None and x.shape == shape:
         return x
@@ -91,7 +96,7 @@ def shorten_sort(node: ir.Node) -> ir.Value | None:
     if (start, axes, step) != ([0], [axis], [1]) or not isinstance(count, int):
         return None
     fewer = add_before(
-        node, "TopK", [top.inputs[0], _integers(node, [count])], outputs=2, **attributes
+        node, "TopK", [top.inputs[0], integers(node, [count])], outputs=2, **attributes
     )
     return fewer[list(top.outputs).index(operand(node))]
 
@@ -131,10 +136,10 @@ def fed_by(node: ir.Node, kind: str, earlier_kind: str) -> ir.Node | None:
     return earlier if earlier is not None and earlier.op_type == earlier_kind else None
 
 
-def _unreshaped(node: ir.Node) -> ir.Value:
+def unreshaped(node: ir.Node) -> ir.Value:
     """Return a node's first input as it was before any Reshapes."""
     earlier = fed_by(node, node.op_type, "Reshape")
-    return operand(node) if earlier is None else _unreshaped(earlier)
+    return operand(node) if earlier is None else unreshaped(earlier)
 
 
 def _perm(node: ir.Node) -> list[int]:
@@ -147,11 +152,17 @@ def constant(value: ir.Value | None) -> Any:
     return tensor.numpy().tolist() if tensor is not None and tensor.size <= 1 else None
 
 
-def _integers(node: ir.Node, values: list[int]) -> ir.Value:
+def integers(node: ir.Node, values: list[int]) -> ir.Value:
+    name = f"sizes_{'_'.join(map(str, values))}"
+    return add_weight(node, name, np.array(values, np.int64))
+
+
+def add_weight(node: ir.Node, name: str, array: np.ndarray) -> ir.Value:
+    """Return the initializer of this name in a node's graph, after adding it if it is new."""
     assert node.graph is not None
-    if (name := f"sizes_{'_'.join(map(str, values))}") not in node.graph.initializers:
-        tensor = ir.tensor(values, ir.DataType.INT64, name)
-        value = ir.val(name, tensor.dtype, [len(values)], const_value=tensor)
+    if name not in node.graph.initializers:
+        tensor = ir.tensor(array, name=name)
+        value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
         node.graph.register_initializer(value)
     return node.graph.initializers[name]
 

@@ -30,6 +30,7 @@ from ...encoders import store_encoder, verify_encoder, write_encoder
 from ...torch.default_device import without_default_device
 from ...torch.device import TorchDevice
 from ...torch.runner import TorchRunner
+from ..form import Form, check_per_channel
 from ..run.aliasing import find_hazard
 from ..run.runner import open_folder
 from ..run.sessions import check_providers
@@ -46,11 +47,12 @@ TYPES = {
 }
 
 Exportable = tuple[Bundle, fx.GraphModule, Policy]  # the graph has a cache
+PER_CHANNEL_NOTE = "matmuls: in integers with a scale for each channel, for a CPU"
 
 
 @without_default_device()
 @honest_about_memory()
-def export_folder(folder: PathLike, model: Callable[[], Exportable], dtype: str | None) -> None:
+def export_folder(folder: PathLike, model: Callable[[], Exportable], form: Form) -> None:
     """Export the model that ``model()`` returns, and verify the folder in ONNX Runtime.
 
     If nothing else holds the model, it is freed before ONNX Runtime loads its own copy.
@@ -62,7 +64,7 @@ def export_folder(folder: PathLike, model: Callable[[], Exportable], dtype: str 
         bundle.add_files(scratch)
         edited = check_keeps_edits(folder, scratch, source)
         with stage("Converting to ONNX"):
-            manifest, expected = _write(scratch, bundle, gm, policy=policy, asked=dtype)
+            manifest, expected = _write(scratch, bundle, gm, policy=policy, form=form)
             manifest.complete(scratch, edited)
         del bundle, gm
         gc.collect()  # graphs refer to themselves
@@ -86,11 +88,13 @@ def _verify(folder: Path, expected: Expected, shown_as: PathLike) -> None:
 
 @exclusive()
 def _write(
-    folder: Path, bundle: Bundle, gm: fx.GraphModule, *, policy: Policy, asked: str | None
+    folder: Path, bundle: Bundle, gm: fx.GraphModule, *, policy: Policy, form: Form
 ) -> tuple[OnnxManifest, Expected]:
     """Write the export's graphs, and return their manifest and the results that they must give."""
     original = bundle.engine.layout
-    layout = original.converted(_choose_type(original, asked))
+    layout = original.converted(_choose_type(original, form.dtype))
+    if form.per_channel:
+        check_per_channel(bundle.report.weight_bits, layout.dtype)
 
     def uncompiled(wanted: Layout) -> Engine:
         graph = pipeline.convert(gm, getattr(torch, original.dtype), getattr(torch, wanted.dtype))
@@ -100,9 +104,9 @@ def _write(
     if layout != original:
         before = expect(uncompiled(original), bundle.report, evictions=False)
         before.verify(uncompiled(layout), f"conversion to {layout.dtype}")
-    step = _write_step(folder, gm, original, layout.dtype)
+    step = _write_step(folder, gm, original, form._replace(dtype=layout.dtype))
     evictions = _write_evictions(folder, layout, policy)
-    report = _as_exported(bundle.report, layout)
+    report = _as_exported(bundle.report, layout, form)
     common = store_engine(folder, bundle.engine, layout, report, bundle.name)
     common |= store_encoder(folder, bundle, _export_encoder)
     manifest = OnnxManifest(**common, step=step, evictions=evictions)
@@ -138,13 +142,19 @@ def _choose_type(layout: Layout, asked: str | None) -> str:
     return asked or TYPES[dtype][0]
 
 
-def _as_exported(report: Report, layout: Layout) -> Report:
-    full = layout.full_cache_bytes(report.compared_at)
-    return replace(without_kernels(report), cache_bytes=layout.nbytes, full_cache_bytes=full)
+def _as_exported(report: Report, layout: Layout, form: Form) -> Report:
+    return replace(
+        without_kernels(report),
+        cache_bytes=layout.nbytes,
+        full_cache_bytes=layout.full_cache_bytes(report.compared_at),
+        notes=(*report.notes, PER_CHANNEL_NOTE) if form.per_channel else report.notes,
+    )
 
 
-def _write_step(folder: Path, gm: fx.GraphModule, layout: Layout, dtype: str) -> StepGraph:
-    model = convert_step(gm, layout, dtype)
+def _write_step(folder: Path, gm: fx.GraphModule, layout: Layout, form: Form) -> StepGraph:
+    model = convert_step(gm, layout, form.dtype)
+    if form.per_channel:
+        model = pipeline.per_channel(model)
     written = {value.name for value in model.graph.outputs}
     in_place = []
     for tensor in layout.tensors:

@@ -89,11 +89,14 @@ class OnnxRunner:
         self.embeddings_bindings = BindingMemo[StepBinding]()
 
         # Eviction runs on another row each time, so it cannot be a CUDA graph.
-        opened = functools.cache(lambda file: open_session(folder / file, plain, 1))
+        @functools.cache
+        def opened(file: str, is_first: bool) -> ort.InferenceSession:
+            return open_session(folder / file, plain, threads=1, runs_seldom=is_first)
+
         self.evictions: dict[tuple[int, bool], ort.InferenceSession] = {}
         for entry in manifest.evictions:
-            self.evictions[entry.group, True] = opened(entry.first)
-            self.evictions[entry.group, False] = opened(entry.later)
+            self.evictions[entry.group, True] = opened(entry.first, is_first=True)
+            self.evictions[entry.group, False] = opened(entry.later, is_first=False)
         optional = (session.get_overridable_initializers() for session in self.evictions.values())
         self.holds_slots = all(HELD in {spec.name for spec in specs} for specs in optional)
         self.takes_start = "start" in {spec.name for spec in self.graph.inputs}
@@ -187,6 +190,8 @@ class OnnxRunner:
         workers = min(self.threads, len(jobs)) if self.device.name == "cpu" else 1
         with ThreadPoolExecutor(workers) as pool:
             list(pool.map(self._evict, [iter(jobs)] * workers))
+        if any(job.first for job in jobs):  # which compares all keys, and takes the most memory
+            release_freed_memory()
 
     def _evict(self, jobs: Iterable[Job]) -> None:
         binding = None

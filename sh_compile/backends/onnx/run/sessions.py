@@ -68,8 +68,13 @@ def default_threads() -> int:
     return min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores
 
 
-def open_session(path: Path, providers: list[Provider], threads: int) -> ort.InferenceSession:
-    """Load a graph. Raise if a provider does not start, and warn if one leaves work to the CPU."""
+def open_session(
+    path: Path, providers: list[Provider], threads: int, runs_seldom: bool = False
+) -> ort.InferenceSession:
+    """Load a graph. Raise if a provider does not start, and warn if one leaves work to the CPU.
+
+    A graph that ``runs_seldom`` keeps none of its working memory on the CPU between runs.
+    """
     options = ort.SessionOptions()
     options.log_severity_level = ERRORS
     first, _ = providers[0]
@@ -83,6 +88,7 @@ def open_session(path: Path, providers: list[Provider], threads: int) -> ort.Inf
     # last, and so holds every layer's attention scores until then.
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = False  # a pattern would be kept for every shape of step
+    options.enable_cpu_mem_arena = not runs_seldom
     options.add_session_config_entry("session.force_spinning_stop", "1")  # leave eviction the cores
     left_out = ["QDQPropagationTransformer"]  # it would quantize dequantized slots again
     try:
