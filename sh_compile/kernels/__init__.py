@@ -10,6 +10,7 @@ from .lowerings import (
     EXPERTS_BY_KERNEL,
     encode_by_kernel,
     linear_by_kernel,
+    linear_by_rows,
     linear_streamed,
     rotate_by_kernel,
 )

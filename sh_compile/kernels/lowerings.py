@@ -7,10 +7,12 @@ from torch import Tensor
 
 from ..ops import as_node, quantize
 from ..ops.experts import by_expert
+from ..ops.matmul import linear_by_onednn
 from ..ops.quantized_weights import linear_like, quantized_linear
-from .operators import NATIVE_ENCODE, NATIVE_LINEAR, NATIVE_ROTATE, NATIVE_STREAMED
+from .operators import NATIVE_ENCODE, NATIVE_LINEAR, NATIVE_ROTATE, NATIVE_STREAMED, declare
 
 MOST_LANES = 16  # floats in the widest SIMD vector (AVX-512)
+MOST_STREAMED_ROWS = 16  # for more, it pays to copy the weight into the layout that BLAS likes
 
 
 def linear_by_kernel(x: Tensor, packed: Tensor, scales: Tensor, outputs: int) -> Tensor:
@@ -25,6 +27,26 @@ def linear_streamed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Compute ``linear`` in the matmul variant for a few rows and a dense float32 weight."""
     y = NATIVE_STREAMED(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], len(weight))
     return y if bias is None else y + bias
+
+
+def linear_by_rows(x: Tensor, weight: Tensor, bias: Tensor | None, onednn: int) -> Tensor:
+    """Compute ``linear`` streamed for a few rows, and else by oneDNN or BLAS.
+
+    The choice is made as the step runs, so the code for prompts also serves a draft's few tokens.
+    """
+    y = LINEAR_BY_ROWS(x, weight, bool(onednn))
+    return y if bias is None else y + bias
+
+
+def _linear_by_rows(x: Tensor, weight: Tensor, onednn: bool) -> Tensor:
+    if x.numel() <= MOST_STREAMED_ROWS * x.shape[-1]:
+        return linear_streamed(x, weight, None)
+    return linear_by_onednn(x, weight, None) if onednn else torch.nn.functional.linear(x, weight)
+
+
+LINEAR_BY_ROWS = declare(
+    "linear_by_rows", _linear_by_rows, lambda x, weight, _: x.new_empty(*x.shape[:-1], len(weight))
+)
 
 
 def experts_by_kernel(

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from ...files import parse_json, write_json
-from ...kernels import linear_streamed
+from ...kernels import linear_by_rows, linear_streamed
 from ...ops.matmul import MatmulVariant, linear_by_onednn, linear_in_slabs
 from .device import machine
 from .inductor import cache_folder
 
 MANY_ROWS = 128  # from here on arithmetic and not memory sets the pace, so more rows change little
+DRAFT_ROWS = 4  # a step that verifies a draft has about so many, and runs the code for prompts
 SAMPLE_BYTES = 2**27  # more than a processor's caches hold, as a model's weights are
 # A close race goes to the earlier variant, so that processes agree and share compiled code.
 MARGIN_FOR_FEW = 1.15  # the pace of memory varies more than that of arithmetic
@@ -25,6 +26,7 @@ NAMES: dict[Callable[..., Tensor], str] = {
     linear_by_onednn: "onednn",
     linear_in_slabs: "slabs",
     linear_streamed: "streamed",
+    linear_by_rows: "by_rows",
 }
 
 
@@ -39,6 +41,8 @@ def cached_variant(weights: Sequence[Tensor], rows: int) -> MatmulVariant | None
     with contextlib.suppress(ValueError, KeyError):  # if there is none that can be used
         return named_variant(str(parse_json(path)))
     variant = choose_variant(weights, rows)
+    if rows >= MANY_ROWS and choose_variant(weights, DRAFT_ROWS) == MatmulVariant(linear_streamed):
+        variant = MatmulVariant(linear_by_rows, (int(variant == MatmulVariant(linear_by_onednn)),))
     with contextlib.suppress(OSError):
         write_json(path, variant_name(variant))
     return variant

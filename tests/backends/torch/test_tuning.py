@@ -83,3 +83,21 @@ def test_a_choice_is_kept_for_later_processes(variant, monkeypatch, tmp_path):
         monkeypatch.setattr(tuning, "choose_variant", lambda *_, chosen=chosen: chosen)
         assert tuning.cached_variant(WEIGHTS, 4) == variant
     assert tuning.cached_variant(WEIGHTS, 8) == other
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+def test_the_code_for_prompts_streams_a_drafts_rows_if_that_wins(onednn, monkeypatch, tmp_path):
+    if onednn and not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    winners = {tuning.DRAFT_ROWS: MatmulVariant(tuning.linear_streamed)}
+    winners[tuning.MANY_ROWS] = MatmulVariant(tuning.linear_by_onednn) if onednn else None
+    monkeypatch.setattr(tuning, "choose_variant", lambda _, rows: winners[rows])
+    for _ in ("timed", "kept"):
+        variant = tuning.cached_variant(WEIGHTS, tuning.MANY_ROWS)
+        assert variant == MatmulVariant(tuning.linear_by_rows, (onednn,))
+    weight, bias = torch.randn(9, 70), torch.randn(9)
+    for x in (torch.randn(1, 3, 70), torch.randn(1, 70, 40).mT):
+        expected = torch.nn.functional.linear(x, weight, bias)
+        ours = variant.function(x, weight, bias, *variant.settings)
+        torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
