@@ -39,6 +39,8 @@ class StopChecker:
         ``skipped`` is the text of a special token. It is never returned, but may stop the reply.
         If the token has a ``mark``, that is returned in place of the token's text.
         """
+        if not self.params.stop_strings and mark is None:
+            return new_text
         if self.finish_reason == "eos":
             skipped = ""
         text = self._held_back + new_text + skipped

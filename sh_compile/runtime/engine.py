@@ -328,15 +328,16 @@ class Engine:
 
     def _decode_step(self, cache: Cache, tokens: list[np.ndarray]) -> Array:
         """Run a step of at most one token a row, and return a copy of each row's logits."""
-        is_active = np.array([len(row) > 0 for row in tokens])
+        first_active = next((row for row, ids in enumerate(tokens) if len(ids)), 0)
         # An idle row has no token to pick, so it gets the logits of the first active row.
-        pick = np.where(is_active, np.arange(len(tokens)), is_active.argmax())
+        pick = np.array([row if len(ids) else first_active for row, ids in enumerate(tokens)])
         return self.device.array(self.executor.step(cache, tokens, width=1, pick=pick))
 
     def _check_positions(self, cache: Cache, tokens: list[np.ndarray]) -> None:
         """Raise if a row that cannot restart would pass the position limit with these tokens."""
         for sequence, row in zip(cache.sequences, tokens, strict=True):
-            if not self._can_restart(sequence, row):
+            is_past = len(row) > self.limits.room(sequence.position)
+            if is_past and not self._can_restart(sequence, row):
                 self.limits.check_positions(sequence.position + len(row))
 
     def _can_restart(self, sequence: Sequence, coming: np.ndarray) -> bool:
@@ -350,7 +351,8 @@ class Engine:
         return self.recaller.skip_to_last_restart(cache, tokens, keep)
 
     def _restart_where_due(self, cache: Cache, tokens: list[np.ndarray]) -> None:
-        if self.recaller is not None:
+        """Restart the rows that have no position left for their next token."""
+        if self.recaller is not None and any(map(self.recaller.restarts.is_near, cache.sequences)):
             self._make_room(cache, tokens, list(map(self._can_restart, cache.sequences, tokens)))
 
     def _make_room(

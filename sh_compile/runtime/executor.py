@@ -91,8 +91,8 @@ class Executor:
         with_hidden_states: bool = False,
     ) -> tuple[Array, list[Features | None]]:
         """Take a ``step`` on the tensors alone. The caller must extend the cache's sequences."""
-        counts = np.array([len(row) for row in tokens])
-        jobs = [job for row in np.flatnonzero(counts) for job in self._due_jobs(cache, int(row))]
+        active = [row for row, ids in enumerate(tokens) if len(ids)]
+        jobs = [job for row in active for job in self._due_jobs(cache, row)]
         if jobs:
             self.runner.evict(jobs)
 
@@ -103,7 +103,7 @@ class Executor:
             tokens=pad_rows(tokens, width),
             seen=np.array([sequence.num_cached for sequence in cache.sequences]),
             start=np.array([sequence.position for sequence in cache.sequences]),
-            count=counts,
+            count=np.array([len(ids) for ids in tokens]),
             pick=pad_rows([pick], usual_picks)[0],
         )
         if with_hidden_states or embeddings.occur_in(inputs.tokens) or needs_extras(cache):

@@ -54,11 +54,13 @@ class Limits:
             self._bounds.check(tokens)
 
     def room(self, position: int) -> int:
-        """Return how many tokens may follow a position before the next limit on the length."""
+        """Return how many tokens may follow a position before an error or a warning is due."""
         limit = self._bounds.limit
         room = sys.maxsize if limit is None else limit.tokens - position
         trained = self._bounds.context_length
-        return room if trained is None or position > trained else min(room, trained - position)
+        if trained is None or (position > trained and self._has_warned_of_length):
+            return room
+        return min(room, trained - position)
 
     def check_positions(self, count: int) -> None:
         """Raise if the model lacks so many positions, and warn once past the trained length."""

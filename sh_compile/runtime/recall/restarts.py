@@ -71,6 +71,10 @@ class Restarts:
             return False
         return bool(has_id(coming).all())
 
+    def is_near(self, sequence: Sequence) -> bool:
+        """Whether a restart could be due before the sequence's next token."""
+        return sequence.position >= min(self.earliest, self.longest)
+
     def room(self, sequence: Sequence, coming: np.ndarray) -> int:
         """Return how many tokens a sequence may take before it restarts; 0 if it must do so now.
 
