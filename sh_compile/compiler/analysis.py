@@ -7,6 +7,7 @@ from torch import Tensor, fx, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..backends.torch.device import TorchDevice, plain_mode
+from ..backends.torch.kernels import beside_the_build
 from ..distributed.ranks import Ranks
 from ..distributed.sharding import shard
 from ..errors import UnsupportedModelError, honest_about_memory, refusing
@@ -89,9 +90,9 @@ def _analyse(model: nn.Module, ranks: Ranks | None, call: CallModel | None) -> P
         watch=watch,
     )
     if captured.original is not None:
-        verify_far(
-            step, original, step_arithmetic(step, cache_spec), program.bounds.longest or LONGEST
-        )
+        longest = program.bounds.longest or LONGEST
+        with beside_the_build():
+            verify_far(step, original, step_arithmetic(step, cache_spec), longest)
         if is_encoder_decoder(original.model):
             device = TorchDevice(facts(step).device)
             facts(step).optional_io = verified_sources(

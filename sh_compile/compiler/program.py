@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from torch import fx, nn
 
 from ..backends.torch.device import plain_mode
-from ..backends.torch.kernels import uses_kernels
+from ..backends.torch.kernels import beside_the_build, uses_kernels
 from ..backends.torch.runner import TorchRunner
 from ..distributed.ranks import Ranks
 from ..distributed.sharding import Share
@@ -132,7 +132,8 @@ class Program:
         without_warning = self.bounds._replace(context_length=None)
         with refusing(self.model.description.name, lines.of_model(self.source)):
             _, engine = self._assemble(exact, own, policy, "eager", without_warning)
-            verify_rewriting(engine, self.original, facts(self.whole))
+            with beside_the_build():
+                verify_rewriting(engine, self.original, facts(self.whole))
 
         final = self if settings.weight_bits is None else self._quantized(settings.weight_bits)
         if heads is not None:

@@ -261,3 +261,15 @@ def test_code_that_is_compiled_ahead_of_time_calls_the_kernels(tmp_path):
     name = native._compile(tracing.export(step, tensors), tmp_path, threaded=False)
     ours = native._Library(tmp_path / name).run(*tensors)
     torch.testing.assert_close([*ours, *tensors], [*step(*copies), *copies], rtol=0, atol=0)
+
+
+def test_a_check_leaves_a_core_to_a_build_and_then_takes_it_back(monkeypatch):
+    counts = []
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    monkeypatch.setattr(loading, "_BUILDING", threading.Lock())
+    with loading.beside_the_build():
+        assert counts == []
+    with loading._BUILDING, pytest.raises(KeyError), loading.beside_the_build():
+        raise KeyError
+    assert counts == [3, 4]

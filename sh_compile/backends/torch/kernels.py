@@ -8,6 +8,7 @@ import functools
 import hashlib
 import threading
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -81,6 +82,24 @@ def build_kernels_meanwhile(backend: str, device: torch.device) -> None:
     with contextlib.suppress(OSError):  # as when the cache folder cannot be made
         if not (library := _library()).exists() and (compiler := cpp_compiler()):
             threading.Thread(target=build, args=(compiler, library), name="kernels").start()
+
+
+@contextlib.contextmanager
+def beside_the_build() -> Iterator[None]:
+    """Compute on one thread fewer if the kernels are being built.
+
+    Two of torch's threads on one core spin while they wait for each other, and take five times as
+    long.
+    """
+    threads = torch.get_num_threads()
+    if threads == 1 or not _BUILDING.locked():
+        yield
+        return
+    torch.set_num_threads(threads - 1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _library() -> Path:

@@ -225,8 +225,9 @@ class TorchRunner:
         A sharded model gets None: ranks that chose differently would round differently, and could
         sample other tokens.
         """
+        weights = projection_weights(self.split)  # first, as the kernels may still be being built
         self._prepare(with_kernels=True)
-        return None if self.is_sharded else cached_variant(projection_weights(self.split), rows)
+        return None if self.is_sharded else cached_variant(weights, rows)
 
     def _compile(self, variant: MatmulVariant | None, decodes: bool) -> Iterator[Step]:
         worth = worth_compiling(self.split)
