@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY = 1
 INSTALL = $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test test-slow gpu gpu-simulated webgpu lint style layers snapshots sweep outside fuzz oldest newest
+.PHONY: demo quick test test-slow gpu gpu-simulated webgpu other-machines lint style layers snapshots sweep outside fuzz oldest newest
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -79,6 +79,12 @@ webgpu: build/webgpu/.done
 		VK_ICD_FILENAMES=$$(ls $(abspath build/webgpu)/share/vulkan/icd.d/lvp_icd.*.json) \
 		ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 \
 		$(BIN)/pytest --quiet -m slow tests/backends/onnx/test_webgpu.py
+
+# The C++ kernels as Clang builds them, and as built for ARM under qemu. For x86-64 Linux.
+other-machines: $(VENV)/.dev
+	@for program in clang++ aarch64-linux-gnu-g++ qemu-aarch64; do command -v $$program > /dev/null \
+		|| { echo "$$program is missing: apt install clang g++-aarch64-linux-gnu qemu-user"; exit 1; }; done
+	$(BIN)/pytest --quiet tests/kernels/other_machines.py
 
 lint: style
 	$(BIN)/mypy

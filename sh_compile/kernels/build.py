@@ -11,6 +11,7 @@ import torch
 
 SOURCES = Path(__file__).parent
 TORCH = Path(torch.__file__).parent
+FLAGS = ("-std=c++20", "-O3", "-ffp-contract=fast", "-fvisibility=hidden")
 FOR_THIS_PROCESSOR = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 
 
@@ -26,10 +27,7 @@ def build(compiler: str, library: Path, flags: Sequence[str] = (FOR_THIS_PROCESS
     result = subprocess.run(
         [
             compiler,
-            "-std=c++20",
-            "-O3",
-            "-ffp-contract=fast",
-            "-fvisibility=hidden",
+            *FLAGS,
             "-shared",
             "-fPIC",
             *flags,
