@@ -56,7 +56,7 @@ class PairProducts {
         query_pairs(scratch.uninitialized(most, planes * plane_pairs)),
         key_pairs(scratch.uninitialized(planes * plane_pairs, kBlockSlots)),
         weight_pairs(scratch.uninitialized(most, kBlockSlots / 2)),
-        value_pairs(scratch.zeros(kBlockSlots / 2, values.width)),
+        value_pairs(scratch.uninitialized(kBlockSlots / 2, values.width)),
         query_steps(scratch.row(most)),
         weight_steps(scratch.row(most)),
         ones(scratch.row(values.width)),

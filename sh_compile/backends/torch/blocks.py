@@ -20,6 +20,8 @@ from ...progress import stage
 from .cuda_graphs import CAPTURE_LOCK
 from .inductor import inductor_options
 
+MOST_SHORTCUTS = 256  # of a block; prompts of ever new lengths must not fill the memory
+
 
 class GuardedCall(NamedTuple):
     """The call of the compiled code that Dynamo made once its guards had passed."""
@@ -35,8 +37,8 @@ class CompiledBlock:
     Args:
         shapes: The sizes of each input, with None where a size varies between calls.
         backend: The name of a torch.compile back end.
-        recurs: Whether the same few sizes come again and again, as they do in decode. Only then
-            are the guards skipped.
+        recurs: Whether the same few sizes come again and again, as they do in decode and in the
+            steps that verify drafts. Only then are the guards skipped.
         title: What the progress display calls the block.
     """
 
@@ -76,6 +78,8 @@ class CompiledBlock:
         call = vars(self.latest).pop("call", None)
         if self.recurs and call is not None:
             shortcut = _shortcut(inputs, call, outputs)
+            if len(self.shortcuts) >= MOST_SHORTCUTS:
+                self.shortcuts.clear()
             if shortcut is not None:
                 self.shortcuts[key] = shortcut
         return outputs

@@ -231,6 +231,7 @@ class TorchRunner:
 
     def _compile(self, variant: MatmulVariant | None, decodes: bool) -> Iterator[Step]:
         worth = worth_compiling(self.split)
+        recurs = decodes or self.cuda_graphs is None  # in which case drafts are verified
         for number, block in enumerate(facts(self.split).blocks):
             graph = pipeline.with_matmul_variant(block, variant)
             if number not in worth:
@@ -240,7 +241,7 @@ class TorchRunner:
                 f"{'decode' if decodes else 'prefill'}, {worth.index(number) + 1} of {len(worth)}"
             )
             yield CompiledBlock(
-                graph, block.shapes, backend=self.backend, recurs=decodes, title=title
+                graph, block.shapes, backend=self.backend, recurs=recurs, title=title
             ).run_block
 
 

@@ -67,8 +67,7 @@ def test_a_folder_that_is_moved_gives_what_the_model_gave(case, tmp_path):
 
 @pytest.fixture(scope="module")
 def native(tmp_path_factory):
-    """Deep enough for its ends to stay uncompiled."""
-    model = zoo.build("llama", num_hidden_layers=8)
+    model = zoo.build("llama", num_hidden_layers=3)
     folder = tmp_path_factory.mktemp("native")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(evictor, "SLOTS_TO_COMPILE", 0)
@@ -93,8 +92,7 @@ def test_native_code_takes_any_size(native, rows):
 def test_native_code_runs_without_a_compiler_if_it_is_trusted_and_for_this_machine(
     tmp_path, monkeypatch
 ):
-    # To save time, only the layer is compiled, and the code for any step serves all kinds.
-    monkeypatch.setattr(compiling, "worth_compiling", lambda _: [0])
+    # To save time, the code for any step serves all kinds.
     monkeypatch.setattr(compiling, "KINDS", {"any": compiling.KINDS["any"]})
     monkeypatch.setattr(compiling, "LARGEST_BATCH", 0)
     model = plain.rotary(layers=1)

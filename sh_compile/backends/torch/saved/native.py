@@ -21,7 +21,7 @@ from torch.export import ExportedProgram
 
 from ....frontend.patches import exclusive, quietly
 from ....layout.formats.torch_manifest import NATIVE, NativeCode, NativeStep
-from ....passes import facts, fuses_every_site, pipeline, unsure_inputs, worth_compiling
+from ....passes import facts, fuses_every_site, pipeline, unsure_inputs
 from ....progress import stage
 from ..device import machine
 from ..inductor import check_compiler, inductor_options
@@ -119,10 +119,9 @@ def compile_natively(runner: TorchRunner, folder: Path, has_encoder: bool) -> Na
     decodes_embeddings = has_encoder and (optional_io.sources or optional_io.axes)
     embeddings = runner.embeddings_runner() if decodes_embeddings else None
     blocks = sum(
-        len(_worth(step_runner, kind))
+        len(facts(step_runner.split).blocks) * len(KINDS)
         for step_runner in (plain, embeddings)
         if step_runner
-        for kind in KINDS.values()
     )
     groups = {kind: group for (group, _), kind in evictor.kinds.items()}
     with stage("Compiling ahead of time") as advance:
@@ -152,23 +151,15 @@ def compile_natively(runner: TorchRunner, folder: Path, has_encoder: bool) -> Na
     )
 
 
-def _worth(runner: TorchRunner, kind: Kind) -> Sequence[int]:
-    """Return the blocks to compile. In a decode step, even those that run once take time."""
-    everything = range(len(facts(runner.split).blocks))
-    return everything if kind.tokens == 1 else worth_compiling(runner.split)
-
-
 def _compile_step(runner: TorchRunner, kind: Kind, library: Callable[..., str]) -> NativeStep:
+    """Compile all blocks. In a step of few tokens, even those that run once take time."""
     variant = runner.matmul_variant(kind.rows if kind.tokens == 1 else MANY_ROWS)
     examples = tracing.block_inputs(runner.split, runner.layout, *kind)
-    worth = _worth(runner, kind)
     # Beside the kernels and the matmuls, a decode step has too little work to repay waking threads.
     threaded = kind.tokens > 1 or not fuses_every_site(runner.split, runner.layout)
     library = functools.partial(library, threaded=threaded)
     libraries = [
         library(pipeline.with_matmul_variant(block, variant).forward, examples[n], block.shapes)
-        if n in worth
-        else None
         for n, block in enumerate(facts(runner.split).blocks)
     ]
     return NativeStep(arrangement=variant_name(variant), libraries=libraries)
