@@ -16,7 +16,7 @@ from sh_compile.kernels.build import FLAGS, SOURCES
 from ..cases import OPERATORS
 
 # In the order of `ScalarType` in the stand-in.
-TYPE_NAMES = "uint8 int8 bool int16 float16 bfloat16 int32 float32 int64 float64"
+TYPE_NAMES = "uint8 int8 bool int16 float16 bfloat16 int32 float32 int64 float64 uint16"
 TYPES = [getattr(torch, name) for name in TYPE_NAMES.split()]
 
 

@@ -18,13 +18,13 @@
 #include <vector>
 
 namespace torch::headeronly {
-enum class ScalarType { Byte, Char, Bool, Short, Half, BFloat16, Int, Float, Long, Double };
+enum class ScalarType { Byte, Char, Bool, Short, Half, BFloat16, Int, Float, Long, Double, UInt16 };
 }
 
 namespace stand_in {
 
 using Type = torch::headeronly::ScalarType;
-constexpr size_t kElementSizes[] = {1, 1, 1, 2, 2, 2, 4, 4, 8, 8};
+constexpr size_t kElementSizes[] = {1, 1, 1, 2, 2, 2, 4, 4, 8, 8, 2};
 
 // A tensor, which is always dense.
 struct Array {
