@@ -18,15 +18,18 @@ Tensor multiply_quantized(Tensor& x, Tensor& packed, Tensor& scales, int64_t out
   Linear<Bits> w{x.size(1), outputs};
   const int64_t panels = w.panels(), blocks = w.blocks();
   w.packed = numbers<uint8_t>(packed, Type::Byte, {panels, blocks, Bits, kPanelOutputs, 4});
-  w.scales = numbers<uint16_t>(scales, Type::Short, {panels, blocks, kPanelOutputs});
+  w.scales_are_float16 = scales.scalar_type() == Type::UInt16;
+  const Type scale_type = w.scales_are_float16 ? Type::UInt16 : Type::Short;
+  w.scales = numbers<uint16_t>(scales, scale_type, {panels, blocks, kPanelOutputs});
   const float* given = floats(x, {rows, w.inputs});
 
+  using InputBlock = typename Linear<Bits>::InputBlock;
   const std::unique_ptr<InputBlock[]> inputs(new InputBlock[rows * blocks]);
   in_parallel(rows, w.inputs, [&](int64_t row, int64_t end) {
     for (; row < end; row++) w.quantize_row(given + row * w.inputs, &inputs[row * blocks]);
   });
   const auto y = result({rows, outputs});
-  const int64_t band = padded(parts(200'000, w.inputs + 1), 6);  // rows that stay in L2
+  const int64_t band = w.band();
   const int64_t tasks = parts(rows, band) * panels, cost = std::min(rows, band) * w.inputs * 8;
   const auto run = [&](int64_t task) {
     const int64_t row = task / panels * band, some = std::min(band, rows - row);

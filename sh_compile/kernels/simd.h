@@ -105,32 +105,17 @@ SH_INLINE Floats from_float16(const uint16_t* x) {
 SH_INLINE Floats from_bfloat16(const uint16_t* x) { return Floats(widen(x) * 65536); }
 
 // --- Each lane of `sums`, plus the products of its four bytes in `a` with those in `b` ---
-// The bytes of `b` are signed, and those of `a` as kUnsignedDot says. Neither is ever -128.
+// The bytes of `b` are signed, and those of `a` as kUnsignedDot says.
 
 #if defined(__AVX512BW__) && defined(__AVX512VNNI__)
 constexpr bool kUnsignedDot = true;
 SH_INLINE Ints dot_bytes(Ints sums, Ints a, Ints b) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 }
-#elif defined(__AVX512BW__)
-constexpr bool kUnsignedDot = false;
-SH_INLINE Ints dot_bytes(Ints sums, Ints a, Ints b) {
-  const __m512i x = __m512i(a), y = __m512i(b);
-  const __m512i turned = _mm512_mask_sub_epi8(y, _mm512_movepi8_mask(x), __m512i{}, y);
-  const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(x), turned);
-  return sums + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
-}
-#elif defined(__AVXVNNI__)
+#elif defined(__AVXVNNI__) && !defined(__AVX512BW__)
 constexpr bool kUnsignedDot = true;
 SH_INLINE Ints dot_bytes(Ints sums, Ints a, Ints b) {
   return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
-}
-#elif defined(__AVX2__)
-constexpr bool kUnsignedDot = false;
-SH_INLINE Ints dot_bytes(Ints sums, Ints a, Ints b) {
-  const __m256i x = __m256i(a), y = __m256i(b);
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(x), _mm256_sign_epi8(y, x));
-  return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
 #elif defined(__ARM_FEATURE_DOTPROD)
 constexpr bool kUnsignedDot = false;
