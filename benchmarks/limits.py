@@ -71,5 +71,6 @@ def best_possible(
     slots = work.budget * (1 - work.budget / work.prompt / 2)  # on average over the prompt
     operations = 2 * layers + 4 * slots * config.hidden_size * config.num_hidden_layers
     own = 8 * head.element_size()
-    read = ((layers + head.numel()) * (bits or own) + cache * (cache_bits or own)) / 8
+    weight_bits = layers * (bits or own) + head.numel() * max(bits or own, 8)
+    read = (weight_bits + cache * (cache_bits or own)) / 8
     return Limit(read / machine.bandwidth, machine.flops / operations)

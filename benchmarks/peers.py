@@ -85,6 +85,8 @@ def _for_genai(python: Path, model: str, bits: int | None, folder: Path) -> None
 def _for_openvino(python: Path, model: str, bits: int | None, folder: Path) -> None:
     kind = f"int{bits}" if bits else "fp32"
     options = "--weight-format", kind, "--task", "text-generation-with-past"
+    if bits == 4:  # its groups of 128 do not divide the smaller models' widths
+        options += "--group-size-fallback", "adjust"
     run(python.with_name("optimum-cli"), "export", "openvino", "-m", model, *options, folder)
 
 
@@ -93,8 +95,16 @@ def _for_llama_cpp(python: Path, model: str, bits: int | None, folder: Path) -> 
 
     files = snapshot_download(model, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
     script = llama_cpp_source(python) / "vendor/llama.cpp/convert_hf_to_gguf.py"
-    kind = f"q{bits}_0" if bits else "f32"
-    run(python, script, files, "--outtype", kind, "--outfile", folder / "model.gguf")
+    target = folder / "model.gguf"
+    if bits != 4:
+        run(python, script, files, "--outtype", "q8_0" if bits else "f32", "--outfile", target)
+        return
+    build = llama_cpp_source(python) / "build"
+    run(python.with_name("cmake"), "--build", build, "--target", "llama-quantize")
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        floats = Path(scratch, "model.gguf")
+        run(python, script, files, "--outtype", "bf16", "--outfile", floats)
+        run(build / "bin/llama-quantize", floats, target, "Q4_K_M")
 
 
 CONVERTERS = {"genai": _for_genai, "openvino": _for_openvino, "llama_cpp": _for_llama_cpp}

@@ -31,6 +31,8 @@ from sh_compile.files import write_json
 from sh_compile.integrations.factory import build_model
 from sh_compile.integrations.hub import load_model, load_tokenizer
 from sh_compile.integrations.model import BudgetedModel
+from sh_compile.ops.quantized_weights import BLOCK, QUANTIZED_LINEAR
+from sh_compile.passes import attribute
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -168,6 +170,19 @@ def drift(study: Callable[[str], Study], budget: int = 205) -> None:
         print(f"bits {bits}, KL to the {name} cache, {span} budgets: {mean:.4f} ± {error:.4f}")
 
 
+def bits_a_weight(lm: BudgetedModel) -> float:
+    """Return the mean bits of the layers' weights, with their scales and their inputs' factors."""
+    graph = lm.graph_module
+    *layers, _head = graph.graph.find_nodes(op="call_function", target=QUANTIZED_LINEAR)
+    nbytes = count = 0
+    for layer in layers:
+        x, packed, scales, _ = layer.args
+        constants = [packed, scales, *(n for n in x.all_input_nodes if "factors" in n.name)]
+        nbytes += sum(attribute(graph, node).nbytes for node in constants)
+        count += attribute(graph, scales).numel() * BLOCK
+    return 8 * nbytes / count
+
+
 @torch.no_grad()
 def weights(study: Callable[[str], Study], length: int = 384) -> None:
     """Measure quantized weights, with nothing evicted. The kernels quantize activations too."""
@@ -176,17 +191,21 @@ def weights(study: Callable[[str], Study], length: int = 384) -> None:
         passages = model.passages(REFERENCE, length)
         expected = model.program.original(passages)
         for bits in (8, 4):
+            start = time.perf_counter()
             options = CompileOptions.checked(length, weight_bits=bits, recall=False)
             lm = build_model(model.program, options)
+            print(f"{size}, {bits_a_weight(lm):.3f} bits, in {time.perf_counter() - start:.0f} s:")
             lm.engine.runner.first_tokens = passages.numel() + 1000  # so that nothing is compiled
-            rows = zip(lm(passages).logits[:, :-1], expected[:, :-1], passages[:, 1:], strict=True)
-            comparisons = [compare_logits(ours, theirs, ids) for ours, theirs, ids in rows]
-            loss = Estimate.of([comparison.extra_loss for comparison in comparisons])
-            kl = Estimate.of([comparison.kl for comparison in comparisons])
-            print(
-                f"{size}, {bits} bits: KL {astuple(kl)}, log perplexity ratio {astuple(loss)}",
-                flush=True,
-            )
+            print(loss_of(lm(passages).logits, expected, passages), flush=True)
+
+
+def loss_of(logits: torch.Tensor, expected: torch.Tensor, passages: torch.Tensor) -> str:
+    """Describe how far the passages' logits are from the expected ones, with standard errors."""
+    rows = zip(logits[:, :-1], expected[:, :-1], passages[:, 1:], strict=True)
+    comparisons = [compare_logits(ours, theirs, ids) for ours, theirs, ids in rows]
+    loss = Estimate.of([comparison.extra_loss for comparison in comparisons])
+    kl = Estimate.of([comparison.kl for comparison in comparisons])
+    return f"KL {astuple(kl)}, log perplexity ratio {astuple(loss)}"
 
 
 SECTIONS = {f.__name__: f for f in (five_times, other_models, twenty_times, drift, weights)}

@@ -1,6 +1,6 @@
 """Decode, prefill and memory beside the peers, each in a process of its own.
 
-    python benchmarks/speed.py [--weights 8|32] [--workloads NAME ...] [--systems NAME ...]
+    python benchmarks/speed.py [--weights 4|8|32] [--workloads NAME ...] [--systems NAME ...]
 
 The peers pin other versions of transformers, so each is installed into an environment of its own,
 .venv-NAME, on first use. Converted models are kept in benchmarks/results. All systems are in
@@ -159,7 +159,7 @@ def report(work: Workload, results: dict[str, Result], machine: Machine) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--weights", choices=("8", "32"), default="8", help="their bits")
+    parser.add_argument("--weights", choices=("4", "8", "32"), default="8", help="their bits")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
@@ -169,7 +169,7 @@ def main() -> None:
     scratch = tempfile.TemporaryDirectory()  # by default anew in each run, as the code may change
     parser.add_argument("--folders", default=scratch.name, help="keep our own folders there")
     args = parser.parse_args()
-    bits = 8 if args.weights == "8" else None
+    bits = None if args.weights == "32" else int(args.weights)
     systems = [name for name, system in SYSTEMS.items() if system.bits == bits]
     names = args.workloads or ["standard", "batch-1", "1.7B" if bits else "gpt2"]
     workloads = {name: WORKLOADS[name] for name in names}

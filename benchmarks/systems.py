@@ -252,6 +252,13 @@ def _openvino(cache: str) -> Callable[[Workload, str], Loaded]:
     return functools.partial(openvino, INFERENCE_PRECISION_HINT="f32", KV_CACHE_PRECISION=cache)
 
 
+def _in_4_bits(system: System) -> System:
+    command = list(system.command)
+    if command:
+        command[command.index("--weight-bits") + 1] = "4"
+    return system._replace(title=f"{system.title}, 4 bits", bits=4, command=tuple(command))
+
+
 _LLAMA = functools.partial(llama_cpp, flash_attention=False)
 _FLASH = functools.partial(llama_cpp, flash_attention=True)
 SYSTEMS = {
@@ -305,6 +312,12 @@ SYSTEMS = {
         cache_bits=8,
         command=("save", "--no-recall", "--weight-bits", "8", "--kv-bits", "8"),
     ),
+}
+# Each system with 8-bit weights has a twin with 4: Q4_K_M in llama.cpp, and the others' int4.
+SYSTEMS |= {
+    f"{name.replace('_int8', '')}_int4": _in_4_bits(system)
+    for name, system in SYSTEMS.items()
+    if system.bits == 8
 }
 
 
