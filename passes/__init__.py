@@ -36,3 +36,4 @@ from .ir.show import show_graph, watch_passes
 from .ir.steps import example_extras, first_step, whole_sequence
 from .shard.cut_weights import Cut, Reader, read_from_memory
 from .shard.shard_blocks import ALL_REDUCE, Rank
+from .weights.quantize_weights import Recipe

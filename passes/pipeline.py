@@ -10,7 +10,7 @@ contract (``contracts.py``). The verifiers that read a sketch, and no graph, are
 frontend's ``Tracer``.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -19,7 +19,9 @@ from torch import Tensor, fx
 from sh_compile.layout import Layout, OptionalIO
 from sh_compile.ops.matmul import MatmulVariant
 from sh_compile.policies import Policy
+from sh_compile.progress import ignore_progress
 from . import contracts
+from .analysis.activations import Activations, measure_activations
 from .analysis.retrieval_heads import RetrievalHeads
 from .cache.insert_cache import insert_cache
 from .cache.track_importance import track_importance
@@ -60,7 +62,7 @@ from .step.pick_logits import pick_logits
 from .step.scan_recurrent_layers import scan_recurrent_layers
 from .weights.convert_type import convert_type
 from .weights.join_projections import join_projections
-from .weights.quantize_weights import quantize_weights
+from .weights.quantize_weights import Recipe, quantize_weights
 from .weights.transpose_weights import transpose_weights
 
 if TYPE_CHECKING:
@@ -123,10 +125,19 @@ def repack(gm: fx.GraphModule) -> fx.GraphModule:
     return clone(gm)  # which holds only the weights that are still in use
 
 
-def quantize(gm: fx.GraphModule, bits: int, modules: Sequence[str] | None = None) -> fx.GraphModule:
+def measure_layers(
+    gm: fx.GraphModule, first_token: int | None, advance: Callable[[int, int], None]
+) -> Activations:
+    """Measure the inputs of a step graph's layers, as ``quantize`` will have joined them."""
+    return measure_activations(run(join_projections, clone(gm), True), first_token, advance)
+
+
+def quantize(
+    gm: fx.GraphModule, recipe: Recipe, advance: Callable[[int, int], None] = ignore_progress
+) -> fx.GraphModule:
     """Quantize a step graph's weights. Only one of them is copied in floats at a time."""
     gm = run(join_projections, clone(gm), True)
-    gm = run(quantize_weights, gm, bits, modules)
+    gm = run(quantize_weights, gm, recipe, advance)
     return contracts.step(clone(gm))
 
 

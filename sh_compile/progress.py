@@ -38,7 +38,7 @@ def stage(title: str) -> Iterator[Callable[[int, int], None]]:
             yield _in_lines(title)
         else:
             with _named_if_slow(title) if _is_notebook() else contextlib.nullcontext():
-                yield _ignore_progress
+                yield ignore_progress
         return
     with _DRAWING:
         bars = _bars()
@@ -81,7 +81,7 @@ def _named_if_slow(title: str) -> Iterator[None]:
         timer.cancel()
 
 
-def _ignore_progress(done: int, total: int) -> None:
+def ignore_progress(done: int, total: int) -> None:
     pass
 
 

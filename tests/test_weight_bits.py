@@ -9,7 +9,6 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 import torch
-from transformers.pytorch_utils import Conv1D
 
 import sh_compile
 from sh_compile.cli import main
@@ -17,20 +16,7 @@ from . import plain, zoo
 from .models import original, transformed
 from .ops.test_quantized_weights import widened
 from .promises import INPUTS_QUANTIZED, assert_close, assert_rows_independent, mean_kl, random_ids
-
-
-def quantized_likewise(model, bits):
-    model = copy.deepcopy(model)
-    ends = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    turned = [m.weight for m in model.modules() if isinstance(m, Conv1D)]
-    for name, weight in model.named_parameters():
-        if weight.ndim > 1 and not name.endswith(("wpe.weight", ".gate.weight", "conv.weight")):
-            own = 8 if any(weight is end for end in ends) else bits
-            matrices = weight.T if any(weight is x for x in turned) else weight
-            for matrix in matrices if weight.ndim == 3 else [matrices]:
-                matrix.copy_(widened(matrix, own)[1])
-    return model
-
+from .quantized import packed_tensors, quantized_likewise, stored_matrices, with_outliers
 
 SLOW = [pytest.param(name, 4, marks=pytest.mark.slow) for name in ("llama", "lfm2")]
 
@@ -38,8 +24,9 @@ SLOW = [pytest.param(name, 4, marks=pytest.mark.slow) for name in ("llama", "lfm
 @pytest.mark.parametrize(("name", "bits"), [("llama", 8), ("gpt2", 4), ("mixtral", 8), *SLOW])
 def test_every_back_end_is_the_model_quantized_likewise(name, bits, tmp_path, monkeypatch):
     tokens = random_ids(2, 24)
-    expected = quantized_likewise(original(name), bits)(tokens).logits
-    assert_close((lm := transformed(name, weight_bits=bits))(tokens).logits, expected)
+    lm = transformed(name, weight_bits=bits)
+    expected = quantized_likewise(original(name), lm)(tokens).logits
+    assert_close(lm(tokens).logits, expected)
     native = transformed(name, weight_bits=bits, backend="inductor")(tokens).logits
     assert 0 < mean_kl(native, expected) < INPUTS_QUANTIZED
 
@@ -79,7 +66,7 @@ def test_a_quantized_cache_is_not_quantized_again(tmp_path, monkeypatch):
 def test_a_model_in_bfloat16(exported, tmp_path):
     tokens = random_ids(2, 24)
     lm = transformed("llama", dtype=torch.bfloat16, weight_bits=8, backend="inductor")
-    expected = quantized_likewise(original("llama", torch.bfloat16), 8).float()(tokens).logits
+    expected = quantized_likewise(original("llama", torch.bfloat16), lm).float()(tokens).logits
     sh_compile.export_onnx(lm, tmp_path, dtype=exported)
     for model in (lm, sh_compile.load_onnx(tmp_path)):
         assert mean_kl(model(tokens).logits, expected) < 3 * INPUTS_QUANTIZED
@@ -129,6 +116,38 @@ def test_only_layers_are_quantized():
     del model  # whose edit would be refused
     gc.collect()
     assert_close(lm(tokens).logits, expected)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_large_outliers_in_the_activations_cost_little(bits, tmp_path):
+    tokens = random_ids(2, 24)
+    model = with_outliers(copy.deepcopy(original("llama")), times=100)
+    expected = model(tokens).logits
+    lm = sh_compile.transform(model, 24, backend="eager", recall=False, weight_bits=bits)
+    without = transformed("llama", weight_bits=bits)
+    assert mean_kl(lm(tokens).logits, expected) < 2 * mean_kl(without(tokens).logits, expected)
+    if bits == 8:  # ONNX Runtime quantizes the inputs too
+        sh_compile.export_onnx(lm, tmp_path)
+        assert mean_kl(sh_compile.load_onnx(tmp_path)(tokens).logits, expected) < INPUTS_QUANTIZED
+
+
+def test_the_last_layers_keep_8_bits_within_their_share():
+    model = zoo.build("llama", num_hidden_layers=5)
+    lm = sh_compile.transform(model, 24, backend="eager", recall=False, weight_bits=4)
+    _, *layers, head = stored_matrices(lm)
+    bits = [own for own, _ in layers]
+    assert bits == sorted(bits) and bits[-1] == head[0] == 8
+    counts = torch.tensor([matrix.numel() for _, matrix in layers])
+    assert (counts * (torch.tensor(bits) + 0.5)).sum() / counts.sum() <= 4.8
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_the_arithmetic_of_the_model_changes_no_integer(name):
+    """float64 stands for another machine, whose sums differ in their last bits."""
+    narrow, wide = (
+        transformed(name, dtype=dtype, weight_bits=4) for dtype in (torch.float32, torch.float64)
+    )
+    torch.testing.assert_close(packed_tensors(narrow), packed_tensors(wide), rtol=0, atol=0)
 
 
 def test_a_model_that_quantization_wrecks_is_refused_with_the_module():

@@ -1,75 +1,87 @@
 """Store the weights of the model's layers in 8 or 4 bits, and let go of the floats.
 
-    linear(x, W, b)                  ->     rounded_linear(x, packed, scales) + b
-    expert_linear(x, W, experts)            rounded_expert_linear(x, packed, scales, experts)
+    linear(x, W, b)                  ->     rounded_linear(x * factors, packed, scales) + b
+    expert_linear(x, W, experts)            rounded_expert_linear(x * factors, ..., experts)
     embedding(W, ids)                       rounded_embedding(ids, packed, scales)
 
-The LM head and the token embeddings keep 8 bits, and if they are tied they share their storage. A
-matmul with a constant stays in floats in three cases:
-
-- its input does not come from the tokens, as when positions meet RoPE's frequencies;
-- its result is an angle, whose error grows with the position;
-- it is a router, where a small error chooses another expert.
+There are factors (``balance.py``) only if the activations have been measured. The LM head and the
+token embeddings keep 8 bits, and if they are tied they share their storage. So do the last layers:
+no later layer makes up for their errors, and they reach the logits several times as strongly.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch.fx import Node
 
-from sh_compile.ops import quantized_weights, slots
+from sh_compile.ops import quantized_weights
 from sh_compile.ops.quantized_weights import QuantizedWeight
-from ..analysis.projections import Projection, find_projections, is_angle, is_head, is_router
-from ..ir import Emitter, before, facts, graphs, steps
-from ..ir.nodes import aten, is_size, op, source
+from sh_compile.progress import ignore_progress
+from ..analysis.activations import Activations
+from ..analysis.layers import count_weights, find_layers, find_token_lookups, matrix_of, value_of
+from ..analysis.projections import Projection, is_head
+from ..ir import Emitter, before, facts, graphs
+from ..ir.nodes import aten, op, source
+from .balance import Balance, balance, column_energy
+
+# The share of the layers' weights that may keep 8 bits. With the scales and the factors, a weight
+# then takes 4.8 bits on average.
+LAST_SHARE = 0.073
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to quantize a graph's weights."""
+
+    bits: int
+    activations: Activations | None = None
+    modules: Collection[str] | None = None  # the paths of the only modules to quantize
+
+
+class _Stored(NamedTuple):
+    weight: QuantizedWeight
+    factors: Tensor | None  # [inputs], by which the matrix's columns have been divided
 
 
 def quantize_weights(
-    gm: fx.GraphModule, bits: int, modules: Collection[str] | None = None
+    gm: fx.GraphModule, recipe: Recipe, advance: Callable[[int, int], None] = ignore_progress
 ) -> fx.GraphModule:
-    """Quantize every layer, or only those of the user's modules with these paths."""
-
     def is_wanted(node: Node) -> bool:
-        return modules is None or graphs.module_path(node) in modules
+        return recipe.modules is None or graphs.module_path(node) in recipe.modules
 
     storage = _Storage(gm)
-    layers = [(p, 8 if is_head(p) else bits) for p in _layers(gm) if is_wanted(p.node)]
-    lookups = [node for node in _token_lookups(gm) if is_wanted(node)]
-    for layer, layer_bits in layers:
-        with before(gm, layer.node) as emit:
-            layer.node.replace_all_uses_with(_quantized_matmul(emit, storage, layer, layer_bits))
+    layers = find_layers(gm)
+    lookups = list(filter(is_wanted, find_token_lookups(gm)))
+    precise = _precise_layers(layers)
+    for number, layer in enumerate(layers):
+        if is_wanted(layer.node):
+            bits = 8 if layer.node in precise else recipe.bits
+            sizes = None if recipe.activations is None else recipe.activations[number]
+            with before(gm, layer.node) as emit:
+                matmul = _quantized_matmul(emit, storage, layer, bits, sizes)
+            layer.node.replace_all_uses_with(matmul)
+        advance(number + 1, len(layers))
     for node in lookups:
         with before(gm, node) as emit:
             node.replace_all_uses_with(_quantized_lookup(emit, storage, node))
     return graphs.finish(gm)
 
 
-def _layers(gm: fx.GraphModule) -> list[Projection]:
-    from_tokens = _from_token_values(gm)
-    matmuls = (p for p in find_projections(gm) if p.x in from_tokens and _is_constant(p.weight))
-    return [p for p in matmuls if not is_router(p) and not is_angle(p)]
-
-
-def _from_token_values(gm: fx.GraphModule) -> set[Node]:
-    """Return the nodes that depend on which tokens a step has, and not just on how many."""
-
-    def readers(node: Node) -> list[Node]:
-        return [n for n in node.users if not is_size(n) and n.target is not slots.real_tokens]
-
-    return graphs.reachable([steps.inputs(gm).tokens], readers)
-
-
-def _token_lookups(gm: fx.GraphModule) -> list[Node]:
-    """Return the lookups in a table of token embeddings. Tables of positions stay floats."""
-    by_position = graphs.descendants(gm, graphs.find(gm, slots.token_positions))
-    lookups = []
-    for node in graphs.find(gm, aten.embedding.default):
-        if node not in by_position and _is_constant(source(node)):
-            table = _value(source(node))
-            if len(table) >= facts(gm).vocab_size and table.is_floating_point():
-                lookups.append(node)
-    return lookups
+def _precise_layers(layers: list[Projection]) -> set[Node]:
+    """Return the layers that keep 8 bits: the LM head, and the last ones before it."""
+    precise = {layer.node for layer in layers if is_head(layer)}
+    inner = [layer for layer in layers if layer.node not in precise]
+    counts = list(map(count_weights, inner))
+    spare = LAST_SHARE * sum(counts)
+    for layer, count in zip(reversed(inner), reversed(counts), strict=True):
+        spare -= count
+        if spare < 0 or not layer.owns_weight:  # a shared weight would be stored twice
+            break
+        precise.add(layer.node)
+    return precise
 
 
 class _Storage:
@@ -79,54 +91,71 @@ class _Storage:
         # Only a stored weight is known by its address. A computed matrix is freed at once, and the
         # next one may get the same address.
         self._lasting = {x.data_ptr() for x in gm.state_dict().values()}
-        self._done: dict[object, QuantizedWeight] = {}
+        self._done: dict[object, _Stored] = {}
 
-    def add(self, emit: Emitter, matrix: Tensor, bits: int) -> list[Node]:
-        """Add the packed integers and scales of [outputs, inputs], or of one for each expert."""
+    def get(self, matrix: Tensor, bits: int, balanced: Balance | None = None) -> _Stored:
+        """Quantize [outputs, inputs], or one for each expert. Its first reader sets the balance."""
         key = matrix.data_ptr(), matrix.shape, matrix.stride(), bits
         if key not in self._done or matrix.data_ptr() not in self._lasting:
-            matrices = matrix.reshape(-1, *matrix.shape[-2:])
-            each = [quantized_weights.quantize_matrix(x, bits) for x in matrices]
+            factors, importance = balanced or (None, None)
+            each = [
+                quantized_weights.quantize_matrix(one, bits, factors, importance)
+                for one in matrix.reshape(-1, *matrix.shape[-2:])
+            ]
             stacked = QuantizedWeight(*map(torch.stack, zip(*each, strict=True)))
-            self._done[key] = stacked if matrix.ndim == 3 else each[0]
-        return [emit.constant(name, x) for name, x in self._done[key]._asdict().items()]
+            self._done[key] = _Stored(
+                weight=stacked if matrix.ndim == 3 else each[0],
+                factors=None if factors is None else factors.to(matrix.dtype),
+            )
+        return self._done[key]
 
 
-def _quantized_matmul(emit: Emitter, storage: _Storage, layer: Projection, bits: int) -> Node:
-    x = source(layer.node)  # and not layer.x, which an earlier layer's node may have replaced
-    matrix = _value(layer.weight)
+def _quantized_matmul(
+    emit: Emitter, storage: _Storage, layer: Projection, bits: int, sizes: Tensor | None
+) -> Node:
+    matrix = matrix_of(layer)
+    balanced = None if sizes is None else balance(sizes, _columns(layer, matrix), bits)
+    stored = storage.get(matrix, bits, balanced)
+    # Not layer.x, which an earlier layer's node may have replaced.
+    x = _with_factors(emit, source(layer.node), stored)
+    operands = x, *_constants(emit, stored), matrix.shape[-2]
     result = layer.node.meta.get("val")
     if op(layer.node) == "expert_linear":
-        packed, scales = storage.add(emit, matrix.mT, bits)
-        target = quantized_weights.QUANTIZED_EXPERT_LINEAR
         experts = source(layer.node, 2)
-        return emit.shaped(result, target, x, packed, scales, matrix.shape[2], experts)
-    packed, scales = storage.add(emit, matrix, bits)
-    y = emit.shaped(result, quantized_weights.QUANTIZED_LINEAR, x, packed, scales, len(matrix))
+        return emit.shaped(result, quantized_weights.QUANTIZED_EXPERT_LINEAR, *operands, experts)
+    y = emit.shaped(result, quantized_weights.QUANTIZED_LINEAR, *operands)
     return y if layer.bias is None else emit.shaped(result, aten.add.Tensor, y, layer.bias)
 
 
 def _quantized_lookup(emit: Emitter, storage: _Storage, node: Node) -> Node:
-    table = _value(source(node))
-    packed, scales = storage.add(emit, table, bits=8)
-    target = quantized_weights.QUANTIZED_EMBEDDING
-    ids = source(node, 1)
-    return emit.shaped(
-        node.meta.get("val"), target, ids, packed, scales, table.shape[1], table.dtype
-    )
+    table = value_of(source(node))
+    stored = storage.get(table, bits=8)
+    operands = source(node, 1), *_constants(emit, stored), table.shape[1], table.dtype
+    rows = emit.shaped(node.meta.get("val"), quantized_weights.QUANTIZED_EMBEDDING, *operands)
+    return _with_factors(emit, rows, stored)  # which it has if it is tied to the head
 
 
-def _is_constant(node: Node) -> bool:
-    return all(n.op != "placeholder" for n in graphs.ancestors([node]))
+def _columns(layer: Projection, matrix: Tensor) -> Tensor:
+    """Return each column's sum of squares. Ranks that split the outputs add theirs up.
+
+    They then choose the factors that one process would.
+    """
+    columns = column_energy(matrix)
+    sharding = facts(graphs.owner(layer.node)).sharding
+    has_own_inputs = any(op(user) == "all_reduce" for user in layer.node.users)
+    if sharding is None or has_own_inputs:
+        return columns
+    collectives = torch.ops._c10d_functional
+    total = collectives.all_reduce(columns.to(matrix.device), "sum", sharding.group)
+    return collectives.wait_tensor(total).cpu()
 
 
-def _value(node: Node) -> Tensor:
-    """Compute a constant, or raise if it reads a tensor subclass."""
-    gm = graphs.owner(node)
-    for weight in (n for n in graphs.ancestors([node]) if n.op == "get_attr"):
-        kind = type(graphs.attribute(gm, weight))
-        if kind not in (Tensor, nn.Parameter):
-            raise ValueError(
-                f"weight_bits needs plain weights, but {weight.target} is a {kind.__name__}"
-            )
-    return graphs.compute(gm, node).detach()
+def _constants(emit: Emitter, stored: _Stored) -> list[Node]:
+    return [emit.constant(name, x) for name, x in stored.weight._asdict().items()]
+
+
+def _with_factors(emit: Emitter, x: Node, stored: _Stored) -> Node:
+    if stored.factors is None:
+        return x
+    factors = emit.constant("factors", stored.factors)
+    return emit.shaped(x.meta.get("val"), aten.mul.Tensor, x, factors)

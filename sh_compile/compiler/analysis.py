@@ -17,18 +17,8 @@ from ..frontend.changes import ModelWatch
 from ..frontend.decoder import CallModel, Decoder
 from ..frontend.hf.adapt import boundaries_of, is_encoder_decoder
 from ..frontend.model import capture_model
-from ..passes import (
-    LONGEST,
-    facts,
-    find_cache_spec,
-    pipeline,
-    whole_sequence,
-)
-from ..verify import (
-    verified_optional_io,
-    verified_sources,
-    verify_far,
-)
+from ..passes import LONGEST, facts, find_cache_spec, pipeline, whole_sequence
+from ..verify import verified_optional_io, verified_sources, verify_far
 from .identity import AUTOCASTING, agreement, observed, step_arithmetic
 from .program import Program
 

@@ -11,15 +11,9 @@ from ..backends.torch.device import plain_mode
 from ..distributed.sharding import Share
 from ..frontend.decoder import Decoder
 from ..layout import CacheSpec, LogitFingerprint
-from ..passes import (
-    facts,
-)
+from ..passes import facts
 from ..runtime import Weights
-from ..verify import (
-    ReferenceLogits,
-    arithmetic,
-    logit_fingerprint,
-)
+from ..verify import ReferenceLogits, arithmetic, logit_fingerprint
 
 AUTOCASTING = "cpu", "cuda", "mps", "xpu"
 

@@ -37,12 +37,10 @@ from ..passes import (
 from ..policies import Policy
 from ..report import Report, format_bytes
 from ..runtime import Bounds, Engine, Retriever, SimHashTable, Weights, retriever_for
-from ..verify import (
-    verify_quantized,
-    verify_rewriting,
-)
+from ..verify import verify_rewriting
 from .identity import AUTOCASTING, agreement, observed
 from .options import CompileOptions
+from .quantizing import quantize
 
 
 @dataclass(frozen=True)
@@ -93,10 +91,9 @@ class Program:
         return self._with_copies(pipeline.repack(self.step), self.weights.fingerprint())
 
     def _quantized(self, bits: int) -> Program:
-        fingerprint = f"{self.weights.fingerprint()} in {bits} bits"
-        quantized = pipeline.quantize(self.step, bits)
-        verify_quantized(quantized, self.step, self.original, bits)
-        return self._with_copies(quantized, fingerprint)
+        first_token = self.model.description.generation_config.bos_token_id
+        step, method = quantize(self.step, self.original, bits, first_token)
+        return self._with_copies(step, f"{self.weights.fingerprint()} {method}")
 
     def _with_copies(self, step: fx.GraphModule, fingerprint: str) -> Program:
         weights = observed(Weights.known_as(fingerprint), step, self.cache_spec, self.share)

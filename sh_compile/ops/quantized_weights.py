@@ -11,6 +11,7 @@ Inputs and outputs are padded with zeros to whole blocks and panels. The weights
 experts have one more dimension in front.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,8 +21,10 @@ from . import as_node
 from .experts import by_expert
 
 BLOCK = PANEL = 32
-# By bits: a block's largest weight divided by its scale. Of several, the least error decides.
-REACHES = {8: (127.0,), 4: (7.0, 7.4, 7.8, 8.2, 8.6)}
+INT8_MAX = 127
+# At 4 bits, the levels to which a block's largest weight is tried to be sent. There is one more
+# level below zero than above, and past -8 the largest is clipped, for the sake of the others.
+REACHES = (-7.0, -7.5, -8.0, -8.5, -9.0, 7.2)
 AT_A_TIME = 2**19  # weights converted at once on a CPU, so that they stay in its cache
 AT_A_TIME_ON_A_GPU = 2**23  # enough to be worth a few launches, and far less than a large matrix
 
@@ -31,14 +34,32 @@ class QuantizedWeight(NamedTuple):
     scales: Tensor
 
 
-def quantize_matrix(weight: Tensor, bits: int) -> QuantizedWeight:
-    """Quantize a weight [outputs, inputs], a few panels at a time."""
-    some_rows = weight.split(PANEL * _panels_at_a_time(weight))
-    parts = [_quantize_panels(rows.float(), bits) for rows in some_rows]
-    return QuantizedWeight(
-        packed=torch.cat([part.packed for part in parts]),
-        scales=torch.cat([part.scales for part in parts]),
-    )
+def quantize_matrix(
+    weight: Tensor, bits: int, factors: Tensor | None = None, importance: Tensor | None = None
+) -> QuantizedWeight:
+    """Quantize a weight [outputs, inputs], a few panels at a time, alike on every machine.
+
+    Args:
+        factors: [inputs], by which each column is divided first.
+        importance: [inputs], how much a squared error in each column counts. Only 4 bits use it.
+    """
+    inputs = weight.shape[1]
+    importance = torch.ones(inputs) if importance is None else importance
+    importance = _in_blocks(importance.to(weight.device, torch.float32))
+    parts = []
+    for rows in in_parts(weight):
+        rows = rows.float() if factors is None else rows.float() / factors.to(rows.device)
+        blocks = _in_blocks(rows)
+        scales = _search_scales(blocks, importance) if bits == 4 else _covering_scales(blocks)
+        levels = (blocks / torch.where(scales == 0, 1, scales)[..., None]).round_()
+        levels = levels.clamp_(-8, 7) if bits == 4 else levels.clamp_(-INT8_MAX, INT8_MAX)
+        parts.append(pack(levels, scales.bfloat16(), bits))
+    return QuantizedWeight(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def in_parts(weight: Tensor) -> Sequence[Tensor]:
+    """Split a matrix [outputs, inputs] into as many whole panels as are best converted at once."""
+    return weight.split(PANEL * _panels_at_a_time(weight))
 
 
 def _panels_at_a_time(x: Tensor) -> int:
@@ -47,30 +68,61 @@ def _panels_at_a_time(x: Tensor) -> int:
     return max(weights // PANEL // x.shape[-1], 1)
 
 
-def _quantize_panels(weight: Tensor, bits: int) -> QuantizedWeight:
-    filled = nn.functional.pad(weight, (0, -weight.shape[1] % BLOCK, 0, -len(weight) % PANEL))
-    blocks = filled.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, PANEL))
-    offset = 2 ** (bits - 1)
-    low = blocks.amin(-1, keepdim=True)
-    high = blocks.amax(-1, keepdim=True)
-    # 4 bits have one more level below zero than above, and the largest weight gets that side.
-    largest = torch.where(high > -low, -high if bits == 4 else high, -low)
+def _in_blocks(x: Tensor) -> Tensor:
+    """Pad [..., inputs] with zeros, and split it into [..., blocks, BLOCK]."""
+    return nn.functional.pad(x, (0, -x.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK))
 
-    def levels_for(scales: Tensor) -> Tensor:
-        levels = (blocks / torch.where(scales == 0, 1, scales)).round_()
-        return levels.clamp_(-8 if bits == 4 else -127, offset - 1)
 
-    tried = [(largest / reach).bfloat16().float() for reach in REACHES[bits]]
-    scales = tried[0]
-    if len(tried) > 1:
-        errors = [(levels_for(s) * s - blocks).square().sum(-1, keepdim=True) for s in tried]
-        scales = torch.cat(tried, -1).gather(-1, torch.cat(errors, -1).argmin(-1, keepdim=True))
-    packed = (levels_for(scales) + offset).to(torch.uint8)
+def _covering_scales(blocks: Tensor) -> Tensor:
+    """Return the scales [outputs, blocks] at which each block's largest weight fills 8 bits."""
+    return (blocks.abs().amax(-1) / INT8_MAX).bfloat16().float()
+
+
+def _search_scales(blocks: Tensor, importance: Tensor) -> Tensor:
+    """Return the scales [outputs, blocks] with the least weighted error at 4 bits.
+
+    Each of ``REACHES`` gives a block its levels, and least squares then the best scale for them.
+    """
+    weights = blocks.permute(2, 0, 1).contiguous()  # [BLOCK, outputs, blocks]
+    importance = importance.T[:, None].contiguous()
+    low = weights.amin(0)
+    high = weights.amax(0)
+    largest = torch.where(high > -low, high, low)
+    weights = weights / torch.where(largest == 0, 1, largest)
+    best = torch.zeros_like(largest)
+    most_explained = torch.zeros_like(largest)
+    for reach in REACHES:
+        levels = (weights * reach).round_().clamp_(-8, 7)
+        weighted = levels * importance
+        covariance = _sum_in_order(weighted * weights)
+        scales = covariance / _sum_in_order(weighted.mul_(levels))
+        explained = scales * covariance  # the error is the weights' energy less this
+        is_better = explained > most_explained
+        best = torch.where(is_better, scales, best)
+        most_explained = torch.where(is_better, explained, most_explained)
+    return (best * largest).bfloat16().float()
+
+
+def _sum_in_order(x: Tensor) -> Tensor:
+    """Sum [BLOCK, ...] in place. Unlike ``sum``, it adds in the same order on every machine."""
+    while len(x) > 1:
+        first, second = x.chunk(2)
+        x = first.add_(second)
+    return x[0]
+
+
+def pack(levels: Tensor, scales: Tensor, bits: int) -> QuantizedWeight:
+    """Lay out signed levels [outputs, blocks, BLOCK] and their scales [outputs, blocks]."""
+    missing = -len(levels) % PANEL
+    levels = nn.functional.pad(levels.to(torch.int8), (0, 0, 0, 0, 0, missing)).contiguous()
+    packed = levels.view(torch.uint8) + 2 ** (bits - 1)
     if bits == 4:
         packed = packed[..., : BLOCK // 2] + 16 * packed[..., BLOCK // 2 :]
-    packed = packed.unflatten(-1, (bits, 4)).permute(0, 2, 3, 1, 4)
+    fours = packed.view(torch.int32).unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1)
+    scales = nn.functional.pad(scales, (0, 0, 0, missing)).unflatten(0, (-1, PANEL)).mT
     return QuantizedWeight(
-        packed.contiguous(), scales[..., 0].mT.contiguous().bfloat16().view(torch.int16)
+        packed=fours.contiguous()[..., None].view(torch.uint8),
+        scales=scales.contiguous().view(torch.int16),
     )
 
 

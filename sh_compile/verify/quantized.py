@@ -8,6 +8,7 @@ standard deviation of all the original's logits.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,47 +18,52 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..errors import UnsupportedModelError
 from ..frontend.decoder import Decoder
 from ..ops import quantized_weights
-from ..passes import facts, module_path, pipeline, whole_sequence
+from ..ops.quantized_weights import INT8_MAX
+from ..passes import Recipe, facts, module_path, pipeline, whole_sequence
 from .far import affordable_length
 from .rewriting import VERIFIED_LENGTH, first_logits
 
 # The largest error that passes, by the number of bits. Unrelated logits give about 1.4.
 TOLERANCES = {8: 0.25, 4: 0.9}
 LIKELY = 256  # at each position, the logits of so many likeliest ids are compared
-INT8_MAX = 127
 MATMULS = (quantized_weights.QUANTIZED_LINEAR, quantized_weights.QUANTIZED_EXPERT_LINEAR)
 
 
-def verify_quantized(
-    quantized: fx.GraphModule, step: fx.GraphModule, original: Decoder, bits: int
-) -> None:
-    """Refuse the model unless ``quantized`` is still like the original.
+class QuantizationCheck:
+    """Compares quantized graphs with the original. ``step`` has their weights in floats."""
 
-    ``step`` is the graph that it was made from, with the weights in floats.
-    """
-    length = min(affordable_length(step, original), facts(step).longest)
-    seeded = torch.Generator().manual_seed(1)
-    tokens = torch.randint(facts(step).vocab_size, (length,), generator=seeded)
-    expected = first_logits(original, tokens[None])
+    def __init__(self, step: fx.GraphModule, original: Decoder) -> None:
+        self._step = step
+        length = min(affordable_length(step, original), facts(step).longest)
+        seeded = torch.Generator().manual_seed(1)
+        self._tokens = torch.randint(facts(step).vocab_size, (length,), generator=seeded)
+        self._expected = first_logits(original, self._tokens[None])
 
-    def error_of(graph: fx.GraphModule) -> float:
+    def error_of(self, quantized: fx.GraphModule) -> float:
+        inputs = whole_sequence(quantized, self._tokens, torch.arange(len(self._tokens)))
         with _QuantizedInputs():
-            logits = graph(*whole_sequence(graph, tokens, torch.arange(length)))[0]
-        return _error(logits[-len(expected) :], expected)
+            logits = quantized(*inputs)[0]
+        return _error(logits[-len(self._expected) :], self._expected)
 
-    error = error_of(quantized)
-    if error <= TOLERANCES[bits]:
-        return
-    targets = (*MATMULS, quantized_weights.QUANTIZED_EMBEDDING)
-    paths = dict.fromkeys(module_path(n) for n in quantized.graph.nodes if n.target in targets)
-    worst, alone = _worst(list(paths), lambda some: error_of(pipeline.quantize(step, bits, some)))
-    advice = "Give weight_bits=8, or leave it out" if bits == 4 else "Leave weight_bits out"
-    raise UnsupportedModelError(
-        worst,
-        f"weight_bits={bits}",
-        f"quantized weights move the logits by {error:.2g} of their spread (allowed: "
-        f"{TOLERANCES[bits]}), and this module's alone by {alone:.2g}. {advice}",
-    )
+    def verify(self, quantized: fx.GraphModule, recipe: Recipe, error: float) -> None:
+        """Refuse the model if ``error``, which is that of ``quantized``, is too large."""
+        bits = recipe.bits
+        if error <= TOLERANCES[bits]:
+            return
+
+        def error_with(modules: Sequence[str]) -> float:
+            return self.error_of(pipeline.quantize(self._step, replace(recipe, modules=modules)))
+
+        targets = (*MATMULS, quantized_weights.QUANTIZED_EMBEDDING)
+        paths = dict.fromkeys(module_path(n) for n in quantized.graph.nodes if n.target in targets)
+        worst, alone = _worst(list(paths), error_with)
+        advice = "Give weight_bits=8, or leave it out" if bits == 4 else "Leave weight_bits out"
+        raise UnsupportedModelError(
+            worst,
+            f"weight_bits={bits}",
+            f"quantized weights move the logits by {error:.2g} of their spread (allowed: "
+            f"{TOLERANCES[bits]}), and this module's alone by {alone:.2g}. {advice}",
+        )
 
 
 def _worst(paths: Sequence[str], error_with: Callable[[Sequence[str]], float]) -> tuple[str, float]:

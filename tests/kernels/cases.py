@@ -72,7 +72,7 @@ def check_linear(seed):
     """The inputs are of the kind that 8 bits hold exactly, so nothing but the sums is rounded."""
     chance = random.Random(seed)
     torch.manual_seed(seed)
-    rows = chance.choice([0, 1, 2, 5, 6, 13, 150])
+    rows = chance.choice([0, 1, 2, 3, 5, 6, 13, 150])
     inputs = chance.choice([1, 31, 32, 100, 2048])
     outputs = chance.choice([1, 17, 32, 70, 256])
     bits = (8, 4)[seed % 2]

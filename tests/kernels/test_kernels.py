@@ -22,7 +22,7 @@ from sh_compile.kernels.operators import FUSED_ATTENTION, NATIVE_LINEAR, NATIVE_
 from sh_compile.layout.formats.torch_manifest import NATIVE
 from sh_compile.ops.formula import parse
 from sh_compile.ops.quantize import encode
-from sh_compile.ops.quantized_weights import quantize_matrix
+from sh_compile.ops.quantized_weights import pack, quantize_matrix
 from . import cases
 from .triton_cases import AttentionCase, attention_operands
 
@@ -95,6 +95,16 @@ def test_threads_and_neighbours_change_no_bit():
         torch.set_num_threads(before)
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert torch.equal(NATIVE_LINEAR(x[7:8], *weight, 256), results[0][0][7:8])
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("rows", [1, 7])
+def test_the_largest_weights_and_inputs_do_not_overflow(bits, rows):
+    extremes = torch.tensor([-(2 ** (bits - 1)), 2 ** (bits - 1) - 1])
+    weight = pack(extremes[:, None, None].expand(2, 1, 32), torch.ones(2, 1).bfloat16(), bits)
+    for sign in (1, -1):
+        ours = NATIVE_LINEAR(torch.full((rows, 32), sign * 127.0), *weight, 2)
+        torch.testing.assert_close(ours, (sign * 127.0 * 32 * extremes).expand(rows, 2))
 
 
 @pytest.mark.parametrize("flaw", [torch.nan, torch.inf])

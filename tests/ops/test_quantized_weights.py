@@ -20,7 +20,7 @@ def test_each_weight_is_near_by_the_measure_of_its_own_block(outputs, inputs, bi
     weight[0] = 0
     stored, back = widened(weight, bits)
     for block, near in zip(weight.split(32, 1), back.split(32, 1), strict=True):
-        allowed = block.abs().amax(1, True) * (0.51 / 127 if bits == 8 else 1.6 / 8.6)
+        allowed = block.abs().amax(1, True) * (0.51 / 127 if bits == 8 else 0.25)
         assert ((near - block).abs() <= allowed).all()
     ids = torch.randint(outputs, (2, 5))
     assert torch.equal(
@@ -33,6 +33,16 @@ def test_four_bits_are_nearer_than_plain_quantization():
     step = weight.abs().amax(1, True) / 7
     plain = ((weight / step).round() * step - weight).square().mean()
     assert (widened(weight, 4)[1] - weight).square().mean() < 0.75 * plain
+
+
+def test_the_search_spares_the_columns_that_count():
+    weight = torch.randn(256, 32)
+    importance = torch.ones(32)
+    importance[:2] = 100
+    stored = quantized_weights.quantize_matrix(weight, 4, importance=importance)
+    weighted = quantized_weights.quantized_linear(torch.eye(32), *stored, 256).T
+    errors = [(x - weight)[:, :2].square().mean() for x in (weighted, widened(weight, 4)[1])]
+    assert errors[0] < 0.5 * errors[1]
 
 
 def test_a_large_matrix_is_quantized_in_parts_as_it_would_be_whole(monkeypatch):

@@ -1,0 +1,54 @@
+"""Chooses how to quantize a model's weights, and checks the result.
+
+At 4 bits the layers' inputs are always measured, and balanced against the weights. At 8 bits that
+is worth its time only for a model with large outliers, so plain rounding is tried first.
+"""
+
+from typing import NamedTuple
+
+from torch import fx
+
+from ..frontend.decoder import Decoder
+from ..passes import Recipe, pipeline
+from ..progress import stage
+from ..verify import QuantizationCheck
+
+GOOD_ERROR = 0.1  # as `QuantizationCheck` measures it; up to here plain 8 bits are kept
+CLEAR_GAIN = 0.8  # and beyond it too, unless balancing cuts their error to this share
+
+
+class Quantized(NamedTuple):
+    step: fx.GraphModule
+    method: str  # for the fingerprint, by which a saved cache knows its model
+
+
+class _Attempt(NamedTuple):
+    recipe: Recipe
+    step: fx.GraphModule
+    error: float
+
+
+def quantize(
+    step: fx.GraphModule, original: Decoder, bits: int, first_token: int | None
+) -> Quantized:
+    """Quantize a step graph, or refuse the model if that wrecks it.
+
+    ``first_token`` is the one that begins the model's texts, if it has one.
+    """
+    check = QuantizationCheck(step, original)
+
+    def attempt(recipe: Recipe) -> _Attempt:
+        with stage(f"Quantizing the weights to {bits} bits") as advance:
+            quantized = pipeline.quantize(step, recipe, advance)
+            return _Attempt(recipe, quantized, check.error_of(quantized))
+
+    best = attempt(Recipe(bits)) if bits == 8 else None
+    if best is None or best.error > GOOD_ERROR:
+        with stage("Measuring the layers' inputs") as advance:
+            activations = pipeline.measure_layers(step, first_token, advance)
+        balanced = attempt(Recipe(bits, activations))
+        if best is None or balanced.error < CLEAR_GAIN * best.error:
+            best = balanced
+    check.verify(best.step, best.recipe, best.error)
+    is_plain = best.recipe.activations is None
+    return Quantized(best.step, f"in {bits} bits" if is_plain else f"in {bits} bits, balanced")
