@@ -4,6 +4,7 @@ from . import pipeline
 from .analysis.absences import Absence, always_holds
 from .analysis.blocks import fuses_every_site, projection_weights, unsure_inputs, worth_compiling
 from .analysis.boundaries import find_cuts
+from .analysis.checkpoints import checkpoint_bits, holds_integers
 from .analysis.describe_sites import describe_lowerings, describe_sites
 from .analysis.embeddings import simhash_embeddings
 from .analysis.equality import compute_the_same

@@ -8,6 +8,7 @@ import operator
 import torch
 from torch import fx
 
+from sh_compile.ops.checkpoint_weights import DEQUANTIZE_GROUPS
 from ..analysis.projections import Projection, find_projections, is_router
 from ..ir import before, graphs
 from ..ir.nodes import aten, is_tensor, op, sizes, source
@@ -20,8 +21,10 @@ def join_projections(gm: fx.GraphModule, deferred: bool = False) -> fx.GraphModu
     """
     siblings: dict[object, list[Projection]] = {}
     for p in find_projections(gm):
-        if p.matrix is not None and p.owns_weight and is_tensor(p.node) and _owns_bias(p):
-            siblings.setdefault((p.x, p.bias is None, is_router(p)), []).append(p)
+        is_stored = p.matrix is not None
+        is_quantized = deferred and p.weight.target is DEQUANTIZE_GROUPS
+        if (is_stored or is_quantized) and p.owns_weight and is_tensor(p.node) and _owns_bias(p):
+            siblings.setdefault((p.x, is_stored, p.bias is None, is_router(p)), []).append(p)
     for alike in siblings.values():
         if len(alike) > 1:
             _join(gm, alike, deferred)
@@ -38,10 +41,15 @@ def _owns_bias(p: Projection) -> bool:
 def _join(gm: fx.GraphModule, parts: list[Projection], deferred: bool) -> None:
     weights = [matrix for p in parts if (matrix := p.matrix) is not None]
     biases = [graphs.attribute(gm, p.bias).detach() for p in parts if p.bias is not None]
-    widths = list(map(len, weights))
     vals = [p.node.meta["val"] for p in parts]
+    widths = [int(val.shape[-1]) for val in vals]
     with before(gm, parts[0].node) as emit:
-        if deferred:
+        if not weights:  # they came quantized, and stay so
+            pieces = [_moved_here(gm, p.weight) for p in parts]
+            first = pieces[0].meta["val"]
+            whole_weight = first.new_empty(sum(widths), first.shape[1])
+            joined = [emit.shaped(whole_weight, aten.cat.default, pieces)]
+        elif deferred:
             whole_weight = torch.cat([weight.to("meta") for weight in weights])
             pieces = [emit.constant("part", weight) for weight in weights]
             joined = [emit.shaped(whole_weight, aten.cat.default, pieces)]
@@ -56,3 +64,8 @@ def _join(gm: fx.GraphModule, parts: list[Projection], deferred: bool) -> None:
         split = emit.shaped(vals, aten.split_with_sizes.default, whole, widths, -1)
         for number, p in enumerate(parts):
             p.node.replace_all_uses_with(emit.shaped(vals[number], operator.getitem, split, number))
+
+
+def _moved_here(gm: fx.GraphModule, constant: fx.Node) -> fx.Node:
+    """Copy a constant, and all that it is computed from, to where nodes are being added."""
+    return gm.graph.node_copy(constant, lambda operand: _moved_here(gm, operand))

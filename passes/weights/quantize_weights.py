@@ -7,6 +7,8 @@
 There are factors (``balance.py``) only if the activations have been measured. The LM head and the
 token embeddings keep 8 bits, and if they are tied they share their storage. So do the last layers:
 no later layer makes up for their errors, and they reach the logits several times as strongly.
+
+Weights that came quantized are packed as they are (``analysis/checkpoints.py``).
 """
 
 from collections.abc import Callable, Collection
@@ -18,9 +20,11 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from sh_compile.ops import quantized_weights
+from sh_compile.ops.checkpoint_weights import DEQUANTIZE_GROUPS
 from sh_compile.ops.quantized_weights import QuantizedWeight
 from sh_compile.progress import ignore_progress
 from ..analysis.activations import Activations
+from ..analysis.checkpoints import exact_weights
 from ..analysis.layers import count_weights, find_layers, find_token_lookups, matrix_of, value_of
 from ..analysis.projections import Projection, is_head
 from ..ir import Emitter, before, facts, graphs
@@ -36,8 +40,9 @@ LAST_SHARE = 0.073
 class Recipe:
     """How to quantize a graph's weights."""
 
-    bits: int
+    bits: int | None  # for the weights that are rounded; None leaves them floats
     activations: Activations | None = None
+    keeps_integers: bool = False  # whether to look for weights that came quantized
     modules: Collection[str] | None = None  # the paths of the only modules to quantize
 
 
@@ -52,21 +57,21 @@ def quantize_weights(
     def is_wanted(node: Node) -> bool:
         return recipe.modules is None or graphs.module_path(node) in recipe.modules
 
-    storage = _Storage(gm)
+    storage = _Storage(gm, recipe.keeps_integers)
     layers = find_layers(gm)
     lookups = list(filter(is_wanted, find_token_lookups(gm)))
     precise = _precise_layers(layers)
     for number, layer in enumerate(layers):
         if is_wanted(layer.node):
-            bits = 8 if layer.node in precise else recipe.bits
+            bits = 8 if recipe.bits and layer.node in precise else recipe.bits
             sizes = None if recipe.activations is None else recipe.activations[number]
-            with before(gm, layer.node) as emit:
-                matmul = _quantized_matmul(emit, storage, layer, bits, sizes)
-            layer.node.replace_all_uses_with(matmul)
+            _quantize_matmul(gm, storage, layer, bits, sizes)
         advance(number + 1, len(layers))
-    for node in lookups:
+    for node in lookups if recipe.bits else ():
+        _quantize_lookup(gm, storage, node)
+    for node in graphs.find(graphs.finish(gm), DEQUANTIZE_GROUPS):  # no layer's, as a router's
         with before(gm, node) as emit:
-            node.replace_all_uses_with(_quantized_lookup(emit, storage, node))
+            node.replace_all_uses_with(emit.constant("dequantized", value_of(node)))
     return graphs.finish(gm)
 
 
@@ -87,52 +92,78 @@ def _precise_layers(layers: list[Projection]) -> set[Node]:
 class _Storage:
     """Quantizes each matrix once, however many nodes read it."""
 
-    def __init__(self, gm: fx.GraphModule) -> None:
+    def __init__(self, gm: fx.GraphModule, keeps_integers: bool) -> None:
+        self._keeps_integers = keeps_integers
         # Only a stored weight is known by its address. A computed matrix is freed at once, and the
         # next one may get the same address.
         self._lasting = {x.data_ptr() for x in gm.state_dict().values()}
-        self._done: dict[object, _Stored] = {}
+        self._done: dict[object, _Stored | None] = {}
 
-    def get(self, matrix: Tensor, bits: int, balanced: Balance | None = None) -> _Stored:
-        """Quantize [outputs, inputs], or one for each expert. Its first reader sets the balance."""
+    def get(
+        self, weight: Node, matrix: Tensor, bits: int | None, balanced: Balance | None = None
+    ) -> _Stored | None:
+        """Store ``matrix``, the value of ``weight``. Its first reader sets the balance."""
         key = matrix.data_ptr(), matrix.shape, matrix.stride(), bits
         if key not in self._done or matrix.data_ptr() not in self._lasting:
-            factors, importance = balanced or (None, None)
-            each = [
-                quantized_weights.quantize_matrix(one, bits, factors, importance)
-                for one in matrix.reshape(-1, *matrix.shape[-2:])
-            ]
-            stacked = QuantizedWeight(*map(torch.stack, zip(*each, strict=True)))
-            self._done[key] = _Stored(
-                weight=stacked if matrix.ndim == 3 else each[0],
-                factors=None if factors is None else factors.to(matrix.dtype),
-            )
+            self._done[key] = self._store(weight, matrix, bits, balanced)
         return self._done[key]
 
+    def _store(
+        self, weight: Node, matrix: Tensor, bits: int | None, balanced: Balance | None
+    ) -> _Stored | None:
+        if self._keeps_integers and (exact := exact_weights(weight, matrix)):
+            return _Stored(_like(matrix, exact), factors=None)
+        if bits is None:
+            return None
+        factors, importance = balanced or (None, None)
+        each = [
+            quantized_weights.quantize_matrix(one, bits, factors, importance)
+            for one in matrix.reshape(-1, *matrix.shape[-2:])
+        ]
+        return _Stored(_like(matrix, each), None if factors is None else factors.to(matrix.dtype))
 
-def _quantized_matmul(
-    emit: Emitter, storage: _Storage, layer: Projection, bits: int, sizes: Tensor | None
-) -> Node:
+
+def _like(matrix: Tensor, each: list[QuantizedWeight]) -> QuantizedWeight:
+    """Stack the experts' weights, if ``matrix`` is [experts, outputs, inputs]."""
+    if matrix.ndim == 2:
+        return each[0]
+    return QuantizedWeight(*map(torch.stack, zip(*each, strict=True)))
+
+
+def _quantize_matmul(
+    gm: fx.GraphModule, storage: _Storage, layer: Projection, bits: int | None, sizes: Tensor | None
+) -> None:
     matrix = matrix_of(layer)
-    balanced = None if sizes is None else balance(sizes, _columns(layer, matrix), bits)
-    stored = storage.get(matrix, bits, balanced)
-    # Not layer.x, which an earlier layer's node may have replaced.
-    x = _with_factors(emit, source(layer.node), stored)
-    operands = x, *_constants(emit, stored), matrix.shape[-2]
+    balanced = None
+    if sizes is not None and bits is not None:
+        balanced = balance(sizes, _columns(layer, matrix), bits)
+    stored = storage.get(layer.weight, matrix, bits, balanced)
+    if stored is None:
+        return
     result = layer.node.meta.get("val")
-    if op(layer.node) == "expert_linear":
-        experts = source(layer.node, 2)
-        return emit.shaped(result, quantized_weights.QUANTIZED_EXPERT_LINEAR, *operands, experts)
-    y = emit.shaped(result, quantized_weights.QUANTIZED_LINEAR, *operands)
-    return y if layer.bias is None else emit.shaped(result, aten.add.Tensor, y, layer.bias)
+    with before(gm, layer.node) as emit:
+        # Not layer.x, which an earlier layer's node may have replaced.
+        x = _with_factors(emit, source(layer.node), stored)
+        operands = x, *_constants(emit, stored), matrix.shape[-2]
+        if op(layer.node) == "expert_linear":
+            experts = source(layer.node, 2)
+            y = emit.shaped(result, quantized_weights.QUANTIZED_EXPERT_LINEAR, *operands, experts)
+        else:
+            y = emit.shaped(result, quantized_weights.QUANTIZED_LINEAR, *operands)
+        if layer.bias is not None:
+            y = emit.shaped(result, aten.add.Tensor, y, layer.bias)
+    layer.node.replace_all_uses_with(y)
 
 
-def _quantized_lookup(emit: Emitter, storage: _Storage, node: Node) -> Node:
+def _quantize_lookup(gm: fx.GraphModule, storage: _Storage, node: Node) -> None:
     table = value_of(source(node))
-    stored = storage.get(table, bits=8)
-    operands = source(node, 1), *_constants(emit, stored), table.shape[1], table.dtype
-    rows = emit.shaped(node.meta.get("val"), quantized_weights.QUANTIZED_EMBEDDING, *operands)
-    return _with_factors(emit, rows, stored)  # which it has if it is tied to the head
+    stored = storage.get(source(node), table, bits=8)
+    assert stored is not None
+    with before(gm, node) as emit:
+        operands = source(node, 1), *_constants(emit, stored), table.shape[1], table.dtype
+        rows = emit.shaped(node.meta.get("val"), quantized_weights.QUANTIZED_EMBEDDING, *operands)
+        rows = _with_factors(emit, rows, stored)  # which it has if it is tied to the head
+    node.replace_all_uses_with(rows)
 
 
 def _columns(layer: Projection, matrix: Tensor) -> Tensor:

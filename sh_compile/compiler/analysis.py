@@ -17,7 +17,7 @@ from ..frontend.changes import ModelWatch
 from ..frontend.decoder import CallModel, Decoder
 from ..frontend.hf.adapt import boundaries_of, is_encoder_decoder
 from ..frontend.model import capture_model
-from ..passes import LONGEST, facts, find_cache_spec, pipeline, whole_sequence
+from ..passes import LONGEST, facts, find_cache_spec, holds_integers, pipeline, whole_sequence
 from ..verify import verified_optional_io, verified_sources, verify_far
 from .identity import AUTOCASTING, agreement, observed, step_arithmetic
 from .program import Program
@@ -55,6 +55,9 @@ def _analyse(model: nn.Module, ranks: Ranks | None, call: CallModel | None) -> P
     weights = captured.weights
     share = None
     if ranks is not None:
+        if holds_integers(whole):
+            reason = "a model that came quantized is not sharded. Load it with dequantize=True"
+            raise UnsupportedModelError(captured.description.name, "mesh", reason)
         whole, cells, weights, share = shard(whole, cells, ranks, captured.read)
     step = pipeline.make_step(whole, cells)
     # If no rank has the original, the sharded graph without a cache stands for it.

@@ -30,6 +30,7 @@ from ..passes import (
     describe_sites,
     facts,
     find_outliers,
+    holds_integers,
     measure_heads,
     pipeline,
     simhash_embeddings,
@@ -69,6 +70,7 @@ class Program:
     share: Share | None
     call: CallModel | None  # as given to `transform`
     watch: ModelWatch  # notices changes to the user's model
+    weight_bits: int | None = None  # of most layers of `step`, once it has been quantized
 
     @property
     def bounds(self) -> Bounds:
@@ -90,10 +92,11 @@ class Program:
         """The program with its own copies of weights, where they are faster in another form."""
         return self._with_copies(pipeline.repack(self.step), self.weights.fingerprint())
 
-    def _quantized(self, bits: int) -> Program:
+    def _quantized(self, bits: int | None) -> Program:
         first_token = self.model.description.generation_config.bos_token_id
-        step, method = quantize(self.step, self.original, bits, first_token)
-        return self._with_copies(step, f"{self.weights.fingerprint()} {method}")
+        quantized = quantize(self.step, self.original, bits, first_token)
+        fingerprint = f"{self.weights.fingerprint()} {quantized.method}"
+        return replace(self._with_copies(quantized.step, fingerprint), weight_bits=quantized.bits)
 
     def _with_copies(self, step: fx.GraphModule, fingerprint: str) -> Program:
         weights = observed(Weights.known_as(fingerprint), step, self.cache_spec, self.share)
@@ -105,8 +108,9 @@ class Program:
     @honest_about_memory()
     @patches.exclusive()
     def build(self, settings: CompileOptions, repack: bool = False) -> Compiled:
-        """Rounded weights are repacked anyway."""
-        if repack and settings.weight_bits is None:
+        """Quantized weights are repacked anyway."""
+        is_quantized = settings.weight_bits is not None or holds_integers(self.step)
+        if repack and not is_quantized:
             return self.repacked().build(settings)
         budget = settings.budget
         policy = settings.policy
@@ -132,7 +136,7 @@ class Program:
             with beside_the_build():
                 verify_rewriting(engine, self.original, facts(self.whole))
 
-        final = self if settings.weight_bits is None else self._quantized(settings.weight_bits)
+        final = self._quantized(settings.weight_bits) if is_quantized else self
         if heads is not None:
             final = replace(final, step=pipeline.add_features(final.step, heads))
         graph, engine = final._assemble(layout, own, policy, settings.backend, self.bounds)
@@ -141,7 +145,7 @@ class Program:
         encoder = (
             encoder_of(self.original.model) if optional_io.width or optional_io.sources else None
         )
-        report = self._report(graph, engine.layout, settings, recall.notes)
+        report = final._report(graph, engine.layout, settings, recall.notes)
         return Compiled(engine, report, graph, policy, ranks, encoder)
 
     def _assemble(
@@ -180,7 +184,7 @@ class Program:
         if scans := len(self.step.graph.find_nodes(op="call_module")):
             notes.append(f"{scans} recurrent layers carry their own state, which is counted")
         notes += recall_notes
-        if settings.weight_bits is not None:
+        if self.weight_bits is not None:
             notes.append(_note_on_weights(graph))
         sites = describe_sites(self.whole, layout)
         if uses_kernels(settings.backend, facts(graph).device):
@@ -199,7 +203,7 @@ class Program:
             context_length=self.bounds.context_length,
             limit=self.bounds.limit,
             notes=tuple(notes),
-            weight_bits=settings.weight_bits,
+            weight_bits=self.weight_bits,
         )
 
 

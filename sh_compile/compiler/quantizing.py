@@ -2,6 +2,7 @@
 
 At 4 bits the layers' inputs are always measured, and balanced against the weights. At 8 bits that
 is worth its time only for a model with large outliers, so plain rounding is tried first.
+A model that came quantized is not rounded again, unless fewer bits are asked for.
 """
 
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from torch import fx
 
 from ..frontend.decoder import Decoder
-from ..passes import Recipe, pipeline
+from ..passes import Recipe, checkpoint_bits, pipeline
 from ..progress import stage
 from ..verify import QuantizationCheck
 
@@ -19,6 +20,7 @@ CLEAR_GAIN = 0.8  # and beyond it too, unless balancing cuts their error to this
 
 class Quantized(NamedTuple):
     step: fx.GraphModule
+    bits: int  # of most of its layers
     method: str  # for the fingerprint, by which a saved cache knows its model
 
 
@@ -29,19 +31,28 @@ class _Attempt(NamedTuple):
 
 
 def quantize(
-    step: fx.GraphModule, original: Decoder, bits: int, first_token: int | None
+    step: fx.GraphModule, original: Decoder, bits: int | None, first_token: int | None
 ) -> Quantized:
     """Quantize a step graph, or refuse the model if that wrecks it.
 
-    ``first_token`` is the one that begins the model's texts, if it has one.
+    ``first_token`` is the one that begins the model's texts, if it has one. Without ``bits``,
+    only the weights that came quantized are packed.
     """
     check = QuantizationCheck(step, original)
 
     def attempt(recipe: Recipe) -> _Attempt:
-        with stage(f"Quantizing the weights to {bits} bits") as advance:
+        with stage("Quantizing the weights") as advance:
             quantized = pipeline.quantize(step, recipe, advance)
             return _Attempt(recipe, quantized, check.error_of(quantized))
 
+    came_in = checkpoint_bits(step)
+    if came_in is not None and came_in <= (bits or came_in):
+        # The few weights that came as floats, or in other blocks, are rounded finely if at all.
+        kept = attempt(Recipe(None if bits is None else 8, keeps_integers=True))
+        check.verify(kept.step, kept.recipe, kept.error)
+        return Quantized(kept.step, came_in, "as it came" if bits is None else "as it came, packed")
+
+    assert bits is not None
     best = attempt(Recipe(bits)) if bits == 8 else None
     if best is None or best.error > GOOD_ERROR:
         with stage("Measuring the layers' inputs") as advance:
@@ -50,5 +61,5 @@ def quantize(
         if best is None or balanced.error < CLEAR_GAIN * best.error:
             best = balanced
     check.verify(best.step, best.recipe, best.error)
-    is_plain = best.recipe.activations is None
-    return Quantized(best.step, f"in {bits} bits" if is_plain else f"in {bits} bits, balanced")
+    method = f"in {bits} bits" + ("" if best.recipe.activations is None else ", balanced")
+    return Quantized(best.step, bits, method)

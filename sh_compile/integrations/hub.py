@@ -25,6 +25,7 @@ from ..errors import first_line
 from ..files import PathLike, parse_json
 from ..frontend.hf.checkpoint import without_weights
 from ..layout.formats.editable import without_marks
+from . import gguf
 
 AUTO_CLASSES_WITH_ENCODER = (
     "AutoModelForImageTextToText",
@@ -61,15 +62,20 @@ def load_model(
     with_encoder: bool = False,
     **hub_kwargs: Any,
 ) -> PreTrainedModel:
-    """Load a causal LM from safetensors, and refuse a checkpoint that lacks a weight.
+    """Load a causal LM from safetensors or GGUF, and refuse a checkpoint that lacks a weight.
 
     ``with_encoder`` also accepts an encoder-decoder, or a vision-language model that has no class
     for text alone.
     """
+    place, in_file = gguf.source_of(name)
+    if in_file:
+        hub_kwargs |= in_file | gguf.as_floats()
     try:
-        auto_class = _auto_class(name, trust_remote_code) if with_encoder else AutoModelForCausalLM
+        auto_class = AutoModelForCausalLM
+        if with_encoder and not in_file:
+            auto_class = _auto_class(name, trust_remote_code)
         model, info = auto_class.from_pretrained(
-            name,
+            place,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
             use_safetensors=True,  # the other formats are pickles
@@ -81,6 +87,8 @@ def load_model(
     missing = sorted(info["missing_keys"])
     if missing:  # transformers would fill them with noise
         raise ValueError(f"cannot load the model {name}: its checkpoint lacks {missing[0]}")
+    if in_file:  # so that its tokenizer is found again
+        model.name_or_path = model.config.name_or_path = name
     return model
 
 
@@ -120,10 +128,11 @@ def load_tokenizer(
     name: str, trust_remote_code: bool = False, **hub_kwargs: Any
 ) -> PreTrainedTokenizerBase:
     """Load a model's tokenizer, and refuse the empty one that transformers makes without files."""
+    place, in_file = gguf.source_of(name)
     try:
-        with without_marks(name) as plain:
+        with without_marks(place) as plain:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
-                plain, trust_remote_code=trust_remote_code, **hub_kwargs
+                plain, trust_remote_code=trust_remote_code, **in_file, **hub_kwargs
             )
     except Exception as error:
         raise ValueError(f"cannot load the tokenizer of {name}: {_cause(name, error)}") from error

@@ -15,6 +15,7 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
+from .gguf import is_gguf
 from .hub import find_tokenizer
 
 ANY = "*"  # in place of a subfolder: any of those that the hub has
@@ -26,7 +27,7 @@ SAMPLE = 16  # numbers of each matrix that are compared
 def find_subfolders(name: str, model: nn.Module) -> tuple[str, ...]:
     """List the subfolders of ``name`` that the model may have come from. The root is ``""``."""
     checkpoints = list(_checkpoints(name)) if name else []
-    is_on_hub = bool(name) and not Path(name).is_dir()
+    is_on_hub = bool(name) and not Path(name).is_dir() and not is_gguf(name)
     if not is_on_hub and len({subfolder for subfolder, _ in checkpoints}) < 2:
         return (checkpoints[0][0] if checkpoints else "",)
     matrices = [x for x in model.parameters() if type(x) is nn.Parameter and x.ndim == 2]

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from ..compiler import CompileOptions, Program, analyse
 from ..errors import first_line
 from ..files import PathLike
 from ..generation import unknown_defaults
-from ..integrations import hub
+from ..integrations import gguf, hub
 from ..integrations.factory import build_model
 from ..integrations.model import BudgetedModel
 from ..integrations.processors import SEARCH_SETTINGS, transformers_processor
@@ -63,6 +64,11 @@ def open_budgeted(
     if is_compiled_folder(name):
         return _open_compiled_folder(name, options)
     compile_options = CompileOptions.checked(**options.compile_options)  # before time is spent
+    if gguf.is_gguf(name):
+        if options.tensor_parallel:
+            raise ValueError(f"{name} is a GGUF file, and cannot be read in parts")
+        bits = gguf.weight_bits_for(name, compile_options.weight_bits, options.dtype)
+        compile_options = replace(compile_options, weight_bits=bits)
     if options.tensor_parallel:
         return _compile_shard(name, options, compile_options)
     build_kernels_meanwhile(compile_options.backend, checked_device(options.device))

@@ -7,6 +7,7 @@ A *panel* is ``PANEL`` neighbouring outputs. The integers are packed in the orde
     packed  uint8 [panels, blocks, bits, PANEL, 4]   4 bits: a block's second half in high nibbles
     scales  int16 [panels, blocks, PANEL]            bfloat16's bits, safe from changes of type
 
+Scales that came in a checkpoint as float16 stay so, and their bits are stored as uint16.
 Inputs and outputs are padded with zeros to whole blocks and panels. The weights of a mixture of
 experts have one more dimension in front.
 """
@@ -22,6 +23,7 @@ from .experts import by_expert
 
 BLOCK = PANEL = 32
 INT8_MAX = 127
+SCALE_TYPES = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}  # and how each is stored
 # At 4 bits, the levels to which a block's largest weight is tried to be sent. There is one more
 # level below zero than above, and past -8 the largest is clipped, for the sake of the others.
 REACHES = (-7.0, -7.5, -8.0, -8.5, -9.0, 7.2)
@@ -45,11 +47,11 @@ def quantize_matrix(
     """
     inputs = weight.shape[1]
     importance = torch.ones(inputs) if importance is None else importance
-    importance = _in_blocks(importance.to(weight.device, torch.float32))
+    importance = in_blocks(importance.to(weight.device, torch.float32))
     parts = []
     for rows in in_parts(weight):
         rows = rows.float() if factors is None else rows.float() / factors.to(rows.device)
-        blocks = _in_blocks(rows)
+        blocks = in_blocks(rows)
         scales = _search_scales(blocks, importance) if bits == 4 else _covering_scales(blocks)
         levels = (blocks / torch.where(scales == 0, 1, scales)[..., None]).round_()
         levels = levels.clamp_(-8, 7) if bits == 4 else levels.clamp_(-INT8_MAX, INT8_MAX)
@@ -68,7 +70,7 @@ def _panels_at_a_time(x: Tensor) -> int:
     return max(weights // PANEL // x.shape[-1], 1)
 
 
-def _in_blocks(x: Tensor) -> Tensor:
+def in_blocks(x: Tensor) -> Tensor:
     """Pad [..., inputs] with zeros, and split it into [..., blocks, BLOCK]."""
     return nn.functional.pad(x, (0, -x.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK))
 
@@ -122,7 +124,7 @@ def pack(levels: Tensor, scales: Tensor, bits: int) -> QuantizedWeight:
     scales = nn.functional.pad(scales, (0, 0, 0, missing)).unflatten(0, (-1, PANEL)).mT
     return QuantizedWeight(
         packed=fours.contiguous()[..., None].view(torch.uint8),
-        scales=scales.contiguous().view(torch.int16),
+        scales=scales.contiguous().view(SCALE_TYPES[scales.dtype]),
     )
 
 
@@ -137,7 +139,9 @@ def by_output(packed: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     """
     # Moving four bytes at a time is faster than moving single ones.
     fours = packed.view(torch.int32).permute(0, 3, 1, 2, 4).flatten(0, 1)
-    return _levels(fours.contiguous().view(torch.uint8)), _scales(scales.mT.flatten(0, 1))
+    return _levels(fours.contiguous().view(torch.uint8)), _in_16_bits(scales).mT.flatten(
+        0, 1
+    ).float()
 
 
 def _levels(packed: Tensor) -> Tensor:
@@ -148,8 +152,8 @@ def _levels(packed: Tensor) -> Tensor:
     return (packed - 2 ** (bits - 1)).view(torch.int8)
 
 
-def _scales(stored: Tensor) -> Tensor:
-    return stored.view(torch.bfloat16).float()
+def _in_16_bits(scales: Tensor) -> Tensor:
+    return scales.view(torch.float16 if scales.dtype == torch.uint16 else torch.bfloat16)
 
 
 def _dequantize(levels: Tensor, scales: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:
@@ -184,9 +188,8 @@ def quantized_embedding(
     """Look up the rows ``ids`` of a quantized matrix, and dequantize only them."""
     panel = ids // PANEL
     output = ids % PANEL
-    return _dequantize(
-        _levels(packed[panel, :, :, output]), _scales(scales[panel, :, output]), width, dtype
-    )
+    steps = _in_16_bits(scales)[panel, :, output].float()
+    return _dequantize(_levels(packed[panel, :, :, output]), steps, width, dtype)
 
 
 def linear_like(x: Tensor, packed: Tensor, scales: Tensor, outputs: int, *_: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ class QuantizationCheck:
 
     def verify(self, quantized: fx.GraphModule, recipe: Recipe, error: float) -> None:
         """Refuse the model if ``error``, which is that of ``quantized``, is too large."""
-        bits = recipe.bits
+        bits = recipe.bits or 8  # the kernels quantize their inputs in any case
         if error <= TOLERANCES[bits]:
             return
 
@@ -58,6 +58,8 @@ class QuantizationCheck:
         paths = dict.fromkeys(module_path(n) for n in quantized.graph.nodes if n.target in targets)
         worst, alone = _worst(list(paths), error_with)
         advice = "Give weight_bits=8, or leave it out" if bits == 4 else "Leave weight_bits out"
+        if recipe.keeps_integers:
+            advice = "Load the model with its weights dequantized, and leave weight_bits out"
         raise UnsupportedModelError(
             worst,
             f"weight_bits={bits}",

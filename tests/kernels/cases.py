@@ -77,6 +77,9 @@ def check_linear(seed):
     outputs = chance.choice([1, 17, 32, 70, 256])
     bits = (8, 4)[seed % 2]
     weight = quantized_weights.quantize_matrix(torch.randn(outputs, inputs), bits)
+    if chance.random() < 0.3:  # as a checkpoint's may be
+        scales = weight.scales.view(torch.bfloat16).half()
+        weight = weight._replace(scales=scales.view(torch.uint16))
     levels = torch.randint(-127, 128, (rows, inputs))
     levels[:, :: quantized_weights.BLOCK] = chance.choice([127, -127])
     x = levels * torch.rand(rows, inputs).repeat_interleave(quantized_weights.BLOCK, 1)[:, :inputs]

@@ -229,6 +229,9 @@ def check_linear(case, device):
     x = torch.randn(case.rows, case.inputs).to(case.dtype)
     matrices = torch.randn(max(case.experts, 1), case.outputs, case.inputs) / case.inputs**0.5
     each = [quantize_matrix(matrix, case.bits) for matrix in matrices]
+    if case.seed % 2:  # scales in float16, as a checkpoint's may be
+        halves = [w.scales.view(torch.bfloat16).half().view(torch.uint16) for w in each]
+        each = [QuantizedWeight(w.packed, half) for w, half in zip(each, halves, strict=True)]
     identity = torch.eye(case.inputs)
     dequantized = [quantized_linear(identity, *w, case.outputs).to(case.dtype) for w in each]
     results = torch.stack([x.double() @ matrix.double() for matrix in dequantized])

@@ -142,12 +142,12 @@ class ModelReader:
 
     def _in_module(self, module: nn.Module) -> Iterator["_Value"]:
         yield _Value("__class__", Kind.STRUCTURE, type(module), depth=0)
-        for name, member in (module._parameters | module._modules).items():
+        for name, member in {**module._parameters, **module._modules}.items():
             yield _Value(name, Kind.STRUCTURE, member, depth=0)
         if len(module._modules) > 1:  # their order counts, as in nn.Sequential
             yield _Value("children()", Kind.STRUCTURE, " ".join(module._modules), depth=0)
         yield from _in_hooks(module, HOOK_TABLES)
-        attributes = bookkeeping.without_traces_of_use(module, vars(module) | module._buffers)
+        attributes = bookkeeping.without_traces_of_use(module, {**vars(module), **module._buffers})
         for name in sorted(attributes.keys() - MODULE_INTERNALS):
             value = attributes[name]
             if _is_own_method(module, name, value):

@@ -93,7 +93,10 @@ class _Section:
             if not isinstance(module, nn.Module):
                 continue
             for name in (*MEMBER_TABLES, *HOOK_TABLES):
-                if table := getattr(module, name):
+                table = getattr(module, name)
+                if not isinstance(table, dict):  # compressed-tensors' own; its tensors are watched
+                    continue
+                if table:
                     self._table_owners.append(number)
                     self._table_names.append(name)
                 elif name in HOOK_TABLES:

@@ -105,7 +105,7 @@ class Describer:
         fields = dict(vars(value))
         if isinstance(value, nn.Module):  # one that is no submodule, as in a plain list
             fields = {name: x for name, x in fields.items() if name not in MODULE_INTERNALS}
-            fields |= value._parameters | value._buffers | value._modules
+            fields |= {**value._parameters, **value._buffers, **value._modules}
         described = [(name, self.describe(field, depth)) for name, field in fields.items()]
         return identity(type(value)), *described
 

@@ -19,6 +19,7 @@ from ..patches import quietly
 from .encoder import Encoder
 from .indexers import replace_indexers, settle_ties
 from .multimodal import MultimodalEncoder, find_boundaries
+from .quantized import replace_quantized_layers
 from .recurrent import Cell, replace_recurrent_layers
 from .rope import pin_rope, reset_rope
 from .seq2seq import Seq2SeqEncoder, add_example_source, call_decoder
@@ -66,7 +67,9 @@ def as_decoder(model: nn.Module, call: CallModel | None = None) -> Decoder:
     the top-k of sparse attention breaks ties by age.
     """
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
-    reset_rope(own := weight_sharing_copy(model))
+    own = weight_sharing_copy(model)
+    replace_quantized_layers(own)
+    reset_rope(own)
     settle_ties(own)
     if call is None and is_encoder_decoder(own):
         add_example_source(own)

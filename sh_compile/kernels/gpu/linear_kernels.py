@@ -92,7 +92,10 @@ def _load_weights(
     cell = panel[:, None] * BLOCKS + tl.minimum(block, BLOCKS - 1)[None, :]
     lane = (output % PANEL)[:, None]
     stored = tl.load(scales + cell * PANEL + lane)
-    scale = (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)  # from bfloat16's bits
+    if stored.dtype == tl.uint16:
+        scale = stored.to(tl.float16, bitcast=True).to(tl.float32)
+    else:
+        scale = (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)  # from bfloat16's bits
 
     # [outputs, blocks, words], then [outputs, blocks, halves of a block, words, bytes]
     word = tl.arange(0, BITS)[None, None, :]

@@ -17,6 +17,7 @@ from ...ops.experts import grouped_linear
 from ...ops.quantized_weights import (
     BLOCK,
     PANEL,
+    SCALE_TYPES,
     QuantizedWeight,
     linear_like,
     quantized_expert_linear,
@@ -57,7 +58,7 @@ def linear_on_gpu(x: Tensor, packed: Tensor, scales: Tensor, outputs: int) -> Te
     _check_weight(rows, weight, outputs)
     variant = linear.Variant.of(rows, weight, outputs)
     trial = functools.partial(trials.try_linear, rows, weight, variant)
-    compiled_for = (x.device, variant, x.dtype, "dense")
+    compiled_for = (x.device, variant, x.dtype, scales.dtype, "dense")
     with torch.cuda.device(x.device):
         if _suits_kernel(rows) and passes_check("quantized weights", compiled_for, trial):
             return linear.linear_in_triton(rows, weight, variant).reshape(*x.shape[:-1], outputs)
@@ -73,7 +74,7 @@ def expert_linear_on_gpu(
     _require(experts.shape == rows.shape[:1], "experts")
     variant = linear.Variant.of(rows, weight, outputs)
     trial = functools.partial(trials.try_expert_linear, rows, weight, variant)
-    compiled_for = (rows.device, variant, rows.dtype, "experts")
+    compiled_for = (rows.device, variant, rows.dtype, scales.dtype, "experts")
     with torch.cuda.device(rows.device):
         if _suits_kernel(rows) and passes_check("quantized experts", compiled_for, trial):
             return linear.expert_linear_in_triton(rows, weight, experts, variant)
@@ -144,7 +145,7 @@ def _check_weight(rows: Tensor, weight: QuantizedWeight, outputs: int) -> None:
     fits = weight.packed.shape[-5:] in [(panels, blocks, bits, PANEL, 4) for bits in (8, 4)]
     _require(fits and weight.packed.dtype == torch.uint8, "packed")
     fits = weight.scales.shape == (*experts, panels, blocks, PANEL)
-    _require(fits and weight.scales.dtype == torch.int16, "scales")
+    _require(fits and weight.scales.dtype in SCALE_TYPES.values(), "scales")
 
 
 def _require(fits: bool, operand: str) -> None:
