@@ -2,7 +2,8 @@
 
 The cost decides how long drafts are, and their lengths change how logits are rounded. So that a
 call gives the same reply each time, the cost is assumed. It is also timed, but the assumption is
-only corrected when it is far off, as it is for a mixture of experts, and then by a power of two.
+only raised when it is far too low, as it may be for a mixture of experts, and by a power of two.
+Where it is too high, longer drafts would gain little.
 """
 
 import math
@@ -49,7 +50,7 @@ class StepCosts:
         self._samples[size].append(factor)
         if len(self._samples[size]) < SAMPLES:
             return
-        measured = max(statistics.median(self._samples.pop(size)), 0.5)
+        measured = max(statistics.median(self._samples.pop(size)), 1)
         if not 1 / TOLERANCE < measured / self._corrections.get(size, 1) < TOLERANCE:
             self._corrections[size] = 2.0 ** round(math.log2(measured))
 

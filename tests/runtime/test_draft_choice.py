@@ -94,8 +94,8 @@ def timed(costs, token_cost, rounds=SAMPLES):
     return costs
 
 
-@pytest.mark.parametrize("factor", [0.7, 1, 1.5])
-def test_timing_changes_nothing_while_the_assumption_is_near(factor):
+@pytest.mark.parametrize("factor", [0.1, 1, 1.5])
+def test_timing_changes_nothing_unless_the_assumption_is_far_too_low(factor):
     costs = timed(StepCosts(is_timed=True), factor * TOKEN_COST)
     assert costs.cost(1, 9) == StepCosts(is_timed=True).cost(1, 9)
 
