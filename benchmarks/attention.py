@@ -132,16 +132,16 @@ KINDS = (plain, ring, soft_cap, sinks, scissorhands, bloom_alibi, mpt_alibi)
 
 
 def best_seconds(layers: list[AttentionOperands], seconds: float) -> list[float]:
-    """Return the least time of a call for each kind. The kinds take turns for so many seconds."""
+    """Return the least CPU time of a call for each kind. They take turns for so many seconds."""
     sites = [[kind(given) for given in layers] for kind in KINDS]
     best = [float("inf")] * len(KINDS)
     deadline = time.perf_counter() + seconds
     for turn in itertools.count():
         for number, of_kind in enumerate(sites):
-            start = time.perf_counter()
+            start = time.process_time()
             for site in of_kind:
                 site()
-            best[number] = min(best[number], (time.perf_counter() - start) / len(layers))
+            best[number] = min(best[number], (time.process_time() - start) / len(layers))
         if turn and time.perf_counter() > deadline:
             break
     return best
@@ -150,9 +150,8 @@ def best_seconds(layers: list[AttentionOperands], seconds: float) -> list[float]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=3, help="for each line of the table")
-    parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
-    torch.set_num_threads(arguments.threads)
+    torch.set_num_threads(1)
     load_kernels()
     names = [kind.__name__.replace("_", " ") for kind in KINDS[1:]]
     print(f"| heads of | cache | tokens | plain, µs | {' | '.join(names)} |")
