@@ -98,8 +98,8 @@ def _trials() -> Iterator[Trial]:
         yield Trial(operators.NATIVE_LINEAR, quantized_linear, linear)
         encoding = {"vectors": random(2, 24), "bits": bits}
         yield Trial(operators.NATIVE_ENCODE, quantize_vectors, encoding)
-        packed, scales = encode(random(2, 5, 24), bits)
-        stored_slots = {"packed": packed, "scales": scales, "bits": bits}
+        packed, slot_scales = encode(random(2, 5, 24), bits)
+        stored_slots = {"packed": packed, "scales": slot_scales, "bits": bits}
         yield Trial(operators.NATIVE_DECODE, operators.decode_floats, stored_slots)
         storing = {"new": random(3, 2, 32), "bits": bits}
         by_kernel = functools.partial(_stored_by, operators.NATIVE_STORE)

@@ -158,7 +158,7 @@ def _compile_step(runner: TorchRunner, kind: Kind, library: Callable[..., str]) 
     # Beside the kernels and the matmuls, a decode step has too little work to repay waking threads.
     threaded = kind.tokens > 1 or not fuses_every_site(runner.split, runner.layout)
     library = functools.partial(library, threaded=threaded)
-    libraries = [
+    libraries: list[str | None] = [
         library(pipeline.with_matmul_variant(block, variant).forward, examples[n], block.shapes)
         for n, block in enumerate(facts(runner.split).blocks)
     ]
