@@ -1,4 +1,4 @@
-"""Kernels for matmuls with 8-bit weights: torch's own beside ours. See docs/weights.md.
+"""Kernels for matmuls with quantized weights: torch's own beside ours. See docs/weights.md.
 
 python benchmarks/matmuls.py
 """
@@ -56,10 +56,14 @@ def onednn_qlinear(weight: Tensor) -> Matmul:
     return matmul
 
 
-def ours(weight: Tensor) -> Matmul:
-    stored = quantize_matrix(weight, 8)
+def ours(weight: Tensor, bits: int = 8) -> Matmul:
+    stored = quantize_matrix(weight, bits)
     outputs = len(weight)
     return lambda x: linear_by_kernel(x, *stored, outputs)
+
+
+def ours_in_4_bits(weight: Tensor) -> Matmul:
+    return ours(weight, bits=4)
 
 
 def milliseconds(matmuls: list[Matmul], rows: int) -> float:
@@ -69,7 +73,7 @@ def milliseconds(matmuls: list[Matmul], rows: int) -> float:
 
 if __name__ == "__main__":
     load_kernels()
-    for kind in (int8pack, onednn_qlinear, ours):
+    for kind in (int8pack, onednn_qlinear, ours, ours_in_4_bits):
         matmuls = [kind(torch.randn(shape)) for shape in SHAPES * LAYERS]
         times = (f"{rows} rows {milliseconds(matmuls, rows):.1f} ms" for rows in (1, 4, 128))
         print(f"{kind.__name__}: {', '.join(times)}")

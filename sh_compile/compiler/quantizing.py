@@ -12,7 +12,7 @@ from torch import fx
 from ..frontend.decoder import Decoder
 from ..passes import Recipe, checkpoint_bits, pipeline
 from ..progress import stage
-from ..verify import QuantizationCheck
+from ..verify.quantized import TOLERANCES, QuantizationCheck
 
 GOOD_ERROR = 0.1  # as `QuantizationCheck` measures it; up to here plain 8 bits are kept
 CLEAR_GAIN = 0.8  # and beyond it too, unless balancing cuts their error to this share
@@ -58,7 +58,7 @@ def quantize(
         with stage("Measuring the layers' inputs") as advance:
             activations = pipeline.measure_layers(step, first_token, advance)
         balanced = attempt(Recipe(bits, activations))
-        if best is None or balanced.error < CLEAR_GAIN * best.error:
+        if best is None or balanced.error < CLEAR_GAIN * best.error or best.error > TOLERANCES[8]:
             best = balanced
     check.verify(best.step, best.recipe, best.error)
     method = f"in {bits} bits" + ("" if best.recipe.activations is None else ", balanced")

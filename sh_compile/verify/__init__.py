@@ -9,5 +9,4 @@ from .far import verify_far
 from .fingerprint import logit_fingerprint
 from .numerics import TOLERANCES, arithmetic, logit_error, verify_numerics
 from .optional_io import verified_optional_io, verified_sources
-from .quantized import QuantizationCheck
 from .rewriting import exact_length, paired_logits, random_tokens, stepwise_logits, verify_rewriting

@@ -72,11 +72,10 @@ def replace_quantized_layers(model: nn.Module) -> None:
     for path, module in list(model.named_modules()):
         _refuse_packed(path, module)
         _remove_wrappers(module)
-        if getattr(module, "quantization_scheme", None) is not None:
+        if (scheme := getattr(module, "quantization_scheme", None)) is not None:
             if reason := _misfit(module):
                 raise _refusal(path, "compressed-tensors", reason)
-            bits = module.quantization_scheme.weights.num_bits  # type: ignore[union-attr]
-            model.set_submodule(path, GroupedLinear(module, bits))
+            model.set_submodule(path, GroupedLinear(module, scheme.weights.num_bits))
 
 
 def _remove_wrappers(module: nn.Module) -> None:
@@ -125,6 +124,6 @@ def _misfit(layer: Any) -> str | None:
         return "its inputs are reordered" if "weight_g_idx" in unknown else f"it has {unknown[0]}"
     if layer._forward_hooks or layer._forward_pre_hooks:
         return "a hook changes its input or its result"
-    if narrow_type(layer.weight_scale.detach()) is None:
+    if narrow_type(layer.get_parameter("weight_scale").detach()) is None:
         return "its scales need more than 16 bits"
     return None
