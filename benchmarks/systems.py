@@ -317,7 +317,7 @@ SYSTEMS = {
 SYSTEMS |= {
     f"{name.replace('_int8', '')}_int4": _in_4_bits(system)
     for name, system in SYSTEMS.items()
-    if system.bits == 8
+    if system.bits == 8 and "--per-channel" not in system.command  # which is for 8 bits alone
 }
 
 
