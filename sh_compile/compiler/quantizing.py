@@ -12,6 +12,7 @@ from torch import fx
 from ..frontend.decoder import Decoder
 from ..passes import Recipe, checkpoint_bits, pipeline
 from ..progress import stage
+from ..runtime.weights import BALANCED
 from ..verify.quantized import TOLERANCES, QuantizationCheck
 
 GOOD_ERROR = 0.1  # as `QuantizationCheck` measures it; up to here plain 8 bits are kept
@@ -61,5 +62,5 @@ def quantize(
         if best is None or balanced.error < CLEAR_GAIN * best.error or best.error > TOLERANCES[8]:
             best = balanced
     check.verify(best.step, best.recipe, best.error)
-    method = f"in {bits} bits" + ("" if best.recipe.activations is None else ", balanced")
+    method = f"in {bits} bits" + ("" if best.recipe.activations is None else BALANCED)
     return Quantized(best.step, bits, method)

@@ -3,6 +3,10 @@
 import statistics
 from typing import NamedTuple
 
+# Two roundings of one model's weights to 4 bits differ by less, as a share of the logits' spread.
+# Unrelated logits differ by about 1.
+WEIGHT_ROUNDING = 0.5
+
 
 class LogitFingerprint(NamedTuple):
     """A few logits of fixed tokens, by which a saved cache knows the graph that it came from."""
@@ -17,3 +21,8 @@ class LogitFingerprint(NamedTuple):
         """
         gaps = [abs(a - b) for a, b in zip(self.logits, other.logits, strict=False)]
         return bool(gaps) and statistics.median(gaps) <= max(self.tolerance, other.tolerance)
+
+    def allowing_for_weight_rounding(self) -> "LogitFingerprint":
+        """Return a fingerprint that is also like those of other quantizations of the model."""
+        spread = statistics.pstdev(self.logits)
+        return self._replace(tolerance=max(self.tolerance, WEIGHT_ROUNDING * spread))

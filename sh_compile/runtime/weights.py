@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from ..layout import LogitFingerprint
 
+BALANCED = ", balanced"  # ends the fingerprint of weights that were scaled before they were rounded
+
 
 def _no_changes() -> int:
     """Count the changes to a model that cannot change."""
@@ -35,10 +37,16 @@ class Weights:
         return Weights.known_as, (self.fingerprint(), self.behaviour())
 
     def match(self, fingerprint: str, behaviour: LogitFingerprint | None) -> bool:
-        """Whether a cache's two fingerprints, of weights and of logits, are those of this model."""
-        if fingerprint != self.fingerprint():
+        """Whether a cache's two fingerprints, of weights and of logits, are those of this model.
+
+        Balanced weights also take a cache that was made with the same ones, plainly rounded to as
+        many bits. Its keys and values stand for the same original's.
+        """
+        own = self.fingerprint()
+        if own not in (fingerprint, fingerprint + BALANCED):
             return False
-        if behaviour is None:
+        if behaviour is None or (model_behaviour := self.behaviour()) is None:
             return True
-        model_behaviour = self.behaviour()
-        return model_behaviour is None or model_behaviour.is_like(behaviour)
+        if own != fingerprint:
+            model_behaviour = model_behaviour.allowing_for_weight_rounding()
+        return model_behaviour.is_like(behaviour)

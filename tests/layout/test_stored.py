@@ -148,3 +148,20 @@ def test_stored_quantized_weights_mean_what_they_did(backend):
     lm = sh_compile.load(STORED / "model-1-rounded", backend=backend)
     then = safetensors.torch.load_file(STORED / "model-1-rounded.safetensors")
     assert mean_kl(lm(then["tokens"]).logits, then["logits"]) <= INPUTS_QUANTIZED
+
+
+def test_a_cache_of_plainly_rounded_weights_goes_on_with_balanced_ones():
+    model = plain.rotary(layers=1)
+    safetensors.torch.load_model(model, VERSIONS[1] / "weights.safetensors")
+    path = STORED / "cache-2-rounded.safetensors"  # of the first 16 tokens, at 4 bits
+    tokens = torch.arange(1, 25)[None]
+    lm = sh_compile.transform(model, 24, weight_bits=4, backend="eager")
+    logits = lm(tokens[:, 16:], cache=lm.load_cache(path)).logits
+    expected = model(tokens)[:, 16:]
+    assert mean_kl(logits, expected) <= 2 * mean_kl(lm(tokens).logits[:, 16:], expected)
+    with pytest.raises(ValueError, match="another model"):
+        sh_compile.transform(model, 24, weight_bits=8, backend="eager").load_cache(path)
+
+    behaviour = lm.engine.weights.behaviour()
+    unlike = behaviour._replace(logits=behaviour.logits[::-1])
+    assert not lm.engine.weights.match(lm.engine.weights.fingerprint().split(",")[0], unlike)
