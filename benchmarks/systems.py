@@ -312,6 +312,13 @@ SYSTEMS = {
         cache_bits=8,
         command=("save", "--no-recall", "--weight-bits", "8", "--kv-bits", "8"),
     ),
+    "ours_saved_recall": System(
+        "sh_compile, torch, 8-bit cache, recall",
+        ours_loaded,
+        bits=8,
+        cache_bits=8,
+        command=("save", "--weight-bits", "8", "--kv-bits", "8"),
+    ),
 }
 # Each system with 8-bit weights has a twin with 4: Q4_K_M in llama.cpp, and the others' int4.
 SYSTEMS |= {
