@@ -18,18 +18,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, PreTrainedModel
+from workload import LLAMA_3_8B
 
 import sh_compile
 from sh_compile.files import write_json
 
-LLAMA_3_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
 TINY = {
     "vocab_size": 64,
     "hidden_size": 64,

@@ -9,6 +9,14 @@ from typing import Any
 import numpy as np
 
 RANDOM_8B = "random-8b"
+LLAMA_3_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
 
 
 @dataclass(frozen=True)
@@ -40,14 +48,6 @@ def load(work: Workload) -> Any:
     if work.model != RANDOM_8B:
         model = transformers.AutoModelForCausalLM.from_pretrained(work.model, dtype=torch.float32)
         return model.to(work.device)
-    config = transformers.LlamaConfig(
-        vocab_size=128256,
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_hidden_layers=32,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=131072,
-    )
+    config = transformers.LlamaConfig(**LLAMA_3_8B, max_position_embeddings=131072)
     with torch.device(work.device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()

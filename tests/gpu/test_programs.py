@@ -32,6 +32,7 @@ def test_the_benchmark_runs_at_a_tiny_size(monkeypatch, tmp_path, capsys):
     output = tmp_path / "results.json"
     sizes = ["--tiny", "--tokens=60", "--budget=24", "--most-rows=3"]
     monkeypatch.setattr(sys, "argv", ["gpu.py", *sizes, f"--output={output}"])
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")  # as Python does for a script
     runpy.run_path(str(ROOT / "benchmarks/gpu.py"), run_name="__main__")
     results = json.loads(output.read_text())
     assert [results[name]["largest_batch"] for name in ("stock", "ours")] == [3, 3]
