@@ -16,6 +16,7 @@ from fastapi import FastAPI
 
 from ..generation import PREFILL_CHUNK, CachePool, ConstraintError, Event, Failure, Scheduler
 from ..loading import LoadedModel
+from ..memory import release_freed_memory
 from .connections import HttpServer
 from .request_queue import Abort, Command, RequestQueue
 
@@ -77,10 +78,13 @@ def run_scheduler(
                 scheduler.abort(command.request_id)
             else:
                 scheduler.add(command)
+        had_work = scheduler.has_work
         for event in scheduler.step():
             if isinstance(event, Failure) and not isinstance(event.error, ConstraintError):
                 _log(event.error)
             publish(event)
+        if had_work and not scheduler.has_work:
+            release_freed_memory()
 
 
 def _log(error: Exception) -> None:

@@ -10,6 +10,7 @@ BITS = 512  # of a token's SimHash
 UNLIKE = 0.3
 SAME = 0.7
 MOST_SIMILAR = 0.8  # what another token's match is worth at most, where the token's own is 1
+KEPT_TOKENS = 1024  # whose similar ids are remembered; each has a few kilobytes of them
 
 
 class SimHashTable:
@@ -23,7 +24,7 @@ class SimHashTable:
         """``simhashes`` is uint8 [vocabulary, BITS / 8]."""
         self.simhashes = simhashes
         words = simhashes.view(np.uint64).T.copy()
-        self.similar = functools.lru_cache(4096)(functools.partial(_similar, words))
+        self.similar = functools.lru_cache(KEPT_TOKENS)(functools.partial(_similar, words))
 
     @property
     def vocab_size(self) -> int:
