@@ -90,9 +90,8 @@ def transform(
     with stage("Capturing the graph"):
         program = analyse(model, mesh, call)
     with stage("Inserting the cache and verifying"):
-        lm = build_model(program, options, repack)
-    lm.subfolders = find_subfolders(lm.name_or_path, model)
-    return lm
+        subfolders = find_subfolders(program.model.description.config.name_or_path, model)
+        return build_model(program, options, repack, subfolders)
 
 
 def export_onnx(

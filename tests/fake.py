@@ -19,6 +19,7 @@ from sh_compile.runtime import (
     Bounds,
     Device,
     Engine,
+    Punctuation,
     SimHashTable,
     StepOutput,
     Weights,
@@ -108,7 +109,7 @@ def engine(budget=90, recall=False, positions=None):
     if recall:
         layout = replace(layout, recall=Recall.within(budget, CHUNK, positions))
         simhash = SimHashTable(np.zeros((VOCAB, BITS // 8), np.uint8))
-        retriever = retriever_for(layout, simhash, [END], positions)
+        retriever = retriever_for(layout, simhash, Punctuation.of([], VOCAB), [END], positions)
     bounds = Bounds(VOCAB, positions and Limit(positions, "its table ends"))
     return Engine(FakeRunner(budget), layout, Weights.known_as("fake"), bounds, retriever=retriever)
 

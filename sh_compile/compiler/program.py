@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from torch import fx, nn
@@ -37,7 +38,7 @@ from ..passes import (
 )
 from ..policies import Policy
 from ..report import Report, format_bytes
-from ..runtime import Bounds, Engine, Retriever, SimHashTable, Weights, retriever_for
+from ..runtime import Bounds, Engine, Punctuation, Retriever, SimHashTable, Weights, retriever_for
 from ..verify import verify_rewriting
 from .identity import AUTOCASTING, agreement, observed
 from .options import CompileOptions
@@ -107,11 +108,17 @@ class Program:
     @plain_mode(*AUTOCASTING)
     @honest_about_memory()
     @patches.exclusive()
-    def build(self, settings: CompileOptions, repack: bool = False) -> Compiled:
-        """Quantized weights are repacked anyway."""
+    def build(
+        self, settings: CompileOptions, token_texts: Callable[[], Iterable[str]], repack: bool
+    ) -> Compiled:
+        """
+        Args:
+            token_texts: Gives the text of each token id, or none. It is only called for recall.
+            repack: Copy weights into faster layouts. Quantized weights are repacked anyway.
+        """
         is_quantized = settings.weight_bits is not None or holds_integers(self.step)
         if repack and not is_quantized:
-            return self.repacked().build(settings)
+            return self.repacked().build(settings, token_texts, repack=False)
         budget = settings.budget
         policy = settings.policy
         if budget is None:
@@ -126,7 +133,8 @@ class Program:
         is_encoder_decoder = bool(facts(self.step).optional_io.sources)
         recall = plan_recall(settings.recall, layout, self.bounds.longest, is_encoder_decoder)
         heads = self.retrieval_heads if recall.brings_spans_back else None
-        recall = recall.searching_by(heads.spec if heads else None)
+        punctuation = Punctuation.of(token_texts() if heads else [], self.bounds.vocab_size)
+        recall = recall.searching_by(heads.spec if heads else None, punctuation.is_known)
         layout = replace(layout, recall=recall.sizes)
         # Quantization would hide an error, so a quantized cache is verified unquantized.
         exact = cache_spec.lay_out(layout.slots, layout.chunk, policy, None)
@@ -139,7 +147,10 @@ class Program:
         final = self._quantized(settings.weight_bits) if is_quantized else self
         if heads is not None:
             final = replace(final, step=pipeline.add_features(final.step, heads))
-        graph, engine = final._assemble(layout, own, policy, settings.backend, self.bounds)
+        retriever = self._retriever(layout, punctuation)
+        graph, engine = final._assemble(
+            layout, own, policy, settings.backend, self.bounds, retriever
+        )
         ranks = None if self.share is None else self.share.ranks
         optional_io = engine.runner.optional_io
         encoder = (
@@ -149,7 +160,13 @@ class Program:
         return Compiled(engine, report, graph, policy, ranks, encoder)
 
     def _assemble(
-        self, unsharded: Layout, own: CacheSpec, policy: Policy, backend: str, bounds: Bounds
+        self,
+        unsharded: Layout,
+        own: CacheSpec,
+        policy: Policy,
+        backend: str,
+        bounds: Bounds,
+        retriever: Retriever | None = None,
     ) -> tuple[fx.GraphModule, Engine]:
         layout = unsharded if self.share is None else self.share.of(unsharded, own, policy)
         graph = pipeline.add_cache(self.step, layout, policy)
@@ -159,18 +176,18 @@ class Program:
             layout,
             self.weights,
             bounds,
-            retriever=self._retriever(unsharded),
+            retriever=retriever,
             unsharded=unsharded,
             watch=self.watch,
         )
         return graph, engine
 
-    def _retriever(self, layout: Layout) -> Retriever | None:
+    def _retriever(self, layout: Layout, punctuation: Punctuation) -> Retriever | None:
         if layout.recall is None:
             return None
         simhash = SimHashTable(simhash_embeddings(self.whole))
         message_ends = self.model.description.message_ends
-        return retriever_for(layout, simhash, message_ends, self.bounds.longest)
+        return retriever_for(layout, simhash, punctuation, message_ends, self.bounds.longest)
 
     def _report(
         self,

@@ -17,17 +17,25 @@ from ..report import Report
 from ..runtime import Engine
 from .encoder_decoder import BudgetedEncoderDecoder
 from .model import BudgetedModel
+from .subfolders import token_texts
 
 
-def build_model(program: Program, options: CompileOptions, repack: bool = False) -> BudgetedModel:
+def build_model(
+    program: Program,
+    options: CompileOptions,
+    repack: bool = False,
+    subfolders: tuple[str, ...] = ("",),
+) -> BudgetedModel:
     """Give a model a cache with these options, and return what ``sh_compile.transform`` returns.
 
     ``program`` is the model as verified graphs, still without a cache. With ``repack``, the result
-    has its own copies of those weights that are faster in another layout.
+    has its own copies of those weights that are faster in another layout. ``subfolders`` are those
+    of the model's folder or repository that it may have come from.
     """
-    compiled = program.build(options, repack)
     description = program.model.description
-    return wrap_engine(
+    name = description.config.name_or_path
+    compiled = program.build(options, functools.partial(token_texts, name, subfolders[0]), repack)
+    lm = wrap_engine(
         compiled.engine,
         compiled.report,
         config=description.config,
@@ -35,6 +43,8 @@ def build_model(program: Program, options: CompileOptions, repack: bool = False)
         encoder=compiled.encoder,
         compiled=compiled,
     )
+    lm.subfolders = subfolders
+    return lm
 
 
 def wrap_engine(

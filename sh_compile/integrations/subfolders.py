@@ -56,6 +56,21 @@ def own_tokenizer(name: str, subfolders: Sequence[str]) -> Any:
     return first
 
 
+def token_texts(name: str, subfolder: str) -> list[str]:
+    """Return the text of each id in a model's tokenizer, or none if that is nowhere to be found.
+
+    The hub is asked only for a tokenizer that is not on disk, since offline that is a long wait.
+    """
+    on_disk = _tokenizer_of(name, subfolder, local_files_only=True)
+    tokenizer = on_disk or _tokenizer_of(name, subfolder)
+    if tokenizer is None:
+        return []
+    ids = [[token] for token in range(len(tokenizer))]
+    if tokenizer.is_fast:  # ten times as fast as through transformers
+        return tokenizer.backend_tokenizer.decode_batch(ids)
+    return tokenizer.batch_decode(ids)
+
+
 def _subfolders_on_hub(name: str) -> list[str]:
     """List the subfolders of a repository that hold weights; none if the hub cannot be asked."""
     try:
@@ -98,9 +113,9 @@ def _sample(matrix: Tensor) -> tuple[float, ...]:
     return tuple(matrix[:1][:, :SAMPLE].to(torch.bfloat16).flatten().tolist())
 
 
-def _tokenizer_of(name: str, subfolder: str) -> Any:
-    tokenizer = find_tokenizer(name, subfolder=subfolder) if subfolder else None
-    return tokenizer or find_tokenizer(name)
+def _tokenizer_of(name: str, subfolder: str, **hub_kwargs: Any) -> Any:
+    tokenizer = find_tokenizer(name, subfolder=subfolder, **hub_kwargs) if subfolder else None
+    return tokenizer or find_tokenizer(name, **hub_kwargs)
 
 
 def _describe(tokenizer: Any) -> object:

@@ -20,6 +20,10 @@ NO_HEADS = (
     "it searches by the ids of a prompt's last tokens, since no retrieval head was found: the "
     "question must come last"
 )
+NO_TOKENIZER = (
+    "its tokenizer was not found, so recall cannot tell a question by its punctuation, and more "
+    "often misses one that does not come last"
+)
 
 
 class RecallPlan(NamedTuple):
@@ -27,15 +31,17 @@ class RecallPlan(NamedTuple):
     notes: list[str]  # for the report
     brings_spans_back: bool = False  # a model may also have recall only for its restarts
 
-    def searching_by(self, index: IndexSpec | None) -> "RecallPlan":
+    def searching_by(self, index: IndexSpec | None, knows_punctuation: bool) -> "RecallPlan":
         """Return the plan with the model's retrieval heads, of which there may be none."""
         if self.sizes is None or not self.brings_spans_back:
             return self
-        note = NO_HEADS
-        if index is not None:
-            heads = ", ".join(f"{head.kv_head} of site {head.site}" for head in index.heads)
-            note = f"it searches by attention ({index.token_bytes} bytes a token): KV head {heads}"
-        return self._replace(sizes=replace(self.sizes, index=index), notes=[*self.notes, note])
+        if index is None:
+            return self._replace(notes=[*self.notes, NO_HEADS])
+        heads = ", ".join(f"{head.kv_head} of site {head.site}" for head in index.heads)
+        notes = [f"it searches by attention ({index.token_bytes} bytes a token): KV head {heads}"]
+        if not knows_punctuation:
+            notes.append(NO_TOKENIZER)
+        return self._replace(sizes=replace(self.sizes, index=index), notes=self.notes + notes)
 
 
 def plan_recall(

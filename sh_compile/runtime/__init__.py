@@ -21,7 +21,7 @@ from .embeddings import NO_EMBEDDINGS, InputEmbeddings
 from .encoder_kv import EncoderKV, EncoderKVBatch
 from .engine import Engine
 from .pins import Pin, pin_per_row
-from .recall import Retriever, SimHashTable, retriever_for
+from .recall import Punctuation, Retriever, SimHashTable, retriever_for
 from .runner import Job, Runner, State, StepOutput
 from .sequence import Sequence, join_ranges
 from .stored import open_engine, store_engine

@@ -12,7 +12,7 @@ from ..layout.formats.manifest import SIMHASHES, Manifest, StoredOptionalIO, Sto
 from ..report import Report
 from .bounds import Bounds
 from .engine import Engine
-from .recall import SimHashTable, retriever_for
+from .recall import Punctuation, SimHashTable, retriever_for
 from .runner import Runner
 from .weights import Weights
 
@@ -50,7 +50,12 @@ def open_engine(folder: PathLike, manifest: Manifest, runner: Runner) -> tuple[E
     retriever = None
     if layout.recall is not None:
         simhashes = np.fromfile(Path(folder, SIMHASHES), np.uint8).reshape(report.vocab_size, -1)
-        message_ends = manifest.message_ends or ()
-        retriever = retriever_for(layout, SimHashTable(simhashes), message_ends, bounds.longest)
+        retriever = retriever_for(
+            layout,
+            SimHashTable(simhashes),
+            Punctuation.read(Path(folder), report.vocab_size),
+            manifest.message_ends or (),
+            bounds.longest,
+        )
     weights = Weights.known_as(manifest.model, manifest.behaviour)
     return Engine(runner, layout, weights, bounds, retriever=retriever), report

@@ -19,6 +19,7 @@ from .layout import StoredLayout
 
 MANIFEST = "manifest.json"
 SIMHASHES = "signatures.bin"  # with recall: uint8 [vocabulary, bytes]
+PUNCTUATION = "punctuation.bin"  # with an index and a tokenizer: uint8 [vocabulary]
 ENCODER_WEIGHTS = "front.safetensors"  # those that the encoder's own code reads
 
 
@@ -90,7 +91,7 @@ class Manifest(JsonFormat):
     @staticmethod
     def is_fixed(name: str) -> bool:
         """Return whether a file belongs to the compiled model, and so cannot be edited."""
-        return name in (SIMHASHES, ENCODER_WEIGHTS)
+        return name in (SIMHASHES, PUNCTUATION, ENCODER_WEIGHTS)
 
     def load_optional_io(self) -> OptionalIO:
         return OptionalIO(**dict(self.ports or {}))

@@ -13,8 +13,9 @@ from ..key_index import KeyIndex
 from ..sequence import Sequence
 from ..tokens import has_id
 from .attention_search import AttentionSearch, Found, attention_to
-from .excerpts import TAIL, Excerpts, excerpts_of
+from .excerpts import Excerpts, excerpts_of
 from .lexical import LONGEST_QUERY, LexicalRetriever
+from .punctuation import Punctuation
 from .retriever import ReadQueries, Spans, place_to_fill
 from .terms import TokenMatches
 
@@ -36,10 +37,17 @@ class AttentionRetriever:
     ``lexical`` serves a sequence without an index, and finds a reply's rare tokens.
     """
 
-    def __init__(self, lexical: LexicalRetriever, layout: Layout, longest: int | None) -> None:
+    def __init__(
+        self,
+        lexical: LexicalRetriever,
+        punctuation: Punctuation,
+        layout: Layout,
+        longest: int | None,
+    ) -> None:
         """``longest`` is the number of positions that the model has, if it states one."""
         assert layout.recall is not None and layout.recall.index is not None
         self.lexical = lexical
+        self.punctuation = punctuation
         self.spec = layout.recall.index
         self.span_length = layout.recall.span
         self.message_ends = lexical.message_ends
@@ -55,7 +63,7 @@ class AttentionRetriever:
         index = sequence.index_for(self.spec)
         if index is None:
             return self.lexical.for_prompt(sequence, prompt, places, read)
-        asking = excerpts_of(prompt, self.message_ends, self.most_asking)
+        asking = excerpts_of(prompt, self.message_ends, self.punctuation, self.most_asking)
         end = self.question_start(prompt)
         found = self._search(sequence, prompt, asking, end=end, count=places, read=read)
         starts = self._with_question(found, sequence, prompt, places)
@@ -82,7 +90,9 @@ class AttentionRetriever:
         return attended or self.lexical.for_reply(sequence, token, places)
 
     def save(self, folder: Path) -> None:
-        self.lexical.save(folder)  # the heads are a part of the graph
+        """The heads need no file, since they are a part of the graph."""
+        self.lexical.save(folder)
+        self.punctuation.save(folder)
 
     def _search(
         self,
@@ -115,13 +125,14 @@ class AttentionRetriever:
     def _with_question(
         self, found: list[Found], sequence: Sequence, prompt: np.ndarray, places: int
     ) -> list[int]:
-        """Return the spans' starts, and that of a question which stands before the text.
+        """Return the spans' starts, and that of a question which is far from the prompt's end.
 
         Such a question has been evicted too, and the reply needs it. If it has found the best span
         it comes first. Otherwise it takes the last place, which a reply may give to another span.
         """
         starts = [span.start for span in found]
-        early = [span for span in found if span.asked_at < len(prompt) - TAIL]
+        recent_start = self.question_start(prompt) - self.num_recent
+        early = [span for span in found if span.asked_at < recent_start]
         if not early or places < 2 or early[0].asked_at < sequence.pinned:
             return starts
         question = max(early[0].asked_at - self.span_length // 2, sequence.num_leading)

@@ -5,8 +5,9 @@ of the attention that the retrieval heads would pay to the span, plus the worth 
 match in it, alone or with its predecessor. The root lets several tokens that agree outweigh one
 that is sure.
 
-It is not known which tokens are the question. But a question is short, and its tokens agree. So a
-span's score is the largest sum of the votes of any few neighbouring tokens, a *phrase*.
+Which tokens are the question is only guessed, by their weights. But a question is short, and its
+tokens agree. So a span's score is the largest weighted sum of the votes of any few neighbouring
+tokens, a *phrase*.
 
 An answer often stands just outside the span that matches its question. So the text on either side
 of the best span competes for the other places too.
@@ -25,7 +26,8 @@ from .terms import TokenMatches
 
 TILE = 2048  # tokens that are scored at a time, so that memory does not grow with the text
 CANDIDATES = 192  # spans that are kept from tile to tile, besides 16 for each one that is wanted
-PHRASE = 12
+PHRASE = 16
+LONGEST_PHRASE = 32  # with the tokens between that do not ask, such as those of a chat template
 PHRASE_STRIDE = 4
 MATCH_WEIGHT = 0.5  # the vote for a token that is unique in the text; full attention gives 1
 PAIR_WEIGHT = 0.7  # the same for two neighbouring tokens, such as a first and a last name
@@ -88,10 +90,7 @@ class AttentionSearch:
         self.usable = usable
         self.length = length
         self.stride = max(length // STRIDES, 1)
-        # [phrases, asking tokens]; the first phrase ends with the last token.
-        self.phrase_ends = asking.indices[::-PHRASE_STRIDE]
-        behind = self.phrase_ends[:, None] - asking.indices
-        self.phrases = ((behind >= 0) & (behind < PHRASE)).astype(np.float32)
+        self.phrases = _phrases(asking.indices)
 
     def best(self, count: int) -> list[Found]:
         """Return up to so many spans that do not overlap, the best first."""
@@ -119,7 +118,7 @@ class AttentionSearch:
             phrase, span = np.unravel_index(scores.argmax(), scores.shape)
             if scores[phrase, span] <= 0:
                 break
-            asked_at = int(self.phrase_ends[phrase]) - PHRASE // 2
+            asked_at = int(np.median(self.asking.indices[self.phrases[phrase] > 0]))
             chosen.append(Found(int(starts[span]), asked_at, float(scores[phrase, span])))
             is_free &= abs(starts - starts[span]) >= self.length
             weights *= 1 - (1 - ANSWERED) * votes[:, span] / favourite_votes
@@ -214,6 +213,14 @@ class AttentionSearch:
         distance = np.maximum(-past_start, past_start - self.length)
         factor = NEARBY_WEIGHT + (1 - NEARBY_WEIGHT) * np.minimum(distance / NEARBY, 1)
         return np.where(distance >= NEIGHBOURS, factor, 0).astype(np.float32)
+
+
+def _phrases(indices: np.ndarray) -> np.ndarray:
+    """Return [phrases, asking tokens]: 1 where a phrase has a token. The last phrase is first."""
+    ranks = np.arange(len(indices))
+    ends = ranks[::-PHRASE_STRIDE, None]
+    is_among_last = (ranks <= ends) & (ranks > ends - PHRASE)
+    return (is_among_last & (indices > indices[ends] - LONGEST_PHRASE)).astype(np.float32)
 
 
 def _tiles(length: int) -> Iterator[slice]:

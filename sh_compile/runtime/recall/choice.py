@@ -5,16 +5,23 @@ from collections.abc import Iterable
 from ...layout import Layout
 from .attention import AttentionRetriever
 from .lexical import LexicalRetriever
+from .punctuation import Punctuation
 from .retriever import Retriever
 from .simhash import SimHashTable
 
 
 def retriever_for(
-    layout: Layout, simhash: SimHashTable, message_ends: Iterable[int], longest: int | None
+    layout: Layout,
+    simhash: SimHashTable,
+    punctuation: Punctuation,
+    message_ends: Iterable[int],
+    longest: int | None,
 ) -> Retriever:
     """Search by attention if the model has retrieval heads, and else by ids alone.
 
     ``longest`` is the number of positions that the model has, if it states one.
     """
     lexical = LexicalRetriever(simhash, message_ends, layout)
-    return lexical if layout.index is None else AttentionRetriever(lexical, layout, longest)
+    if layout.index is None:
+        return lexical
+    return AttentionRetriever(lexical, punctuation, layout, longest)
