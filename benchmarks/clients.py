@@ -63,6 +63,7 @@ You may call these functions: {{ tools | tojson }}<|im_end|>
 PAGE = {"type": "object", "properties": {"page": {"type": "integer", "minimum": 0, "maximum": 999}}}
 TOOL = {"name": "read", "description": "Read a page.", "parameters": PAGE | {"required": ["page"]}}
 RESULT = 30  # tokens
+SETTLING = 0.1  # seconds, in which the idle server hands freed memory back
 CONTEXTS = [*range(20, 48), 700, 800]  # words; the last two are past a budget of 800 tokens
 
 
@@ -175,11 +176,13 @@ def agent(args: argparse.Namespace) -> None:
             result = tokenizer.decode(ids[turn * RESULT :][:RESULT])
             messages.append({"role": "assistant", "tool_calls": [call.to_dict()]})
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+            time.sleep(SETTLING)
+            memory = process.memory_info()
             print(
                 f"turn {turn + 1}: {last.usage.prompt_tokens} tokens, "
                 f"{last.usage.prompt_tokens_details.cached_tokens} cached, first token after "
                 f"{waits[-1]:.2f} s of CPU ({elapsed:.2f} s), "
-                f"{process.memory_info().rss / 1e6:.1f} MB",
+                f"{(memory.rss - memory.shared) / 1e6:.1f} MB besides mapped files",
                 flush=True,
             )
     print(f"the last turn's first token takes {waits[-1] / waits[9]:.2f} times the tenth's")

@@ -45,8 +45,9 @@ inline std::tuple<Tensor, Tensor, Tensor> fused_attention(
     Tensor query, Tensor query_positions, Tensors keys, Tensors values, OptionalTensors key_scales,
     OptionalTensors value_scales, Optional residuals, Optional outliers, Optional basis,
     Tensor key_positions, Optional bias, OptionalTensors tables, Optional tally, Optional weights,
-    Optional fade, std::string score, double scale, OptionalInt bits, OptionalInt window,
+    Optional fade, StringHandle score_text, double scale, OptionalInt bits, OptionalInt window,
     OptionalInt span, bool below_uniform, bool rotated) {
+  const std::string score = take_text(score_text);
   const int64_t B = query_positions.size(0), T = query_positions.size(1);
   const int64_t H = keys.empty() ? 0 : keys[0].size(1), S = key_positions.size(2);
   STD_TORCH_CHECK(H && S && query.size(1) >= H, "a head needs slots and queries");

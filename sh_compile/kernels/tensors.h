@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "slots.h"
@@ -25,6 +26,18 @@ inline void check_operand(const Tensor& x, Type type, Sizes sizes) {
   const auto given = x.sizes();
   const bool fits = std::equal(given.begin(), given.end(), sizes.begin(), sizes.end());
   STD_TORCH_CHECK(fits && x.scalar_type() == type, "an operand has the wrong type or shape");
+}
+
+// The text of a `str` operand, whose handle this frees. An operator must not ask for a std::string:
+// torch's conversion to one leaks a copy at every call (in 2.11 to 2.13 at least).
+inline std::string take_text(StringHandle handle) {
+  size_t length;
+  const char* characters;
+  TORCH_ERROR_CODE_CHECK(torch_string_length(handle, &length));
+  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &characters));
+  std::string text(characters, length);
+  TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
+  return text;
 }
 
 inline bool is_index(int64_t index, int64_t size) { return 0 <= index && index < size; }

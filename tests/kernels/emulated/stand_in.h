@@ -42,6 +42,7 @@ struct Array {
 }  // namespace stand_in
 
 using AtenTensorHandle = stand_in::Array*;
+using StringHandle = std::string*;
 
 namespace torch::stable {
 
@@ -83,6 +84,10 @@ inline void aoti_torch_empty_strided(
   *result = new stand_in::Array(stand_in::Type(type), {sizes, sizes + dims});
 }
 
+inline void torch_string_length(StringHandle text, size_t* length) { *length = text->size(); }
+inline void torch_string_c_str(StringHandle text, const char** data) { *data = text->c_str(); }
+inline void torch_delete_string(StringHandle text) { delete text; }
+
 namespace stand_in {
 
 using torch::stable::Tensor;
@@ -111,6 +116,8 @@ inline std::string read(Tag<std::string>) {
   read_bytes(text.data(), text.size());
   return text;
 }
+
+inline StringHandle read(Tag<StringHandle>) { return new std::string(read(Tag<std::string>{})); }
 
 inline Tensor read(Tag<Tensor>) {
   const Type type = Type(read_integer());
