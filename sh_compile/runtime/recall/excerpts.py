@@ -19,9 +19,10 @@ from .punctuation import Marks, Punctuation
 
 TAIL = 192  # so many last tokens may hold the question
 MARGIN = 48  # as may so many first ones, and so many on each side of the last long message's start
-# A question with a question mark is found so many times as far from those places.
-TAIL_REACH = 2
-MARGIN_REACH = 3
+# A question with a question mark is found further from those places.
+WIDE_TAIL = 384
+WIDE_MARGIN = 144
+READ_AT_EDGES = 512  # the middle of a longer message is skipped, so that its length costs no memory
 HEADER = 4  # about so many tokens at the start of a message name its role
 
 # A token's weight is 1, and a bonus for each sign. Signs fade over so many tokens, to 1/e.
@@ -67,25 +68,21 @@ def excerpts_of(
 ) -> Excerpts:
     """Return up to ``most`` tokens of a prompt that have ids, the likeliest if there are more."""
     ends = np.flatnonzero(np.isin(prompt, message_ends))
-    indices = np.arange(len(prompt))
-    from_end = len(prompt) - 1 - indices
     # The last long message is the one in which the tail begins.
     long_start = ends[ends < len(prompt) - TAIL].max(initial=-1) + 1
+    indices = _within_reach(prompt, long_start)
+    from_end = len(prompt) - 1 - indices
     from_start = np.minimum(indices, abs(indices - long_start))
-    within_reach = (from_end < TAIL_REACH * TAIL) | (from_start < MARGIN_REACH * MARGIN)
-    indices = indices[within_reach & (indices >= SINKS) & has_id(prompt)]
-    from_end = from_end[indices]
-    from_start = from_start[indices]
     signs = _signs_at(indices, prompt, ends, punctuation)
 
     closeness = PER_LINE_BREAK ** (signs.breaks_after + signs.later_messages)
-    closeness *= from_end < TAIL_REACH * TAIL
+    closeness *= from_end < WIDE_TAIL
     last_question = (closeness * signs.question).max(initial=0)
     late = _weights(signs, closeness, is_near=from_end < TAIL)
     late += LINE_START_BONUS * closeness * signs.line_start * (late > 0)
 
     closeness = PER_LINE_BREAK ** np.minimum(signs.breaks_before, signs.breaks_after)
-    closeness *= from_start < MARGIN_REACH * MARGIN
+    closeness *= from_start < WIDE_MARGIN
     early = _weights(signs, closeness, is_near=from_start < MARGIN)
     early *= BEFORE_TAIL * (1 - (1 - BEFORE_QUESTION) * last_question)
 
@@ -93,6 +90,18 @@ def excerpts_of(
     likeliest = np.argsort(weights, kind="stable")[-most:]
     kept = np.sort(likeliest[weights[likeliest] > LEAST_SHARE * weights.max(initial=0)])
     return Excerpts(indices[kept], weights[kept])
+
+
+def _within_reach(prompt: np.ndarray, long_start: int) -> np.ndarray:
+    """Return the indices of all tokens that may be a part of the question, ascending."""
+    ranges = [
+        np.arange(WIDE_MARGIN),
+        np.arange(long_start - WIDE_MARGIN + 1, long_start + WIDE_MARGIN),
+        np.arange(len(prompt) - WIDE_TAIL, len(prompt)),
+    ]
+    indices = np.unique(np.concatenate(ranges))
+    indices = indices[(indices >= SINKS) & (indices < len(prompt))]
+    return indices[has_id(prompt[indices])]
 
 
 def _weights(signs: Signs, closeness: np.ndarray, is_near: np.ndarray) -> np.ndarray:
@@ -110,8 +119,10 @@ def _signs_at(
     for start, stop, later_messages in _contents(len(prompt), ends):
         inside = slice(*np.searchsorted(indices, [start, stop]))
         if len(indices[inside]):
-            signs = _signs_in(punctuation.marks(prompt[start:stop]), later_messages)
-            found[:, inside] = [sign[indices[inside] - start] for sign in signs]
+            offsets = np.arange(min(READ_AT_EDGES, stop - start))
+            read = np.union1d(start + offsets, stop - 1 - offsets)
+            signs = _signs_in(punctuation.marks(prompt[read]), later_messages)
+            found[:, inside] = np.array(signs)[:, np.searchsorted(read, indices[inside])]
     return Signs(*found)
 
 

@@ -1,4 +1,4 @@
-"""Which token ids end a line, a sentence or a question. The search finds a prompt's question so."""
+"""Which token ids end a line, a sentence or a question. They show where a prompt asks."""
 
 from __future__ import annotations
 
