@@ -5,7 +5,6 @@ again. A ``Retriever`` chooses the spans, and the ``Recaller`` loads them.
 """
 
 from .choice import retriever_for
-from .excerpts import TAIL
 from .lexical import QUESTION
 from .punctuation import Punctuation
 from .recaller import Recaller
