@@ -53,7 +53,7 @@ def open_engine(folder: PathLike, manifest: Manifest, runner: Runner) -> tuple[E
         retriever = retriever_for(
             layout,
             SimHashTable(simhashes),
-            Punctuation.read(Path(folder), report.vocab_size),
+            Punctuation.read(Path(folder), manifest),
             manifest.message_ends or (),
             bounds.longest,
         )

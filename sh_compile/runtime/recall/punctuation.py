@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...layout.formats.manifest import PUNCTUATION
+from ...layout.formats.manifest import PUNCTUATION, Manifest
 from ..tokens import has_id
 
 # The Latin, full-width, Arabic, Greek and Ethiopic question marks.
@@ -51,9 +51,10 @@ class Punctuation:
         return cls(table)
 
     @classmethod
-    def read(cls, folder: Path, vocab_size: int) -> Punctuation:
-        path = folder / PUNCTUATION
-        return cls(np.fromfile(path, np.uint8)) if path.exists() else cls.of([], vocab_size)
+    def read(cls, folder: Path, manifest: Manifest) -> Punctuation:
+        if PUNCTUATION not in manifest.files:
+            return cls.of([], manifest.report.vocab_size)
+        return cls(np.fromfile(folder / PUNCTUATION, np.uint8))
 
     def save(self, folder: Path) -> None:
         if self.is_known:
