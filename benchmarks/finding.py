@@ -11,6 +11,7 @@ Each case leaves a line in benchmarks/results/finding, and is skipped if that is
 
 import argparse
 import functools
+import itertools
 import random
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,8 +23,6 @@ from questions import Question
 from recalling import Recalling, Results, add_model_arguments, mean_and_error
 
 from sh_compile.files import parse_json
-from sh_compile.runtime import Cache
-from sh_compile.runtime.recall import QUESTION
 
 REPLY_TOKENS = 24
 Case = tuple[str, Question, str]  # the row of the table, the question, and its shape
@@ -37,10 +36,9 @@ def cases_of(args: argparse.Namespace, model: Recalling) -> Iterator[Case]:
         return sorted(some, key=lambda question: question.document)
 
     if args.xquad:
-        for question in drawn(
-            list(questions.xquad(parse_json(args.xquad), args.part, model.count))
-        ):
-            for shape in questions.XQUAD_SHAPES:
+        asked = drawn(list(questions.xquad(parse_json(args.xquad), args.part, model.count)))
+        for shapes in questions.DOCUMENT_FIRST, questions.QUESTION_FIRST:
+            for question, shape in itertools.product(asked, shapes):
                 yield f"XQuAD, {shape}", question, shape
     if args.locomo:
         asked = list(questions.locomo(parse_json(args.locomo)["talks"], args.part))
@@ -52,17 +50,20 @@ def cases_of(args: argparse.Namespace, model: Recalling) -> Iterator[Case]:
 
 def measure(model: Recalling, question: Question, shape: str, part: Any) -> dict[str, Any]:
     text = model.render(questions.chat(question, shape, part, model.count))
-    encoded = model.tokenizer(text, return_offsets_mapping=True, add_special_tokens=False)
-    prompt = np.array(encoded["input_ids"])
-    starts, stops = np.array(encoded["offset_mapping"]).T - text.index(question.document)
+    prompt, offsets = model.encode(text)
+    starts, stops = offsets.T - text.index(question.document)
     evidence = [(stops > start) & (starts < stop) for start, stop in question.evidence]
 
-    # Prompts that begin with the same document share its prefill, which changes nothing.
-    cache = None
-    if shape not in ("first", "system"):
-        shared = int(np.searchsorted(starts, len(question.document))) - QUESTION
-        cache = prefilled(model, tuple(prompt[:shared].tolist())).clone()
-    reply = model.reply(prompt, REPLY_TOKENS, cache)
+    is_shared = shape in questions.DOCUMENT_FIRST
+    shared = np.searchsorted(starts, len(question.document)) if is_shared else 0
+    cache = model.ours.cache_for(prompt, shared)
+    ids = []
+    spans = []  # for each token, those that were back when it was chosen
+    for token in itertools.islice(model.ours.reply(cache, prompt), REPLY_TOKENS):
+        ids.append(token)
+        spans.append(cache.recalled[0])
+        if token == model.tokenizer.eos_token_id:
+            break
 
     def score(spans: list[tuple[int, int]]) -> float:
         is_back = np.zeros(len(prompt) + REPLY_TOKENS, bool)
@@ -71,14 +72,11 @@ def measure(model: Recalling, question: Question, shape: str, part: Any) -> dict
         shares = [is_back[: len(prompt)][tokens].mean() for tokens in evidence]
         return float(np.mean(shares) if question.kind else min(shares) == 1)
 
-    return {"at first": score(reply.first_spans), "at all": score(reply.spans), "text": reply.text}
-
-
-@functools.lru_cache(1)
-def prefilled(model: Recalling, ids: tuple[int, ...]) -> Cache:
-    cache = model.lm.new_cache()
-    model.lm.engine.feed(cache, [ids], np.ones((1, len(ids)), bool), keep=1)
-    return cache
+    return {
+        "at first": score(spans[0]),
+        "at all": score([span for back in spans for span in back]),
+        "text": model.tokenizer.decode(ids, skip_special_tokens=True),
+    }
 
 
 def main() -> None:

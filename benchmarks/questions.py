@@ -45,7 +45,9 @@ INSTRUCTIONS: dict[Part, list[str]] = {
         "Accuracy matters more than style, and nobody minds a short reply.",
     ],
 }
-XQUAD_SHAPES = "last", "then 30", "then 120", "first", "system"
+DOCUMENT_FIRST = "last", "then 30", "then 120"
+QUESTION_FIRST = "first", "system"
+XQUAD_SHAPES = DOCUMENT_FIRST + QUESTION_FIRST
 LOCOMO_SHAPES = "last", "then 120"
 
 

@@ -1,4 +1,4 @@
-"""What the benchmarks of recall share: the model, greedy replies, and resumable results."""
+"""What the benchmarks of recall share: the model, and resumable results."""
 
 import argparse
 import functools
@@ -6,17 +6,16 @@ import json
 import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from quality import SMOL
 from questions import Messages
+from repliers import BudgetedReplier, FullReplier
 
 import sh_compile
 from sh_compile.integrations.hub import load_model, load_tokenizer
-from sh_compile.integrations.model import BudgetedModel
-from sh_compile.runtime import Cache
 
 RESULTS = Path(__file__).resolve().parent / "results"
 
@@ -28,12 +27,6 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--part", choices=["tune", "report"], default="report")
 
 
-class Reply(NamedTuple):
-    text: str
-    first_spans: list[tuple[int, int]]  # those that were back when the reply began
-    spans: list[tuple[int, int]]  # all that were back at any time
-
-
 class Recalling:
     """A model with its full cache, and the same with a budget and no other option."""
 
@@ -41,12 +34,22 @@ class Recalling:
         self.args = args
         self.tokenizer = load_tokenizer(args.model)
         self.original = load_model(args.model, torch.float32)
+        self.positions = self.original.config.max_position_embeddings
 
     @functools.cached_property
-    def lm(self) -> BudgetedModel:
-        return sh_compile.transform(
-            self.original, self.args.budget, weight_bits=self.args.weight_bits
-        )
+    def full(self) -> FullReplier:
+        return FullReplier(self.original)
+
+    @functools.cached_property
+    def ours(self) -> BudgetedReplier:
+        args = self.args
+        lm = sh_compile.transform(self.original, args.budget, weight_bits=args.weight_bits)
+        return BudgetedReplier(lm)
+
+    def encode(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return a text's ids, and each token's start and stop in its characters."""
+        encoded = self.tokenizer(text, return_offsets_mapping=True, add_special_tokens=False)
+        return np.array(encoded["input_ids"]), np.array(encoded["offset_mapping"])
 
     def count(self, text: str) -> int:
         return len(self.tokenizer.encode(text, add_special_tokens=False))
@@ -58,33 +61,15 @@ class Recalling:
             messages, tokenize=False, add_generation_prompt=True
         )
 
-    def reply(self, prompt: np.ndarray, count: int, cache: Cache | None = None) -> Reply:
-        """Return our greedy reply of at most ``count`` tokens."""
-        engine = self.lm.engine
-        cache = engine.prepare(cache, [prompt])
-        ids = [int(engine.prefill(cache, [prompt]).argmax())]
-        first_spans = cache.recalled[0]
-        spans = set(first_spans)
-        while len(ids) < count and ids[-1] != self.tokenizer.eos_token_id:
-            ids.append(int(engine.decode(cache, [ids[-1]]).argmax()))
-            spans.update(cache.recalled[0])
-        text = self.tokenizer.decode(ids, skip_special_tokens=True)
-        return Reply(text, first_spans, sorted(spans))
-
-    def full_reply(self, prompt: np.ndarray, count: int) -> str:
-        """Return the original model's greedy reply."""
-        tokens = torch.from_numpy(prompt)[None]
-        ids = self.original.generate(
-            tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, do_sample=False
-        )
-        return self.tokenizer.decode(ids[0, len(prompt) :], skip_special_tokens=True)
-
 
 class Results:
     """A file with a line for each case that has been measured."""
 
-    def __init__(self, benchmark: str, args: argparse.Namespace) -> None:
-        name = f"{Path(args.model).name}.{args.budget}.{args.weight_bits or 32}.{args.part}.jsonl"
+    def __init__(
+        self, benchmark: str, args: argparse.Namespace, of_full_cache: bool = False
+    ) -> None:
+        setting = "full" if of_full_cache else f"{args.budget}.{args.weight_bits or 32}"
+        name = f"{Path(args.model).name}.{setting}.{args.part}.jsonl"
         self.path = RESULTS / benchmark / name
         self.path.parent.mkdir(parents=True, exist_ok=True)
         lines = self.path.read_text("utf-8").splitlines() if self.path.exists() else []

@@ -1,17 +1,17 @@
 """Made-up chats whose replies can be checked: each asks for something that stands far back.
 
-A task is a function from a random generator and some paragraphs of prose to one case. The three
-needle tasks have the form of RULER's (Hsieh et al., 2024), with words of our own.
+A task is a function from a random generator and some paragraphs of prose to a few cases, which
+ask about one document.
 """
 
+import hashlib
 import json
-import uuid
-from collections.abc import Callable
 from random import Random
 from typing import NamedTuple
 
 from questions import Messages
 
+PER_DOCUMENT = 5
 FIRST_NAMES = [
     "Anna",
     "Boris",
@@ -92,28 +92,6 @@ THINGS = [
     "loom",
     "mill",
 ]
-ADJECTIVES = [
-    "ancient",
-    "brave",
-    "calm",
-    "dusty",
-    "eager",
-    "faint",
-    "gentle",
-    "hollow",
-    "icy",
-    "jolly",
-    "keen",
-    "lofty",
-    "mellow",
-    "narrow",
-    "odd",
-    "proud",
-    "quiet",
-    "rusty",
-    "sturdy",
-    "tidy",
-]
 VERBS = ["load", "parse", "merge", "fetch", "store", "check"]
 ERRORS = [
     "ValueError",
@@ -123,6 +101,11 @@ ERRORS = [
     "TimeoutError",
     "IndexError",
     "RuntimeError",
+    "MemoryError",
+    "OverflowError",
+    "PermissionError",
+    "EOFError",
+    "BufferError",
 ]
 # A statement and a question about it, in German, French and Spanish.
 LANGUAGES = (
@@ -133,22 +116,27 @@ LANGUAGES = (
         "¿Cuál es el número de habitación de {name}?",
     ),
 )
-NOISE = "The grass is green. The sky is blue. The sun is yellow. Here we go. There and back again."
 
 
 class Case(NamedTuple):
     messages: Messages
     answers: list[str]  # a right reply holds each; they are scored one by one
+    shared: str  # the start of the first message, as far as other cases have it too
     reply_tokens: int = 40
     reply_prefix: str = ""
+
+    @property
+    def digest(self) -> str:
+        """A name that changes with the case, so that no result outlives it."""
+        return hashlib.sha256(json.dumps(self).encode()).hexdigest()[:16]
 
 
 def _people(random: Random, count: int) -> list[str]:
     return random.sample([f"{a} {b}" for a in FIRST_NAMES for b in LAST_NAMES], count)
 
 
-def _numbers(random: Random, count: int, digits: int = 4) -> list[str]:
-    return list(map(str, random.sample(range(10 ** (digits - 1), 10**digits), count)))
+def _numbers(random: Random, count: int) -> list[str]:
+    return list(map(str, random.sample(range(1000, 10000), count)))
 
 
 def _planted(random: Random, prose: list[str], facts: list[str]) -> str:
@@ -160,53 +148,66 @@ def _planted(random: Random, prose: list[str], facts: list[str]) -> str:
     return "\n\n".join(paragraphs)
 
 
-def _asking(text: str, question: str) -> Messages:
-    return [{"role": "user", "content": f"{text}\n\n{question}"}]
+def _asking(text: str, question: str, answers: list[str], reply_tokens: int = 40) -> Case:
+    return Case([{"role": "user", "content": f"{text}\n\n{question}"}], answers, text, reply_tokens)
 
 
-def six_items(random: Random, prose: list[str]) -> Case:
-    names = _people(random, 6)
-    numbers = _numbers(random, 6)
-    facts = [f"The extension of {a} is {b}." for a, b in zip(names, numbers, strict=True)]
-    question = f"List the extensions of {', '.join(names[:5])} and {names[5]}."
-    return Case(_asking(_planted(random, prose, facts), question), numbers, reply_tokens=110)
+def six_items(random: Random, prose: list[str]) -> list[Case]:
+    extensions = dict(zip(_people(random, 9), _numbers(random, 9), strict=True))
+    facts = [f"The extension of {name} is {number}." for name, number in extensions.items()]
+    text = _planted(random, prose, facts)
+    cases = []
+    for _ in range(PER_DOCUMENT):
+        names = random.sample(list(extensions), 6)
+        question = f"List the extensions of {', '.join(names[:5])} and {names[5]}."
+        cases.append(_asking(text, question, [extensions[x] for x in names], reply_tokens=110))
+    return cases
 
 
-def pronoun(random: Random, prose: list[str]) -> Case:
-    names = _people(random, 3)
-    things = random.sample(THINGS, 3)
-    cities = random.sample(CITIES, 3)
-    facts = [f"{a} repaired the {b}." for a, b in zip(names, things, strict=True)]
-    facts += [f"{a} was born in {b}." for a, b in zip(names, cities, strict=True)]
-    asked = random.randrange(3)
-    messages = _asking(_planted(random, prose, facts), f"Who repaired the {things[asked]}?")
-    messages.append({"role": "assistant", "content": facts[asked]})
-    messages.append({"role": "user", "content": "And where were they born?"})
-    return Case(messages, [cities[asked]])
+def pronoun(random: Random, prose: list[str]) -> list[Case]:
+    names = _people(random, PER_DOCUMENT)
+    things = random.sample(THINGS, PER_DOCUMENT)
+    cities = random.sample(CITIES, PER_DOCUMENT)
+    repairs = [f"{a} repaired the {b}." for a, b in zip(names, things, strict=True)]
+    births = [f"{a} was born in {b}." for a, b in zip(names, cities, strict=True)]
+    text = _planted(random, prose, random.sample(repairs + births, 2 * PER_DOCUMENT))
+    cases = []
+    for thing, repair, city in zip(things, repairs, cities, strict=True):
+        case = _asking(text, f"Who repaired the {thing}?", [city])
+        case.messages.append({"role": "assistant", "content": repair})
+        case.messages.append({"role": "user", "content": "And where were they born?"})
+        cases.append(case)
+    return cases
 
 
-def corrected(random: Random, prose: list[str]) -> Case:
-    thing = random.choice(THINGS)
-    old, new = _numbers(random, 2)
-    facts = [
-        f"The serial number of the {thing} is {old}.",
-        f"Correction: that was wrong. The correct serial number of the {thing} is {new}.",
+def corrected(random: Random, prose: list[str]) -> list[Case]:
+    things = random.sample(THINGS, PER_DOCUMENT)
+    numbers = iter(_numbers(random, 2 * PER_DOCUMENT))
+    facts = [f"The serial number of the {thing} is {next(numbers)}." for thing in things]
+    right = dict(zip(random.sample(things, PER_DOCUMENT), numbers, strict=True))
+    facts += [
+        f"Correction: the serial number of the {thing} was wrong. The correct one is {number}."
+        for thing, number in right.items()
     ]
-    question = f"What is the correct serial number of the {thing}?"
-    return Case(_asking(_planted(random, prose, facts), question), [new])
+    text = _planted(random, prose, facts)
+    return [
+        _asking(text, f"What is the correct serial number of the {thing}?", [right[thing]])
+        for thing in things
+    ]
 
 
-def code(random: Random, prose: list[str]) -> Case:
+def code(random: Random, prose: list[str]) -> list[Case]:
     names = random.sample([f"{verb}_{thing}" for verb in VERBS for thing in THINGS], 44)
-    errors = [random.choice(ERRORS) for _ in names]
-    functions = [
+    errors = {name: random.choice(ERRORS) for name in names}
+    text = "\n\n\n".join(
         f"def {name}(path, limit={random.randrange(100)}):\n    data = read(path)\n"
         f"    if len(data) > limit:\n        raise {error}(path)\n    return data"
-        for name, error in zip(names, errors, strict=True)
+        for name, error in errors.items()
+    )
+    return [
+        _asking(text, f"Which exception does the function {name} raise?", [errors[name]])
+        for name in random.sample(names[:32], PER_DOCUMENT)
     ]
-    asked = random.randrange(32)
-    question = f"Which exception does the function {names[asked]} raise?"
-    return Case(_asking("\n\n\n".join(functions), question), [errors[asked]], reply_tokens=60)
 
 
 def _records(random: Random, count: int) -> list[dict[str, str]]:
@@ -214,61 +215,36 @@ def _records(random: Random, count: int) -> list[dict[str, str]]:
     return [{"name": a, "extension": b, "city": random.choice(CITIES)} for a, b in columns]
 
 
-def csv_row(random: Random, prose: list[str]) -> Case:
+def _asking_for_extensions(
+    random: Random, text: str, records: list[dict[str, str]], question: str
+) -> list[Case]:
+    """Ask about some of the records, and none of the last quarter."""
+    return [
+        _asking(text, question.format(**record), [record["extension"]])
+        for record in random.sample(records[: len(records) * 3 // 4], PER_DOCUMENT)
+    ]
+
+
+def csv_row(random: Random, prose: list[str]) -> list[Case]:
     records = _records(random, 160)
     table = "\n".join(",".join(row) for row in [records[0], *(x.values() for x in records)])
-    asked = random.choice(records[:120])
-    return Case(_asking(table, f"What is the extension of {asked['name']}?"), [asked["extension"]])
+    return _asking_for_extensions(random, table, records, "What is the extension of {name}?")
 
 
-def json_record(random: Random, prose: list[str]) -> Case:
+def json_record(random: Random, prose: list[str]) -> list[Case]:
     records = _records(random, 80)
     text = "\n".join(map(json.dumps, records))
-    asked = random.choice(records[:60])
-    return Case(_asking(text, f"What is the extension of {asked['name']}?"), [asked["extension"]])
+    return _asking_for_extensions(random, text, records, "What is the extension of {name}?")
 
 
-def other_language(random: Random, prose: list[str]) -> Case:
+def other_language(random: Random, prose: list[str]) -> list[Case]:
     statement, question = random.choice(LANGUAGES)
     records = _records(random, 100)
     text = " ".join(statement.format(name=x["name"], number=x["extension"]) for x in records)
-    asked = random.choice(records[:75])
-    return Case(_asking(text, question.format(name=asked["name"])), [asked["extension"]])
-
-
-def needle(random: Random, kind: str, tokens: int, count: Callable[[str], int]) -> Case:
-    """Hide one line among noise (``single_1``), or among lines like it (``multikey_2``, ``_3``)."""
-    what = "uuid" if kind == "multikey_3" else "number"
-
-    def pair() -> tuple[str, str]:
-        if what == "uuid":
-            key, value = (str(uuid.UUID(int=random.getrandbits(128), version=4)) for _ in "kv")
-            return key, value
-        words = random.choice(ADJECTIVES), random.choice(LAST_NAMES).lower(), random.choice(THINGS)
-        return "-".join(words), _numbers(random, 1, digits=7)[0]
-
-    def line(key: str, value: str) -> str:
-        return f"One of the special magic {what}s for {key} is: {value}."
-
-    key, value = pair()
-    lines = []
-    while tokens > 200:  # which the instructions and the reply take
-        other_key, other_value = pair()
-        if other_key != key:
-            lines.append(NOISE if kind == "single_1" else line(other_key, other_value))
-            tokens -= count(lines[-1]) + 1
-    lines.insert(random.randrange(len(lines)), line(key, value))
-    content = (
-        f"A special magic {what} is hidden within the following text. Make sure to memorize it. "
-        f"I will quiz you about the {what} afterwards.\n" + "\n".join(lines) + "\n"
-        f"What is the special magic {what} for {key} mentioned in the provided text?"
-    )
-    prefix = f"The special magic {what} for {key} mentioned in the provided text is"
-    return Case([{"role": "user", "content": content}], [value], 48, prefix)
+    return _asking_for_extensions(random, text, records, question)
 
 
 TASKS = {
     task.__name__: task
     for task in (six_items, pronoun, corrected, code, csv_row, json_record, other_language)
 }
-NEEDLES = "single_1", "multikey_2", "multikey_3"
