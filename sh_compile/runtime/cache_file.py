@@ -3,6 +3,7 @@
 ``layout/formats/cache.py`` describes the file. Only a cache with recall saves its ids and index.
 """
 
+import itertools
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,7 +13,7 @@ from ..layout import Layout
 from ..layout.formats.cache import CACHE_FILE, IDS, INDEX, CacheHeader, StoredRow, read_cache_file
 from .device import Array, Device
 from .key_index import KeyIndex
-from .sequence import Sequence, recall_mismatch
+from .sequence import Sequence, Span, recall_mismatch
 from .storage import KVStorage
 from .tokens import NO_ID, TokenIds
 from .weights import Weights
@@ -75,12 +76,14 @@ def read_cache(
 
 
 def _stored_row(sequence: Sequence, index: KeyIndex | None) -> StoredRow:
+    biases = tuple(span.bias for span in sequence.recalled)
     return StoredRow(
         pinned=sequence.pinned,
         skipped=sequence.skipped,
-        recalled=sequence.recalled,
+        recalled=tuple(span.start for span in sequence.recalled),
         offset=sequence.rope_offset,
         indexed=bool(index),
+        biases=biases if any(biases) else (),
     )
 
 
@@ -97,7 +100,7 @@ def _sequences(
             pinned=row.pinned,
             rope_offset=row.offset,
             skipped=row.skipped,
-            recalled=row.recalled,
+            recalled=tuple(itertools.starmap(Span, row.spans)),
             index=index,
         )
         for ids, hashed, row, index in zip(

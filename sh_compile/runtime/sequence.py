@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,13 @@ from .encoder_kv import EncoderKV
 from .key_index import FetchFeatures, KeyIndex
 from .storage import KVStorage
 from .tokens import TokenIds, hash_tokens, shared_length
+
+
+class Span(NamedTuple):
+    """A run of a sequence's tokens that is recalled. All have the length ``layout.recall.span``."""
+
+    start: int  # its index in the text
+    bias: float = 0.0  # is added to every query's scores for its tokens
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,7 @@ class Sequence:
     rope_offset: int = 0  # added to the next token's rotary position, which an image may move
     encoder_kv: EncoderKV | None = None  # in an encoder-decoder
     skipped: int = 0  # the tokens that a restart at the position limit has left out of the cache
-    recalled: tuple[int, ...] = ()  # where each recalled span starts, in the order of their slots
+    recalled: tuple[Span, ...] = ()  # in the order of their slots
     index: KeyIndex | None = field(default=None, compare=False)  # by which recall searches
     last_logits: Array | None = field(default=None, compare=False)  # if a caller asked for them
     checkpoint: Checkpoint | None = field(default=None, compare=False)  # at a prefix of the text
@@ -98,7 +106,7 @@ class Sequence:
 
     def recalled_ranges(self, span_length: int) -> list[tuple[int, int]]:
         """Return the (start, stop) of the recalled spans in order, and join those that touch."""
-        return join_ranges((start, start + span_length) for start in self.recalled)
+        return join_ranges((span.start, span.start + span_length) for span in self.recalled)
 
     def extended(self, tokens: np.ndarray, features: Features | None = None) -> Sequence:
         """Return the sequence after a step has added new tokens to it."""

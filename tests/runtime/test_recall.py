@@ -98,7 +98,7 @@ def test_recalled_slots_hold_what_the_original_makes_of_the_spans_alone(name):
     tokens = asking(200, 50)
     cache = lm(tokens, cache=lm.new_cache(pin=9)).cache
     lm.recall(cache, tokens[:, -6:])
-    starts = cache.sequences[0].recalled
+    starts = [span.start for span in cache.sequences[0].recalled]
     span = lm.engine.layout.recall.span
     in_order = [i for start in sorted(starts) for i in range(start, start + span)]
     slots = [9 + starts.index(start) * span + i for start in sorted(starts) for i in range(span)]

@@ -43,7 +43,7 @@ def test_the_policy_chooses_what_gives_way_to_spans_and_later_tokens_find_their_
     engine.feed(cache, tokens[:, length:], np.ones((1, 20), bool), keep=1)
 
     sequence = cache.sequences[0]
-    spans = [tokens[0, start : start + 12] for start in sequence.recalled]
+    spans = [tokens[0, start : start + 12] for start, _ in sequence.recalled]
     slots = cache.state["g0_keys"][0, 0, :, 0][cache.positions(0)[0, 0] >= 0]
     leading, recalled, newest = np.split(slots, np.cumsum([max(pin, 4), 12 * len(spans)]))
     assert leading[:pin].tolist() == tokens[0, :pin].tolist()
@@ -104,7 +104,7 @@ def after_embeddings(lm):
 def test_text_after_embeddings_is_recalled_but_cannot_restart_or_be_cropped(tmp_path):
     lm = by_default("llama", 60)
     cache = after_embeddings(lm)
-    assert is_back(cache, 50, 54) and min(cache.sequences[0].recalled) >= 20
+    assert is_back(cache, 50, 54) and min(cache.sequences[0].recalled).start >= 20
     with pytest.raises(ValueError, match="have no ids"):
         cache.crop(100)
     with pytest.warns(UserWarning, match="256 positions"):

@@ -2,7 +2,8 @@
 
 Version 2 adds pins, recall and offsets. With recall, the tensor ``ids`` has the rows' tokens, one
 row after the other. In version 3 it may hold -1, for a token whose id is not known. Version 4 adds
-the tensor ``index``: the bytes of recall's index, for each row that is ``indexed``.
+the tensor ``index``: the bytes of recall's index, for each row that is ``indexed``. Version 5 adds
+the ``biases`` of a row's spans.
 """
 
 import json
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import safetensors
-from pydantic import Field, Json, NonNegativeInt
+from pydantic import Field, FiniteFloat, Json, NonNegativeInt
 
 from ...files import FileKind, PathLike
 from ..fingerprint import LogitFingerprint
@@ -26,18 +27,27 @@ INDEX = "index"
 
 
 class StoredRow(Schema):
-    """The fields of a ``runtime.Sequence`` of the same names. ``offset`` is its ``rope_offset``."""
+    """The fields of a ``runtime.Sequence`` of the same names. ``offset`` is its ``rope_offset``.
+
+    ``recalled`` has the spans' starts, and ``biases`` has their biases unless all are 0.
+    """
 
     pinned: NonNegativeInt
     skipped: NonNegativeInt
     recalled: tuple[NonNegativeInt, ...]
     offset: int = Field(default=0, exclude_if=lambda value: not value)
     indexed: bool = Field(default=False, exclude_if=lambda value: not value)
+    biases: tuple[FiniteFloat, ...] = Field(default=(), exclude_if=lambda value: not value)
+
+    @property
+    def spans(self) -> list[tuple[int, float]]:
+        """The start and the bias of each span."""
+        return list(zip(self.recalled, self.biases or [0.0] * len(self.recalled), strict=True))
 
 
 class CacheHeader(Format):
     NAME = "sh_compile.cache"
-    VERSION = 4
+    VERSION = 5
 
     model: str  # the fingerprint of the weights
     behaviour: Json[LogitFingerprint] | None = added()
@@ -73,6 +83,8 @@ class CacheHeader(Format):
 
     @property
     def version(self) -> int:
+        if any(row.biases for row in self.each_row):
+            return 5
         if self.has_index:
             return 4
         if self.lacks_ids:

@@ -9,32 +9,24 @@ from pathlib import Path
 import numpy as np
 
 from ...layout import Layout
-from ..key_index import KeyIndex
-from ..sequence import Sequence
+from ..sequence import Sequence, Span
 from ..tokens import has_id
 from .attention_search import AttentionSearch, Found, attention_to
-from .excerpts import Excerpts, excerpts_of
+from .emphasis import emphasized
+from .excerpts import QUESTION_WEIGHT, Excerpts, excerpts_of
 from .lexical import LONGEST_QUERY, LexicalRetriever
 from .punctuation import Punctuation
 from .retriever import ReadQueries, Spans, place_to_fill
 from .terms import TokenMatches
+from .wanted import attended_spot, missing_tokens, named_spot
 
-# A reply gets a span if its last token gives this share of its attention to one spot that is not in
-# the cache. A spot is the tokens within SPOT of the one that draws most.
-LEAST_ATTENTION = 0.25
-SPOT = 4
-# Less will do if the reply ends in the tokens that lead up to the spot, as a list's next item does.
-# Other faint attention is common in free prose, and each span costs several decode steps.
-LEAD = 3
-LEAST_ATTENTION_AFTER_LEAD = 0.05
-LOOKAHEAD = 6  # the reply is likely to copy so many tokens after a spot, so they must be back too
 TOKENS_PER_STEP = 4096  # a longer index is searched only every few steps, so a step costs no more
 
 
 class AttentionRetriever:
     """A ``Retriever`` that searches the index with the model's own queries.
 
-    ``lexical`` serves a sequence without an index, and finds a reply's rare tokens.
+    ``lexical`` serves a sequence without an index, and the steps that do not search a long one.
     """
 
     def __init__(
@@ -66,8 +58,8 @@ class AttentionRetriever:
         asking = excerpts_of(prompt, self.message_ends, self.punctuation, self.most_asking)
         end = self.question_start(prompt)
         found = self._search(sequence, prompt, asking, end=end, count=places, read=read)
-        starts = self._with_question(found, sequence, prompt, places)
-        return dict(enumerate(starts[:places]))
+        spans = self._with_question(found, sequence, prompt, places)
+        return dict(enumerate(spans[:places]))
 
     def for_query(
         self, sequence: Sequence, query: np.ndarray, places: int, read: ReadQueries
@@ -76,18 +68,26 @@ class AttentionRetriever:
             return self.lexical.for_query(sequence, query, places, read)
         prompt = np.concatenate([sequence.ids.array, query])
         indices = np.arange(sequence.seen, len(prompt))[-min(LONGEST_QUERY, self.most_asking) :]
-        asking = Excerpts(indices, np.ones(len(indices), np.float32))
+        asking = Excerpts(indices, np.full(len(indices), QUESTION_WEIGHT, np.float32))
         found = self._search(sequence, prompt, asking, end=sequence.seen, count=places, read=read)
-        return {place: span.start for place, span in enumerate(found)}
+        return dict(enumerate(emphasized(found, prompt, self.span_length)))
 
     def for_reply(self, sequence: Sequence, token: int, places: int) -> Spans:
         index = sequence.index_for(self.spec)
         if index is None or not len(index.newest_queries):
             return self.lexical.for_reply(sequence, token, places)
-        if sequence.seen % (1 + sequence.seen // TOKENS_PER_STEP):
+        end = sequence.seen - self.num_recent
+        if end - sequence.num_leading < self.span_length:
+            return {}
+        is_missing = missing_tokens(sequence, end, self.span_length)
+        spot = named_spot(sequence, token, is_missing)
+        if spot is None and sequence.seen % (1 + sequence.seen // TOKENS_PER_STEP):
             return self.lexical.for_reply(sequence, token, places)
-        attended = self._attended_span(sequence, index, places)
-        return attended or self.lexical.for_reply(sequence, token, places)
+
+        attention = attention_to(index, index.newest_queries[-1])
+        if spot is None:
+            spot = attended_spot(sequence, attention, is_missing)
+        return {} if spot is None else self._span_for(spot, sequence, attention, places)
 
     def save(self, folder: Path) -> None:
         """The heads need no file, since they are a part of the graph."""
@@ -124,46 +124,31 @@ class AttentionRetriever:
 
     def _with_question(
         self, found: list[Found], sequence: Sequence, prompt: np.ndarray, places: int
-    ) -> list[int]:
-        """Return the spans' starts, and that of a question which is far from the prompt's end.
+    ) -> list[Span]:
+        """Return the spans, and one for a question which is far from the prompt's end.
 
         Such a question has been evicted too, and the reply needs it. If it has found the best span
         it comes first. Otherwise it takes the last place, which a reply may give to another span.
         """
-        starts = [span.start for span in found]
+        spans = emphasized(found, prompt, self.span_length)
         recent_start = self.question_start(prompt) - self.num_recent
         early = [span for span in found if span.asked_at < recent_start]
         if not early or places < 2 or early[0].asked_at < sequence.pinned:
-            return starts
+            return spans
         question = max(early[0].asked_at - self.span_length // 2, sequence.num_leading)
-        is_chosen = any(abs(start - question) <= self.span_length // 4 for start in starts)
+        is_chosen = any(abs(span.start - question) <= self.span_length // 4 for span in spans)
         if is_chosen or not has_id(prompt[question : question + self.span_length]).all():
-            return starts
-        starts.insert(0 if early[0] is found[0] else places - 1, question)
-        return starts
+            return spans
+        spans.insert(0 if early[0] is found[0] else places - 1, Span(question))
+        return spans
 
-    def _attended_span(self, sequence: Sequence, index: KeyIndex, places: int) -> Spans:
-        """Return a span for the spot that the reply's last token looks at, if that is not back."""
-        end = sequence.seen - self.num_recent
-        if end - sequence.num_leading < self.span_length:
-            return {}
-        attention = attention_to(index, index.newest_queries[-1])
-        missed = attention[:end].copy()
-        missed[: sequence.num_leading] = 0
-        for start, stop in sequence.recalled_ranges(self.span_length):
-            missed[start : stop - LOOKAHEAD] = 0
-        spot = int(missed.argmax())
-        ids = sequence.ids.array
-        follows_lead = np.array_equal(ids[spot - LEAD : spot], ids[-LEAD:])
-        least = LEAST_ATTENTION_AFTER_LEAD if follows_lead else LEAST_ATTENTION
-        if missed[max(spot - SPOT, 0) : spot + SPOT + 1].sum() < least:
-            return {}
-
+    def _span_for(self, spot: int, sequence: Sequence, attention: np.ndarray, places: int) -> Spans:
+        """Return a span that holds a spot, for the place whose span draws the least attention."""
         start = max(spot - self.span_length // 4, sequence.num_leading)
         start = min(start, sequence.seen - self.span_length)
-        if start in sequence.recalled:
+        if any(span.start == start for span in sequence.recalled):
             return {}
-        if not has_id(ids[start : start + self.span_length]).all():
+        if not has_id(sequence.ids.array[start : start + self.span_length]).all():
             return {}
-        drawn = [attention[old : old + self.span_length].sum() for old in sequence.recalled]
-        return {place_to_fill(drawn, places): start}
+        drawn = [attention[old.start :][: self.span_length].sum() for old in sequence.recalled]
+        return {place_to_fill(drawn, places): Span(start)}

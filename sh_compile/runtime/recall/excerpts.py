@@ -27,6 +27,7 @@ HEADER = 4  # about so many tokens at the start of a message name its role
 
 # A token's weight is 1, and a bonus for each sign. Signs fade over so many tokens, to 1/e.
 QUESTION_BONUS = 8  # for leading up to a question mark
+QUESTION_WEIGHT = 1 + QUESTION_BONUS  # of a token that is known to be a part of the question
 SHORT_LINE_BONUS = 2.5
 SHORT_LINE = 40
 LINE_START_BONUS = 2.5  # in the tail, where instructions may follow on the question's line

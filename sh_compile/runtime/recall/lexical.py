@@ -12,7 +12,7 @@ import numpy as np
 
 from ...layout import Layout
 from ...layout.formats.manifest import SIMHASHES
-from ..sequence import Sequence
+from ..sequence import Sequence, Span
 from ..tokens import has_id
 from .retriever import ReadQueries, Spans, place_to_fill
 from .search import Search
@@ -66,13 +66,13 @@ class LexicalRetriever:
             return {}
 
         start = sequence.num_leading + best[0]
-        starts = np.array([start, *sequence.recalled])
+        starts = np.array([start, *(span.start for span in sequence.recalled)])
         score, *scores_of_recalled = search.scores(
             ids[starts[:, None] + np.arange(self.span_length)]
         )
         if score < max(LEAST_SCORE, MARGIN * max(scores_of_recalled, default=0)):
             return {}
-        return {place_to_fill(scores_of_recalled, places): start}
+        return {place_to_fill(scores_of_recalled, places): Span(start)}
 
     def save(self, folder: Path) -> None:
         self.simhash.simhashes.tofile(folder / SIMHASHES)
@@ -81,7 +81,7 @@ class LexicalRetriever:
         search = self._search(sequence, query, end)
         if search is None:
             return {}
-        return dict(enumerate(sequence.num_leading + start for start in search.best(places)))
+        return dict(enumerate(Span(sequence.num_leading + start) for start in search.best(places)))
 
     def _search(self, sequence: Sequence, query: np.ndarray, end: int) -> Search | None:
         """Search the text after the leading tokens, up to ``end``. Return None if no span fits."""

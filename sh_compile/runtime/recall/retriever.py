@@ -6,11 +6,11 @@ from typing import Protocol
 
 import numpy as np
 
-from ..sequence import Sequence
+from ..sequence import Sequence, Span
 
-# A sequence has a few places for spans, numbered from 0, and filled in that order. This maps a
-# place to the index in the text at which the span for it starts. Other places stay as they are.
-Spans = Mapping[int, int]
+# A sequence has a few places for spans, numbered from 0, and filled in that order. This maps some
+# places to their new spans. The others stay as they are.
+Spans = Mapping[int, Span]
 # Runs the model on some ids, apart from the cache, and returns the queries of its retrieval heads.
 ReadQueries = Callable[[np.ndarray], np.ndarray]
 

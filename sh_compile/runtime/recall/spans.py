@@ -13,7 +13,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...layout import SINKS, Layout
+from ...layout import SINKS, Layout, Role
 from ..cache import Cache
 from ..executor import Executor
 from ..sequence import Features, Sequence
@@ -35,11 +35,13 @@ def load_spans(executor: Executor, cache: Cache, spans_by_row: Mapping[int, Span
     sequences = [cache.sequences[row] for row in spans_by_row]
     texts = []
     slots = []
+    biases = []
     for sequence, spans in zip(sequences, spans_by_row.values(), strict=True):
         places = np.array(sorted(spans, key=spans.__getitem__))  # in the order of the text
-        starts = np.array([spans[place] for place in places])
+        starts = np.array([spans[place].start for place in places])
         texts.append(sequence.ids.array[starts[:, None] + np.arange(length)].ravel())
         slots.append((sequence.num_leading + length * places[:, None] + np.arange(length)).ravel())
+        biases.append(np.array([spans[place].bias for place in places], np.float32).repeat(length))
 
     with cache.updating(), executor.runner.running():
         scratch = _prefill_apart(executor, cache, sequences, texts)
@@ -53,7 +55,9 @@ def load_spans(executor: Executor, cache: Cache, spans_by_row: Mapping[int, Span
                 start=sequence.num_leading + length * len(sequence.recalled),
                 count=length * (len(by_place) - len(sequence.recalled)),
             )
-            _copy_slots(scratch, source, cache, target=row, slots=slots[source])
+            _copy_slots(
+                scratch, source, cache, target=row, slots=slots[source], biases=biases[source]
+            )
             recalled = tuple(by_place[place] for place in range(len(by_place)))
             cache.update_sequence(row, recalled=recalled)
 
@@ -114,10 +118,16 @@ def _rope_offset(sequence: Sequence, start: int) -> int:
     return max(sequence.rope_offset, SINKS - start)
 
 
-def _copy_slots(scratch: Cache, source: int, cache: Cache, target: int, slots: np.ndarray) -> None:
-    """Copy what follows the sinks in a row of ``scratch`` to these slots of a row of ``cache``."""
+def _copy_slots(
+    scratch: Cache, source: int, cache: Cache, *, target: int, slots: np.ndarray, biases: np.ndarray
+) -> None:
+    """Copy what follows the sinks in a row of ``scratch`` to these slots of a row of ``cache``.
+
+    The slots get their ``biases`` if the policy keeps any.
+    """
     sequence = cache.sequences[target]
     index = cache.device.array(slots)
+    bias = cache.device.array(biases)
     for group in cache.layout.groups:
         # In a plan, a head with a large budget may still hold the whole text.
         holds_everything = sequence.num_cached < group.slots and not sequence.skipped
@@ -125,4 +135,6 @@ def _copy_slots(scratch: Cache, source: int, cache: Cache, target: int, slots: n
             continue
         for tensor in group.tensors:
             computed = scratch.state[tensor.name][source, :, SINKS : SINKS + len(slots)]
+            if tensor.role is Role.BIAS:
+                computed += bias
             cache.state[tensor.name][target][:, index] = computed
