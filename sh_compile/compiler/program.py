@@ -133,7 +133,7 @@ class Program:
         is_encoder_decoder = bool(facts(self.step).optional_io.sources)
         recall = plan_recall(settings.recall, layout, self.bounds.longest, is_encoder_decoder)
         heads = self.retrieval_heads if recall.brings_spans_back else None
-        punctuation = Punctuation.of(token_texts() if heads else [], self.bounds.vocab_size)
+        punctuation = self._punctuation(token_texts() if heads else [])
         recall = recall.searching_by(heads.spec if heads else None, punctuation.is_known)
         layout = replace(layout, recall=recall.sizes)
         # Quantization would hide an error, so a quantized cache is verified unquantized.
@@ -181,6 +181,13 @@ class Program:
             watch=self.watch,
         )
         return graph, engine
+
+    def _punctuation(self, texts: Iterable[str]) -> Punctuation:
+        """All ranks must choose the same spans, although only some may have found the tokenizer."""
+        own = Punctuation.of(texts, self.bounds.vocab_size)
+        if self.share is None:
+            return own
+        return max(self.share.ranks.gather([own]), key=lambda each: each.is_known)
 
     def _retriever(self, layout: Layout, punctuation: Punctuation) -> Retriever | None:
         if layout.recall is None:

@@ -21,6 +21,7 @@ import sh_compile
 from sh_compile import Plan
 from sh_compile.cli import main
 from sh_compile.cli.tensor_parallel import AllRanks
+from sh_compile.integrations import factory
 from sh_compile.passes.ir.graphs import find
 from sh_compile.passes.shard.shard_blocks import ALL_REDUCE
 from .. import copier, models, zoo
@@ -126,6 +127,13 @@ def check_retrieval_heads(mesh, folder):
         assert torch.equal(reply, text[110:130])
 
 
+def check_a_tokenizer_on_one_rank(mesh, folder):
+    texts = ["?"] if mesh.get_local_rank() == 1 else []
+    with mock.patch.object(factory, "token_texts", return_value=texts):
+        lm = sh_compile.transform(copier.Copier(), 160, mesh=mesh, backend="eager")
+    assert lm.engine.recaller.retriever.punctuation.is_known
+
+
 def check_indexers(mesh, folder):
     """Each rank rates the slots of its own heads."""
     sharded, single = both(zoo.build("qwen4_text").double(), mesh)
@@ -204,7 +212,14 @@ def test_on_two_ranks(check, outcomes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "check", [check_quantized_weights, check_recall, check_retrieval_heads, check_indexers]
+    "check",
+    [
+        check_quantized_weights,
+        check_recall,
+        check_retrieval_heads,
+        check_a_tokenizer_on_one_rank,
+        check_indexers,
+    ],
 )
 def test_another_feature_on_two_ranks(check, tmp_path):
     run_on_two_ranks(tmp_path, [check])
