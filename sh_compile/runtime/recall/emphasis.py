@@ -20,7 +20,7 @@ LARGEST_BIAS = 1.25
 SURE_SCORE = 30  # most questions about a text score more; other requests score under half of it
 LEAST_SHARE = 0.5  # of the best score, or of a sure one; from there the bias rises
 # A span is among like rows if this share of its pairs of tokens recur within so many spans' lengths
-# of it. In prose the share is about 0.15, and in tables 0.5 to 0.8.
+# of it. The share is about 0.15 in a novel, 0.3 in WikiText, and 0.5 to 0.8 in tables.
 LEAST_RECURRING = 0.4
 REACH = 2
 
