@@ -59,11 +59,9 @@ def measure(model: Recalling, question: Question, shape: str, part: Any) -> dict
     cache = model.ours.cache_for(prompt, shared)
     ids = []
     spans = []  # for each token, those that were back when it was chosen
-    for token in itertools.islice(model.ours.reply(cache, prompt), REPLY_TOKENS):
+    for token in model.ours.reply(cache, prompt, REPLY_TOKENS):
         ids.append(token)
         spans.append(cache.recalled[0])
-        if token == model.tokenizer.eos_token_id:
-            break
 
     def score(spans: list[tuple[int, int]]) -> float:
         is_back = np.zeros(len(prompt) + REPLY_TOKENS, bool)

@@ -38,13 +38,13 @@ class Recalling:
 
     @functools.cached_property
     def full(self) -> FullReplier:
-        return FullReplier(self.original)
+        return FullReplier(self.original, self.tokenizer.eos_token_id)
 
     @functools.cached_property
     def ours(self) -> BudgetedReplier:
         args = self.args
         lm = sh_compile.transform(self.original, args.budget, weight_bits=args.weight_bits)
-        return BudgetedReplier(lm)
+        return BudgetedReplier(lm, self.tokenizer.eos_token_id)
 
     def encode(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         """Return a text's ids, and each token's start and stop in its characters."""

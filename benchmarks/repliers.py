@@ -5,6 +5,7 @@ Prompts that begin alike share that prefill, which changes nothing but rounding.
 
 import abc
 import copy
+import itertools
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
@@ -22,7 +23,8 @@ AnyCache = TypeVar("AnyCache")
 class Replier(abc.ABC, Generic[AnyCache]):
     """A model that keeps the cache of the last prefix."""
 
-    def __init__(self) -> None:
+    def __init__(self, end_token: int) -> None:
+        self.end_token = end_token
         self._prefix = np.empty(0, np.int64)
         self._prefix_cache = self._new_cache()
 
@@ -37,8 +39,15 @@ class Replier(abc.ABC, Generic[AnyCache]):
             self._prefix = prefix
         return self._copy(self._prefix_cache)
 
+    def reply(self, cache: AnyCache, prompt: np.ndarray, longest: int) -> Iterator[int]:
+        """Yield the tokens of the greedy reply, with the one that ends it."""
+        for token in itertools.islice(self._likeliest(cache, prompt), longest):
+            yield token
+            if token == self.end_token:
+                return
+
     @abc.abstractmethod
-    def reply(self, cache: AnyCache, prompt: np.ndarray) -> Iterator[int]:
+    def _likeliest(self, cache: AnyCache, prompt: np.ndarray) -> Iterator[int]:
         """Yield the likeliest token after a prompt, and after that one, without end."""
 
     @abc.abstractmethod
@@ -52,11 +61,11 @@ class Replier(abc.ABC, Generic[AnyCache]):
 
 
 class FullReplier(Replier[DynamicCache]):
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, end_token: int) -> None:
         self.model = model
-        super().__init__()
+        super().__init__(end_token)
 
-    def reply(self, cache: DynamicCache, prompt: np.ndarray) -> Iterator[int]:
+    def _likeliest(self, cache: DynamicCache, prompt: np.ndarray) -> Iterator[int]:
         ids = prompt[cache.get_seq_length() :]
         while True:
             token = int(self._feed(cache, ids).argmax())
@@ -76,11 +85,11 @@ class FullReplier(Replier[DynamicCache]):
 
 
 class BudgetedReplier(Replier[Cache]):
-    def __init__(self, lm: BudgetedModel) -> None:
+    def __init__(self, lm: BudgetedModel, end_token: int) -> None:
         self.engine = lm.engine
-        super().__init__()
+        super().__init__(end_token)
 
-    def reply(self, cache: Cache, prompt: np.ndarray) -> Iterator[int]:
+    def _likeliest(self, cache: Cache, prompt: np.ndarray) -> Iterator[int]:
         logits = self.engine.prefill(self.engine.prepare(cache, [prompt]), [prompt])
         while True:
             token = int(logits.argmax())

@@ -11,7 +11,6 @@ Each reply leaves a line in benchmarks/results/replies, and is skipped if that i
 
 import argparse
 import functools
-import itertools
 import random
 import textwrap
 
@@ -59,12 +58,11 @@ def reply_to(case: Case, model: Recalling, side: str) -> str:
         return ""
     replier = model.full if side == "full" else model.ours
     shared = np.searchsorted(offsets[:, 0], text.index(case.shared) + len(case.shared))
-    tokens = replier.reply(replier.cache_for(prompt, shared), prompt)
     ids = []
-    for token in itertools.islice(tokens, case.reply_tokens):
+    for token in replier.reply(replier.cache_for(prompt, shared), prompt, case.reply_tokens):
         ids.append(token)
         reply = model.tokenizer.decode(ids, skip_special_tokens=True)
-        if token == model.tokenizer.eos_token_id or all(answers_in(reply, case)):
+        if all(answers_in(reply, case)):
             break
     return reply
 
