@@ -208,7 +208,7 @@ def _from_original(args: Namespace) -> tuple[PreTrainedModel, list[Candidate]]:
     candidates = []
     with stage("Inserting the caches and verifying") as advance:
         for (budget, policy, _), options in zip(grid, all_options, strict=True):
-            lm = build_model(program, options)
+            lm = build_model(program, options, trust_remote_code=args.trust_remote_code)
             if isinstance(budget, list):
                 label = ":".join(map(str, budget))
             else:

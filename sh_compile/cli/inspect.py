@@ -33,7 +33,7 @@ def run(args: Namespace) -> None:
         check_distinct([args.plot], [args.text])
     text = args.text and read_text(args.text)
     program = analyse_original(args.model, load_options(args))
-    lm = build_model(program, options)
+    lm = build_model(program, options, trust_remote_code=args.trust_remote_code)
     content = lm.report.to_dict()
     sections = [str(lm.report)]
 

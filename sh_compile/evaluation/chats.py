@@ -43,7 +43,7 @@ GREEDY_SETTINGS = (
 
 
 @dataclass(frozen=True)
-class Span:
+class RecalledText:
     """Evicted text that came back."""
 
     start: int  # in the tokens of the prompt and the reply
@@ -60,7 +60,7 @@ class BudgetedReply:
     same: bool | None  # whether it has the full cache's tokens; None if either has no reply
     shared_tokens: int | None  # how many first tokens the two replies have in common
     evicted: int  # tokens of the prompt and the reply that the cache had no slots for
-    recalled: list[Span]
+    recalled: list[RecalledText]
 
 
 @dataclass(frozen=True)
@@ -199,7 +199,7 @@ class ChatComparison:
             shared_tokens=None if full is None else shared_length(reply.ids, full),
             evicted=reply.evicted,
             recalled=[
-                Span(start, stop, self.tokenizer.decode(all_ids[start:stop], special=True))
+                RecalledText(start, stop, self.tokenizer.decode(all_ids[start:stop], special=True))
                 for start, stop in reply.recalled
             ],
         )

@@ -25,16 +25,20 @@ def build_model(
     options: CompileOptions,
     repack: bool = False,
     subfolders: tuple[str, ...] = ("",),
+    *,
+    trust_remote_code: bool = False,
 ) -> BudgetedModel:
     """Give a model a cache with these options, and return what ``sh_compile.transform`` returns.
 
     ``program`` is the model as verified graphs, still without a cache. With ``repack``, the result
     has its own copies of those weights that are faster in another layout. ``subfolders`` are those
-    of the model's folder or repository that it may have come from.
+    of the model's folder or repository that it may have come from. Recall reads the tokenizer
+    there, whose own code runs only with ``trust_remote_code``.
     """
     description = program.model.description
     name = description.config.name_or_path
-    compiled = program.build(options, functools.partial(token_texts, name, subfolders[0]), repack)
+    read_texts = functools.partial(token_texts, name, subfolders[0], trust_remote_code)
+    compiled = program.build(options, read_texts, repack)
     lm = wrap_engine(
         compiled.engine,
         compiled.report,

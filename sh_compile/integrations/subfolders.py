@@ -5,6 +5,7 @@ several checkpoints, the model's is the one that has its weights. If its weights
 seen, as after ``cache_dir=``, it may be any checkpoint of the repository.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
@@ -56,13 +57,13 @@ def own_tokenizer(name: str, subfolders: Sequence[str]) -> Any:
     return first
 
 
-def token_texts(name: str, subfolder: str) -> list[str]:
+def token_texts(name: str, subfolder: str, trust_remote_code: bool = False) -> list[str]:
     """Return the text of each id in a model's tokenizer, or none if that is nowhere to be found.
 
     The hub is asked only for a tokenizer that is not on disk, since offline that is a long wait.
     """
-    on_disk = _tokenizer_of(name, subfolder, local_files_only=True)
-    tokenizer = on_disk or _tokenizer_of(name, subfolder)
+    find = functools.partial(_tokenizer_of, name, subfolder, trust_remote_code=trust_remote_code)
+    tokenizer = find(local_files_only=True) or find()
     if tokenizer is None:
         return []
     ids = [[token] for token in range(len(tokenizer))]

@@ -74,7 +74,9 @@ def open_budgeted(
     build_kernels_meanwhile(compile_options.backend, checked_device(options.device))
     program = analyse_original(name, options, with_encoder=with_encoder)
     with stage("Inserting the cache and verifying"):
-        return build_model(program, compile_options, repack)
+        return build_model(
+            program, compile_options, repack, trust_remote_code=options.trust_remote_code
+        )
 
 
 def analyse_original(name: str, options: LoadOptions, *, with_encoder: bool = False) -> Program:
@@ -152,7 +154,9 @@ def _compile_shard(name: str, options: LoadOptions, settings: CompileOptions) ->
     mesh = DeviceMesh.from_group(dist.group.WORLD, checked_device(options.device).type)
     model = hub.load_meta_model(name, _dtype(options), options.trust_remote_code)
     with stage(f"Capturing the graph, and reading a share of {name} on each rank"):
-        lm = build_model(analyse(model, mesh), settings, repack=True)
+        lm = build_model(
+            analyse(model, mesh), settings, repack=True, trust_remote_code=options.trust_remote_code
+        )
     for note in lm.report.notes:
         say(note)
     return lm
