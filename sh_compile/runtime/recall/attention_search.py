@@ -20,6 +20,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..key_index import KeyIndex
+from .blas import without_blas_threads
 from .excerpts import Excerpts
 from .search import STRIDES, taper
 from .terms import TokenMatches
@@ -54,6 +55,7 @@ class Found(NamedTuple):
     score: float
 
 
+@without_blas_threads()
 def attention_to(index: KeyIndex, query: np.ndarray) -> np.ndarray:
     """Return one token's attention to each of the index's tokens, as a mean over the heads.
 
@@ -92,6 +94,7 @@ class AttentionSearch:
         self.stride = max(length // STRIDES, 1)
         self.phrases = _phrases(asking.indices)
 
+    @without_blas_threads()
     def best(self, count: int) -> list[Found]:
         """Return up to so many spans that do not overlap, the best first."""
         matching = self._most_voted(count)

@@ -11,6 +11,7 @@ import itertools
 
 import numpy as np
 
+from .blas import without_blas_threads
 from .simhash import SimHashTable
 from .terms import TokenMatches
 
@@ -86,6 +87,7 @@ class Search:
         recency = 0.5 ** (self.term_ages / HALF_LIVES[0])
         return recency @ term_scores / self.matches.worth_of_unique
 
+    @without_blas_threads()
     def _candidates(self, token_worth: np.ndarray) -> np.ndarray:
         """Return the starts of the spans whose tokens are worth most in sum, the newest first."""
         stride = max(self.length // STRIDES, 1)
