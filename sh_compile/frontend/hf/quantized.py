@@ -20,7 +20,10 @@ THEN = (
     "with save_pretrained"
 )
 REMEDIES = {
-    "bitsandbytes": f"Call model.dequantize() {THEN}",
+    "bitsandbytes": (
+        "Load it afresh, since dequantize() gives wrong weights on some CPUs once a model has run. "
+        f"Then call model.dequantize() {THEN}"
+    ),
     "compressed-tensors": (
         f"Load it with quantization_config=CompressedTensorsConfig(dequantize=True) {THEN}"
     ),
