@@ -74,20 +74,17 @@ class KeyIndex:
         """Multiply queries [n, query heads, width] with some keys: [query heads, n, tokens]."""
         packed = self.packed[tokens]
         half = self.spec.width // 2
-        by_head = queries.transpose(1, 0, 2)
+        by_head = _interleaved(queries.transpose(1, 0, 2))
         scores = np.empty((*by_head.shape[:2], len(packed)), np.float32)
         first = 0
         for number, head in enumerate(self.spec.heads):
             own = slice(first, first + len(head.query_heads))
             first = own.stop
             # The scale's bytes are unpacked too, since numpy is faster on whole rows.
-            low = (packed[:, number] & 15).astype(np.float32)[:, :half]
-            high = (packed[:, number] >> 4).astype(np.float32)[:, :half]
+            levels = _doubled_levels(packed[:, number])[:, : self.spec.width]
             scales = packed[:, number, half:].view(np.float16)[:, 0].astype(np.float32)
-            np.matmul(by_head[own, :, :half], low.T, out=scores[own])
-            scores[own] += by_head[own, :, half:] @ high.T
-            scores[own] -= MIDDLE * by_head[own].sum(-1, keepdims=True)
-            scores[own] *= scales
+            np.matmul(by_head[own], levels.T, out=scores[own])
+            scores[own] *= scales / 2
         return scores
 
     @functools.cached_property
@@ -113,6 +110,26 @@ def _pack(keys: np.ndarray) -> np.ndarray:
     half = keys.shape[-1] // 2
     scale_bytes = scales.view(np.uint8).reshape(*keys.shape[:2], SCALE_BYTES)
     return np.concatenate([levels[..., :half] | levels[..., half:] << 4, scale_bytes], -1)
+
+
+def _doubled_levels(packed: np.ndarray) -> np.ndarray:
+    """Unpack bytes [tokens, n] to floats [tokens, 2 * n] from -15 to 15, the low four bits first.
+
+    Doubled, the levels are integers, so all but the last step work on bytes.
+    """
+    pairs = packed.astype("<u2")
+    pairs |= pairs << 4
+    pairs &= 0x0F0F
+    levels = pairs.view(np.int8)
+    levels += levels
+    levels -= round(2 * MIDDLE)
+    return levels.astype(np.float32)
+
+
+def _interleaved(vectors: np.ndarray) -> np.ndarray:
+    """Put channels in the order of a key's bits: 0, width / 2, 1, width / 2 + 1, and so on."""
+    halves = vectors.reshape(*vectors.shape[:-1], 2, vectors.shape[-1] // 2)
+    return halves.swapaxes(-1, -2).reshape(vectors.shape)
 
 
 def _finite(vectors: np.ndarray) -> np.ndarray:
