@@ -92,6 +92,20 @@ THINGS = [
     "loom",
     "mill",
 ]
+FIRMS = [
+    "Brightwell",
+    "Corvex",
+    "Dunmore",
+    "Halcyon",
+    "Kestrel",
+    "Lumina",
+    "Meridian",
+    "Novatek",
+    "Pellucid",
+    "Summit",
+    "Veltrano",
+    "Zenith",
+]
 VERBS = ["load", "parse", "merge", "fetch", "store", "check"]
 ERRORS = [
     "ValueError",
@@ -121,7 +135,7 @@ LANGUAGES = (
 class Case(NamedTuple):
     messages: Messages
     answers: list[str]  # a right reply holds each; they are scored one by one
-    shared: str  # the start of the first message, as far as other cases have it too
+    shared: str  # other cases have the same prompt up to the end of this text
     reply_tokens: int = 40
     reply_prefix: str = ""
 
@@ -196,6 +210,36 @@ def corrected(random: Random, prose: list[str]) -> list[Case]:
     ]
 
 
+def asked_before(random: Random, prose: list[str]) -> list[Case]:
+    """Ask about a second text in the words in which an earlier turn asked about the first."""
+    people = list(zip(_people(random, 8), _numbers(random, 8), strict=True))
+    facts = [f"{name} can be reached on extension {number}." for name, number in people]
+    first = _planted(random, prose[:5], facts[:3])
+    second = _planted(random, prose[5:], facts[3:])
+    question = "According to the text above, which number do I dial to speak to {}?"
+    name, number = people[0]
+    earlier_turn = [
+        {"role": "user", "content": f"{first}\n\n{question.format(name)}"},
+        {"role": "assistant", "content": f"Dial {number}."},
+    ]
+    cases = [_asking(second, question.format(name), [number]) for name, number in people[3:]]
+    return [case._replace(messages=earlier_turn + case.messages) for case in cases]
+
+
+def two_steps(random: Random, prose: list[str]) -> list[Case]:
+    """One fact names a person's employer, and another says where that firm is."""
+    names = _people(random, PER_DOCUMENT)
+    firms = random.sample(FIRMS, PER_DOCUMENT)
+    cities = random.sample(CITIES, PER_DOCUMENT)
+    jobs = [f"{a} is employed by {b}." for a, b in zip(names, firms, strict=True)]
+    offices = [f"{a} has its head office in {b}." for a, b in zip(firms, cities, strict=True)]
+    text = _planted(random, prose, random.sample(jobs + offices, 2 * PER_DOCUMENT))
+    return [
+        _asking(text, f"Who employs {name}, and in which city is that firm's head office?", [city])
+        for name, city in zip(names, cities, strict=True)
+    ]
+
+
 def code(random: Random, prose: list[str]) -> list[Case]:
     names = random.sample([f"{verb}_{thing}" for verb in VERBS for thing in THINGS], 44)
     errors = {name: random.choice(ERRORS) for name in names}
@@ -246,5 +290,15 @@ def other_language(random: Random, prose: list[str]) -> list[Case]:
 
 TASKS = {
     task.__name__: task
-    for task in (six_items, pronoun, corrected, code, csv_row, json_record, other_language)
+    for task in (
+        six_items,
+        pronoun,
+        corrected,
+        asked_before,
+        two_steps,
+        code,
+        csv_row,
+        json_record,
+        other_language,
+    )
 }

@@ -24,6 +24,12 @@ def hash_tokens(tokens: np.ndarray, start: int = 0) -> int:
     return zlib.crc32(tokens.astype(np.int64).tobytes(), start)
 
 
+def occurrences(tokens: np.ndarray, text: np.ndarray) -> np.ndarray:
+    """Return the indices at which a text has these tokens in a row."""
+    starts = np.flatnonzero(text[: max(len(text) - len(tokens) + 1, 0)] == tokens[0])
+    return starts[(text[starts[:, None] + np.arange(len(tokens))] == tokens).all(1)]
+
+
 def shared_length(a: ArrayLike, b: ArrayLike) -> int:
     """Return the length of the longest common prefix of two lists of tokens."""
     size = min(np.size(a), np.size(b))

@@ -12,9 +12,11 @@ from ...layout import Layout
 from ..sequence import Sequence, Span
 from ..tokens import has_id
 from .attention_search import AttentionSearch, Found, attention_to
+from .echoes import echoes_of
 from .emphasis import emphasized
 from .excerpts import QUESTION_WEIGHT, Excerpts, excerpts_of
 from .lexical import LONGEST_QUERY, LexicalRetriever
+from .links import Links
 from .punctuation import Punctuation
 from .retriever import ReadQueries, Spans, place_to_fill
 from .terms import TokenMatches
@@ -112,15 +114,23 @@ class AttentionRetriever:
         usable = has_id(text)
         usable[: sequence.num_leading] = False
         ids = prompt[asking.indices]
+        echoes = echoes_of(
+            prompt, asking, end=end, punctuation=self.punctuation, message_ends=self.message_ends
+        )
         search = AttentionSearch(
             sequence.index,
             asking,
             queries=read(ids),
             matches=TokenMatches(text, ids, self.span_length, self.lexical.simhash),
+            echoes=echoes,
             usable=usable,
             length=self.span_length,
         )
-        return search.best(count)
+        found = search.best(count)
+        if not found:
+            return []
+        links = Links(text, ids, self.punctuation)
+        return links.added_to(found, search.spot_in(found[0]), usable, self.span_length)[:count]
 
     def _with_question(
         self, found: list[Found], sequence: Sequence, prompt: np.ndarray, places: int

@@ -21,6 +21,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ..key_index import KeyIndex
 from .blas import without_blas_threads
+from .echoes import Echoes
 from .excerpts import Excerpts
 from .search import STRIDES, taper
 from .terms import TokenMatches
@@ -45,6 +46,7 @@ CLOSING_WEIGHT = 1.5
 # The scores of the spans after and before the best one, as shares of its own.
 FOLLOWING_SHARE = 0.6
 PRECEDING_SHARE = 0.5
+SPOT_WINDOW = 1, 2, 3, 2, 1  # how much a token's neighbours count, in finding the best match
 
 
 class Found(NamedTuple):
@@ -72,6 +74,7 @@ class AttentionSearch:
     Args:
         queries: Of the asking tokens, [tokens, query heads, width].
         matches: Of the asking tokens' ids with the text's.
+        echoes: Of the asking tokens in the text.
         usable: For each token of the text, whether a span may hold it.
     """
 
@@ -82,6 +85,7 @@ class AttentionSearch:
         *,
         queries: np.ndarray,
         matches: TokenMatches,
+        echoes: Echoes,
         usable: np.ndarray,
         length: int,
     ) -> None:
@@ -89,6 +93,8 @@ class AttentionSearch:
         self.asking = asking
         self.queries = queries
         self.matches = matches
+        self.echoes = echoes
+        self.weights = echoes.weighted(asking)
         self.usable = usable
         self.length = length
         self.stride = max(length // STRIDES, 1)
@@ -107,10 +113,16 @@ class AttentionSearch:
                 chosen.append(span)
         return chosen[:count]
 
+    def spot_in(self, span: Found) -> int:
+        """Return the token of a span around which the asking tokens' ids match best."""
+        columns = self.matches.text_columns[span.start : span.start + self.length]
+        worth = (self.weights[:, None] * self.matches.worth[:, columns]).max(0)
+        return span.start + int(np.convolve(worth**2, SPOT_WINDOW, "same").argmax())
+
     def _most_voted(self, count: int) -> list[Found]:
         """Choose spans one by one. Tokens that have got their favourite then weigh less."""
         starts, votes = self._candidates(CANDIDATES + 16 * count)
-        weights = self.asking.weights.copy()
+        weights = self.weights.copy()
         favourite_votes = votes.max(1, initial=0) + 1e-9  # a divisor below, so never zero
         is_free = np.ones(len(starts), bool)
         chosen: list[Found] = []
@@ -152,7 +164,7 @@ class AttentionSearch:
             starts = np.concatenate([starts, new_starts])
             votes = np.concatenate([votes, new_votes], 1)
             # One phrase that repeats a long passage must not crowd out the others' favourites.
-            scores = (self.phrases * self.asking.weights) @ votes
+            scores = (self.phrases * self.weights) @ votes
             promise = scores / np.sqrt(scores.max(1, keepdims=True, initial=1e-9))
             kept = np.sort(np.argsort(-promise.max(0), kind="stable")[:count])
             starts = starts[kept]
@@ -207,6 +219,7 @@ class AttentionSearch:
         # What a token gives to every span, as in a table of like rows, points to none of them.
         votes -= votes.mean(1, keepdims=True)
         votes = np.maximum(votes, 0) * self._by_distance(starts)
+        votes[self.echoes.muted(starts, self.length)] = 0
         is_usable = sliding_window_view(self.usable, self.length)[starts].all(1)
         return starts[is_usable], votes[:, is_usable]
 

@@ -34,6 +34,11 @@ class Marks(NamedTuple):
     ends_sentence: np.ndarray
     ends_question: np.ndarray
 
+    @property
+    def ends_statement(self) -> np.ndarray:
+        """Whether a token ends a sentence or a line."""
+        return self.ends_sentence | (self.line_breaks > 0)
+
 
 class Punctuation:
     """The marks in each token of a vocabulary. None are known for a model without a tokenizer."""
