@@ -129,8 +129,9 @@ class AttentionRetriever:
         found = search.best(count)
         if not found:
             return []
-        links = Links(text, ids, self.punctuation)
-        return links.added_to(found, search.spot_in(found[0]), usable, self.span_length)[:count]
+        return Links(text, ids, self.punctuation).added_to(
+            found, search.spot_in(found[0]), usable=usable, length=self.span_length, count=count
+        )
 
     def _with_question(
         self, found: list[Found], sequence: Sequence, prompt: np.ndarray, places: int

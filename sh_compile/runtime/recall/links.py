@@ -1,12 +1,14 @@
-"""Follows *links* from the sentence that matches a question, to facts that do not match it.
+"""Follows a *chain* from the sentence that matches a question, to facts that do not match it.
 
-    the question        In which city does Anna Alder work?
-    its best match      Anna Alder is employed by Veltrano.
-    a link              The head office of Veltrano is in Lisbon.
+    the question        Which variables hold 42559?
+    its best match      FUJEE = 42559
+    the chain           DHPIJ = FUJEE  ...  WDHQW = DHPIJ  ...  LZADZ = WDHQW
 
 A *link* is a pair of rare tokens that the text has in just two places, and the question has not. A
-sentence with several is mere prose on one topic. If it has one, the other place comes back too, and
-may lead on in the same way.
+sentence leads on if all of its new links go to one other sentence.
+
+Any prose has a link or two by chance, and their spans would push the answer's out. So only a longer
+chain comes back.
 """
 
 import itertools
@@ -19,8 +21,7 @@ from .attention_search import Found
 from .punctuation import Punctuation
 
 MOST_MENTIONS = 5  # of either token of a link
-# The spans of a chain score as much as the best one. A lone link is often chance, and gets a share.
-LONE_SHARE = 0.55
+SHORTEST_CHAIN = 3  # links
 REACH = 24  # a sentence is read no further than this, either way
 LEAD = 3 / 8  # the share of a span that stands before its link
 
@@ -34,27 +35,28 @@ class Links:
         self.punctuation = punctuation
 
     def added_to(
-        self, found: list[Found], spot: int, usable: np.ndarray, length: int
+        self, found: list[Found], spot: int, *, usable: np.ndarray, length: int, count: int
     ) -> list[Found]:
-        """Put linked spans among those of a search, by their scores. The best one stays first.
+        """Return up to ``count`` spans: a search's, and those of a chain, which score as its best.
 
-        ``spot`` is where that one matches the question, and ``usable`` marks the tokens of the text
-        that a span may hold.
+        ``spot`` is where the best span matches the question, and ``usable`` marks the tokens of the
+        text that a span may hold.
         """
         best, *others = found
-        chain = list(itertools.islice(self._chain(spot), len(found)))
-        score = best.score if len(chain) > 1 else LONE_SHARE * best.score
+        chain = list(itertools.islice(self._chain(spot), max(count - 1, SHORTEST_CHAIN)))
+        if len(chain) < SHORTEST_CHAIN:
+            return found
         linked = []
         for link in chain:
             start = np.clip(link - round(LEAD * length), usable.argmax(), len(usable) - length)
             if usable[start : start + length].all() and usable[link]:
-                linked.append(Found(int(start), best.asked_at, score))
+                linked.append(Found(int(start), best.asked_at, best.score))
 
         chosen = [best]
         for span in sorted(others + linked, key=lambda span: -span.score):
             if all(abs(span.start - other.start) >= length // 2 for other in chosen):
                 chosen.append(span)
-        return chosen
+        return chosen[:count]
 
     def _chain(self, spot: int) -> Iterator[int]:
         """Yield the place to which the sentence at ``spot`` leads, then the next, and so on."""
