@@ -113,10 +113,10 @@ def test_the_remedy_for_compressed_tensors(tmp_path):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_bitsandbytes_is_refused_with_a_remedy(bits, tmp_path):
     model = load_in_bitsandbytes(tmp_path / "model", bits)
-    expected = model(TOKENS).logits
     remedy = r"bitsandbytes.*Load it afresh.*call model.dequantize\(\)"
     with pytest.raises(sh_compile.UnsupportedModelError, match=remedy):
         sh_compile.transform(model, **SETTINGS)
+    expected = model(TOKENS).logits
     dense = load_in_bitsandbytes(tmp_path / "model", bits).dequantize()
     sh_compile.transform(dense, **SETTINGS, weight_bits=8)
     assert_remedy_works(dense, expected, tmp_path / "dense")

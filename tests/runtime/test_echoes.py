@@ -17,9 +17,9 @@ from .test_retrieval_heads import after_prompt, model
 FACTS = f"{filler('a')} Boris Birch has room 12 . {filler('b')}"
 
 
-def echoes_in(earlier, question, facts=FACTS):
+def echoes_in(earlier, question):
     """Return the words of the frame, the particulars and the echoes."""
-    text = Words(f"{earlier} {facts} {question}")
+    text = Words(f"{earlier} {FACTS} {question}")
     end = len(text.ids) - len(question.split())
     indices = np.arange(end, len(text.ids))
     found = echoes.echoes_of(

@@ -57,6 +57,15 @@ class Found(NamedTuple):
     score: float
 
 
+def ranked(best: Found, others: list[Found], apart: int) -> list[Found]:
+    """Return ``best``, then the others by score. No two start less than ``apart`` tokens apart."""
+    chosen = [best]
+    for span in sorted(others, key=lambda span: -span.score):
+        if all(abs(span.start - other.start) >= apart for other in chosen):
+            chosen.append(span)
+    return chosen
+
+
 @without_blas_threads()
 def attention_to(index: KeyIndex, query: np.ndarray) -> np.ndarray:
     """Return one token's attention to each of the index's tokens, as a mean over the heads.
@@ -107,11 +116,7 @@ class AttentionSearch:
         if not matching:
             return []
         best, *others = matching
-        chosen = [best]
-        for span in sorted(others + self._context_of(best), key=lambda span: -span.score):
-            if all(abs(span.start - other.start) >= self.length for other in chosen):
-                chosen.append(span)
-        return chosen[:count]
+        return ranked(best, others + self._context_of(best), apart=self.length)[:count]
 
     def spot_in(self, span: Found) -> int:
         """Return the token of a span around which the asking tokens' ids match best."""

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..tokens import occurrences
-from .attention_search import Found
+from .attention_search import Found, ranked
 from .punctuation import Punctuation
 
 MOST_MENTIONS = 5  # of either token of a link
@@ -51,12 +51,7 @@ class Links:
             start = np.clip(link - round(LEAD * length), usable.argmax(), len(usable) - length)
             if usable[start : start + length].all() and usable[link]:
                 linked.append(Found(int(start), best.asked_at, best.score))
-
-        chosen = [best]
-        for span in sorted(others + linked, key=lambda span: -span.score):
-            if all(abs(span.start - other.start) >= length // 2 for other in chosen):
-                chosen.append(span)
-        return chosen[:count]
+        return ranked(best, others + linked, apart=length // 2)[:count]
 
     def _chain(self, spot: int) -> Iterator[int]:
         """Yield the place to which the sentence at ``spot`` leads, then the next, and so on."""

@@ -7,6 +7,7 @@ signs must be clear. Both functions take ``is_missing``, which ``missing_tokens`
 import numpy as np
 
 from ..sequence import Sequence
+from ..tokens import occurrences
 
 LOOKAHEAD = 6  # the reply is likely to copy so many tokens after a spot, so they must be back too
 SPOT = 4  # attention is summed over so many tokens on either side
@@ -34,11 +35,10 @@ def named_spot(sequence: Sequence, token: int, is_missing: np.ndarray) -> int | 
     """
     ids = sequence.ids.array
     text = ids[: len(is_missing)]
-    is_first = text == ids[-1]
-    is_second = text == token
-    if max(np.count_nonzero(is_first), np.count_nonzero(is_second)) > RARE * len(ids):
+    name = np.array([ids[-1], token], ids.dtype)
+    if any(np.count_nonzero(text == part) > RARE * len(ids) for part in name):
         return None
-    mentions = np.flatnonzero(is_first[:-1] & is_second[1:]) + 1
+    mentions = occurrences(name, text) + 1
     return int(mentions[0]) if len(mentions) == 1 and is_missing[mentions[0]] else None
 
 
